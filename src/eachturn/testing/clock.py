@@ -1,0 +1,35 @@
+"""A ticking clock that a test can move forward."""
+
+import threading
+import time
+from datetime import UTC, datetime
+
+import time_machine
+
+
+class Clock:
+    def __init__(self, start: datetime) -> None:
+        if start.tzinfo is None:
+            raise ValueError(f"now={start!r} has no time zone. Give it one, such as tzinfo=UTC.")
+        self._travel = time_machine.travel(start.timestamp(), tick=True)
+        self._lock = threading.RLock()
+
+    def __enter__(self) -> None:
+        self._traveller = self._travel.start()
+
+    def __exit__(self, *_: object) -> None:
+        self._travel.stop()
+
+    def advance(self, seconds: float) -> None:
+        if seconds < 0:
+            raise ValueError(f"The clock cannot move by {seconds} seconds: it only goes forward.")
+        with self._lock:
+            self._traveller.shift(seconds)
+
+    def advance_to(self, when: float) -> None:
+        with self._lock:
+            self.advance(max(0.0, when - time.time()))
+
+
+def iso(when: float) -> str:
+    return datetime.fromtimestamp(when, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")

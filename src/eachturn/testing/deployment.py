@@ -1,0 +1,186 @@
+"""What a deploy would make: the function's environment and the template's resources, in this process."""
+
+import importlib
+import json
+import os
+import sys
+import time
+from collections.abc import Mapping
+from contextlib import ExitStack
+from datetime import UTC, datetime
+from email.utils import parseaddr
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, Self
+from unittest.mock import patch
+
+from eachturn import runtime
+from eachturn.app import App, Env
+from eachturn.testing.account import Account
+from eachturn.testing.clock import Clock
+from eachturn.testing.mailbox import Mailbox
+from eachturn.testing.stripe_server import StripeServer
+from eachturn.testing.template import REGION, STACK_NAME, Template, as_text
+from eachturn.testing.turn_queue import TurnQueue
+from eachturn.testing.wire import Wire
+
+START = datetime(2027, 1, 4, 9, tzinfo=UTC)
+
+_OFFLINE = {
+    "AWS_ACCESS_KEY_ID": "testing",
+    "AWS_SECRET_ACCESS_KEY": "testing",
+    "AWS_REGION": REGION,
+    "AWS_DEFAULT_REGION": REGION,
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "AWS_CONFIG_FILE": os.devnull,
+    "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+}
+_TABLE_PROPERTIES = ("KeySchema", "AttributeDefinitions", "LocalSecondaryIndexes", "GlobalSecondaryIndexes")
+
+
+class Deployment:
+    """The half of `Stack` that sets up and tears down."""
+
+    _open: "Deployment | None" = None
+
+    def __init__(
+        self,
+        template: str | os.PathLike[str] = "template.yaml",
+        *,
+        parameters: Mapping[str, object] | None = None,
+        env: Mapping[str, str | None] | None = None,
+        now: datetime | None = None,
+    ) -> None:
+        """`env` overrides the function's environment, and `None` there unsets a variable."""
+        self.stripe = StripeServer()
+        self._template = Template(Path(template), parameters or {})
+        self._env = env or {}
+        self._clock = Clock(now or START)
+        self._mailbox = Mailbox()
+        self._queue = TurnQueue(self._template)
+        self._account = Account(self._mailbox, self._queue)
+
+    def __enter__(self) -> Self:
+        if Deployment._open is not None:
+            raise RuntimeError("Another stack is open in this process. Leave its `with` block first.")
+        with ExitStack() as undo:
+            undo.enter_context(patch.object(Deployment, "_open", self))
+            undo.enter_context(self.stripe)
+            undo.enter_context(patch.dict(os.environ))
+            self._set_environment()
+            self._wire = Wire(self._account, self.stripe.url)
+            undo.enter_context(self._wire.installed())
+            undo.enter_context(self._account.opened())
+            undo.enter_context(self._clock)
+            undo.enter_context(patch("boto3.DEFAULT_SESSION", None))
+            undo.enter_context(patch("botocore.endpoint.time", SimpleNamespace(sleep=self._clock.advance)))
+            undo.enter_context(patch.object(runtime.Runtime, "sleep_until", self._clock.advance_to))
+            undo.callback(self.cold_start)
+            self._create_resources()
+            self.deploy_app(os.environ.get("EACHTURN_APP"))
+            self._undo = undo.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._undo.close()
+
+    @property
+    def now(self) -> datetime:
+        return datetime.fromtimestamp(time.time(), UTC)
+
+    def client(self, service: str) -> Any:
+        """A boto3 client for the test's own use: its calls are not counted and meet no faults."""
+        return self._account.client(service)
+
+    def cold_start(self) -> None:
+        """The next invocation builds its clients and reads its settings and secrets afresh."""
+        self._handler._runtime.cache_clear()
+        if parameters := sys.modules.get("aws_lambda_powertools.utilities.parameters"):
+            parameters.clear_caches()
+
+    def deploy_app(self, package: str | None) -> None:
+        """Run the App in `package` from now on, with its senders verified and its Stripe keys in place."""
+        self.cold_start()
+        if package is None:
+            return
+        os.environ["EACHTURN_APP"] = package
+        for name, table in self._app.tables.items():
+            self._wire.table_names[self._setting(table.name, f"{STACK_NAME}-{name}")] = name
+        for name, connection in self._app.email.items():
+            self.verify(self._setting(connection.sender, f"{name}@example.com"))
+        for name, connection in self._app.stripe.items():
+            self.set_stripe_key(name, "sk_live_testing" if connection.livemode else "sk_test_testing")
+
+    def verify(self, identity: str) -> None:
+        """Let SES send from this address or domain."""
+        identity = parseaddr(identity)[1]
+        if identity and identity not in self._mailbox.verified:
+            self._mailbox.verified.add(identity)
+            self.client("sesv2").create_email_identity(EmailIdentity=identity)
+
+    def set_stripe_key(self, connection: str, key: str) -> None:
+        secret_id = self._setting(self._app.stripe[connection].secret_id, f"{STACK_NAME}-{connection}")
+        if not secret_id:
+            return
+        secrets, name = self.client("secretsmanager"), secret_id.rpartition(":secret:")[2]
+        try:
+            secrets.create_secret(Name=name, SecretString=key)
+        except secrets.exceptions.ResourceExistsException:
+            secrets.put_secret_value(SecretId=name, SecretString=key)
+
+    @property
+    def _handler(self) -> Any:
+        # Imported once the function's environment is set, as on Lambda.
+        return importlib.import_module("eachturn.handler")
+
+    @property
+    def _app(self) -> App:
+        app: App = importlib.import_module(os.environ["EACHTURN_APP"]).app
+        return app
+
+    def _setting(self, declared: str | Env, fake: str) -> str:
+        """An `Env` with no value and no default gets a fake, unless the test's `env` names it."""
+        if isinstance(declared, str):
+            return declared
+        if not os.environ.get(declared.name) and declared.default is None and declared.name not in self._env:
+            os.environ[declared.name] = fake
+        return os.environ.get(declared.name) or declared.default or ""
+
+    def _set_environment(self) -> None:
+        for name in [name for name in os.environ if name.startswith(("AWS_", "EACHTURN_"))]:
+            del os.environ[name]
+        no_proxy = ",".join(filter(None, ["127.0.0.1", os.environ.get("no_proxy") or os.environ.get("NO_PROXY")]))
+        variables = {
+            **self._template.function("Environment", "Variables", default={}),
+            **_OFFLINE,
+            "no_proxy": no_proxy,
+            "EACHTURN_STRIPE_URL": self.stripe.url,
+            **self._env,
+        }
+        for name, value in variables.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = as_text(value)
+
+    def _create_resources(self) -> None:
+        template = self._template
+        for table in template.ids("AWS::DynamoDB::Table"):
+            shape = {name: value for name in _TABLE_PROPERTIES if (value := template.get(table, name))}
+            for index in shape.get("GlobalSecondaryIndexes", ()):
+                for extra in index.keys() - {"IndexName", "KeySchema", "Projection"}:
+                    del index[extra]
+            self.client("dynamodb").create_table(TableName=template.name(table), BillingMode="PAY_PER_REQUEST", **shape)
+            self._wire.table_names[template.name(table)] = table
+        # A dead-letter queue must exist before the queue that names it.
+        for queue in sorted(template.ids("AWS::SQS::Queue"), key=lambda q: bool(template.get(q, "RedrivePolicy"))):
+            attributes = {"VisibilityTimeout": str(template.get(queue, "VisibilityTimeout", default=30))}
+            if redrive := template.get(queue, "RedrivePolicy"):
+                attributes["RedrivePolicy"] = json.dumps(redrive)
+            self.client("sqs").create_queue(QueueName=template.name(queue), Attributes=attributes)
+        for configuration_set in map(template.name, template.ids("AWS::SES::ConfigurationSet")):
+            self.client("sesv2").create_configuration_set(ConfigurationSetName=configuration_set)
+            self._mailbox.configuration_sets.add(configuration_set)
+        for identity in template.ids("AWS::SES::EmailIdentity"):
+            self.verify(template.get(identity, "EmailIdentity"))
+        self.verify(os.environ.get("EACHTURN_NOTICE_SENDER", ""))

@@ -1,0 +1,144 @@
+"""The function's calls to AWS and Stripe, and what a test can make go wrong with them."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any, TypedDict, Unpack
+
+
+@dataclass(frozen=True)
+class Call:
+    """One request on the wire. A request that an SDK retries is a call each time it is sent."""
+
+    service: str
+    """As boto3 names it ("dynamodb", "sesv2", "sqs"), or "stripe"."""
+    operation: str
+    """Such as "UpdateItem", or "POST /v1/payment_intents"."""
+    tables: tuple[str, ...] = ()
+    """By their names in the App, else by logical id ("RunsTable", "LogTable")."""
+    uid: str | None = None
+    """The row for which the call was made."""
+    params: Mapping[str, Any] = field(default_factory=dict, repr=False)
+
+    @property
+    def table(self) -> str | None:
+        return self.tables[0] if self.tables else None
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """An error answer."""
+
+    code: str
+    status: int
+    message: str
+    fields: Mapping[str, Any] = field(default_factory=dict)
+
+
+class Kind(Enum):
+    KILL_BEFORE = auto()
+    KILL_AFTER = auto()
+    LOSE_ANSWER = auto()
+    FAIL_TO_CONNECT = auto()
+    REFUSE = auto()
+    RUN_BEFORE = auto()
+    RUN_AFTER = auto()
+
+
+class Match(TypedDict, total=False):
+    service: str
+    operation: str
+    table: str
+    where: Callable[[Call], object]
+    times: int | None
+
+
+@dataclass
+class Fault:
+    """An armed fault. `hits` holds the calls that it struck, so a test can check that it happened."""
+
+    kind: Kind
+    nth: int
+    service: str | None = None
+    operation: str | None = None
+    table: str | None = None
+    where: Callable[[Call], object] | None = None
+    times: int | None = 1
+    refusal: Refusal | None = None
+    callback: Callable[[], object] | None = None
+    hits: list[Call] = field(default_factory=list)
+    _matched: int = 0
+
+    def _strikes(self, call: Call) -> bool:
+        if (
+            len(self.hits) == self.times
+            or self.service not in (None, call.service)
+            or self.operation not in (None, call.operation)
+            or self.table not in (None, *call.tables)
+            or (self.where is not None and not self.where(call))
+        ):
+            return False
+        self._matched += 1
+        if self._matched >= self.nth:
+            self.hits.append(call)
+        return self._matched >= self.nth
+
+
+class Faults:
+    """Each method arms a fault at the `nth` matching call from now, counting from 1.
+
+    `service`, `operation`, `table` and `where` (a predicate on the `Call`) narrow the match. The fault strikes `times`
+    matching calls in a row: once by default, and for ever with `None`.
+    """
+
+    def __init__(self) -> None:
+        self._armed: list[Fault] = []
+
+    def kill_before(self, nth: int = 1, **match: Unpack[Match]) -> Fault:
+        """The process dies and the call is never made."""
+        return self._arm(Fault(Kind.KILL_BEFORE, nth, **match))
+
+    def kill_after(self, nth: int = 1, **match: Unpack[Match]) -> Fault:
+        """The call takes effect and the process dies before it hears so."""
+        return self._arm(Fault(Kind.KILL_AFTER, nth, **match))
+
+    def lose_answer(self, nth: int = 1, **match: Unpack[Match]) -> Fault:
+        """The call takes effect and its answer times out."""
+        return self._arm(Fault(Kind.LOSE_ANSWER, nth, **match))
+
+    def fail_to_connect(self, nth: int = 1, **match: Unpack[Match]) -> Fault:
+        """The call never reaches its service."""
+        return self._arm(Fault(Kind.FAIL_TO_CONNECT, nth, **match))
+
+    def refuse(
+        self,
+        code: str,
+        status: int = 400,
+        message: str = "Refused by the test.",
+        *,
+        nth: int = 1,
+        fields: Mapping[str, Any] | None = None,
+        **match: Unpack[Match],
+    ) -> Fault:
+        """The call has no effect and is answered with this error. `fields` join the error's body."""
+        return self._arm(Fault(Kind.REFUSE, nth, refusal=Refusal(code, status, message, fields or {}), **match))
+
+    def run_before(self, callback: Callable[[], object], nth: int = 1, **match: Unpack[Match]) -> Fault:
+        """The worker freezes before the call while `callback` runs, which may move the clock or invoke the function."""
+        return self._arm(Fault(Kind.RUN_BEFORE, nth, callback=callback, **match))
+
+    def run_after(self, callback: Callable[[], object], nth: int = 1, **match: Unpack[Match]) -> Fault:
+        """As `run_before`, once the call has taken effect and before its answer arrives."""
+        return self._arm(Fault(Kind.RUN_AFTER, nth, callback=callback, **match))
+
+    def clear(self) -> None:
+        self._armed.clear()
+
+    def _arm(self, fault: Fault) -> Fault:
+        if fault.nth < 1:
+            raise ValueError(f"nth={fault.nth} names no call. Calls count from 1.")
+        self._armed.append(fault)
+        return fault
+
+    def _striking(self, call: Call) -> list[Fault]:
+        return [fault for fault in self._armed if fault._strikes(call)]

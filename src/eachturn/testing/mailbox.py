@@ -1,0 +1,180 @@
+"""Mail as SES accepted it, the refusals that moto does not make, and SES's events."""
+
+import base64
+import email.policy
+import re
+import time
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from email.utils import parseaddr
+from typing import Any
+
+from eachturn.app import Attachment
+from eachturn.testing.clock import iso
+from eachturn.testing.faults import Refusal
+from eachturn.testing.template import ACCOUNT, REGION
+
+DAY = 86_400
+NOTICE_TAG = "eachturn-notice"
+DETAIL_TYPES = {
+    "Send": "Email Sent",
+    "Delivery": "Email Delivered",
+    "Bounce": "Email Bounced",
+    "Complaint": "Email Complaint Received",
+    "Reject": "Email Rejected",
+    "DeliveryDelay": "Email Delivery Delayed",
+    "Rendering Failure": "Email Rendering Failed",
+}
+
+
+@dataclass(frozen=True)
+class SentEmail:
+    """Addresses are as SES was given them, display names included."""
+
+    to: list[str]
+    cc: list[str]
+    bcc: list[str]
+    sender: str
+    reply_to: list[str]
+    subject: str
+    text: str | None
+    html: str | None
+    headers: dict[str, str]
+    attachments: list[Attachment]
+    tags: dict[str, str]
+    configuration_set: str | None
+    message_id: str
+    time: datetime
+
+    @property
+    def recipients(self) -> list[str]:
+        """The bare addresses in to, cc and bcc."""
+        return [parseaddr(address)[1] for address in (*self.to, *self.cc, *self.bcc)]
+
+
+class Mailbox:
+    def __init__(self) -> None:
+        self.emails: list[SentEmail] = []
+        self.notices: list[SentEmail] = []
+        self.verified: set[str] = set()
+        self.configuration_sets: set[str] = set()
+        self.daily_quota: int | None = None
+
+    def refusal(self, params: Mapping[str, Any]) -> Refusal | None:
+        sender = params.get("FromEmailAddress", "")
+        recipients = [address for field in params.get("Destination", {}).values() for address in field]
+        if not all(text.isascii() and text.isprintable() and "@" in text for text in (sender, *recipients)):
+            return Refusal("BadRequestException", 400, "Illegal address")
+        if not 1 <= len(recipients) <= 50:
+            return Refusal("BadRequestException", 400, "An email needs from 1 to 50 recipients.")
+        for text in (text for tag in params.get("EmailTags", ()) for text in tag.values()):
+            if not re.fullmatch(r"[A-Za-z0-9_-]{1,256}", text):
+                return Refusal("BadRequestException", 400, f"Invalid tag <{text}>.")
+        if (name := params.get("ConfigurationSetName")) is not None and name not in self.configuration_sets:
+            return Refusal("NotFoundException", 404, f"Configuration set <{name}> does not exist.")
+        address = parseaddr(sender)[1]
+        if not self.verified & {address, address.rpartition("@")[2]}:
+            failed = f"The following identities failed the check in region {REGION.upper()}: {address}"
+            return Refusal("MessageRejected", 400, f"Email address is not verified. {failed}")
+        if self.daily_quota is not None and self._sent_in_a_day() + len(recipients) > self.daily_quota:
+            return Refusal("TooManyRequestsException", 429, "Daily message quota exceeded.")
+        return None
+
+    def accept(self, params: Mapping[str, Any], message_id: str) -> None:
+        destination, content = params["Destination"], params["Content"]
+        sent = SentEmail(
+            to=destination.get("ToAddresses", []),
+            cc=destination.get("CcAddresses", []),
+            bcc=destination.get("BccAddresses", []),
+            sender=params["FromEmailAddress"],
+            reply_to=params.get("ReplyToAddresses", []),
+            tags=_pairs(params.get("EmailTags", ())),
+            configuration_set=params.get("ConfigurationSetName"),
+            message_id=message_id,
+            time=datetime.now(UTC),
+            **(_read_raw(content["Raw"]) if "Raw" in content else _read_simple(content["Simple"])),
+        )
+        (self.notices if NOTICE_TAG in sent.tags else self.emails).append(sent)
+
+    def _sent_in_a_day(self) -> int:
+        since = time.time() - DAY
+        return sum(len(sent.recipients) for sent in (*self.emails, *self.notices) if sent.time.timestamp() > since)
+
+
+def _pairs(pairs: Any) -> dict[str, str]:
+    return {pair["Name"]: pair["Value"] for pair in pairs}
+
+
+def _read_simple(content: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        "subject": content["Subject"]["Data"],
+        "text": content["Body"].get("Text", {}).get("Data"),
+        "html": content["Body"].get("Html", {}).get("Data"),
+        "headers": _pairs(content.get("Headers", ())),
+        "attachments": [
+            Attachment(part["FileName"], base64.b64decode(part["RawContent"]), part.get("ContentType"))
+            for part in content.get("Attachments", ())
+        ],
+    }
+
+
+def _read_raw(content: Mapping[str, Any]) -> dict[str, Any]:
+    message: Any = email.message_from_bytes(base64.b64decode(content["Data"]), policy=email.policy.default)
+    text, html = message.get_body(("plain",)), message.get_body(("html",))
+    return {
+        "subject": str(message["Subject"]),
+        "text": text.get_content() if text else None,
+        "html": html.get_content() if html else None,
+        "headers": {name: str(value) for name, value in message.items()},
+        "attachments": [
+            Attachment(part.get_filename(), part.get_payload(decode=True), part.get_content_type())
+            for part in message.iter_attachments()
+        ],
+    }
+
+
+def ses_event(sent: SentEmail, kind: str, details: Mapping[str, Any]) -> dict[str, Any]:
+    if kind not in DETAIL_TYPES:
+        raise ValueError(f"SES has no {kind!r} event. Choose from: {', '.join(DETAIL_TYPES)}.")
+    now = iso(time.time())
+    listed = [{"emailAddress": address} for address in sent.recipients]
+    outcomes: dict[str, tuple[str, dict[str, Any]]] = {
+        "Send": ("send", {}),
+        "Delivery": ("delivery", {"timestamp": now, "recipients": sent.recipients}),
+        "Bounce": (
+            "bounce",
+            {"timestamp": now, "bounceType": "Permanent", "bounceSubType": "General", "bouncedRecipients": listed},
+        ),
+        "Complaint": (
+            "complaint",
+            {"timestamp": now, "complaintFeedbackType": "abuse", "complainedRecipients": listed},
+        ),
+        "Reject": ("reject", {"reason": "Bad content"}),
+        "DeliveryDelay": ("deliveryDelay", {"timestamp": now, "delayType": "General", "delayedRecipients": listed}),
+        "Rendering Failure": ("failure", {"errorMessage": "An attribute is missing from the rendering data."}),
+    }
+    name, outcome = outcomes[kind]
+    tags = {"ses:configuration-set": sent.configuration_set, **sent.tags}
+    mail = {
+        "timestamp": iso(sent.time.timestamp()),
+        "source": sent.sender,
+        "sendingAccountId": ACCOUNT,
+        "messageId": sent.message_id,
+        "destination": sent.recipients,
+        "headersTruncated": False,
+        "commonHeaders": {"from": [sent.sender], "to": sent.to, "messageId": sent.message_id, "subject": sent.subject},
+        "tags": {tag: [value] for tag, value in tags.items() if value is not None},
+    }
+    return {
+        "version": "0",
+        "id": str(uuid.uuid4()),
+        "detail-type": DETAIL_TYPES[kind],
+        "source": "aws.ses",
+        "account": ACCOUNT,
+        "time": now[:19] + "Z",
+        "region": REGION,
+        "resources": [f"arn:aws:ses:{REGION}:{ACCOUNT}:configuration-set/{sent.configuration_set}"],
+        "detail": {"eventType": kind, "mail": mail, name: {**outcome, **details}},
+    }

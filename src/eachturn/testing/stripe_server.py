@@ -1,0 +1,204 @@
+"""A Stripe on loopback for the real SDK, with Stripe's rules for idempotency keys and a ledger of its own."""
+
+import json
+import re
+import socket
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from http.server import BaseHTTPRequestHandler
+from socketserver import ThreadingTCPServer
+from typing import Any, Literal, Self
+from urllib.parse import parse_qsl, urlsplit
+
+from eachturn.testing.record import Record
+from eachturn.testing.stripe_objects import Answer, Invalid, StripeObjects, error
+
+KEY_SECONDS = 86_400
+
+Forced = Literal[401, 409, 429, 500, "lost"]
+_ERRORS: dict[Forced, Answer] = {
+    401: error(401, "invalid_request_error", None, "Invalid API Key provided."),
+    409: error(409, "idempotency_error", "idempotency_key_in_use", "Another request with this key is in progress."),
+    429: error(429, "invalid_request_error", "rate_limit", "Too many requests."),
+    500: error(500, "api_error", None, "An unknown error occurred."),
+}
+_MISMATCH = error(400, "idempotency_error", None, "This idempotency key was first used with other parameters.")
+
+
+@dataclass
+class StripeCall:
+    method: str
+    path: str
+    params: dict[str, Any]
+    key: str | None
+    status: int | None = None
+    replayed: bool = False
+
+
+@dataclass
+class _Kept:
+    first: StripeCall
+    expires: float
+    answer: tuple[int, str] | None = None
+
+
+class StripeServer:
+    """Serves at `url` inside a `with` block. Any key that begins `sk_` or `rk_` is good until `revoked` is set."""
+
+    def __init__(self, port: int = 0) -> None:
+        self.calls: list[StripeCall] = []
+        self.revoked = False
+        self.while_in_flight: Callable[[StripeCall], object] | None = None
+        """Runs after a request has taken its key and before it takes effect."""
+        self._port = port
+        self._objects = StripeObjects()
+        self._kept: dict[str, _Kept] = {}
+        self._forced: deque[Forced] = deque()
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> Self:
+        self._server = _Server(("127.0.0.1", self._port), _Handler)
+        self._server.stripe = self
+        self._port = self._server.server_address[1]
+        self._thread = threading.Thread(target=self._server.serve_until_closing, daemon=True)
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._server.closing = True
+        # Wakes the accepting thread, which shutdown() would leave to its next poll.
+        socket.create_connection(("127.0.0.1", self._port)).close()
+        self._thread.join()
+        self._server.server_close()
+
+    @property
+    def url(self) -> str:
+        return f"http://127.0.0.1:{self._port}"
+
+    @property
+    def payments(self) -> list[Record]:
+        """Each payment intent, charge or invoice that took money, in order."""
+        return list(self._objects.payments)
+
+    def add(self, resource: str, /, **fields: Any) -> Record:
+        """Put an object there, as in `add("subscriptions", status="past_due")`."""
+        with self._lock:
+            return self._objects.add(resource, fields)
+
+    def objects(self, resource: str) -> list[Record]:
+        with self._lock:
+            return list(self._objects.by_resource.get(resource, {}).values())
+
+    def force(self, *answers: Forced) -> None:
+        """Decide the next requests' answers, in order.
+
+        A status has no effect on any object, and only a 500 is kept under its key. A "lost" request takes effect and
+        its connection is closed unanswered.
+        """
+        for answer in answers:
+            if answer != "lost" and answer not in _ERRORS:
+                raise ValueError(f"Stripe cannot be forced to answer {answer!r}. Use 401, 409, 429, 500 or 'lost'.")
+        self._forced.extend(answers)
+
+    def _serve(self, call: StripeCall, authorization: str) -> str | None:
+        with self._lock:
+            self.calls.append(call)
+            forced = self._forced.popleft() if self._forced else None
+        if self.revoked or not authorization.startswith(("Bearer sk_", "Bearer rk_")):
+            forced = 401
+        call.status, body = self._answer(call, forced)
+        return None if forced == "lost" else body
+
+    def _answer(self, call: StripeCall, forced: Forced | None) -> tuple[int, str]:
+        if forced is not None and forced in (401, 409, 429):
+            return _encode(_ERRORS[forced])
+        key = call.key if call.method == "POST" else None
+        with self._lock:
+            kept = self._kept.get(key) if key else None
+            if kept and time.time() < kept.expires:
+                if (kept.first.path, kept.first.params) != (call.path, call.params):
+                    return _encode(_MISMATCH)
+                call.replayed = kept.answer is not None
+                return kept.answer or _encode(_ERRORS[409])
+            kept = _Kept(call, time.time() + KEY_SECONDS)
+            if key:
+                self._kept[key] = kept
+        if self.while_in_flight:
+            self.while_in_flight(call)
+        with self._lock:
+            try:
+                answer = _ERRORS[500] if forced == 500 else self._objects.answer(call.method, call.path, call.params)
+            except Invalid as invalid:
+                self._kept.pop(key or "", None)
+                return _encode(invalid.answer)
+            kept.answer = _encode(answer)
+            return kept.answer
+
+
+def _encode(answer: Answer) -> tuple[int, str]:
+    return answer[0], json.dumps(answer[1])
+
+
+def _decode(form: str) -> dict[str, Any]:
+    """`a[b]=1&c[0]=x` as `{"a": {"b": "1"}, "c": ["x"]}`."""
+    params: dict[str, Any] = {}
+    for name, value in parse_qsl(form, keep_blank_values=True):
+        *parents, last = re.findall(r"[^\[\]]+", name)
+        node = params
+        for parent in parents:
+            node = node.setdefault(parent, {})
+        node[last] = value if "metadata" in parents else {"true": True, "false": False}.get(value, value)
+    return {name: _with_lists(value) for name, value in params.items()}
+
+
+def _with_lists(node: Any) -> Any:
+    if not isinstance(node, dict):
+        return node
+    values = {name: _with_lists(value) for name, value in node.items()}
+    return list(values.values()) if list(node) == [str(index) for index in range(len(node))] else values
+
+
+class _Server(ThreadingTCPServer):
+    allow_reuse_address = True
+    daemon_threads = True
+    request_queue_size = 128
+    closing = False
+    stripe: StripeServer
+
+    def serve_until_closing(self) -> None:
+        while not self.closing:
+            self.handle_request()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: _Server
+    disable_nagle_algorithm = True
+
+    def do_POST(self) -> None:
+        url = urlsplit(self.path)
+        length = int(self.headers.get("Content-Length", 0))
+        form = self.rfile.read(length)
+        if len(form) < length:
+            return
+        params = _decode(form.decode() or url.query)
+        call = StripeCall(self.command, url.path, params, self.headers.get("Idempotency-Key"))
+        body = self.server.stripe._serve(call, self.headers.get("Authorization", ""))
+        if body is None or call.status is None:
+            return
+        self.send_response(call.status)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Length", str(len(body)))
+        if call.replayed:
+            self.send_header("Idempotent-Replayed", "true")
+        if call.status == 500:
+            self.send_header("Stripe-Should-Retry", "false")
+        self.end_headers()
+        self.wfile.write(body.encode())
+
+    do_GET = do_DELETE = do_POST
+
+    def log_message(self, format: str, *args: Any) -> None:
+        pass

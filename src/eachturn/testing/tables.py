@@ -1,0 +1,117 @@
+"""Filling and reading the stack's tables, without going through the function."""
+
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from eachturn import codec
+from eachturn.app import Table
+from eachturn.testing.clock import iso
+from eachturn.testing.deployment import Deployment
+from eachturn.testing.record import Record, as_record
+
+KeyShape = Mapping[str, str]
+
+
+class Tables(Deployment):
+    """The part of `Stack` that holds rows, runs and the log."""
+
+    _filled = 0
+    _first_created: float | None = None
+
+    def create_table(
+        self,
+        table: str,
+        key: KeyShape | None = None,
+        *,
+        indexes: Mapping[str, KeyShape] | None = None,
+        projection: str = "ALL",
+    ) -> None:
+        """Make a table that the App names and the template does not hold.
+
+        A key is its columns and their types, partition key first: `{"customer": "S", "number": "N"}`. The default is
+        `{"uid": "S"}`. `projection` is "ALL" or "KEYS_ONLY", for every index.
+        """
+        key, indexes = key or {"uid": "S"}, indexes or {}
+        columns = {name: kind for shape in (key, *indexes.values()) for name, kind in shape.items()}
+        described = [
+            {"IndexName": name, "KeySchema": _schema(shape), "Projection": {"ProjectionType": projection}}
+            for name, shape in indexes.items()
+        ]
+        self.client("dynamodb").create_table(
+            TableName=self.table_name(table),
+            BillingMode="PAY_PER_REQUEST",
+            KeySchema=_schema(key),
+            AttributeDefinitions=[{"AttributeName": name, "AttributeType": kind} for name, kind in columns.items()],
+            **({"GlobalSecondaryIndexes": described} if described else {}),
+        )
+
+    def table_name(self, table: str) -> str:
+        """DynamoDB's name for a table of the App, or for a logical id such as "RunsTable"."""
+        if table in self._template.ids("AWS::DynamoDB::Table"):
+            return self._template.name(table)
+        return self._setting(self._declared(table).name, table)
+
+    def fill(self, table: str, rows: Iterable[Mapping[str, Any]]) -> list[Record]:
+        """Put rows in, and return them as stored.
+
+        Each gets the table's fixed values and, where it lacks them, a `uid` and a creation time that rise in the
+        order given.
+        """
+        declared, name = self._declared(table), self.table_name(table)
+        described = self.client("dynamodb").describe_table(TableName=name)["Table"]
+        kinds = {column["AttributeName"]: column["AttributeType"] for column in described["AttributeDefinitions"]}
+        items = []
+        for row in rows:
+            self._filled += 1
+            # A day back, so that rows which a job creates come after these.
+            self._first_created = self._first_created or int(time.time()) - 86_400
+            created = self._first_created + self._filled / 1000
+            given: dict[str, Any] = {}
+            if "uid" in kinds:
+                given["uid"] = self._filled if kinds["uid"] == "N" else f"row-{self._filled:06d}"
+            if declared.created:
+                given[declared.created] = round(created * 1000) if kinds.get(declared.created) == "N" else iso(created)
+            items.append(codec.to_item({**given, **declared.fixed, **row}))
+        for start in range(0, len(items), 25):
+            puts = [{"PutRequest": {"Item": item}} for item in items[start : start + 25]]
+            self.client("dynamodb").batch_write_item(RequestItems={name: puts})
+        return [as_record(codec.from_item(item)) for item in items]
+
+    def rows(self, table: str) -> list[Record]:
+        """Every row that has the table's fixed values, in creation order if the table has one."""
+        declared = self._declared(table)
+        rows = [row for row in self._scan(table) if declared.fixed.items() <= row.items()]
+        if created := declared.created:
+            rows.sort(key=lambda row: (created not in row, row.get(created, 0)))
+        return rows
+
+    def runs(self, job: str | None = None) -> list[Record]:
+        """The records in RunsTable of one job or of all, oldest first."""
+        return sorted((run for run in self._scan("RunsTable") if job in (None, run.job)), key=lambda run: run.run)
+
+    def run(self, job: str, run: str | None = None) -> Record:
+        """One record in RunsTable: the job's newest, unless `run` names another."""
+        runs = self.runs(job)
+        found = [record for record in runs if run in (None, record.run, record.get("run_uid"))]
+        if not found:
+            wanted = f"no run {run!r}" if run else "no run"
+            raise LookupError(f"Job {job!r} has {wanted}. Its runs are: {[record.run for record in runs]}.")
+        return found[-1]
+
+    def log(self) -> list[Record]:
+        """Every item in LogTable."""
+        return self._scan("LogTable")
+
+    def _declared(self, table: str) -> Table:
+        if table not in self._app.tables:
+            raise LookupError(f"The App has no table {table!r}. Choose from: {', '.join(self._app.tables)}.")
+        return self._app.tables[table]
+
+    def _scan(self, table: str) -> list[Record]:
+        pages = self.client("dynamodb").get_paginator("scan").paginate(TableName=self.table_name(table))
+        return [as_record(codec.from_item(item)) for page in pages for item in page["Items"]]
+
+
+def _schema(key: KeyShape) -> list[dict[str, str]]:
+    return [{"AttributeName": name, "KeyType": kind} for name, kind in zip(key, ("HASH", "RANGE"), strict=False)]
