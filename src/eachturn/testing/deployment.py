@@ -106,8 +106,8 @@ class Deployment:
         os.environ["EACHTURN_APP"] = package
         for name, table in self._app.tables.items():
             self._wire.table_names[self._setting(table.name, f"{STACK_NAME}-{name}")] = name
-        for name, connection in self._app.email.items():
-            self.verify(self._setting(connection.sender, f"{name}@example.com"))
+        for name, email in self._app.email.items():
+            self.verify(self._setting(email.sender, f"{name}@example.com"))
         for name, connection in self._app.stripe.items():
             self.set_stripe_key(name, "sk_live_testing" if connection.livemode else "sk_test_testing")
 
