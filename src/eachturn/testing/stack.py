@@ -16,7 +16,6 @@ from eachturn.testing.tables import Tables
 from eachturn.testing.turn_queue import Message
 
 SWEEP_SECONDS = 60
-NOTICE_SECONDS = 3_600
 AT_REST = frozenset({"paused", "stopped", "cancelled", "completed", "partial", "skipped"})
 
 
@@ -152,11 +151,10 @@ class Stack(Tables):
     def settle(self, *, limit: int = 2_000) -> None:
         """Take turns and sweep until every run is at rest, moving the clock to whatever is due next."""
         last_sweep = 0.0
-        refused: set[tuple[str, str]] = set()
-        for _step in range(limit):
+        for _ in range(limit):
             if self.take_turn():
                 continue
-            busy = [run for run in self.runs() if _is_busy(run) and (run.job, run.run) not in refused]
+            busy = [run for run in self.runs() if _is_busy(run)]
             if not busy:
                 return
             sweep_at = max(min(map(_watch_at, busy)), last_sweep + SWEEP_SECONDS)
@@ -166,11 +164,7 @@ class Stack(Tables):
             else:
                 self._clock.advance_to(sweep_at + 0.001)
                 last_sweep = time.time()
-                succeeded, _ = self._invoke_unattended({"action": "sweep"})
-                # A notice that a whole sweep could not send is not waited for.
-                if succeeded:
-                    tried = (run for run in busy if run.status in AT_REST and _watch_at(run) <= last_sweep)
-                    refused.update((run.job, run.run) for run in tried)
+                self._invoke_unattended({"action": "sweep"})
         left = [f"{run.job} {run.run} is {run.status} ({run.get('error')})" for run in self.runs() if _is_busy(run)]
         raise AssertionError(
             f"Not at rest after {limit} steps: {'; '.join(left) or 'the queue never empties'}. "
@@ -255,9 +249,8 @@ class Stack(Tables):
 
 
 def _is_busy(run: Record) -> bool:
-    if run.status not in AT_REST:
-        return True
-    return bool(run.status != "paused" and run.get("watch") == "due" and _watch_at(run) < time.time() + NOTICE_SECONDS)
+    """A run is at rest once it can go no further by itself and its notices are sent, or SES has refused them."""
+    return run.status not in AT_REST or bool(run.get("notices") and not run.get("notice_error"))
 
 
 def _watch_at(run: Record) -> float:
