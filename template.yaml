@@ -218,6 +218,7 @@ Resources:
                   - !Sub ${ProductsTable.Arn}/index/*
                   - !GetAtt SubscriptionsTable.Arn
                   - !Sub ${SubscriptionsTable.Arn}/index/*
+              # SES asks for SendRawEmail on raw MIME, and may on mail with attachments.
               - Sid: Email
                 Effect: Allow
                 Action: [ses:SendEmail, ses:SendRawEmail]
@@ -349,6 +350,7 @@ Resources:
         - {AttributeName: kind, AttributeType: S}
         - {AttributeName: created_at, AttributeType: S}
         - {AttributeName: status, AttributeType: S}
+        - {AttributeName: vendor_uid, AttributeType: S}
       KeySchema: [{AttributeName: uid, KeyType: HASH}]
       GlobalSecondaryIndexes:
         - IndexName: by-created
@@ -356,6 +358,9 @@ Resources:
           Projection: {ProjectionType: ALL}
         - IndexName: by-status
           KeySchema: [{AttributeName: status, KeyType: HASH}, {AttributeName: created_at, KeyType: RANGE}]
+          Projection: {ProjectionType: ALL}
+        - IndexName: by-vendor
+          KeySchema: [{AttributeName: vendor_uid, KeyType: HASH}, {AttributeName: created_at, KeyType: RANGE}]
           Projection: {ProjectionType: ALL}
 
   OrdersTable:

@@ -1,0 +1,100 @@
+"""Sample rows, and the command that puts them in a deployed stack: `python -m invoicing.fill STACK`.
+
+Every address is a different one at SES's mailbox simulator, which works in the sandbox and reaches nobody.
+"""
+
+import argparse
+from datetime import UTC, datetime, timedelta
+
+import boto3
+from botocore.exceptions import BotoCoreError, ClientError
+
+from eachturn import Row
+
+FIRST_CREATED = datetime(2026, 1, 1, tzinfo=UTC)
+
+
+def invoices(count: int) -> list[Row]:
+    """Overdue invoices, oldest first."""
+    return [
+        {
+            **_row("invoice", n),
+            "status": "overdue",
+            "invoice_number": f"INV-{n:06}",
+            "billing_email": _address("invoice", n),
+            "amount": _amount(n),
+            "due_date": (FIRST_CREATED + timedelta(days=30 + n % 28)).date().isoformat(),
+        }
+        for n in range(1, count + 1)
+    ]
+
+
+def vendors(count: int) -> list[Row]:
+    return [{**_row("vendor", n), "name": f"Vendor {n}", "email": _address("vendor", n)} for n in range(1, count + 1)]
+
+
+def payments(count: int) -> list[Row]:
+    """Two payments to each vendor in turn: one paid, then one scheduled."""
+    return [
+        {
+            **_row("payment", n),
+            "status": "paid" if n % 2 else "scheduled",
+            "vendor_uid": _uid("vendor", (n + 1) // 2),
+            "reference": f"PAY-{n:06}",
+            "amount": _amount(n),
+        }
+        for n in range(1, count + 1)
+    ]
+
+
+def _row(kind: str, n: int) -> Row:
+    created = FIRST_CREATED + timedelta(seconds=n)
+    return {"uid": _uid(kind, n), "kind": kind, "created_at": f"{created:%Y-%m-%dT%H:%M:%S}.000Z", "org_uid": "org-1"}
+
+
+def _uid(kind: str, n: int) -> str:
+    return f"{kind}-{n:06}"
+
+
+def _address(kind: str, n: int) -> str:
+    return f"success+{_uid(kind, n)}@simulator.amazonses.com"
+
+
+def _amount(n: int) -> str:
+    return f"${20 + n * 37 % 900}.{n * 13 % 100:02}"
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        prog="python -m invoicing.fill",
+        description="Put sample rows in a deployed stack's tables. Filling again resets the same rows.",
+    )
+    parser.add_argument("stack", help="the CloudFormation stack's name")
+    parser.add_argument("--count", type=int, default=500, help="how many invoices (default: 500)")
+    options = parser.parse_args(arguments)
+    if options.count < 1:
+        parser.error(f"--count is {options.count}. Give 1 or more.")
+    try:
+        _fill(options.stack, options.count)
+    except (BotoCoreError, ClientError) as error:
+        raise SystemExit(
+            f"Could not fill stack {options.stack!r}: {error}\nCheck its name, AWS_PROFILE and AWS_DEFAULT_REGION."
+        ) from error
+
+
+def _fill(stack: str, count: int) -> None:
+    rows = {"InvoicesTable": invoices(count), "VendorsTable": vendors(10), "PaymentsTable": payments(20)}
+    described = boto3.client("cloudformation").describe_stacks(StackName=stack)["Stacks"][0]
+    outputs = {output["OutputKey"]: output["OutputValue"] for output in described.get("Outputs", [])}
+    if missing := sorted(rows.keys() - outputs.keys()):
+        raise SystemExit(f"Stack {stack!r} has no output {missing[0]}. Name a finished deploy of the sample app.")
+    dynamodb = boto3.resource("dynamodb")
+    for output, items in rows.items():
+        with dynamodb.Table(outputs[output]).batch_writer() as batch:
+            for item in items:
+                batch.put_item(item)
+        print(f"{len(items):,} rows in {outputs[output]}")
+
+
+if __name__ == "__main__":
+    main()

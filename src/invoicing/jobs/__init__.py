@@ -1,0 +1,1 @@
+"""One module for each handler. A job is named after its module."""

@@ -1,0 +1,21 @@
+"""Emails a reminder for each overdue invoice."""
+
+from typing import Any
+
+from eachturn import Context, Row, job
+
+
+@job(timeout=300)
+def handler(data: dict[str, Any], ctx: Context) -> dict[str, Any]:
+    def remind(invoice: Row) -> None:
+        ctx.sdk.send_email(
+            "billing",
+            to=invoice["billing_email"],
+            subject="Invoice {number} is overdue",
+            body=["Invoice {number} for {amount} was due on {due}."],
+            data={"number": invoice["invoice_number"], "amount": invoice["amount"], "due": invoice["due_date"]},
+        )
+        ctx.sdk.update("invoices", invoice["uid"], {"reminder_status": "sent"})
+
+    result = ctx.job.each("invoices", {"status": "overdue"}, remind)
+    return {"reminded": result.done}
