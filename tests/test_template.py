@@ -1,0 +1,207 @@
+"""What a deploy depends on and cfn-lint does not check, asserted on the template as SAM expands it."""
+
+import copy
+import json
+import re
+from graphlib import TopologicalSorter
+from pathlib import Path
+
+import boto3
+import pytest
+from samtranslator.parser.parser import Parser
+from samtranslator.translator.translator import Translator
+from samtranslator.yaml_helper import yaml_parse
+
+ROOT = Path(__file__).parent.parent
+TEXT = (ROOT / "template.yaml").read_text()
+SOURCE = yaml_parse(TEXT)
+SAMPLE_BLOCK = re.compile(r"^ *# begin sample\n.*?^ *# end sample\n", re.MULTILINE | re.DOTALL)
+
+
+def expand(source):
+    source = copy.deepcopy(source)
+    source["Resources"]["JobsFunction"]["Properties"]["CodeUri"] = "s3://bucket/code.zip"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AWS_DEFAULT_REGION", "us-east-1")
+        return Translator({}, Parser(), boto_session=boto3.Session(region_name="us-east-1")).translate(source, {})
+
+
+@pytest.fixture(scope="module")
+def resources():
+    return expand(SOURCE)["Resources"]
+
+
+@pytest.fixture(scope="module")
+def function(resources):
+    return resources["JobsFunction"]["Properties"]
+
+
+def of_type(resources, kind):
+    return {name: resource["Properties"] for name, resource in resources.items() if resource["Type"] == f"AWS::{kind}"}
+
+
+def listed(value):
+    return value if isinstance(value, list) else [value]
+
+
+def references(node):
+    match node:
+        case {"Ref": name} | {"Fn::GetAtt": [name, _]}:
+            return {name}
+        case {"Fn::Sub": str(text)}:
+            return set(re.findall(r"\$\{([\w:]+)", text))
+        case dict():
+            return references(list(node.values()))
+        case list():
+            return {name for item in node for name in references(item)}
+    return set()
+
+
+def grants(role):
+    return [statement for policy in role["Policies"] for statement in policy["PolicyDocument"]["Statement"]]
+
+
+def allowed(resources, target):
+    """The actions that the function may take on a resource or parameter."""
+    return {
+        action
+        for grant in grants(resources["JobsRole"]["Properties"])
+        if target in references(grant["Resource"])
+        for action in listed(grant["Action"])
+    }
+
+
+def schedules(resources):
+    return [(json.loads(each["Target"]["Input"]), each) for each in of_type(resources, "Scheduler::Schedule").values()]
+
+
+def test_lambda_does_not_cut_a_long_chain_of_turns(function):
+    assert function["RecursiveLoop"] == "Allow"
+
+
+def test_a_nudge_stays_hidden_for_longer_than_any_allowed_timeout(resources, function):
+    longest = SOURCE["Parameters"][function["Timeout"]["Ref"]]["MaxValue"]
+    assert resources["TurnQueue"]["Properties"]["VisibilityTimeout"] > longest
+
+
+def test_nudges_arrive_singly_and_are_limited_without_reserving_concurrency(resources, function):
+    (source,) = of_type(resources, "Lambda::EventSourceMapping").values()
+    assert source["BatchSize"] == 1
+    assert source["FunctionResponseTypes"] == ["ReportBatchItemFailures"]
+    assert SOURCE["Parameters"][source["ScalingConfig"]["MaximumConcurrency"]["Ref"]]["MinValue"] >= 2
+    assert "ReservedConcurrentExecutions" not in function
+
+
+def test_the_queue_can_delay_single_messages(resources):
+    assert not resources["TurnQueue"]["Properties"].get("FifoQueue")
+
+
+def test_bad_nudges_and_failed_firings_are_kept_as_dead_letters(resources):
+    redrive = resources["TurnQueue"]["Properties"]["RedrivePolicy"]
+    (invoking,) = of_type(resources, "Lambda::EventInvokeConfig").values()
+    assert redrive["maxReceiveCount"] >= 5
+    assert references(redrive) == references(invoking["DestinationConfig"]["OnFailure"]) == {"DeadLetterQueue"}
+    assert allowed(resources, "DeadLetterQueue") == {"sqs:SendMessage"}
+
+
+@pytest.mark.parametrize("name", ["RunsTable", "LogTable"])
+def test_runs_and_the_log_outlive_the_stack_and_the_function_cannot_delete_them(resources, name):
+    table = resources[name]
+    assert table["DeletionPolicy"] == table["UpdateReplacePolicy"] == "Retain"
+    assert table["Properties"]["PointInTimeRecoverySpecification"]["PointInTimeRecoveryEnabled"] is True
+    assert allowed(resources, name) <= {f"dynamodb:{call}" for call in ("GetItem", "PutItem", "UpdateItem", "Query")}
+
+
+def test_log_entries_expire_and_runs_never_do(resources):
+    assert resources["LogTable"]["Properties"]["TimeToLiveSpecification"] == {
+        "AttributeName": "expires",
+        "Enabled": True,
+    }
+    assert "TimeToLiveSpecification" not in resources["RunsTable"]["Properties"]
+
+
+def test_every_table_is_on_demand_named_to_the_function_and_open_to_it_with_its_indexes(resources, function):
+    granted = [arn for grant in grants(resources["JobsRole"]["Properties"]) for arn in listed(grant["Resource"])]
+    for name, table in of_type(resources, "DynamoDB::Table").items():
+        assert table["BillingMode"] == "PAY_PER_REQUEST"
+        assert name in references(function["Environment"])
+        assert {"Fn::GetAtt": [name, "Arn"]} in granted
+        for index in table["GlobalSecondaryIndexes"]:
+            assert any({"Fn::Sub": f"${{{name}.Arn}}/index/{end}"} in granted for end in (index["IndexName"], "*"))
+
+
+def test_no_role_has_a_managed_policy_or_a_wildcard_grant(resources, function):
+    roles = of_type(resources, "IAM::Role")
+    assert references(function["Role"]) <= roles.keys()
+    for role in roles.values():
+        assert not role.get("ManagedPolicyArns")
+        for grant in grants(role):
+            assert "*" not in json.dumps(grant["Action"])
+            for arn in listed(grant["Resource"]):
+                assert references(arn), arn
+                assert "*" not in re.sub(r"(\.Arn\}/index|:identity)/\*", "", json.dumps(arn))
+
+
+def test_mail_may_be_sent_only_from_the_two_senders_and_through_the_configuration_set(resources):
+    sending = [grant for grant in grants(resources["JobsRole"]["Properties"]) if "ses:" in json.dumps(grant["Action"])]
+    senders = [grant["Condition"]["StringEquals"]["ses:FromAddress"] for grant in sending]
+    assert senders == [{"Ref": "NoticeSender"}, {"Ref": "BillingSender"}]
+    for grant in sending:
+        assert "ConfigurationSet" in references(grant["Resource"])
+        assert ":identity/" in json.dumps(grant["Resource"])
+
+
+def test_the_function_hears_what_became_of_this_stacks_mail_and_no_other(resources):
+    destination = resources["ConfigurationSetEvents"]["Properties"]["EventDestination"]
+    (rule,) = of_type(resources, "Events::Rule").values()
+    assert destination["Enabled"] is True
+    assert set(destination["MatchingEventTypes"]) == {"send", "reject", "bounce", "complaint"}
+    assert destination["EventBridgeDestination"]["EventBusArn"]["Fn::Sub"].endswith(":event-bus/default")
+    assert rule["EventPattern"] == {
+        "source": ["aws.ses"],
+        "detail": {"mail": {"tags": {"ses:configuration-set": [{"Ref": "ConfigurationSet"}]}}},
+    }
+
+
+def test_a_first_deploy_starts_the_sweep_and_no_job(resources):
+    enabled = [
+        (event, each["ScheduleExpression"]) for event, each in schedules(resources) if each["State"] != "DISABLED"
+    ]
+    assert enabled == [({"action": "sweep"}, "rate(1 minute)")]
+
+
+def test_each_schedule_fires_a_job_that_exists_at_its_scheduled_time(resources):
+    firings = [(event, each) for event, each in schedules(resources) if event != {"action": "sweep"}]
+    assert firings
+    for event, schedule in firings:
+        assert event["action"] == "fire"
+        assert event["scheduled_time"] == "<aws.scheduler.scheduled-time>"
+        assert (ROOT / "src/invoicing/jobs" / f"{event.get('handler', event['job'])}.py").is_file()
+        _minute, _hour, day, _month, weekday, _year = schedule["ScheduleExpression"].removeprefix("cron(").split()
+        assert [day, weekday].count("?") == 1
+
+
+def test_two_stacks_in_one_account_share_no_name(resources):
+    for name, resource in resources.items():
+        for key in ("Name", "TableName", "QueueName", "RoleName", "LogGroupName"):
+            if value := resource.get("Properties", {}).get(key):
+                assert "AWS::StackName" in references(value), f"{name} has a fixed {key}. A schedule needs OmitName."
+
+
+def test_no_resource_depends_on_itself(resources):
+    graph = {name: references(each) | set(listed(each.get("DependsOn", []))) for name, each in resources.items()}
+    order = list(TopologicalSorter(graph).static_order())
+    assert order.index("JobsLogGroup") < order.index("JobsRole") < order.index("JobsFunction")
+
+
+def test_every_variable_that_the_sample_app_reads_is_set(function):
+    read = set(re.findall(r'(?:Env|_table)\("(\w+)"', (ROOT / "src/invoicing/__init__.py").read_text()))
+    assert read == {name for name in function["Environment"]["Variables"] if not name.startswith("EACHTURN_")}
+
+
+def test_the_template_stands_without_its_sample_blocks():
+    bare = expand(yaml_parse(SAMPLE_BLOCK.sub("", TEXT)))
+    used = {name for name in references(bare) if not name.startswith("AWS::")}
+    assert used <= bare["Resources"].keys() | bare["Parameters"].keys()
+    assert bare["Parameters"].keys() <= used
+    assert not re.search("invoic|billing_?sender|stripe", json.dumps(bare), re.IGNORECASE)
