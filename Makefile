@@ -1,0 +1,43 @@
+PYTHON ?= python3
+STACK ?= invoicing
+COUNT ?= 500
+
+UV_VERSION := 0.13.15
+UV := .tools/uv/bin/uv
+UV_INSTALLED := .tools/uv/installed-$(UV_VERSION)
+BIN := .venv/bin
+EXPORT := $(UV) export --locked --no-default-groups --no-emit-project --no-hashes --no-header --no-annotate
+
+.PHONY: help setup test demo lint requirements fill
+
+help: ## List these commands
+	@sed -n 's/^\([a-z-]*\):.*## /make \1: /p' Makefile
+
+$(UV_INSTALLED):
+	$(PYTHON) -m venv .tools/uv
+	.tools/uv/bin/python -m pip install --quiet --disable-pip-version-check uv==$(UV_VERSION)
+	touch $@
+
+# --locked also fails when uv.lock is behind pyproject.toml.
+setup: $(UV_INSTALLED) ## Install the locked dependencies into .venv
+	$(UV) sync --locked
+
+test: setup ## Run the tests
+	$(BIN)/pytest -n auto
+
+demo: setup ## Watch a mailing survive a crash, with no AWS account
+	$(BIN)/python -m demo
+
+lint: setup ## Check style, types, import order, the template and src/requirements.txt
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/cfn-lint template.yaml
+	$(EXPORT) | diff -u src/requirements.txt - || { echo "src/requirements.txt differs from uv.lock. Run: make requirements"; exit 1; }
+
+requirements: $(UV_INSTALLED) ## Rewrite src/requirements.txt, which sam build installs, from uv.lock
+	$(EXPORT) --quiet --output-file src/requirements.txt
+
+fill: setup ## Put sample rows in a deployed stack's tables (STACK=invoicing COUNT=500)
+	$(BIN)/python -m invoicing.fill "$(STACK)" --count "$(COUNT)"
