@@ -1,0 +1,169 @@
+"""Values on their way into and out of storage: DynamoDB's wire form, JSON, times, digests and byte budgets."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import math
+from collections.abc import Mapping
+from datetime import UTC, date, datetime
+from decimal import Decimal, DecimalException
+from enum import Enum
+from typing import Any, TypeVar
+
+import msgspec
+from boto3.dynamodb.types import TypeDeserializer, TypeSerializer
+
+from eachturn.errors import InvalidValue, NewerFormat
+from eachturn.limits import FORMAT
+
+Item = dict[str, Any]
+T = TypeVar("T")
+
+_MAX_DEPTH = 30
+
+
+class _Deserializer(TypeDeserializer):
+    def _deserialize_n(self, value: str) -> int | Decimal:
+        number = Decimal(value)
+        return int(number) if number == number.to_integral_value() else number
+
+    def _deserialize_b(self, value: bytes) -> bytes:
+        return value
+
+
+_serialize = TypeSerializer().serialize
+from_wire: Any = _Deserializer().deserialize
+
+
+def iso(moment: datetime) -> str:
+    """UTC text of one width, so that it sorts as time does."""
+    return moment.astimezone(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+def plain(value: Any, depth: int = 0) -> Any:
+    """`value` as it would be read back from a table."""
+    if depth > _MAX_DEPTH:
+        raise InvalidValue(f"A value is nested more than {_MAX_DEPTH} deep, which DynamoDB cannot hold. Flatten it.")
+    match value:
+        case Enum():
+            return plain(value.value, depth)
+        case str() | int() | None:
+            return value
+        case float():
+            return Decimal(repr(value))
+        case datetime():
+            if value.utcoffset() is None:
+                raise InvalidValue(f"The time {value} has no time zone. Give it one, as datetime.now(UTC) does.")
+            return iso(value)
+        case date():
+            return value.isoformat()
+        case Mapping():
+            if not all(isinstance(name, str) and name for name in value):
+                raise InvalidValue("DynamoDB's maps take only non-empty text as keys. Convert the keys with str().")
+            return {name: plain(inner, depth + 1) for name, inner in value.items()}
+        case list() | tuple():
+            return [plain(inner, depth + 1) for inner in value]
+        case set() | frozenset():
+            return {plain(inner, depth + 1) for inner in value}
+    return value
+
+
+def to_wire(value: Any) -> Any:
+    try:
+        return _serialize(plain(value))
+    except (TypeError, DecimalException) as error:
+        raise InvalidValue(
+            f"DynamoDB cannot hold this {type(value).__name__}. Use text, a finite number of at most 38 digits, "
+            "a date, bytes, or a list, set or dict of those."
+        ) from error
+
+
+def to_item(row: Mapping[str, Any]) -> Item:
+    return {column: to_wire(value) for column, value in row.items()}
+
+
+def from_item(item: Mapping[str, Any]) -> dict[str, Any]:
+    return {column: from_wire(value) for column, value in item.items()}
+
+
+def attributes(record: Any) -> Any:
+    """A struct as the plain values that are stored for it."""
+    return msgspec.to_builtins(record, builtin_types=(datetime, Decimal, bytes))
+
+
+def from_record(item: Item, kind: type[T], subject: str) -> T:
+    values = from_item(item)
+    if values.get("format", FORMAT) > FORMAT:
+        raise NewerFormat(
+            f"{subject} has format {values['format']}, and this release of eachturn reads up to format {FORMAT}. "
+            "It was left as it is. Deploy the newer release again."
+        )
+    return msgspec.convert(values, kind, strict=False)
+
+
+def to_json(value: Any, budget: int, *, sort_keys: bool = False) -> str:
+    """JSON that reads back as `value`, tuples as lists. The `ValueError` says what stands in the way."""
+    _check_json(value, 0)
+    text = json.dumps(value, separators=(",", ":"), sort_keys=sort_keys)
+    if len(text) > budget:
+        raise ValueError(f"it is {len(text):,} bytes of JSON, past the limit of {budget:,}")
+    return text
+
+
+def _check_json(value: Any, depth: int) -> None:
+    if depth > _MAX_DEPTH:
+        raise ValueError(f"it is nested more than {_MAX_DEPTH} deep")
+    if isinstance(value, dict):
+        if not all(isinstance(name, str) for name in value):
+            raise ValueError("JSON cannot hold a dict whose keys are not text")
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        for inner in value:
+            _check_json(inner, depth + 1)
+    elif isinstance(value, float) and not math.isfinite(value):
+        raise ValueError(f"JSON cannot hold {value}")
+    elif not (value is None or isinstance(value, str | int | float)):
+        raise ValueError(f"JSON cannot hold a {type(value).__name__}")
+
+
+def from_json(text: str | None) -> Any:
+    return None if text is None else json.loads(text)
+
+
+def jsonable(value: Any) -> Any:
+    """Anything, as the nearest values that Lambda can answer with."""
+    match value:
+        case Mapping():
+            return {cut(str(name)): jsonable(inner) for name, inner in value.items()}
+        case list() | tuple() | set() | frozenset():
+            return [jsonable(inner) for inner in value]
+        case Enum():
+            return jsonable(value.value)
+        case int() | None:
+            return value
+        case float() | Decimal():
+            return float(value) if math.isfinite(value) else str(value)
+        case datetime() if value.utcoffset() is not None:
+            return iso(value)
+        case bytes() | date() | msgspec.Struct():
+            return jsonable(msgspec.to_builtins(value, builtin_types=(Decimal,), enc_hook=str))
+    return cut(str(value))
+
+
+def digest(*parts: Any) -> str:
+    """Effect keys are made of this, so its output is stored data and must never change."""
+    return hashlib.sha256(json.dumps(parts, separators=(",", ":"), sort_keys=True).encode()).hexdigest()
+
+
+def cut(text: str, budget: int | None = None) -> str:
+    """`text` as valid UTF-8 of at most `budget` bytes."""
+    data = text[: None if budget is None else budget + 1].encode(errors="backslashreplace")
+    if budget is None or len(data) <= budget:
+        return data.decode()
+    return data[: budget - 3].decode(errors="ignore") + "…"
+
+
+def size(value: Any) -> int:
+    """At least the bytes that DynamoDB counts for `value`, or near enough for a budget."""
+    return len(msgspec.json.encode(value))

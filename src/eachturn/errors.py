@@ -1,0 +1,137 @@
+"""What eachturn raises, and what a job raises to steer its turn."""
+
+from __future__ import annotations
+
+import math
+
+
+class EachturnError(Exception):
+    """The base of eachturn's errors. `code` is what a run records."""
+
+    code = "JOB_ERROR"
+
+    def __init__(self, message: str, *, code: str | None = None) -> None:
+        super().__init__(message)
+        if code is not None:
+            self.code = code
+
+
+class BadEvent(EachturnError):
+    """An event that cannot be carried out. Nothing was changed."""
+
+    code = "BAD_EVENT"
+
+
+class SetupError(EachturnError):
+    """A mistake in the job or its settings. It fails the turn, never a row."""
+
+    code = "JOB_SETUP"
+
+
+class InvalidCursor(SetupError):
+    """A cursor or position that cannot be stored."""
+
+    code = "JOB_INVALID_CURSOR"
+
+
+class StepChanged(SetupError):
+    """The handler no longer matches the steps that its run has recorded."""
+
+    code = "JOB_STEP_CHANGED"
+
+
+class NewerFormat(SetupError):
+    """A record that a later release wrote. It is left as it is."""
+
+    code = "NEWER_FORMAT"
+
+
+class InvalidValue(EachturnError):
+    """A key or value that cannot be stored."""
+
+    code = "INVALID_VALUE"
+
+
+class ConditionFailed(EachturnError):
+    """A taken key, a missing row or an unmet `where`. Nothing was written."""
+
+    code = "CONDITION_FAILED"
+
+
+class OutOfReach(EachturnError):
+    """Something that belongs to another organisation than the job's."""
+
+    code = "OUT_OF_REACH"
+
+
+class InvalidTransaction(EachturnError):
+    """A transaction that DynamoDB would not take. Nothing was written."""
+
+    code = "TRANSACTION_INVALID"
+
+
+class InvalidEmail(EachturnError):
+    """An email that was not sent, because of its addresses or content."""
+
+    code = "EMAIL_INVALID"
+
+
+class EmailInDoubt(EachturnError):
+    """An email that SES may have accepted. It is not sent again."""
+
+    code = "EMAIL_IN_DOUBT"
+
+
+class StripeInDoubt(EachturnError):
+    """A Stripe write that went unanswered, under a key that Stripe may have forgotten."""
+
+    code = "STRIPE_IN_DOUBT"
+
+
+class StripeMismatch(EachturnError):
+    """A Stripe write that came back with other parameters than it first had."""
+
+    code = "STRIPE_MISMATCH"
+
+
+class Signal(BaseException):
+    """Ends a row or a turn. Not an `Exception`, so that neither `except Exception` nor botocore's retries catch it."""
+
+
+class FailTurn(Signal):
+    """Fails the turn and spares the row in hand, which runs again at the retry."""
+
+    def __init__(self, message: object = "The job failed its turn.", *, code: str = "JOB_TURN_FAILED") -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class Hold(Signal):
+    """Holds the run for `seconds`, spending no attempt. The row in hand runs again afterwards."""
+
+    def __init__(self, seconds: float, reason: str = "The job asked to wait.", *, code: str = "JOB_HELD") -> None:
+        if not isinstance(seconds, int | float) or not 0 <= seconds < math.inf:
+            raise SetupError(f"Hold was given {seconds!r}. Give it a number of seconds, such as Hold(300).")
+        super().__init__(reason)
+        self.seconds = seconds
+        self.code = code
+
+
+class Interrupted(Signal):
+    """Ends the turn without a failure. The row in hand runs again in the next one."""
+
+
+class TurnEnd(Signal):
+    """A loop has more rows, for a turn that starts in `delay` seconds."""
+
+    def __init__(self, delay: float = 0) -> None:
+        super().__init__("The turn is over and the next one carries on. Let this pass: use `except Exception`.")
+        self.delay = delay
+
+
+class StopRun(FailTurn):
+    """A failure that no retry would cure."""
+
+
+class TimeUp(Signal):
+    """A row has passed its time limit."""

@@ -1,0 +1,32 @@
+"""Periods and sizes that more than one module depends on. docs/reference.md lists them for users."""
+
+DAY = 86_400
+
+# Seconds.
+STATE_FLUSH_INTERVAL = 5
+STATE_TTL = 30 * DAY
+CANCELLATION_PERIOD = 3 * DAY
+RUN_LIFETIME = 90 * DAY
+MAX_DELAY = STATE_TTL - DAY
+MAX_TIMEOUT = 3_600
+HOLD_INTERVAL = 900
+
+KEEP_DAYS = 400
+MAX_PAGE_SIZE = 1_000
+MAX_STEPS = 500
+MAX_FAILURES_LISTED = 100
+MAX_COUNTS = 50
+MAX_WARNINGS = 20
+
+# Bytes. A run holds two lists of failures at most, and one of each of the rest, so it stays inside DynamoDB's 400 KB.
+DATA_BYTES = 32_000
+POSITION_BYTES = 16_000
+CURSOR_BYTES = 16_000
+RESULT_BYTES = 16_000
+STEPS_BYTES = 100_000
+FAILURES_BYTES = 70_000
+ERROR_BYTES = 1_500
+MESSAGE_BYTES = 400
+NAME_BYTES = 100
+
+FORMAT = 1

@@ -1,0 +1,37 @@
+"""The function's environment variables."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Annotated
+
+import msgspec
+
+from eachturn.errors import SetupError
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True, rename=lambda name: f"EACHTURN_{name.upper()}"):
+    app: str
+    owner_email: str
+    notice_sender: str
+    runs_table: str
+    log_table: str
+    queue_url: str
+    stack: str = "eachturn"
+    configuration_set: str | None = None
+    ses_send_rate: Annotated[float, msgspec.Meta(ge=0)] = 0
+    turns_per_day: Annotated[int, msgspec.Meta(ge=0)] = 0
+    stripe_url: str | None = None
+
+
+def read_settings(environment: Mapping[str, str]) -> Settings:
+    given = {name: value.strip() for name, value in environment.items() if value.strip()}
+    try:
+        return msgspec.convert(given, Settings, strict=False)
+    except msgspec.ValidationError as error:
+        name = re.findall(r"EACHTURN_\w+", str(error))[0]
+        fault = f"is {given[name]!r}, not a number of 0 or more" if name in given else "is not set"
+        raise SetupError(
+            f"The environment variable {name} {fault}. Set it under JobsFunction's Environment in template.yaml."
+        ) from None
