@@ -1,0 +1,213 @@
+"""What a run holds. This is stored format 1: add fields with defaults, and never rename or drop one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from datetime import datetime, timedelta
+from enum import StrEnum
+from typing import Any
+
+import msgspec
+
+from eachturn.app import Policy
+from eachturn.codec import attributes, cut, iso, size
+from eachturn.limits import ERROR_BYTES, FAILURES_BYTES, FORMAT, MAX_FAILURES_LISTED, NAME_BYTES, STATE_TTL
+
+
+class Status(StrEnum):
+    QUEUED = "queued"
+    RUNNING = "running"
+    RETRYING = "retrying"
+    HELD = "held"
+    WAITING = "waiting"
+    PAUSED = "paused"
+    STOPPED = "stopped"
+    CANCELLED = "cancelled"
+    COMPLETED = "completed"
+    PARTIAL = "partial"
+    SKIPPED = "skipped"
+
+
+READY = frozenset({Status.QUEUED, Status.RETRYING, Status.HELD})
+ACTIVE = READY | {Status.RUNNING, Status.WAITING, Status.PAUSED}
+FINISHED = frozenset({Status.COMPLETED, Status.PARTIAL})
+
+
+class Request(StrEnum):
+    PAUSE = "pause"
+    CANCEL = "cancel"
+
+
+class Trigger(StrEnum):
+    SCHEDULE = "schedule"
+    RUN_NOW = "run_now"
+    TRY = "try"
+
+
+class Error(msgspec.Struct, frozen=True):
+    code: str
+    message: str
+
+    @classmethod
+    def of(cls, code: str, message: str) -> Error:
+        return cls(cut(code, NAME_BYTES), cut(message, ERROR_BYTES))
+
+
+class Failure(msgspec.Struct, frozen=True):
+    """A row that failed. `uid` is its key as text, and `key` the whole key."""
+
+    step: str
+    uid: str
+    key: Any
+    code: str
+    message: str
+
+
+class Step(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    name: str
+    finished: bool
+    done: int
+    failed: int
+    pages: int
+    counts: dict[str, Any] = {}
+    order: str | None = None
+    # What the step was when it began, to tell whether it is the same one when it comes back.
+    filters: str | None = None
+    position: str | None = None
+    nexts: int = 0
+    # The rest is dropped when the step finishes.
+    source: str | None = None
+    cursor: str | None = msgspec.field(default=None, name="c")
+    # Those of its first failures that the run's own list had no room for.
+    failures: tuple[Failure, ...] = ()
+
+
+class Notice(msgspec.Struct, frozen=True, kw_only=True):
+    """An email that the owner is owed."""
+
+    id: int
+    status: Status
+    summary: str
+    error: Error | None
+    due_at: datetime
+    tries: int = 0
+    lease: str | None = None
+
+
+class Progress(msgspec.Struct, frozen=True, kw_only=True):
+    """What a checkpoint saves, all in one write."""
+
+    steps: tuple[Step, ...] = ()
+    failures: tuple[Failure, ...] = ()
+    failure_batches: int = 0
+    counts_outside_rows: dict[str, Any] = {}
+    warnings: tuple[str, ...] = ()
+    unanswered: int = 0
+
+
+class Run(Progress, frozen=True, kw_only=True):
+    format: int = FORMAT
+    job: str
+    run: str
+    run_uid: str
+    origin: str
+    window_start: datetime
+    trigger: Trigger
+    handler: str
+    data: str | None = None
+    org: str | None = None
+    policy: Policy = Policy()
+
+    status: Status = Status.QUEUED
+    turns: int = 0
+    attempt: int = 0
+    position: str | None = None
+    nexts: int = 0
+    error: Error | None = None
+    result: Any = None
+    request: Request | None = None
+    # The unfinished run that this one was skipped for, or is waiting behind.
+    behind: str | None = None
+    notices: tuple[Notice, ...] = ()
+    notice_error: str | None = None
+
+    created_at: datetime
+    updated_at: datetime
+    checkpoint_at: datetime
+    expires_at: datetime
+    ended_at: datetime | None = None
+    held_since: datetime | None = None
+    resend_before: datetime | None = None
+    # When the next turn may start or, while one is running, when its lease ends.
+    due_at: datetime | None = None
+    sweep_at: datetime | None = None
+
+    version: int = 0
+    write_id: str = ""
+    seq: int = 0
+    lease: str | None = None
+    renudges: int = 0
+    turns_at_resume: int = 0
+
+    @property
+    def done(self) -> int:
+        return sum(step.done for step in self.steps)
+
+    @property
+    def failed(self) -> int:
+        return sum(step.failed for step in self.steps)
+
+    @property
+    def summary(self) -> str:
+        if self.status is Status.SKIPPED:
+            return f"skipped: run {self.behind} was unfinished"
+        return f"{self.done} done, {self.failed} failed"
+
+    @property
+    def lapses_at(self) -> datetime:
+        """When the run can no longer go on or be resumed."""
+        return min(self.expires_at, self.checkpoint_at + timedelta(seconds=STATE_TTL))
+
+    @property
+    def watch_at(self) -> datetime | None:
+        """When the sweep should next look at the run."""
+        times = [notice.due_at for notice in self.notices] + ([self.sweep_at] if self.sweep_at else [])
+        if self.status in ACTIVE and self.status is not Status.RUNNING:
+            times.append(self.lapses_at)
+        return min(times, default=None)
+
+    def attributes(self) -> dict[str, Any]:
+        """The record as people read it, with its totals worked out."""
+        stored: dict[str, Any] = attributes(self)
+        return stored | {
+            "summary": self.summary,
+            "done": self.done,
+            "failed": self.failed,
+            "pages": sum(step.pages for step in self.steps),
+            "counts": added(self.counts_outside_rows, *(step.counts for step in self.steps)),
+            "failures_truncated": self.failed > len(self.failures),
+        }
+
+
+def run_key(window_start: datetime) -> str:
+    return iso(window_start)
+
+
+def added(*counts: Mapping[str, Any]) -> dict[str, Any]:
+    total: dict[str, Any] = {}
+    for part in counts:
+        for name, n in part.items():
+            total[name] = total.get(name, 0) + n
+    return total
+
+
+def first_failures(failures: Iterable[Failure]) -> tuple[Failure, ...]:
+    """As many of them as one list may hold."""
+    kept: list[Failure] = []
+    room = FAILURES_BYTES
+    for failure in failures:
+        room -= size(failure)
+        if room < 0 or len(kept) == MAX_FAILURES_LISTED:
+            break
+        kept.append(failure)
+    return tuple(kept)
