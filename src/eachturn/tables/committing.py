@@ -1,0 +1,208 @@
+"""Making writes happen: at once, together in a transaction, exactly once under a key, or only on paper."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from eachturn.app import REMOVE, Add, Row, check_range
+from eachturn.codec import digest, from_item, from_json, to_json
+from eachturn.document import AWS_ERRORS
+from eachturn.errors import InvalidTransaction, InvalidValue, OutOfReach, SetupError
+from eachturn.ledger import Entry, Kind, Ledger, State, log_unreachable, new_entry
+from eachturn.limits import DAY, RESULT_BYTES
+from eachturn.runtime import Runtime
+from eachturn.scope import Block, DryRun, Scope, current, refuse_deferred
+from eachturn.tables.calls import Unmet, call
+from eachturn.tables.paging import in_hand, leaves_filter, refuse_reordering
+from eachturn.tables.reading import read_row
+from eachturn.tables.writes import Write
+
+T = TypeVar("T")
+
+_MAX_ACTIONS = 100
+_MAX_BYTES = 4 * 2**20
+_OPERATIONS = {"create": ("put_item", "Put"), "update": ("update_item", "Update"), "delete": ("delete_item", "Delete")}
+
+
+@dataclass
+class Batch:
+    writes: list[Write] = field(default_factory=list)
+    # Each mark, with the expired one that it replaces.
+    marks: list[tuple[Entry, Entry | None]] = field(default_factory=list)
+
+    def absorb(self, other: Batch) -> None:
+        taken = {write.identity for write in self.writes}
+        for write in other.writes:
+            if write.identity in taken:
+                raise InvalidTransaction(
+                    f"The transaction writes {write.key!r:.150} in {write.target.subject} twice, and DynamoDB takes "
+                    "one write for each row. Put all the changes into one call."
+                )
+        if len(self.writes) + len(self.marks) + len(other.writes) + len(other.marks) > _MAX_ACTIONS:
+            raise InvalidTransaction(
+                f"The transaction has more than DynamoDB's {_MAX_ACTIONS} writes, counting one for with_idempotency. "
+                "Split it, or loop over the rows with each."
+            )
+        self.writes += other.writes
+        self.marks += other.marks
+
+
+class _AlreadyMarked(Exception):
+    """A mark in the transaction exists: another worker got there first, or this commit lost its answer."""
+
+
+def submit(runtime: Runtime, write: Write) -> None:
+    scope = current()
+    if write.action == "update" and (paged := in_hand(scope, write.target, write.key)):
+        refuse_reordering(scope, paged, write.values)
+    _commit_or_defer(runtime, scope, Batch([write]))
+
+
+def with_transaction(runtime: Runtime, fn: Callable[[], T]) -> T:
+    scope = current()
+    with _collecting(scope, scope.block) as batch:
+        result = refuse_deferred(fn(), "The function given to with_transaction")
+    try:
+        _commit_or_defer(runtime, scope, batch)
+    except _AlreadyMarked:
+        _refuse_unless_ours(runtime, scope, batch)
+    return result
+
+
+def with_idempotency(runtime: Runtime, key: str, fn: Callable[[], Any], keep_days: int) -> Any:
+    scope = current()
+    if not isinstance(key, str) or not key:
+        raise InvalidValue(f"with_idempotency was given the key {key!r}. Give text, such as f'bill:2026-12:{{uid}}'.")
+    check_range("keep_days", keep_days, 1, 36_500)
+    hashed, now = digest("mark", key), runtime.now()
+    seen = _read_mark(runtime, scope, hashed)
+    if seen is not None and seen.expires > now.timestamp():
+        return from_json(seen.answer)
+    block = Block(key, int(now.timestamp()) + keep_days * DAY)
+    with _collecting(scope, block) as batch:
+        result = refuse_deferred(fn(), "The function given to with_idempotency")
+    try:
+        answer = to_json(result, RESULT_BYTES)
+    except ValueError as error:
+        raise SetupError(
+            f"The result of with_idempotency's function cannot be kept: {error}. Return an id or a small dict."
+        ) from None
+    mark = new_entry(scope, Kind.MARK, hashed, now, state=State.SENT, expires=block.expires, answer=answer)
+    batch.absorb(Batch(marks=[(mark, seen)]))
+    try:
+        _commit_or_defer(runtime, scope, batch)
+    except _AlreadyMarked:
+        winner = _read_mark(runtime, scope, hashed)
+        if winner is None or winner == seen:
+            _refuse_unless_ours(runtime, scope, batch)
+        else:
+            return from_json(winner.answer)
+    return from_json(answer)
+
+
+def _refuse_unless_ours(runtime: Runtime, scope: Scope, batch: Batch) -> None:
+    mark = batch.marks[-1][0]
+    stored = _read_mark(runtime, scope, mark.key)
+    if stored is None or stored.claim != mark.claim:
+        raise InvalidTransaction(
+            "Another run finished a with_idempotency inside this transaction first, so nothing was written. "
+            "Run the row again."
+        )
+
+
+def _read_mark(runtime: Runtime, scope: Scope, hashed: str) -> Entry | None:
+    pending = {mark.key: mark for mark, _ in scope.batch.marks} if scope.batch else {}
+    known = scope.turn.dry.touched | pending if scope.turn.dry else pending
+    try:
+        mark: Entry | None = known.get(hashed) or Ledger(runtime).read(Kind.MARK, hashed)
+    except AWS_ERRORS as error:
+        raise scope.latch(log_unreachable(error)) from error
+    if mark is not None and mark.belongs_to_another(scope.turn.org):
+        raise OutOfReach("Another organisation has used this with_idempotency key. Put the organisation in the key.")
+    return mark
+
+
+@contextmanager
+def _collecting(scope: Scope, block: Block | None) -> Iterator[Batch]:
+    outer = scope.batch, scope.block
+    scope.batch, scope.block = Batch(), block
+    try:
+        yield scope.batch
+    finally:
+        scope.batch, scope.block = outer
+
+
+def _commit_or_defer(runtime: Runtime, scope: Scope, batch: Batch) -> None:
+    scope.check()
+    if scope.batch is not None:
+        scope.batch.absorb(batch)
+        return
+    if sum(_bytes(write.request) for write in batch.writes) > _MAX_BYTES:
+        raise InvalidTransaction("The transaction holds more than DynamoDB's 4 MB. Split it, or keep large data in S3.")
+    if scope.turn.dry:
+        _commit_on_paper(runtime, scope.turn.dry, batch)
+    elif len(batch.writes) == 1 and not batch.marks and not batch.writes[0].adds:
+        _commit_one(runtime, batch.writes[0])
+    elif batch.writes or batch.marks:
+        # An Add goes this way even alone: a transaction carries a token, so botocore's retry cannot add twice.
+        _commit_together(runtime, batch)
+    for write in batch.writes:
+        if paged := in_hand(scope, write.target, write.key):
+            scope.left_filter |= leaves_filter(paged, None if write.action == "delete" else write.values)
+
+
+def _bytes(value: Any) -> int:
+    if isinstance(value, dict):
+        return sum(len(name) + _bytes(inner) for name, inner in value.items())
+    if isinstance(value, list):
+        return sum(map(_bytes, value))
+    return len(value if isinstance(value, bytes) else str(value).encode(errors="replace"))
+
+
+def _commit_one(runtime: Runtime, write: Write) -> None:
+    request = write.request | {"ReturnValuesOnConditionCheckFailure": "ALL_OLD"}
+    try:
+        call(runtime, _OPERATIONS[write.action][0], write.target.subject, request)
+    except Unmet as unmet:
+        row = from_item(unmet.item) if unmet.item else None
+        if not (unmet.repeated and write.applied_to(row) == row):
+            raise write.unmet() from None
+
+
+def _commit_together(runtime: Runtime, batch: Batch) -> None:
+    actions = [{_transacted(write): write.request} for write in batch.writes]
+    actions += [Ledger(runtime).action_if_unchanged(mark, seen) for mark, seen in batch.marks]
+    subject = " and ".join(dict.fromkeys(write.target.subject for write in batch.writes)) or "the log table"
+    try:
+        call(runtime, "transact_write_items", subject, {"TransactItems": actions})
+    except Unmet as unmet:
+        if unmet.actions[-1] >= len(batch.writes):
+            raise _AlreadyMarked from None
+        raise batch.writes[unmet.actions[0]].unmet() from None
+
+
+def _transacted(write: Write) -> str:
+    if write.action == "update" and "UpdateExpression" not in write.request:
+        raise InvalidValue(f"The update of {write.target.subject} has no values. Give at least one column to change.")
+    return _OPERATIONS[write.action][1]
+
+
+def _commit_on_paper(runtime: Runtime, dry: DryRun, batch: Batch) -> None:
+    rows: Sequence[Row | None] = [
+        dry.touched[write.identity] if write.identity in dry.touched else read_row(runtime, write.target, write.key)
+        for write in batch.writes
+    ]
+    for write, row in zip(batch.writes, rows, strict=True):
+        if not write.allowed_on(row):
+            raise write.unmet()
+    for write, row in zip(batch.writes, rows, strict=True):
+        dry.touched[write.identity] = write.applied_to(row)
+        values = {
+            column: {"remove": True} if value is REMOVE else {"add": value.n} if isinstance(value, Add) else value
+            for column, value in write.values.items()
+        }
+        dry.note("writes", {"action": write.action, "table": write.target.name, "key": write.key, "values": values})
+    dry.touched |= {mark.key: mark for mark, _ in batch.marks}
