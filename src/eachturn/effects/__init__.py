@@ -1,0 +1,1 @@
+"""What a job does to the outside world, and cannot take back: emails and Stripe writes."""

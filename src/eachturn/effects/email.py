@@ -1,0 +1,127 @@
+"""Sending an email at most once, and taking in what SES later says of it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from datetime import timedelta
+
+from botocore.exceptions import BotoCoreError, ClientError
+from msgspec.structs import replace
+
+from eachturn.codec import cut
+from eachturn.document import AWS_ERRORS
+from eachturn.effects import ses
+from eachturn.effects.keys import chosen_email_key, email_key
+from eachturn.effects.message import Message
+from eachturn.effects.protocol import Verdict, perform
+from eachturn.errors import EmailInDoubt, InvalidEmail
+from eachturn.ledger import Entry, Kind, Ledger, State, log_unreachable, new_entry
+from eachturn.limits import DAY, KEEP_DAYS, MESSAGE_BYTES
+from eachturn.runtime import Runtime
+from eachturn.scope import DryRun, Scope
+
+# A claim older than this has outlived its own call.
+_CALL_TIME = timedelta(seconds=30)
+
+
+@dataclass(frozen=True)
+class SentEmail:
+    """`duplicate` means that SES accepted this email earlier, and nothing was sent now."""
+
+    message_id: str | None
+    duplicate: bool
+
+
+def send_once(
+    runtime: Runtime, scope: Scope, connection: str, meant: Message, message: Message, key: str | None
+) -> SentEmail:
+    """`message` is what leaves, and `meant` what it was before any redirect."""
+    now = runtime.now()
+    if key is None:
+        hashed, kept = email_key(scope, connection, meant.recipients, meant.sender.mailbox, meant.subject), {}
+    elif isinstance(key, str) and key:
+        hashed, kept = chosen_email_key(key), {"expires": int(now.timestamp()) + KEEP_DAYS * DAY}
+    else:
+        raise InvalidEmail(f"The email's key is {key!r}. Give text, such as f'dunning:{{uid}}:7-days'.")
+    scope.warn_if_left_filter("sends")
+    subject = cut(meant.subject, MESSAGE_BYTES)
+    entry = new_entry(scope, Kind.EMAIL, hashed, now, recipients=tuple(meant.recipients), subject=subject, **kept)
+    sending = _Sending(runtime, scope, message)
+    if scope.turn.dry:
+        settled, called = _on_paper(runtime, scope, scope.turn.dry, sending, entry)
+    else:
+        settled, called = perform(runtime, scope, sending, entry)
+    if settled.unsettled:
+        raise sending.doubt(settled)
+    if settled.state is State.FAILED:
+        raise InvalidEmail(f"SES rejected the email: {settled.error}", code="EMAIL_REJECTED")
+    return SentEmail(settled.message_id, duplicate=not called)
+
+
+@dataclass
+class _Sending:
+    runtime: Runtime
+    scope: Scope
+    message: Message
+    service: str = "SES"
+
+    def prepare(self) -> None:
+        self.runtime.client("sesv2")
+        turn, rate = self.scope.turn, self.runtime.settings.ses_send_rate
+        if rate:
+            # Each send waits out its own share first, so that the pace holds from one turn to the next.
+            with turn.lock:
+                earliest = turn.last_send + len(self.message.recipients) * turn.share / rate
+                turn.last_send = slot = max(turn.clock(), earliest)
+            self.scope.wait_until(slot)
+
+    def take_over(self, found: Entry, fresh: Entry) -> Entry | None:
+        resend_before = self.scope.turn.resend_before
+        resend = found.unsettled and resend_before is not None and found.at < resend_before
+        return fresh if resend or found.state is State.FAILED else None
+
+    def call(self, claim: Entry) -> Verdict:
+        try:
+            message_id = ses.send(self.runtime, self.message, {ses.KEY_TAG: claim.key})
+        except (BotoCoreError, ClientError) as error:
+            return ses.judge(claim, self.message, error)
+        return Verdict(replace(claim, state=State.SENT, message_id=message_id))
+
+    def doubt(self, entry: Entry) -> EmailInDoubt:
+        action = "retry_failed" if self.scope.step else "resume"
+        return EmailInDoubt(
+            f"SES may or may not have accepted the email to {', '.join(entry.recipients)[:120]}, so it is not sent "
+            f'again. `status` shows whether SES has confirmed it. To send it anyway: {action} with "resend_in_doubt".'
+        )
+
+
+def _on_paper(runtime: Runtime, scope: Scope, dry: DryRun, sending: _Sending, entry: Entry) -> tuple[Entry, bool]:
+    try:
+        found = dry.touched.get(entry.key) or Ledger(runtime).read(Kind.EMAIL, entry.key)
+    except AWS_ERRORS as error:
+        raise scope.latch(log_unreachable(error)) from error
+    if found and found.expires > entry.at.timestamp() and sending.take_over(found, entry) is None:
+        return found, False
+    dry.note("emails", {"row": entry.row} | sending.message.shown())
+    dry.touched[entry.key] = sent = replace(entry, state=State.SENT)
+    return sent, True
+
+
+def record_event(runtime: Runtime, key: str, message_id: str, note: str | None) -> bool:
+    """Any event proves that SES took the email. Returns whether the log changed."""
+    ledger = Ledger(runtime)
+    while (found := ledger.read(Kind.EMAIL, key)) is not None:
+        if found.state is State.SENT and note in (None, found.note):
+            break
+        doubted = found.state is State.IN_DOUBT or (found.unsettled and runtime.now() - found.at > _CALL_TIME)
+        proven = replace(
+            found,
+            state=State.SENT,
+            message_id=found.message_id or message_id,
+            late=found.late or doubted,
+            note=note or found.note,
+            error=None,
+        )
+        if ledger.put_if_unchanged(proven, found):
+            return True
+    return False

@@ -1,0 +1,144 @@
+"""An email, checked and filled in before anything is claimed. No I/O."""
+
+from __future__ import annotations
+
+import html as markup
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from email.header import Header
+from typing import Any
+
+from eachturn.app import Attachment
+from eachturn.effects.addresses import Address, Addresses, address, addresses
+from eachturn.effects.placeholders import fill
+from eachturn.errors import InvalidEmail, SetupError
+
+_MAX_RECIPIENTS = 50
+_MAX_SUBJECT = 900
+_MAX_HEADERS = 15
+_MAX_HEADER = 870
+_MAX_BYTES = 25 * 2**20
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f\x85\u2028\u2029]+")
+_HEADER_NAME = re.compile(r"[!-9;-~]{1,126}")
+_OWN_HEADERS = re.compile(
+    r"to|cc|bcc|from|sender|subject|reply-to|return-path|date|message-id|mime-version|content-.*|resent-.*|x-ses-.*",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Message:
+    sender: Address
+    to: list[Address]
+    subject: str
+    text: str | None
+    html: str | None = None
+    cc: list[Address] = field(default_factory=list)
+    bcc: list[Address] = field(default_factory=list)
+    reply_to: list[Address] = field(default_factory=list)
+    headers: dict[str, str] = field(default_factory=dict)
+    attachments: list[Attachment] = field(default_factory=list)
+
+    @property
+    def recipients(self) -> list[str]:
+        return [recipient.mailbox for recipient in (*self.to, *self.cc, *self.bcc)]
+
+    def redirected(self, to: Address) -> Message:
+        meant = {"X-Original-Recipients": ", ".join(self.recipients)[:_MAX_HEADER]}
+        headers = self.headers | meant if len(self.headers) < _MAX_HEADERS else self.headers
+        return replace(self, to=[to], cc=[], bcc=[], headers=headers)
+
+    def shown(self) -> dict[str, Any]:
+        people = {part: [str(one) for one in getattr(self, part)] for part in ("to", "cc", "bcc", "reply_to")}
+        files = [{"filename": file.filename, "bytes": len(file.content)} for file in self.attachments]
+        content = {"subject": self.subject, "body": self.text, "html": self.html, "headers": self.headers}
+        return {"sender": str(self.sender), **people, **content, "attachments": files}
+
+
+def configured(setting: str, what: str) -> Address:
+    """An address from the app's settings, which no row is to blame for."""
+    try:
+        return address(setting, what)
+    except InvalidEmail as error:
+        raise SetupError(f"{error} It comes from the app's settings.") from None
+
+
+def compose(
+    *,
+    sender: Address,
+    to: Addresses,
+    subject: str,
+    body: str | Sequence[str] | None,
+    data: Mapping[str, Any] | None,
+    html: str | None,
+    cc: Addresses,
+    bcc: Addresses,
+    reply_to: Addresses,
+    headers: Mapping[str, str] | None,
+    attachments: Sequence[Attachment | Mapping[str, Any]],
+) -> Message:
+    if not isinstance(data, Mapping | None):
+        raise InvalidEmail(f"The email's data is a {type(data).__name__}. Give a dict of the placeholders' values.")
+    paragraphs: Sequence[Any] = body if isinstance(body, list | tuple) else [] if body is None else [body]
+    message = Message(
+        sender=sender,
+        to=addresses(to, "to"),
+        cc=addresses(cc, "cc"),
+        bcc=addresses(bcc, "bcc"),
+        reply_to=addresses(reply_to, "reply_to"),
+        subject=_CONTROLS.sub(" ", fill(subject, data, "subject")).strip(),
+        text="\n\n".join(fill(paragraph, data, "body") for paragraph in paragraphs) or None,
+        html=None if html is None else fill(html, data, "html", markup.escape),
+        headers={name: _header(name, value) for name, value in (headers or {}).items()},
+        attachments=[_attachment(file) for file in attachments or ()],
+    )
+    _check_whole(message)
+    return message
+
+
+def _check_whole(message: Message) -> None:
+    count = len(message.recipients)
+    if not 1 <= count <= _MAX_RECIPIENTS:
+        raise InvalidEmail(
+            f"The email has {count} recipients. Give it from 1 to {_MAX_RECIPIENTS}.", code="EMAIL_BAD_ADDRESS"
+        )
+    if not 1 <= len(message.subject) <= _MAX_SUBJECT:
+        raise InvalidEmail(f"The email's subject has {len(message.subject):,} characters. Give 1 to {_MAX_SUBJECT}.")
+    if not (message.text or message.html):
+        raise InvalidEmail("The email is empty. Give it a body, html or both.")
+    if len(message.headers) > _MAX_HEADERS:
+        raise InvalidEmail(f"The email has {len(message.headers)} headers. SES takes {_MAX_HEADERS}: drop some.")
+    try:
+        written = len(f"{message.subject}{message.text}{message.html}".encode())
+    except UnicodeEncodeError:
+        raise InvalidEmail(
+            "The email's text is not valid Unicode. Decode its values with the right encoding."
+        ) from None
+    if (total := written + sum(len(file.content) for file in message.attachments)) > _MAX_BYTES:
+        raise InvalidEmail(f"The email holds {total:,} bytes, past the limit of 25 MB. Link to large files instead.")
+
+
+def _header(name: str, value: str) -> str:
+    if not isinstance(name, str) or not _HEADER_NAME.fullmatch(name) or _OWN_HEADERS.fullmatch(name):
+        raise InvalidEmail(f"The header {name!r:.80} cannot be set. Use send_email's own argument, or another name.")
+    if isinstance(value, str) and value and value.isprintable():
+        encoded = value if value.isascii() else " ".join(Header(value, "utf-8").encode().split())
+        if len(encoded) <= _MAX_HEADER:
+            return encoded
+    raise InvalidEmail(f"The header {name!r} cannot take its value. Give one line of 1 to {_MAX_HEADER} characters.")
+
+
+def _attachment(given: Attachment | Mapping[str, Any]) -> Attachment:
+    try:
+        file = given if isinstance(given, Attachment) else Attachment(**given)
+    except TypeError:
+        raise InvalidEmail("An attachment is malformed. Give Attachment(filename, content, content_type).") from None
+    for text in (file.filename, file.content_type or "-"):
+        if not isinstance(text, str) or not 1 <= len(text) <= 255 or not text.isprintable():
+            raise InvalidEmail(
+                f"An attachment has the name or type {text!r:.80}. Give one line of 1 to 255 characters."
+            )
+    if not isinstance(file.content, str | bytes):
+        raise InvalidEmail(f"The attachment {file.filename!r} holds a {type(file.content).__name__}. Give bytes.")
+    return replace(file, content=file.content.encode()) if isinstance(file.content, str) else file
