@@ -1,0 +1,1 @@
+"""What the function does for each event."""

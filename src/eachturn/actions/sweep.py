@@ -1,0 +1,49 @@
+"""The sweep: all that is needed to recover from a crash."""
+
+from __future__ import annotations
+
+from eachturn.actions import notices
+from eachturn.actions.follow_up import follow_up
+from eachturn.document import AWS_ERRORS
+from eachturn.errors import EachturnError
+from eachturn.ledger import Ledger
+from eachturn.loops.turn import Time
+from eachturn.runs import transitions
+from eachturn.runs.overlap import Overlap
+from eachturn.runs.record import Status
+from eachturn.runs.store import RunStore
+from eachturn.runtime import Runtime
+from eachturn.scope import explain
+
+# The next sweep starts in a minute, and takes what this one left.
+_LONGEST_SWEEP = 50
+
+
+def sweep(runtime: Runtime, time: Time) -> dict[str, int]:
+    until = min(time.until, runtime.clock() + _LONGEST_SWEEP)
+    looked = errors = 0
+    for job, run in RunStore(runtime).due(runtime.now()):
+        if runtime.clock() >= until:
+            break
+        looked += 1
+        try:
+            _look_at(runtime, job, run)
+        except (*AWS_ERRORS, EachturnError, ValueError) as error:
+            errors += 1
+            runtime.log.error("sweep.failed", job=job, run=run, code=explain(error)[0])
+    Ledger(runtime).beat(runtime.now())
+    runtime.measure(Sweeps=1, SweepErrors=errors)
+    return {"looked_at": looked, "errors": errors}
+
+
+def _look_at(runtime: Runtime, job: str, key: str) -> None:
+    store, now = RunStore(runtime), runtime.now()
+    if (run := store.read(job, key)) is None:
+        return
+    changed = None
+    if run.status is Status.WAITING and run.behind and run.lapses_at > now:
+        changed = Overlap(runtime).start_if_free(run)
+    if changed := changed or store.change(run, lambda stored: transitions.swept(stored, now)):
+        follow_up(runtime, changed)
+    else:
+        notices.send_owed(runtime, run)

@@ -1,0 +1,151 @@
+"""The events that the function takes, and their parsing."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Annotated, Any
+
+import msgspec
+
+from eachturn.effects.ses import KEY_TAG
+from eachturn.errors import BadEvent
+from eachturn.limits import MAX_PAGE_SIZE
+
+_Name = Annotated[str, msgspec.Meta(pattern=r"\A[A-Za-z0-9_][A-Za-z0-9_.:-]{0,99}\Z")]
+_Text = Annotated[str, msgspec.Meta(pattern=r"\A[^\x00-\x1f\ud800-\udfff]{1,200}\Z")]
+_Moment = Annotated[datetime, msgspec.Meta(tz=True)]
+
+_TIME = "a time with its zone, such as 2026-12-25T09:00:00Z"
+_EXPECTED = {
+    "job": "the job's name: up to 100 letters, digits and _ . : -",
+    "handler": "the name of a module in the app's jobs package",
+    "org": "the organisation's id, as text",
+    "run": "the run's key, such as 2026-12-25T09:00:00.000Z",
+    "scheduled_time": f'{_TIME}. In a schedule, write "<aws.scheduler.scheduled-time>"; by hand, use run_now',
+    "window_start": _TIME,
+    "limit": f"a whole number from 1 to {MAX_PAGE_SIZE:,}",
+}
+
+
+class Action(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, tag_field="action"):
+    pass
+
+
+class _Start(Action, frozen=True, kw_only=True):
+    job: _Name
+    handler: _Name | None = None
+    data: Any = None
+    org: _Text | None = None
+
+
+class Fire(_Start, frozen=True, kw_only=True, tag="fire"):
+    scheduled_time: _Moment
+
+
+class RunNow(_Start, frozen=True, kw_only=True, tag="run_now"):
+    wait: bool = True
+    window_start: _Moment | None = None
+
+
+class Try(_Start, frozen=True, kw_only=True, tag="try"):
+    live: bool = False
+    limit: Annotated[int, msgspec.Meta(ge=1, le=MAX_PAGE_SIZE)] | None = None
+    window_start: _Moment | None = None
+
+
+class _OnRun(Action, frozen=True, kw_only=True):
+    job: _Name
+    run: _Text | None = None
+
+
+class Resume(_OnRun, frozen=True, kw_only=True, tag="resume"):
+    force: bool = False
+    resend_in_doubt: bool = False
+
+
+class Pause(_OnRun, frozen=True, kw_only=True, tag="pause"):
+    pass
+
+
+class Cancel(_OnRun, frozen=True, kw_only=True, tag="cancel"):
+    pass
+
+
+class Status(_OnRun, frozen=True, kw_only=True, tag="status"):
+    pass
+
+
+class Sweep(Action, frozen=True, kw_only=True, tag="sweep"):
+    pass
+
+
+class _Message(msgspec.Struct, frozen=True, rename="camel"):
+    message_id: str
+    body: str
+
+
+class Messages(msgspec.Struct, frozen=True, rename="pascal"):
+    records: list[_Message]
+
+
+class MailNews(msgspec.Struct, frozen=True):
+    """What SES says of an email. `key` is None for one that is not in the log, such as a notice."""
+
+    key: str | None
+    message_id: str
+    note: str | None
+
+
+class _Mail(msgspec.Struct, rename="camel"):
+    message_id: str
+    tags: dict[str, list[str]] = {}
+
+
+class _SesDetail(msgspec.Struct, rename="camel"):
+    event_type: str
+    mail: _Mail
+    bounce: dict[str, Any] = {}
+
+
+_ACTIONS = {str(kind.__struct_config__.tag): kind for kind in (Fire, RunNow, Try, Resume, Pause, Cancel, Status, Sweep)}
+
+
+def parse(event: Any) -> Action | Messages | MailNews:
+    fields = event if isinstance(event, Mapping) else {}
+    try:
+        if "Records" in fields:
+            return msgspec.convert(fields, Messages)
+        if fields.get("source") == "aws.ses":
+            return _mail_news(msgspec.convert(fields.get("detail"), _SesDetail))
+    except msgspec.ValidationError as error:
+        raise BadEvent(f"The event is not from eachturn's queue or from SES: {error}. Remove its trigger.") from None
+    action = fields.get("action")
+    if not isinstance(action, str) or action not in _ACTIONS:
+        found = f"is {action!r:.80}" if "action" in fields else "is missing"
+        raise BadEvent(
+            f"The event's `action` {found}. Send a JSON object whose action is one of {', '.join(_ACTIONS)}."
+        )
+    return _action(action, fields)
+
+
+def _action(action: str, fields: Mapping[str, Any]) -> Action:
+    kind = _ACTIONS[action]
+    if unknown := [name for name in fields if name not in ("action", *kind.__struct_fields__)]:
+        takes = ", ".join(kind.__struct_fields__) or "no other fields"
+        raise BadEvent(f"The {action} event has the field {unknown[0]!r:.80}. Remove it: {action} takes {takes}.")
+    try:
+        parsed: Action = msgspec.convert(fields, kind)
+    except msgspec.ValidationError as error:
+        name = re.findall(r"`(?:\$\.)?(\w+)`", str(error))[-1]
+        found = f"is {fields[name]!r:.80}" if name in fields else "is missing"
+        raise BadEvent(f"The {action} event's `{name}` {found}. Give {_EXPECTED.get(name, 'true or false')}.") from None
+    return parsed
+
+
+def _mail_news(detail: _SesDetail) -> MailNews:
+    note = {"Bounce": "bounced", "Complaint": "complained", "Reject": "rejected"}.get(detail.event_type)
+    if "suppress" in str(detail.bounce.get("bounceSubType")).lower():
+        note = "suppressed"
+    return MailNews(next(iter(detail.mail.tags.get(KEY_TAG, [])), None), detail.mail.message_id, note)

@@ -1,0 +1,60 @@
+"""The Lambda entry point. It only translates."""
+
+from __future__ import annotations
+
+import os
+from functools import cache
+from typing import Any
+
+from msgspec.structs import asdict
+
+from eachturn import events
+from eachturn.actions import control, queue, start, sweep
+from eachturn.codec import jsonable
+from eachturn.effects.email import record_event
+from eachturn.loops.turn import Time
+from eachturn.runs.record import Request, Run
+from eachturn.runtime import Runtime
+from eachturn.settings import read_settings
+
+__all__ = ["handle"]
+
+# Seconds kept back from the function's own timeout, to settle a claimed call and release the run.
+_RESERVE = 30
+
+
+@cache
+def _runtime() -> Runtime:
+    return Runtime(read_settings(os.environ))
+
+
+def handle(event: Any, context: Any) -> Any:
+    parsed, runtime = events.parse(event), _runtime()
+    left = context.get_remaining_time_in_millis() / 1000
+    answer = _dispatch(runtime, Time(runtime.clock() + left - min(_RESERVE, left / 5)), parsed)
+    return jsonable(answer.attributes() if isinstance(answer, Run) else answer)
+
+
+def _dispatch(runtime: Runtime, time: Time, event: events.Action | events.Messages | events.MailNews) -> Any:
+    fields = asdict(event)
+    match event:
+        case events.Messages(records):
+            refused = queue.take_nudges(runtime, time, {record.message_id: record.body for record in records})
+            return {"batchItemFailures": [{"itemIdentifier": message_id} for message_id in refused]}
+        case events.MailNews(key, message_id, note):
+            return {"recorded": key is not None and record_event(runtime, key, message_id, note)}
+        case events.Fire():
+            return start.fire(runtime, time, **fields)
+        case events.RunNow():
+            return start.run_now(runtime, time, **fields)
+        case events.Try():
+            return start.try_once(runtime, time, **fields)
+        case events.Resume():
+            return control.resume(runtime, **fields)
+        case events.Pause():
+            return control.ask(runtime, Request.PAUSE, **fields)
+        case events.Cancel():
+            return control.ask(runtime, Request.CANCEL, **fields)
+        case events.Status():
+            return control.status(runtime, **fields)
+    return sweep.sweep(runtime, time)

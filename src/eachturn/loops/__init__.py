@@ -1,0 +1,1 @@
+"""Running a handler: the turn, its steps and their rows."""

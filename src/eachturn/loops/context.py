@@ -1,0 +1,180 @@
+"""`ctx`: what a handler is given."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from decimal import Decimal
+from functools import cached_property
+from typing import Any, TypeVar
+
+from aws_lambda_powertools import Logger
+
+from eachturn.app import Row, check_range
+from eachturn.codec import from_json, jsonable, plain, to_json
+from eachturn.errors import InvalidCursor, InvalidValue, SetupError
+from eachturn.limits import MAX_DELAY, MAX_PAGE_SIZE, POSITION_BYTES
+from eachturn.loops.loader import name_of, require_plain
+from eachturn.loops.sources import Items
+from eachturn.loops.step import Loop, LoopResult, run_loop
+from eachturn.loops.turn import Turn
+from eachturn.runs.outcomes import More
+from eachturn.runs.record import FINISHED, added, run_key
+from eachturn.runs.store import RunStore
+from eachturn.scope import Scope, entered
+from eachturn.sdk import Sdk
+from eachturn.tables.filters import Filters
+from eachturn.tables.paging import TableRows
+from eachturn.tables.plan import plan
+from eachturn.tables.target import target
+
+T = TypeVar("T")
+
+_COUNT_STEP = Decimal("1e-9")
+
+
+@dataclass(frozen=True)
+class PreviousRun:
+    window_start: datetime
+    result: Any
+
+
+class Job:
+    """`ctx.job`: the run in hand, and its loops."""
+
+    def __init__(self, turn: Turn) -> None:
+        self._turn = turn
+
+    @property
+    def name(self) -> str:
+        return self._turn.run.job
+
+    @property
+    def run_uid(self) -> str | None:
+        """None in a try."""
+        return None if self._turn.trial else self._turn.run.run_uid
+
+    @property
+    def window_start(self) -> datetime:
+        """When the run was due, in UTC. Every turn, retry and Resume sees the same."""
+        return self._turn.run.window_start
+
+    @property
+    def attempt(self) -> int:
+        """How many times in a row this turn has failed."""
+        return self._turn.run.attempt
+
+    @property
+    def dry_run(self) -> bool:
+        return self._turn.scope.dry is not None
+
+    @property
+    def position(self) -> Any:
+        """What the last good turn gave to `next`. None at first."""
+        return from_json(self._turn.run.position)
+
+    @property
+    def time_left(self) -> float:
+        """Seconds until the turn's timeout."""
+        return max(0, self._turn.scope.deadline - self._turn.runtime.clock())
+
+    @property
+    def interrupted(self) -> bool:
+        """Whether time is nearly up, or a pause or cancel has been noticed."""
+        turn = self._turn
+        turn.look_for_request()
+        return turn.request is not None or turn.runtime.clock() >= turn.last_call
+
+    @cached_property
+    def previous(self) -> PreviousRun | None:
+        """The job's last run before this one that ended `completed` or `partial`."""
+        run = self._turn.run
+        for earlier in RunStore(self._turn.runtime).newest_first(run.job, before=run_key(run.window_start)):
+            if earlier.status in FINISHED and earlier.origin == earlier.run_uid and earlier.org == run.org:
+                return PreviousRun(earlier.window_start, jsonable(earlier.result))
+        return None
+
+    def each(
+        self,
+        table: str,
+        filters: Filters | None,
+        fn: Callable[[Row], object],
+        *,
+        page_size: int = 200,
+        columns: Sequence[str] | None = None,
+        index: str | None = None,
+        name: str | None = None,
+    ) -> LoopResult:
+        """Calls `fn` on each matching row, a page in each turn, and returns once they are all done."""
+        turn = self._turn
+        with entered() as scope:
+            step = self._name_step(scope, name, table, fn, page_size)
+            chosen = plan(target(turn.runtime, table), filters, columns=columns, index=index)
+        rows = TableRows(turn.runtime, chosen, batch=page_size + 1)
+        return run_loop(turn, Loop(name=step, named=name is not None, source=rows, fn=fn, page_size=page_size))
+
+    def each_in(
+        self,
+        source: Callable[[Any], Iterable[tuple[T, Any]]],
+        fn: Callable[[T], object],
+        *,
+        key: Callable[[T], Any] | None = None,
+        page_size: int = 200,
+        name: str | None = None,
+    ) -> LoopResult:
+        """The same loop over anything: `source(cursor)` yields `(item, new_cursor)` for what lies after `cursor`."""
+        with entered() as scope:
+            step = self._name_step(scope, name, "each_in", fn, page_size)
+            if not callable(source):
+                raise SetupError(
+                    f"each_in was given a {type(source).__name__}, which it cannot resume. Give a function of the "
+                    "cursor, such as `lambda cursor: sequence(items, cursor=cursor)`."
+                )
+        items = Items(step, source, key)
+        return run_loop(self._turn, Loop(name=step, named=name is not None, source=items, fn=fn, page_size=page_size))
+
+    def _name_step(self, scope: Scope, name: str | None, over: str, fn: object, page_size: int) -> str:
+        if self._turn.tally.open or scope.batch is not None:
+            raise SetupError(
+                "A loop was started inside another loop or a transaction, where it could not be resumed. "
+                "Use sdk.read_list there, or make it a step of its own."
+            )
+        check_range("page_size", page_size, 1, MAX_PAGE_SIZE)
+        require_plain(fn, "The row's function")
+        return self._turn.tally.name_step(name, f"{over}.{name_of(fn)}")
+
+    def count(self, name: str, n: int | float | Decimal = 1) -> None:
+        """Adds to a total of the run. What a row counted is dropped if the row fails."""
+        with entered() as scope:
+            self._turn.tally.admit_count(name)
+            number = plain(n)
+            if not isinstance(number, int | Decimal) or not abs(float(number)) < 1e18:
+                raise InvalidValue(f"The count {name!r} was given {n!r:.80}. Give a number below 10**18.")
+            rounded = int(number) if number == int(number) else Decimal(number).quantize(_COUNT_STEP).normalize()
+            scope.counts = added(scope.counts or {}, {name: rounded})
+
+    def next(self, position: Any, *, delay: float = 0) -> Any:
+        """Return this from the handler to be run again from the top, after `delay` seconds, at `position`."""
+        with entered() as scope:
+            if scope.step:
+                raise SetupError("ctx.job.next was called in a row's function. Return it from the handler instead.")
+            check_range("delay", delay, 0, MAX_DELAY, whole=False)
+            try:
+                text = to_json(position, POSITION_BYTES)
+            except ValueError as error:
+                raise InvalidCursor(
+                    f"The position cannot be stored: {error}. Give a string, a number, or a small list or dict."
+                ) from None
+            turn = self._turn
+            if text == turn.run.position and not delay:
+                turn.scope.warn("The handler gave the position it already had, with no delay. max_turns will stop it.")
+            turn.next = More(delay, text)
+            return turn.next
+
+
+class Context:
+    def __init__(self, turn: Turn) -> None:
+        self.job = Job(turn)
+        self.sdk = Sdk(turn.runtime)
+        self.log: Logger = turn.runtime.log

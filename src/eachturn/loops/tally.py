@@ -1,0 +1,153 @@
+"""A run's progress while a turn is adding to it, and the checks that the handler still fits its steps. No I/O."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec.structs import replace
+
+from eachturn.codec import cut, digest, size
+from eachturn.errors import SetupError, StepChanged, StopRun
+from eachturn.limits import MAX_COUNTS, MAX_STEPS, NAME_BYTES, STEPS_BYTES
+from eachturn.loops.sources import Source
+from eachturn.runs.failures import FailedRow
+from eachturn.runs.record import Failure, Progress, Run, Step, added, first_failures
+from eachturn.scope import TurnScope
+
+_REMEDY = "Deploy the handler as it was and resume, or cancel this run and start a new one."
+
+
+class OpenStep:
+    """The step in hand. What moves with each row is kept in plain attributes, since rows can be many."""
+
+    def __init__(self, record: Step) -> None:
+        self.record = record
+        self.cursor = record.cursor
+        self.done = record.done
+        self.failed = record.failed
+        self.counts = dict(record.counts)
+
+    def snapshot(self) -> Step:
+        return replace(self.record, cursor=self.cursor, done=self.done, failed=self.failed, counts=dict(self.counts))
+
+
+class Tally:
+    def __init__(self, run: Run) -> None:
+        self.steps = {step.name: step for step in run.steps}
+        self.open: OpenStep | None = None
+        self.failures = run.failures
+        self.unsaved: list[FailedRow] = []
+        self.failure_batches = run.failure_batches
+        self.counts_outside_rows = run.counts_outside_rows
+        self._position = digest(run.position)[:8]
+        self._nexts = run.nexts
+        self._met: set[str] = set()
+        self._count_names = set(run.attributes()["counts"])
+
+    def progress(self, scope: TurnScope) -> Progress:
+        if self.open:
+            self.steps[self.open.record.name] = self.open.snapshot()
+        return Progress(
+            steps=tuple(self.steps.values()),
+            failures=self.failures,
+            failure_batches=self.failure_batches,
+            counts_outside_rows=self.counts_outside_rows,
+            warnings=tuple(scope.warnings),
+            unanswered=scope.unanswered,
+        )
+
+    def name_step(self, given: str | None, default: str) -> str:
+        if given is None:
+            name = base = cut(default, NAME_BYTES - 10)
+            repeat = 1
+            while name in self._met:
+                name = f"{base}#{(repeat := repeat + 1)}"
+        else:
+            name = _checked_name(given, "A step's name")
+            if name in self._met:
+                raise SetupError(f"Two loops in one turn have name={name!r}. Give each its own name.")
+        self._met.add(name)
+        return name
+
+    def recorded(self, name: str, source: Source, *, named: bool, scope: TurnScope) -> Step | None:
+        """The run's record of this step, if the handler may go on with it. None for a new step."""
+        step = self.steps.get(name)
+        if step is None:
+            self.refuse_unfinished(f"met the new step {name!r}")
+        elif not step.finished:
+            if step.source != source.identity:
+                raise StepChanged(
+                    f"Step {name!r} now reads {source.identity}, and its cursor is for {step.source}. If a filter "
+                    f"follows the clock, build it from ctx.job.window_start. {_REMEDY}"
+                )
+        elif step.position != self._position and (step.filters != source.filters or not (named or source.filters)):
+            raise StepChanged(
+                f"Step {name!r} finished under an earlier position and has come back for other rows, which would be "
+                f"skipped. Give the loop a name for each position, such as name=f'day-{{ctx.job.position}}'."
+            )
+        elif step.filters != source.filters:
+            scope.warn(f"Step {name!r} came back with other filters after it had finished, and was skipped.")
+        return step
+
+    def refuse_unfinished(self, found: str) -> None:
+        for step in self.steps.values():
+            if not step.finished:
+                raise StepChanged(
+                    f"The handler {found}, and step {step.name!r} was expected: it is unfinished, after "
+                    f"{step.done + step.failed} rows. {_REMEDY}"
+                )
+
+    def new_step(self, name: str, source: Source, cursor: str | None) -> Step:
+        if len(self.steps) >= MAX_STEPS or size(list(self.steps.values())) > STEPS_BYTES:
+            raise StopRun(
+                f"The run cannot record step {name!r}: it holds up to {MAX_STEPS} steps, or {STEPS_BYTES:,} bytes of "
+                "them. Use one each_in over the whole range, or split the work over several runs.",
+                code="JOB_TOO_MANY_STEPS",
+            )
+        return Step(
+            name=name,
+            finished=False,
+            done=0,
+            failed=0,
+            pages=0,
+            order=source.order,
+            filters=source.filters,
+            position=self._position,
+            nexts=self._nexts,
+            source=source.identity,
+            cursor=cursor,
+        )
+
+    def finish(self, step: OpenStep) -> None:
+        record = replace(step.snapshot(), finished=True, source=None, cursor=None, failures=())
+        self.steps[record.name], self.open = record, None
+
+    def fail(self, step: OpenStep, row: str, failure: Failure) -> None:
+        all_listed = sum(other.failed for other in self.steps.values() if other.finished) + step.failed
+        step.failed += 1
+        self.unsaved.append(FailedRow(row, failure))
+        if len(self.failures) == all_listed and len(longer := first_failures([*self.failures, failure])) > all_listed:
+            self.failures = longer
+        elif len(listed := self.first_of(step.record)) == step.failed - 1:
+            kept = first_failures([*listed, failure])[len(listed) :]
+            step.record = replace(step.record, failures=step.record.failures + kept)
+
+    def first_of(self, step: Step) -> list[Failure]:
+        return [failure for failure in self.failures if failure.step == step.name] + list(step.failures)
+
+    def admit_count(self, name: str) -> None:
+        if name not in self._count_names:
+            _checked_name(name, "A count's name")
+            if len(self._count_names) >= MAX_COUNTS:
+                raise SetupError(f"The count {name!r} is past the {MAX_COUNTS} that a run keeps. Use fewer names.")
+            self._count_names.add(name)
+
+    def count_outside_rows(self, counts: Mapping[str, Any]) -> None:
+        self.counts_outside_rows = added(self.counts_outside_rows, counts)
+
+
+def _checked_name(name: object, subject: str) -> str:
+    if not isinstance(name, str) or not name or cut(name, NAME_BYTES) != name:
+        raise SetupError(f"{subject} is {name!r:.120}. Give text of 1 to {NAME_BYTES} bytes.")
+    return name

@@ -1,0 +1,193 @@
+"""One turn: its clock, its checkpoints and how it ends."""
+
+from __future__ import annotations
+
+import logging
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any, TypeVar
+
+from eachturn.app import Policy
+from eachturn.document import AWS_ERRORS
+from eachturn.errors import FailTurn, Hold, Interrupted, NewerFormat, Signal, StopRun, TurnEnd
+from eachturn.ledger import Ledger, log_unreachable
+from eachturn.limits import STATE_FLUSH_INTERVAL
+from eachturn.loops.alarm import alarm
+from eachturn.loops.tally import Tally
+from eachturn.runs import failures, transitions
+from eachturn.runs.outcomes import Failed, Held, More, Outcome
+from eachturn.runs.record import Error, Progress, Run
+from eachturn.runs.store import RunStore
+from eachturn.runtime import Runtime
+from eachturn.scope import CURRENT, DryRun, Scope, TurnScope, explain, turn_failure
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Time:
+    """How long the invocation may still work. `spare` is time left over from other turns: running out is no fault."""
+
+    until: float
+    spare: bool = False
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A try: nothing is stored, and each loop handles its first page, or `limit` rows."""
+
+    dry: DryRun | None
+    limit: int | None
+
+
+class Turn:
+    def __init__(self, runtime: Runtime, run: Run, time: Time, trial: Trial | None = None) -> None:
+        self.runtime = runtime
+        self.run = run
+        self.trial = trial
+        self.tally = Tally(run)
+        self.request = run.request
+        self.progressed = False
+        self.next: More | None = None
+        self._lease = run.lease or ""
+        self._time = time
+        self.started = self._saved_at = self._looked_at = runtime.clock()
+        self.scope = TurnScope(
+            job=run.job,
+            run=None if trial else run.run,
+            run_uid=run.run_uid,
+            origin=run.origin,
+            org=run.org,
+            number=run.turns + 1,
+            nexts=run.nexts,
+            expires_at=run.expires_at,
+            resend_before=run.resend_before,
+            dry=trial.dry if trial else None,
+            clock=runtime.clock,
+            sleep_until=runtime.sleep_until,
+            deadline=0,
+            out_of_time=Interrupted(),
+            row_timeout=0,
+            warnings=list(run.warnings),
+            unanswered=run.unanswered,
+            last_send=self.started,
+        )
+        self.outside = Scope(self.scope, 0)
+        self._set_limits(run.policy)
+        runtime.log.addFilter(_name_the_row)
+
+    def _set_limits(self, policy: Policy) -> None:
+        scope = self.scope
+        self.budget = max(0, min(policy.timeout, self._time.until - self.started))
+        self.borrowed = self._time.spare and self.budget < policy.timeout
+        scope.deadline = self.outside.deadline = self.started + self.budget
+        scope.row_timeout = policy.row_timeout
+        # No row starts after this, so that the last one has its time.
+        self.last_call = scope.deadline - min(policy.row_timeout, self.budget / 2)
+        self.look_at = min(self._saved_at + STATE_FLUSH_INTERVAL, self.last_call)
+        remedy = "Raise @job(timeout=) or the function's own, or move the slow work into a loop."
+        timed_out = FailTurn(f"The turn passed its {self.budget:.0f} seconds. {remedy}", code="JOB_TIMEOUT")
+        scope.out_of_time = Interrupted() if self.borrowed else timed_out
+
+    def adopt(self, policy: Policy) -> None:
+        """The lease was taken before the handler was imported, under the policy that the run had stored."""
+        if policy != self.run.policy:
+            self._set_limits(policy)
+            deadline = datetime.fromtimestamp(self.scope.deadline, UTC)
+            self.store(lambda run: transitions.with_policy(run, self._lease, policy, deadline))
+
+    def guard(self, work: Callable[[], T]) -> T | None:
+        """Runs the job's own code under the turn's limits. None means that how the turn ends is latched."""
+        outside = self.outside
+        token = CURRENT.set(outside)
+        try:
+            with alarm(self.scope):
+                try:
+                    outside.shield = 0
+                    done = work()
+                finally:
+                    outside.shield = 1
+        except Signal as signal:
+            outside.latch(signal)
+        except (Exception, SystemExit) as error:
+            outside.latch(turn_failure(error))
+        except BaseException:
+            outside.latch(Interrupted())
+            raise
+        else:
+            return done if self.scope.latched is None else None
+        finally:
+            CURRENT.reset(token)
+        return None
+
+    def outcome_of(self, signal: Signal) -> Outcome:
+        match signal:
+            case Hold():
+                return Held(signal.seconds, Error.of(signal.code, explain(signal)[1]), self.progressed)
+            case FailTurn():
+                cause = signal.__cause__ or signal
+                # Frames only: an error's message can quote a row.
+                frames = traceback.format_tb(cause.__traceback__)
+                error = Error.of(*explain(signal))
+                self.runtime.log.error("turn.failed", job=self.run.job, run=self.scope.run, code=error.code, at=frames)
+                return Failed(error, final=isinstance(signal, StopRun))
+        return More(signal.delay if isinstance(signal, TurnEnd) else 0)
+
+    def store(self, transition: Callable[[Run], Run | None]) -> None:
+        if self.trial:
+            return
+        with self.outside.shielded():
+            try:
+                saved = RunStore(self.runtime).change(self.run, transition)
+            except (*AWS_ERRORS, NewerFormat) as error:
+                raise self.outside.latch(log_unreachable(error)) from error
+            if saved is None:
+                self.scope.latched = None
+                raise self.outside.latch(FailTurn("Another turn has taken over the run.", code="JOB_LEASE_LOST"))
+            self.run, self.request, self._looked_at = saved, saved.request, self.runtime.clock()
+
+    def progress(self) -> Progress:
+        """Failed rows are stored first, so that a checkpoint never counts one that cannot be listed."""
+        tally = self.tally
+        if tally.unsaved and not self.trial:
+            tally.failure_batches = failures.save(Ledger(self.runtime), self.run, tally.failure_batches, tally.unsaved)
+        tally.unsaved = []
+        return tally.progress(self.scope)
+
+    def checkpoint(self) -> None:
+        now = self.runtime.now()
+        self.store(lambda run: transitions.checkpointed(run, self._lease, self.progress(), now))
+        self._saved_at = self.runtime.clock()
+        self.look_at = 0 if self.request else min(self._saved_at + STATE_FLUSH_INTERVAL, self.last_call)
+
+    def may_go_on(self) -> bool:
+        """Called between rows once `look_at` has come. A turn always gets to make some progress."""
+        now = self.runtime.clock()
+        if not self._must_end(now) and now >= self._saved_at + STATE_FLUSH_INTERVAL:
+            self.checkpoint()
+        return not self._must_end(now)
+
+    def _must_end(self, now: float) -> bool:
+        return self.request is not None or (now >= self.last_call and self.progressed and not self.trial)
+
+    def look_for_request(self) -> None:
+        """For a job that asks in mid-row. It costs one read in a flush interval at most."""
+        now = self.runtime.clock()
+        if self.trial or self.request or now < self._looked_at + STATE_FLUSH_INTERVAL:
+            return
+        self._looked_at = now
+        stored = RunStore(self.runtime).read(self.run.job, self.run.run)
+        if stored and stored.request:
+            self.request, self.look_at = stored.request, 0
+
+
+def _name_the_row(record: logging.LogRecord) -> bool:
+    if (scope := CURRENT.get(None)) is not None:
+        turn = scope.turn
+        place: dict[str, Any] = {"job": turn.job, "run": turn.run, "turn": turn.number}
+        if scope.step:
+            place |= {"step": scope.step.name, "row": scope.uid}
+        record.__dict__.update(place)
+    return True
