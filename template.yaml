@@ -119,7 +119,7 @@ Resources:
             OmitName: true
             Input: '{"action": "sweep"}'
         # begin sample
-        # These ship disabled, so that a first deploy emails nobody.
+        # These ship disabled, so that a first deploy emails and bills nobody.
         RemindOverdue:
           Type: ScheduleV2
           Properties:
@@ -136,6 +136,22 @@ Resources:
             State: DISABLED
             OmitName: true
             Input: '{"action": "fire", "job": "send_remittances", "scheduled_time": "<aws.scheduler.scheduled-time>"}'
+        BillOrders:
+          Type: ScheduleV2
+          Properties:
+            ScheduleExpression: cron(0 6 * * ? *)
+            ScheduleExpressionTimezone: UTC
+            State: DISABLED
+            OmitName: true
+            Input: '{"action": "fire", "job": "bill_orders", "scheduled_time": "<aws.scheduler.scheduled-time>"}'
+        SuspendSubscriptions:
+          Type: ScheduleV2
+          Properties:
+            ScheduleExpression: cron(0 10 * * ? *)
+            ScheduleExpressionTimezone: UTC
+            State: DISABLED
+            OmitName: true
+            Input: '{"action": "fire", "job": "suspend_subscriptions", "scheduled_time": "<aws.scheduler.scheduled-time>"}'
         # end sample
 
   # Written out because the role that SAM would make may read every queue and write every log group in the account.

@@ -47,6 +47,42 @@ def payments(count: int) -> list[Row]:
     ]
 
 
+def orders(count: int) -> list[Row]:
+    """Unbilled orders, on Stripe's test card. To bill them in a real test account, put in customers of its own."""
+    return [
+        {
+            **_row("order", n),
+            "status": "unbilled",
+            "amount_cents": _cents(n),
+            "currency": "usd",
+            "stripe_customer": f"cus_sample{n:06}",
+            "payment_method": "pm_card_visa",
+        }
+        for n in range(1, count + 1)
+    ]
+
+
+def subscriptions(count: int) -> list[Row]:
+    """Past-due subscriptions. The grace of the first, the third and so on has ended."""
+    return [
+        {
+            **_row("subscription", n),
+            "status": "past_due",
+            "plan": "Team" if n % 3 else "Business",
+            "email": _address("subscription", n),
+            "grace_until": "2026-01-15" if n % 2 else "2099-01-15",
+        }
+        for n in range(1, count + 1)
+    ]
+
+
+def products(count: int) -> list[Row]:
+    return [
+        {**_row("product", n), "sku": f"SKU-{n:06}", "name": f"Product {n}", "price_cents": _cents(n)}
+        for n in range(1, count + 1)
+    ]
+
+
 def _row(kind: str, n: int) -> Row:
     created = FIRST_CREATED + timedelta(seconds=n)
     return {"uid": _uid(kind, n), "kind": kind, "created_at": f"{created:%Y-%m-%dT%H:%M:%S}.000Z", "org_uid": "org-1"}
@@ -60,8 +96,12 @@ def _address(kind: str, n: int) -> str:
     return f"success+{_uid(kind, n)}@simulator.amazonses.com"
 
 
+def _cents(n: int) -> int:
+    return (20 + n * 37 % 900) * 100 + n * 13 % 100
+
+
 def _amount(n: int) -> str:
-    return f"${20 + n * 37 % 900}.{n * 13 % 100:02}"
+    return f"${_cents(n) / 100:.2f}"
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -83,7 +123,14 @@ def main(arguments: list[str] | None = None) -> None:
 
 
 def _fill(stack: str, count: int) -> None:
-    rows = {"InvoicesTable": invoices(count), "VendorsTable": vendors(10), "PaymentsTable": payments(20)}
+    rows = {
+        "InvoicesTable": invoices(count),
+        "VendorsTable": vendors(10),
+        "PaymentsTable": payments(20),
+        "OrdersTable": orders(20),
+        "SubscriptionsTable": subscriptions(20),
+        "ProductsTable": products(20),
+    }
     described = boto3.client("cloudformation").describe_stacks(StackName=stack)["Stacks"][0]
     outputs = {output["OutputKey"]: output["OutputValue"] for output in described.get("Outputs", [])}
     if missing := sorted(rows.keys() - outputs.keys()):

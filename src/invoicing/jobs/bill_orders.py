@@ -1,0 +1,39 @@
+"""Charges the saved card for each unbilled order, once however many runs try."""
+
+from typing import Any
+
+from eachturn import Context, Row
+
+
+def handler(data: dict[str, Any], ctx: Context) -> dict[str, Any]:
+    def bill(order: Row) -> None:
+        def charge() -> str:
+            intent = ctx.sdk.stripe("payments").v1.payment_intents.create(
+                {
+                    "amount": order["amount_cents"],
+                    "currency": order["currency"],
+                    "customer": order["stripe_customer"],
+                    "payment_method": order["payment_method"],
+                    "confirm": True,
+                    "off_session": True,
+                    "metadata": {"order_uid": order["uid"]},
+                }
+            )
+            # In a dry try the intent has an id and no status, as Stripe was never asked.
+            ctx.sdk.create(
+                "charges",
+                {
+                    "org_uid": order["org_uid"],
+                    "order_uid": order["uid"],
+                    "amount_cents": order["amount_cents"],
+                    "currency": order["currency"],
+                    "payment_intent": intent.id,
+                },
+            )
+            ctx.sdk.update("orders", order["uid"], {"status": "billed", "payment_intent": intent.id})
+            return intent.id
+
+        ctx.sdk.with_idempotency(f"bill:{order['uid']}", charge)
+
+    result = ctx.job.each("orders", {"status": "unbilled"}, bill)
+    return {"billed": result.done, "failed": result.failed}
