@@ -1,0 +1,1 @@
+"""`make demo`: the sample jobs on an emulated stack, through the Lambda entry point."""
