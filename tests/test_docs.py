@@ -1,0 +1,60 @@
+"""The manual stays true: its jobs run, its links lead somewhere and it lists every error code."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from invoicing import fill
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+JOBS = {
+    name: code
+    for page in PAGES
+    for name, code in re.findall(r"```python\n# src/invoicing/jobs/(\w+)\.py\n(.*?)```", page.read_text(), re.DOTALL)
+}
+# What each job does to three invoices, vendors and orders: rows done, emails, payments.
+EXPECTED = {
+    "remind": (3, 3, 0),
+    "tally_overdue": (3, 0, 0),
+    "close_day": (6, 1, 0),
+    "greet_regions": (4, 4, 0),
+    "walk_days": (3, 0, 0),
+    "final_notice": (3, 3, 0),
+    "bill": (3, 0, 3),
+}
+
+
+@pytest.mark.parametrize("name", sorted(JOBS | EXPECTED))
+def test_each_job_in_the_manual_runs(stack, define, name):
+    stack.fill("invoices", [invoice | {"due_date": "2027-01-03"} for invoice in fill.invoices(3)])
+    stack.fill("payments", fill.payments(6))
+    stack.fill("orders", fill.orders(3))
+    module = {}
+    exec(JOBS[name], module)
+    define(module["handler"], name=name)
+
+    run = stack.run_to_end(name)
+
+    assert (run.status, run.warnings) == ("completed", [])
+    assert (run.done, len(stack.emails), len(stack.stripe.payments)) == EXPECTED[name]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def test_the_reference_lists_every_error_code():
+    sources = [path for path in (ROOT / "src/eachturn").rglob("*.py") if not {"testing", "cli"} & set(path.parts)]
+    pattern = r'(?:code(?:: str)? ?= ?|Error(?:\.of)?\(\s*)"([A-Z]+_[A-Z_]+)"'
+    raised = {code for path in sources for code in re.findall(pattern, path.read_text())}
+    table = (ROOT / "docs/reference.md").read_text().partition("## Limits and error codes")[2]
+    listed = {code for line in table.splitlines() if line[:1] == "|" for code in line.split("|")[1].split("`")[1::2]}
+    assert raised == listed
