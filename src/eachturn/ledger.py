@@ -62,16 +62,17 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     step: str | None = None
     row: str | None = None
     error: str | None = None
+    # When this effect was first asked for without an answer coming back.
+    asked_at: datetime | None = None
     # An email.
     recipients: tuple[str, ...] = ()
     subject: str | None = None
     message_id: str | None = None
     late: bool = False
     note: str | None = None
-    # A Stripe write. `asked_at` is when its key first went to Stripe without an answer coming back.
+    # A Stripe write.
     request: str | None = None
     params: str | None = None
-    asked_at: datetime | None = None
     generation: int = 0
     followed: bool = False
     status: int | None = None
@@ -144,7 +145,7 @@ def log_expiry(run_expiry: datetime) -> int:
 def new_entry(scope: Scope, kind: Kind, key: str, now: datetime, **fields: Any) -> Entry:
     turn, uid = scope.turn, scope.uid
     expires = max(log_expiry(turn.expires_at), scope.block.expires if scope.block else 0)
-    fields = {"state": State.SENDING, "expires": expires} | fields
+    given: dict[str, Any] = {"state": State.SENDING, "expires": expires, **fields}
     return Entry(
         format=FORMAT,
         kind=kind,
@@ -157,7 +158,7 @@ def new_entry(scope: Scope, kind: Kind, key: str, now: datetime, **fields: Any) 
         at=now,
         step=scope.step.name if scope.step else None,
         row=uid and cut(uid, MESSAGE_BYTES),
-        **fields,
+        **given,
     )
 
 

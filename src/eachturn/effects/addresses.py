@@ -11,8 +11,12 @@ from eachturn.errors import InvalidEmail
 
 Addresses = str | Sequence[str] | None
 
+MAX_RECIPIENTS = 50
+CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]+")
+
 _MAX_LENGTH = 1_000
-_NAMED = re.compile(r'("(?:[^"\\]|\\.)*"\s*|[^<>@]*)<([^<>]*)>')
+# A bare name with an @ in it could be another address, unless it only repeats this one.
+_NAMED = re.compile(r'("(?:[^"\\]|\\.)*"\s*|[^<>@]*|([^<>\s]+)\s*(?=<\2>))<([^<>]*)>', re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -41,8 +45,8 @@ def address(given: object, part: str) -> Address:
         raise refusal(f"It is not text of at most {_MAX_LENGTH:,} characters.")
     name, mailbox = "", given.strip()
     if named := _NAMED.fullmatch(mailbox):
-        name, mailbox = unquote(named[1].strip()), named[2].strip()
-    if re.search(r"[\x00-\x1f\x7f\x85\u2028\u2029\ud800-\udfff]", name):
+        name, mailbox = unquote(named[1].strip()), named[3].strip()
+    if CONTROLS.search(name) or re.search(r"[\ud800-\udfff]", name):
         raise refusal("Its name has a line break or a control character.")
     try:
         valid = email_validator.validate_email(
@@ -54,5 +58,10 @@ def address(given: object, part: str) -> Address:
 
 
 def addresses(given: Addresses, part: str) -> list[Address]:
-    several = given if isinstance(given, list | tuple | set | frozenset) else [] if given is None else [given]
+    several = given if isinstance(given, list | tuple | set | frozenset) else [given]
+    if len(several) > MAX_RECIPIENTS:
+        raise InvalidEmail(
+            f"The email's `{part}` has {len(several):,} addresses. Give at most {MAX_RECIPIENTS}.",
+            code="EMAIL_BAD_ADDRESS",
+        )
     return [address(one, part) for one in several]

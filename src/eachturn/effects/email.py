@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 from datetime import timedelta
 
-from botocore.exceptions import BotoCoreError, ClientError
 from msgspec.structs import replace
 
 from eachturn.codec import cut
@@ -77,15 +76,17 @@ class _Sending:
 
     def take_over(self, found: Entry, fresh: Entry) -> Entry | None:
         resend_before = self.scope.turn.resend_before
-        resend = found.unsettled and resend_before is not None and found.at < resend_before
-        return fresh if resend or found.state is State.FAILED else None
+        if found.unsettled and resend_before is not None and found.at < resend_before:
+            return replace(fresh, asked_at=found.at)
+        return fresh if found.state is State.FAILED else None
 
     def call(self, claim: Entry) -> Verdict:
         try:
             message_id = ses.send(self.runtime, self.message, {ses.KEY_TAG: claim.key})
-        except (BotoCoreError, ClientError) as error:
+        except Exception as error:
             return ses.judge(claim, self.message, error)
-        return Verdict(replace(claim, state=State.SENT, message_id=message_id))
+        late = self.runtime.now() - claim.at > _CALL_TIME
+        return Verdict(replace(claim, state=State.SENT, message_id=message_id, late=late))
 
     def doubt(self, entry: Entry) -> EmailInDoubt:
         action = "retry_failed" if self.scope.step else "resume"

@@ -10,16 +10,17 @@ from email.header import Header
 from typing import Any
 
 from eachturn.app import Attachment
-from eachturn.effects.addresses import Address, Addresses, address, addresses
+from eachturn.effects.addresses import CONTROLS, MAX_RECIPIENTS, Address, Addresses, address, addresses
 from eachturn.effects.placeholders import fill
 from eachturn.errors import InvalidEmail, SetupError
 
-_MAX_RECIPIENTS = 50
 _MAX_SUBJECT = 900
 _MAX_HEADERS = 15
-_MAX_HEADER = 870
+# Name and value together.
+_MAX_HEADER = 996
 _MAX_BYTES = 25 * 2**20
-_CONTROLS = re.compile(r"[\x00-\x1f\x7f\x85\u2028\u2029]+")
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
+_CONTENT_TYPE = re.compile(r"[ -~]{1,78}")
 _HEADER_NAME = re.compile(r"[!-9;-~]{1,126}")
 _OWN_HEADERS = re.compile(
     r"to|cc|bcc|from|sender|subject|reply-to|return-path|date|message-id|mime-version|content-.*|resent-.*|x-ses-.*",
@@ -45,7 +46,8 @@ class Message:
         return [recipient.mailbox for recipient in (*self.to, *self.cc, *self.bcc)]
 
     def redirected(self, to: Address) -> Message:
-        meant = {"X-Original-Recipients": ", ".join(self.recipients)[:_MAX_HEADER]}
+        name = "X-Original-Recipients"
+        meant = {name: ", ".join(self.recipients)[: _MAX_HEADER - len(name)]}
         headers = self.headers | meant if len(self.headers) < _MAX_HEADERS else self.headers
         return replace(self, to=[to], cc=[], bcc=[], headers=headers)
 
@@ -80,14 +82,18 @@ def compose(
 ) -> Message:
     if not isinstance(data, Mapping | None):
         raise InvalidEmail(f"The email's data is a {type(data).__name__}. Give a dict of the placeholders' values.")
+    if not isinstance(headers, Mapping | None):
+        raise InvalidEmail(f"The email's headers are a {type(headers).__name__}. Give a dict of names and values.")
+    if isinstance(attachments, Attachment | Mapping | str | bytes):
+        raise InvalidEmail(f"The email's attachments are one {type(attachments).__name__}. Give a list of them.")
     paragraphs: Sequence[Any] = body if isinstance(body, list | tuple) else [] if body is None else [body]
     message = Message(
         sender=sender,
         to=addresses(to, "to"),
-        cc=addresses(cc, "cc"),
-        bcc=addresses(bcc, "bcc"),
-        reply_to=addresses(reply_to, "reply_to"),
-        subject=_CONTROLS.sub(" ", fill(subject, data, "subject")).strip(),
+        cc=addresses(cc or [], "cc"),
+        bcc=addresses(bcc or [], "bcc"),
+        reply_to=addresses(reply_to or [], "reply_to"),
+        subject=CONTROLS.sub(" ", fill(subject, data, "subject")).strip(),
         text="\n\n".join(fill(paragraph, data, "body") for paragraph in paragraphs) or None,
         html=None if html is None else fill(html, data, "html", markup.escape),
         headers={name: _header(name, value) for name, value in (headers or {}).items()},
@@ -99,9 +105,9 @@ def compose(
 
 def _check_whole(message: Message) -> None:
     count = len(message.recipients)
-    if not 1 <= count <= _MAX_RECIPIENTS:
+    if not 1 <= count <= MAX_RECIPIENTS:
         raise InvalidEmail(
-            f"The email has {count} recipients. Give it from 1 to {_MAX_RECIPIENTS}.", code="EMAIL_BAD_ADDRESS"
+            f"The email has {count} recipients. Give it from 1 to {MAX_RECIPIENTS}.", code="EMAIL_BAD_ADDRESS"
         )
     if not 1 <= len(message.subject) <= _MAX_SUBJECT:
         raise InvalidEmail(f"The email's subject has {len(message.subject):,} characters. Give 1 to {_MAX_SUBJECT}.")
@@ -122,11 +128,29 @@ def _check_whole(message: Message) -> None:
 def _header(name: str, value: str) -> str:
     if not isinstance(name, str) or not _HEADER_NAME.fullmatch(name) or _OWN_HEADERS.fullmatch(name):
         raise InvalidEmail(f"The header {name!r:.80} cannot be set. Use send_email's own argument, or another name.")
-    if isinstance(value, str) and value and value.isprintable():
-        encoded = value if value.isascii() else " ".join(Header(value, "utf-8").encode().split())
-        if len(encoded) <= _MAX_HEADER:
+    room = _MAX_HEADER - len(name)
+    if _is_line(value, room):
+        encoded = value if value.isascii() else _encoded_words(value)
+        if len(encoded) <= room:
             return encoded
-    raise InvalidEmail(f"The header {name!r} cannot take its value. Give one line of 1 to {_MAX_HEADER} characters.")
+    raise InvalidEmail(
+        f"The header {name!r} cannot take its value. Give one line of 1 to {room} characters, or fewer if not ASCII."
+    )
+
+
+def literal(subject: str) -> str:
+    """A reader would decode what looks like an encoded word, and show other text than the row's."""
+    return _encoded_words(subject) if "=?" in subject else subject
+
+
+def _encoded_words(text: str) -> str:
+    return " ".join(Header(text, "utf-8").encode().split())
+
+
+def _is_line(text: object, longest: int) -> bool:
+    return (
+        isinstance(text, str) and 1 <= len(text) <= longest and not (CONTROLS.search(text) or _SURROGATE.search(text))
+    )
 
 
 def _attachment(given: Attachment | Mapping[str, Any]) -> Attachment:
@@ -134,11 +158,11 @@ def _attachment(given: Attachment | Mapping[str, Any]) -> Attachment:
         file = given if isinstance(given, Attachment) else Attachment(**given)
     except TypeError:
         raise InvalidEmail("An attachment is malformed. Give Attachment(filename, content, content_type).") from None
-    for text in (file.filename, file.content_type or "-"):
-        if not isinstance(text, str) or not 1 <= len(text) <= 255 or not text.isprintable():
-            raise InvalidEmail(
-                f"An attachment has the name or type {text!r:.80}. Give one line of 1 to 255 characters."
-            )
+    if not _is_line(file.filename, 255):
+        raise InvalidEmail(f"An attachment has the name {file.filename!r:.80}. Give one line of 1 to 255 characters.")
+    kind = file.content_type
+    if kind is not None and not (isinstance(kind, str) and _CONTENT_TYPE.fullmatch(kind)):
+        raise InvalidEmail(f"An attachment has the type {kind!r:.100}. Give 1 to 78 ASCII characters, as in text/csv.")
     if not isinstance(file.content, str | bytes):
         raise InvalidEmail(f"The attachment {file.filename!r} holds a {type(file.content).__name__}. Give bytes.")
     return replace(file, content=file.content.encode()) if isinstance(file.content, str) else file

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from eachturn.codec import cut
 from eachturn.document import aws_code
-from eachturn.effects.message import Message
+from eachturn.effects.message import Message, literal
 from eachturn.effects.protocol import Verdict
 from eachturn.errors import FailTurn, Hold
 from eachturn.ledger import Entry, State
@@ -33,7 +33,7 @@ def send(runtime: Runtime, message: Message, tags: dict[str, str]) -> str:
     """Returns SES's id for the message."""
     parts = {"Text": message.text, "Html": message.html}
     content = {
-        "Subject": {"Data": message.subject, "Charset": "UTF-8"},
+        "Subject": {"Data": literal(message.subject), "Charset": "UTF-8"},
         "Body": {kind: {"Data": text, "Charset": "UTF-8"} for kind, text in parts.items() if text},
         "Headers": [{"Name": name, "Value": value} for name, value in message.headers.items()],
         "Attachments": [
@@ -69,23 +69,27 @@ def _given(**arguments: Any) -> dict[str, Any]:
 def judge(claim: Entry, message: Message, error: Exception) -> Verdict:
     """Only a 4xx, or never connecting, proves that SES did not take the email."""
     failed = replace(claim, state=State.FAILED, error=cut(str(error), MESSAGE_BYTES))
+    unknown = replace(failed, state=State.IN_DOUBT)
+    if claim.asked_at:
+        # That a resend was refused says nothing of the first send.
+        failed = replace(unknown, at=claim.asked_at)
     if isinstance(error, _NEVER_LEFT):
         remedy = "Check the function's network and region."
         return Verdict(failed, 3, FailTurn(f"SES cannot be reached: {error}. {remedy}", code="SES_UNREACHABLE"))
     answer: Any = error.response if isinstance(error, botocore.ClientError) else {}
     status = answer.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
     if not 400 <= status < 500:
-        return Verdict(replace(failed, state=State.IN_DOUBT), unanswered=True)
+        return Verdict(unknown, unanswered=True)
     code, said = aws_code(error), str(answer["Error"].get("Message"))
     if status == 429 or code in _THROTTLED:
         if "daily" in said.lower():
             return Verdict(failed, 1, Hold(HOLD_INTERVAL, "SES's daily quota is used up.", code="SES_DAILY_QUOTA"))
         return Verdict(failed, 6, Hold(30, "SES is throttling sends. Lower SesSendRate.", code="SES_THROTTLED"))
-    if _names_sender(said, message):
+    if code == "MessageRejected" and _names_sender(said, message):
         remedy = "Verify the address or its domain in SES, in this region."
         trouble = FailTurn(f"SES refuses the sender {message.sender.mailbox}. {remedy}", code="SES_SENDER_UNVERIFIED")
         return Verdict(failed, 1, trouble)
-    if code in _ABOUT_THE_MESSAGE and not re.search(r"paused|suspended", said, re.IGNORECASE):
+    if (status == 413 or code in _ABOUT_THE_MESSAGE) and not re.search(r"paused|suspended", said, re.IGNORECASE):
         return Verdict(failed)
     remedy = "Check the account's standing in SES and the function's permission to send."
     return Verdict(failed, 1, FailTurn(f"SES refuses to send ({code}): {said} {remedy}", code="SES_REFUSED"))
