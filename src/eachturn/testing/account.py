@@ -20,6 +20,7 @@ from moto.core.model_instances import reset_model_data
 
 from eachturn.testing.faults import Call, Refusal
 from eachturn.testing.mailbox import Mailbox
+from eachturn.testing.shortcuts import shortcuts
 from eachturn.testing.template import REGION
 from eachturn.testing.turn_queue import TurnQueue
 
@@ -51,7 +52,7 @@ class Account:
     def opened(self) -> Iterator[None]:
         self._is_open = True
         try:
-            with patch("botocore.session.create_loader", _shared_loader):
+            with patch("botocore.session.create_loader", _shared_loader), shortcuts():
                 yield
         finally:
             self._is_open = False
