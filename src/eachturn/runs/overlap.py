@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 
 from msgspec.structs import replace
 
+from eachturn.document import AWS_ERRORS
 from eachturn.errors import BadEvent
 from eachturn.ledger import Ledger, Lock, new_id
-from eachturn.runs import transitions
+from eachturn.runs import nudges, transitions
 from eachturn.runs.record import ACTIVE, Run, Status
 from eachturn.runs.store import RunStore
 from eachturn.runtime import Runtime
@@ -25,9 +27,12 @@ class Overlap:
         while (stored := self._store.read(run.job, run.run)) is None:
             lock, now = self._ledger.lock(run.job), self._runtime.now()
             holder = self._holder(lock, run)
-            waiter = self._waiter(lock)
-            if lock and waiter and not holder:
-                self.start_if_free(waiter)
+            waiter = None if run.policy.overlap == "allow" else self._waiter(lock)
+            if waiter and not holder:
+                if started := self.start_if_free(waiter):
+                    # The sweep replaces a nudge that could not be sent.
+                    with suppress(*AWS_ERRORS):
+                        nudges.send(self._runtime, started)
                 continue
             if not (lock and holder):
                 stored = self._save(transitions.ready(run, Status.QUEUED, now), None, lock, run.run, None)
