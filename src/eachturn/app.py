@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, TypeVar, get_args
 
@@ -114,7 +114,7 @@ def job(
     check_range("max_turns", max_turns, 1, 1_000_000_000)
     if overlap not in get_args(Overlap):
         raise SetupError(f"overlap is {overlap!r}. Use one of {', '.join(get_args(Overlap))}.")
-    if not set(notify) <= set(get_args(Occasion)):
+    if not isinstance(notify, Collection) or any(occasion not in get_args(Occasion) for occasion in notify):
         raise SetupError(f"notify is {notify!r}. Give a tuple of any of {', '.join(get_args(Occasion))}.")
     policy = Policy(
         timeout=timeout, row_timeout=row_timeout, overlap=overlap, max_turns=max_turns, notify=tuple(notify)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
 from eachturn.app import Policy, policy_of
-from eachturn.codec import cut, from_json, jsonable, size, to_wire
+from eachturn.codec import cut, from_json, from_wire, jsonable, size, to_wire
 from eachturn.document import AWS_ERRORS
-from eachturn.errors import Hold, Interrupted, InvalidValue, SetupError, TurnEnd
+from eachturn.errors import Hold, Interrupted, SetupError, TurnEnd
 from eachturn.ledger import Ledger, log_unreachable, new_id
 from eachturn.limits import HOLD_INTERVAL, RESULT_BYTES
 from eachturn.loops import loader
@@ -32,8 +33,14 @@ def take_turn(runtime: Runtime, run: Run, seq: int, time: Time) -> Run | None:
         return None
     turn = Turn(runtime, claimed, time)
     outcome = play(turn)
-    progress, now = turn.progress(), runtime.now()
-    released = store.change(turn.run, lambda stored: transitions.released(stored, lease, progress, outcome, now))
+    try:
+        progress = turn.progress()
+    except AWS_ERRORS as error:
+        outcome, now = turn.outcome_of(log_unreachable(error)), runtime.now()
+        released = store.change(turn.run, lambda stored: transitions.abandoned(stored, lease, outcome, now))
+    else:
+        now = runtime.now()
+        released = store.change(turn.run, lambda stored: transitions.released(stored, lease, progress, outcome, now))
     if released is None:
         runtime.log.warning("turn.superseded", job=run.job, run=run.run, seq=seq)
         return None
@@ -95,14 +102,15 @@ def _call(turn: Turn, handler: Any) -> Outcome:
 
 def _storable(turn: Turn, returned: Any) -> Any:
     """The work is done, so an awkward result is no reason to fail the turn."""
-    try:
+    with suppress(Exception):
         result = jsonable(returned)
-        to_wire({"result": result})
+        # Later writes store the result as it was read back, and 1e100 comes back with too many digits.
+        to_wire(from_wire(to_wire({"result": result})))
         if size(result) <= RESULT_BYTES:
             return result
-    except (InvalidValue, RecursionError):
-        pass
     turn.scope.warn(
         f"The handler's result is past {RESULT_BYTES:,} bytes or cannot be stored. Its start is kept as text."
     )
-    return cut(repr(returned), 1_000)
+    with suppress(Exception):
+        return cut(repr(returned), 1_000)
+    return cut(f"<{type(returned).__name__}>", 1_000)

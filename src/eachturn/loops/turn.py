@@ -125,11 +125,11 @@ class Turn:
     def outcome_of(self, signal: Signal) -> Outcome:
         match signal:
             case Hold():
-                return Held(signal.seconds, Error.of(signal.code, explain(signal)[1]), self.progressed)
+                return Held(signal.seconds, Error.of(*explain(signal)), self.progressed)
             case FailTurn():
                 cause = signal.__cause__ or signal
                 # Frames only: an error's message can quote a row.
-                frames = traceback.format_tb(cause.__traceback__)
+                frames = [f"{at.f_code.co_filename}:{line}" for at, line in traceback.walk_tb(cause.__traceback__)]
                 error = Error.of(*explain(signal))
                 self.runtime.log.error("turn.failed", job=self.run.job, run=self.scope.run, code=error.code, at=frames)
                 return Failed(error, final=isinstance(signal, StopRun))

@@ -28,7 +28,8 @@ _KILLED = Error(
     "See its logs, and lower page_size or raise the function's memory.",
 )
 _MAY_UNDERCOUNT = (
-    "A turn was killed. Rows that it took out of the filter after its last checkpoint are missing from the counts."
+    "A turn was killed or could not save. Rows that it took out of the filter after its last checkpoint are missing "
+    "from the counts."
 )
 
 
@@ -89,6 +90,15 @@ def checkpointed(run: Run, lease: str, progress: Progress, now: datetime) -> Run
 def released(run: Run, lease: str, progress: Progress, outcome: Outcome, now: datetime) -> Run | None:
     saved = checkpointed(run, lease, progress, now)
     return saved and _honour(_after(saved, outcome, now), run.request, now)
+
+
+def abandoned(run: Run, lease: str | None, outcome: Outcome, now: datetime) -> Run | None:
+    """Ends a turn whose work since its last checkpoint could not be saved."""
+    if run.lease != lease:
+        return None
+    if any(step.order and not step.finished for step in run.steps) and _MAY_UNDERCOUNT not in run.warnings:
+        run = replace(run, warnings=(*run.warnings[: MAX_WARNINGS - 1], _MAY_UNDERCOUNT))
+    return _honour(_after(run, outcome, now), run.request, now)
 
 
 def _after(run: Run, outcome: Outcome, now: datetime) -> Run:
@@ -168,9 +178,7 @@ def swept(run: Run, now: datetime) -> Run | None:
     if run.sweep_at is None or run.sweep_at > now:
         return None
     if run.status is Status.RUNNING:
-        if any(step.order and not step.finished for step in run.steps) and _MAY_UNDERCOUNT not in run.warnings:
-            run = replace(run, warnings=(*run.warnings[: MAX_WARNINGS - 1], _MAY_UNDERCOUNT))
-        return _honour(_after(run, Failed(_KILLED), now), run.request, now)
+        return abandoned(run, run.lease, Failed(_KILLED), now)
     if run.status in READY:
         grace = min(_NUDGE_GRACE * 2 ** min(run.renudges + 1, 10), _LONGEST_GRACE)
         return replace(run, renudges=run.renudges + 1, sweep_at=now + timedelta(seconds=grace))
