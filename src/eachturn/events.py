@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
-from datetime import datetime
+from datetime import MAXYEAR, MINYEAR, datetime
 from typing import Annotated, Any
 
 import msgspec
@@ -135,13 +134,23 @@ def _action(action: str, fields: Mapping[str, Any]) -> Action:
     if unknown := [name for name in fields if name not in ("action", *kind.__struct_fields__)]:
         takes = ", ".join(kind.__struct_fields__) or "no other fields"
         raise BadEvent(f"The {action} event has the field {unknown[0]!r:.80}. Remove it: {action} takes {takes}.")
-    try:
-        parsed: Action = msgspec.convert(fields, kind)
-    except msgspec.ValidationError as error:
-        name = re.findall(r"`(?:\$\.)?(\w+)`", str(error))[-1]
-        found = f"is {fields[name]!r:.80}" if name in fields else "is missing"
-        raise BadEvent(f"The {action} event's `{name}` {found}. Give {_EXPECTED.get(name, 'true or false')}.") from None
-    return parsed
+    values = {}
+    for field in msgspec.structs.fields(kind):
+        if field.required or field.name in fields:
+            try:
+                values[field.name] = _value(fields[field.name], field.type)
+            except (KeyError, ValueError, msgspec.ValidationError):
+                found = f"is {fields[field.name]!r:.80}" if field.name in fields else "is missing"
+                expected = _EXPECTED.get(field.name, "true or false")
+                raise BadEvent(f"The {action} event's `{field.name}` {found}. Give {expected}.") from None
+    return kind(**values)
+
+
+def _value(given: Any, kind: Any) -> Any:
+    value = msgspec.convert(given, kind)
+    if isinstance(value, datetime) and value.year in (MINYEAR, MAXYEAR):
+        raise ValueError("Its time in UTC may be out of range.")
+    return value
 
 
 def _mail_news(detail: _SesDetail) -> MailNews:

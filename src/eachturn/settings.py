@@ -31,7 +31,8 @@ def read_settings(environment: Mapping[str, str]) -> Settings:
         return msgspec.convert(given, Settings, strict=False)
     except msgspec.ValidationError as error:
         name = re.findall(r"EACHTURN_\w+", str(error))[0]
-        fault = f"is {given[name]!r}, not a number of 0 or more" if name in given else "is not set"
+        number = "whole number" if "`int`" in str(error) else "number"
+        fault = f"is {given[name]!r}, not a {number} of 0 or more" if name in given else "is not set"
         raise SetupError(
             f"The environment variable {name} {fault}. Set it under JobsFunction's Environment in template.yaml."
         ) from None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import importlib.util
 import inspect
 import pkgutil
 import sys
@@ -16,17 +15,17 @@ from eachturn.runtime import Runtime
 def require(runtime: Runtime, name: str) -> None:
     """Refuses a handler that does not exist, without importing it."""
     package = f"{runtime.settings.app}.jobs"
+    if f"{package}.{name}" in sys.modules:
+        return
     try:
-        if f"{package}.{name}" in sys.modules or importlib.util.find_spec(f"{package}.{name}"):
-            return
         known = [module.name for module in pkgutil.iter_modules(importlib.import_module(package).__path__)]
-    except ModuleNotFoundError as error:
+    except Exception as error:
         raise SetupError(
             f"The package {package!r} cannot be imported: {error}. Check EACHTURN_APP and src/requirements.txt."
         ) from error
-    raise BadEvent(
-        f"There is no handler {name!r} in {package}. Set `job`, or `handler`, to one of: {', '.join(known) or 'none'}."
-    )
+    if name not in known:
+        choices = ", ".join(known) or "none"
+        raise BadEvent(f"There is no handler {name!r} in {package}. Set `job`, or `handler`, to one of: {choices}.")
 
 
 def load(runtime: Runtime, name: str) -> Any:
