@@ -26,7 +26,7 @@ def find(runtime: Runtime, job: str, key: str | None, action: str, applies: Call
     """The run with this key or uid or, with neither, the job's newest that the action applies to."""
     store = RunStore(runtime)
     if key is not None:
-        with suppress(ValueError):
+        with suppress(ValueError, OverflowError):
             moment = datetime.fromisoformat(key)
             key = run_key(moment) if moment.tzinfo else key
         if run := store.read(job, key):
@@ -81,7 +81,7 @@ def _refuse_resume(runtime: Runtime, run: Run, now: datetime, *, force: bool) ->
 
 def refuse_if_followed(runtime: Runtime, run: Run, action: str) -> None:
     for newer in RunStore(runtime).newest_first(run.job, after=run.run):
-        if newer.origin != run.origin and (newer.steps or newer.turns):
+        if newer.origin != run.origin and newer.behind is None:
             raise BadEvent(
                 f"Run {run.run} of {run.job!r} was followed by run {newer.run}, which may have handled the same rows: "
                 f'they would be emailed or billed again. To {action} it all the same, add "force": true.'

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from eachturn.actions import notices
 from eachturn.actions.follow_up import follow_up
-from eachturn.document import AWS_ERRORS
-from eachturn.errors import EachturnError
 from eachturn.ledger import Ledger
 from eachturn.loops.turn import Time
 from eachturn.runs import transitions
@@ -28,7 +26,7 @@ def sweep(runtime: Runtime, time: Time) -> dict[str, int]:
         looked += 1
         try:
             _look_at(runtime, job, run)
-        except (*AWS_ERRORS, EachturnError, ValueError) as error:
+        except Exception as error:
             errors += 1
             runtime.log.error("sweep.failed", job=job, run=run, code=explain(error)[0])
     Ledger(runtime).beat(runtime.now())
