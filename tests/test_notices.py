@@ -53,8 +53,8 @@ def test_a_notice_is_never_lost_and_repeats_only_after_a_crash(stack, failing, f
     assert (len(stack.notices), stack.run("broken").notices) == (copies, [])
 
 
-def test_a_sweep_does_not_repeat_a_notice_that_is_being_sent(stack, failing):
-    race = stack.faults.run_before(stack.sweep, operation="SendEmail")
+def test_neither_a_sweep_nor_an_action_repeats_a_notice_that_is_being_sent(stack, failing):
+    race = stack.faults.run_before(lambda: (stack.sweep(), stack.cancel("broken")), operation="SendEmail")
     stack.take_turn()
     assert (len(race.hits), len(stack.notices)) == (1, 1)
 

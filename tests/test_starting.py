@@ -90,7 +90,10 @@ def test_two_run_nows_in_one_millisecond_are_two_runs(stack, seen):
 def test_every_nudge_delivered_twice_changes_nothing(stack, seen):
     stack.deliver_twice = True
     stack.fire("walk", data=5)
-    stack.drain()
+    while stack.take_turn():
+        after_the_first = stack.run("walk")
+        assert stack.take_turn()
+        assert stack.run("walk") == after_the_first
     run = stack.run("walk")
     assert (run.status, run.turns, run.done, seen, len(stack.nudges)) == ("completed", 5, 5, [1, 2, 3, 4, 5], 4)
 
