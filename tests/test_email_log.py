@@ -305,6 +305,18 @@ def test_sends_are_paced_by_recipient_from_turn_to_turn_without_timing_rows_out(
     assert all(seconds >= 30 * n for n, seconds in zip(itertools.count(1), waited))
 
 
+@pytest.mark.stack(parameters={"SesSendRate": 1})
+def test_emails_already_sent_use_none_of_the_pace(stack, define):
+    @define
+    @job(timeout=130, max_turns=5)
+    def longer_than_a_turn(data, ctx):
+        for subject in "abcd":
+            send(ctx, subject=subject, bcc=[f"copy{n}@example.com" for n in range(49)])
+
+    assert stack.run_to_end("longer_than_a_turn").status == "completed"
+    assert [email.subject for email in stack.emails] == list("abcd")
+
+
 def test_a_time_limit_waits_until_a_claimed_call_is_settled(stack, define):
     fill(stack, 1)
 

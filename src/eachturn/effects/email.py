@@ -50,6 +50,8 @@ def send_once(
         settled, called = _on_paper(runtime, scope, scope.turn.dry, sending, entry)
     else:
         settled, called = perform(runtime, scope, sending, entry)
+        if not called:
+            sending.give_back_share()
     if settled.unsettled:
         raise sending.doubt(settled)
     if settled.state is State.FAILED:
@@ -66,13 +68,21 @@ class _Sending:
 
     def prepare(self) -> None:
         self.runtime.client("sesv2")
-        turn, rate = self.scope.turn, self.runtime.settings.ses_send_rate
-        if rate:
+        turn = self.scope.turn
+        if share := self._share():
             # Each send waits out its own share first, so that the pace holds from one turn to the next.
             with turn.lock:
-                earliest = turn.last_send + len(self.message.recipients) * turn.share / rate
-                turn.last_send = slot = max(turn.clock(), earliest)
+                turn.last_send = slot = max(turn.clock(), turn.last_send + share)
             self.scope.wait_until(slot)
+
+    def give_back_share(self) -> None:
+        """Else a turn that repeats many sent emails could spend all its time waiting, and never reach a new one."""
+        with self.scope.turn.lock:
+            self.scope.turn.last_send -= self._share()
+
+    def _share(self) -> float:
+        rate = self.runtime.settings.ses_send_rate
+        return len(self.message.recipients) * self.scope.turn.share / rate if rate else 0
 
     def take_over(self, found: Entry, fresh: Entry) -> Entry | None:
         resend_before = self.scope.turn.resend_before

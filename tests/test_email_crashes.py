@@ -1,0 +1,121 @@
+"""A small mailing meets a fault at each of its AWS calls in turn."""
+
+import itertools
+from collections import Counter
+from contextlib import suppress
+
+import pytest
+from botocore.exceptions import BotoCoreError
+from pynamodb.exceptions import PynamoDBException
+
+from invoicing.fill import invoices
+
+OWNER = "summary@example.com"
+MOST_TRIES = 4
+KEYS = {"RunsTable": ("job", "run"), "LogTable": ("pk", "sk")}
+
+
+def remind(ctx, invoice):
+    ctx.sdk.send_email("billing", to=invoice["billing_email"], subject="Overdue", body="Please pay.")
+
+
+def leave_the_filter(data, ctx):
+    def remind_and_mark(invoice):
+        remind(ctx, invoice)
+        ctx.sdk.update("invoices", invoice["uid"], {"status": "reminded"})
+
+    ctx.job.each("invoices", {"status": "overdue"}, remind_and_mark, page_size=2)
+
+
+def summarise(data, ctx):
+    result = ctx.job.each("invoices", {"status": "overdue"}, lambda invoice: remind(ctx, invoice))
+    ctx.sdk.send_email("billing", to=OWNER, subject="Summary", body=f"{result.done} reminded.")
+
+
+def lose_every_try(stack, nth):
+    calls = []
+
+    def repeats_the_nth(call):
+        calls.append(call)
+        return len(calls) >= nth and all(later == calls[nth - 1] for later in calls[nth:])
+
+    return stack.faults.lose_answer(where=repeats_the_nth, times=MOST_TRIES)
+
+
+FAULTS = {
+    "killed before": lambda stack, nth: stack.faults.kill_before(nth),
+    "killed after": lambda stack, nth: stack.faults.kill_after(nth),
+    "answer lost": lambda stack, nth: stack.faults.lose_answer(nth),
+    "every answer lost": lose_every_try,
+}
+
+
+def start_afresh(stack, rows):
+    for table, items in (("RunsTable", stack.runs()), ("LogTable", stack.log())):
+        deletes = [{"DeleteRequest": {"Key": {name: {"S": item[name]} for name in KEYS[table]}}} for item in items]
+        if deletes:
+            stack.client("dynamodb").batch_write_item(RequestItems={stack.table_name(table): deletes})
+    stack.fill("invoices", rows)
+    stack.advance(60)
+
+
+def fire_as_the_scheduler_does(stack, job):
+    """An invocation that fails or dies is delivered again."""
+    when = stack.now.replace(microsecond=0)
+    with suppress(BotoCoreError, PynamoDBException):
+        if stack.fire(job, when) is not None:
+            return
+    stack.fire(job, when)
+
+
+# Dying before a call leaves what dying after the one before it does, so the variants try only the latter.
+CASES = [
+    *(("remind_overdue", 2, fault) for fault in FAULTS),
+    ("leave_the_filter", 3, "killed after"),
+    ("summarise", 1, "killed after"),
+    ("summarise", 1, "every answer lost"),
+]
+
+
+@pytest.mark.parametrize(("job", "count", "fault"), CASES)
+def test_a_fault_at_any_call_emails_nobody_twice_and_loses_no_row(stack, define, job, count, fault):
+    define(leave_the_filter)
+    define(summarise)
+    rows = invoices(count)
+    everyone = {row["billing_email"] for row in rows} | ({OWNER} if job == "summarise" else set())
+    struck, doubts = [], 0
+    for nth in itertools.count(1):
+        start_afresh(stack, rows)
+        # So that the calls are numbered alike each time: only a cold function describes its tables.
+        stack.cold_start()
+        earlier = len(stack.recipients)
+        armed = FAULTS[fault](stack, nth)
+        fire_as_the_scheduler_does(stack, job)
+        stack.settle()
+        stack.faults.clear()
+        if not armed.hits:
+            break
+        struck.append(armed.hits[0].operation)
+        moment = f"{fault}: call {nth}, {armed.hits[0]}"
+
+        (run,) = stack.runs(job)
+        mailed = Counter(stack.recipients[earlier:])
+        unsettled = [entry for entry in stack.log() if entry.get("state") in ("sending", "in_doubt")]
+        listed = stack.status(job).unsettled_emails if unsettled else []
+        in_doubt = {entry["recipients"][0] for entry in listed}
+        doubts += len(listed)
+        assert max(mailed.values(), default=1) == 1, moment
+        assert set(mailed) | in_doubt == everyone, moment
+        assert len(listed) == len(unsettled) <= 1, moment
+
+        failed = [(entry["row"], "EMAIL_IN_DOUBT") for entry in listed if entry["row"]]
+        assert [(failure["uid"], failure["code"]) for failure in run.get("failures", [])] == failed, moment
+        assert run.failed == len(failed), moment
+        assert run.status == ("stopped" if OWNER in in_doubt else "partial" if failed else "completed"), moment
+        if run.done + run.failed != count:
+            assert job == "leave_the_filter", moment
+            assert fault != "answer lost", moment
+            assert count - 2 <= run.done + run.failed < count, moment
+            assert any("count" in warning.lower() for warning in run.get("warnings", [])), moment
+    assert struck.count("SendEmail") == len(everyone)
+    assert doubts >= len(everyone)
