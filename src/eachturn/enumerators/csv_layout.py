@@ -1,0 +1,122 @@
+"""Where a CSV file's header is and what divides its cells, from its first lines. A doubt is refused."""
+
+from __future__ import annotations
+
+import csv
+import re
+from contextlib import suppress
+from typing import NamedTuple
+
+from eachturn.enumerators.files import File
+from eachturn.enumerators.lines import Lines, Place
+
+_DELIMITERS = ",;\t|"
+_SAMPLE_LINES = 20
+_SAMPLE_BYTES = 32_000
+_SEP_LINE = re.compile(r'"?sep=([^"\r\n])"?[,;\t]*\s*', re.IGNORECASE)
+_BLANK_LINE = re.compile(r'[\s,;|"]*')
+
+
+class Layout(NamedTuple):
+    start: Place
+    """Where the header begins, or the first row if there is no header."""
+    delimiter: str
+    spaced: bool = False
+    """The header has a space after each delimiter, so such spaces are no part of a cell."""
+    width: int = 0
+    """The fewest cells in any of the first rows. It exceeds the header's if every row ends in a delimiter."""
+
+
+class _Line(NamedTuple):
+    text: str
+    start: Place
+
+
+class _Record(NamedTuple):
+    cells: list[str]
+    start: Place
+    after_gap: bool
+
+    @property
+    def divided(self) -> bool:
+        return sum(1 for cell in self.cells if cell.strip()) > 1
+
+
+def find_layout(lines: Lines, delimiter: str | None, header_line: int | None) -> Layout | None:
+    """None if the file holds only blank lines."""
+    sample, declared = _sample(lines, header_line or 1)
+    if header_line and (not sample or sample[0].start.line + 1 != header_line):
+        raise lines.file.invalid(header_line, "there is no header here. Set header_line to its line, counting from 1.")
+    if not sample:
+        return None
+    readings = {mark: _records(sample, mark) for mark in delimiter or declared or _DELIMITERS}
+    start = sample[0].start
+    tables = {mark: table for mark, records in readings.items() if (table := _from_first_divided(records))}
+    first = min((table[0].start for table in tables.values()), default=None)
+    if first is None or (first != start and header_line is not None):
+        # One column, though perhaps with empty ones beside it.
+        delimiter = max(readings, key=lambda mark: len(readings[mark][0].cells) if readings[mark] else 0)
+        table = readings[delimiter]
+    else:
+        delimiter = _choose(lines.file, {mark: table for mark, table in tables.items() if table[0].start == first})
+        table = tables[delimiter]
+        if first != start and not (table[0].after_gap and len(table) > 1 and _is_even(table)):
+            raise lines.file.invalid(
+                start.line + 1,
+                f"this has one cell and line {first.line + 1} has several, so it may be a title or the header of one "
+                f"column. Set header_line={first.line + 1} if it is a title, or else header_line={start.line + 1}.",
+            )
+        start = first
+    later = table[0].cells[1:] if table else []
+    spaced = any(later) and all(cell.startswith(" ") for cell in later if cell)
+    return Layout(start, delimiter, spaced, min((len(record.cells) for record in table[1:]), default=0))
+
+
+def _sample(lines: Lines, first_line: int) -> tuple[list[_Line], str | None]:
+    """The first lines that hold something, and the delimiter that Excel's `sep=` line declares."""
+    sample: list[_Line] = []
+    declared, start = None, lines.top
+    for text, line, end in lines.each(start, from_head=True):
+        if line == 1 and (sep := _SEP_LINE.fullmatch(text)):
+            declared = sep[1]
+        # A lone quote opens or closes a cell of several lines.
+        elif line >= first_line and (not _BLANK_LINE.fullmatch(text) or text.count('"') % 2):
+            sample.append(_Line(text, start))
+        if len(sample) == _SAMPLE_LINES or (len(sample) > 2 and end > _SAMPLE_BYTES):
+            break
+        start = Place(line, end)
+    return sample, declared
+
+
+def _records(sample: list[_Line], delimiter: str) -> list[_Record]:
+    """As many as can be read with this delimiter."""
+    records: list[_Record] = []
+    reader = csv.reader((line.text for line in sample), delimiter=delimiter, strict=True)
+    index = 0
+    with suppress(csv.Error):
+        for cells in reader:
+            start = sample[index].start
+            records.append(_Record(cells, start, index > 0 and start.line > sample[index - 1].start.line + 1))
+            index = reader.line_num
+    return records
+
+
+def _from_first_divided(records: list[_Record]) -> list[_Record]:
+    return next((records[index:] for index, record in enumerate(records) if record.divided), [])
+
+
+def _is_even(table: list[_Record]) -> bool:
+    return len({len(record.cells) for record in table}) == 1
+
+
+def _choose(file: File, tables: dict[str, list[_Record]]) -> str:
+    longest = max(map(len, tables.values()))
+    fitting = [
+        mark for mark, table in tables.items() if len(tables) == 1 or (len(table) == longest and _is_even(table))
+    ]
+    if len(fitting) != 1:
+        raise file.invalid(
+            next(iter(tables.values()))[0].start.line + 1,
+            f"the cells could be divided by {' or '.join(map(repr, tables))}. Set delimiter= to the right one.",
+        )
+    return fitting[0]

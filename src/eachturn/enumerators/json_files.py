@@ -1,0 +1,40 @@
+"""The values of a JSON Lines file."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from typing import Any
+
+import msgspec
+
+from eachturn.enumerators.files import Location
+from eachturn.enumerators.lines import RECORD_BYTES, Lines
+
+_REMEDY = "Write one whole JSON value on each line, as `jq -c '.[]'` does with an array."
+
+
+def json_lines(
+    location: Location,
+    *,
+    cursor: str | None,
+    encoding: str = "utf-8",
+    max_record_bytes: int = RECORD_BYTES,
+    client: Any = None,
+) -> Generator[tuple[Any, str], None, None]:
+    """The JSON value on each line after `cursor`, from a path or `s3://bucket/key`. Blank lines are passed over."""
+    lines = Lines(location, cursor, encoding, max_record_bytes, client)
+    file, decode = lines.file, msgspec.json.Decoder().decode
+    first = cursor is None
+    for text, line, end in lines.each(lines.resumed or lines.top):
+        if text.isspace():
+            continue
+        try:
+            value = decode(text)
+        except msgspec.DecodeError as error:
+            raise file.invalid(line, f"this is not one JSON value ({error}). {_REMEDY}") from None
+        except RecursionError:
+            raise file.invalid(line, "the value is nested too deeply to read. Flatten it.") from None
+        if first and end == file.size and isinstance(value, list) and all(isinstance(row, dict) for row in value):
+            raise file.invalid(line, f"the whole file is one JSON array, which would be a single item. {_REMEDY}")
+        first = False
+        yield value, f"{line}:{end}:{file.version}"

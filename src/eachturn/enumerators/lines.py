@@ -1,0 +1,128 @@
+"""A file as lines of text, each with the byte offset at which it ends, and the cursors that point between them."""
+
+from __future__ import annotations
+
+import codecs
+import re
+from collections.abc import Callable, Iterator
+from itertools import accumulate, chain
+from typing import Any, NamedTuple
+
+from eachturn.app import check_range
+from eachturn.enumerators.files import File, FileInvalid, Location, open_file
+from eachturn.errors import InvalidCursor, SetupError
+
+RECORD_BYTES = 1_000_000
+_MOST_RECORD_BYTES = 10_000_000
+
+_CURSOR = re.compile(r"([0-9]{1,19}):([0-9]{1,19}):([0-9a-f]{16})")
+# UTF-32 comes first, because its little-endian mark begins with that of UTF-16.
+_MARKS = {name: "\ufeff".encode(name) for name in ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be", "utf-8")}
+
+
+class Place(NamedTuple):
+    """The end of a line: its number, and the offset of the byte after it."""
+
+    line: int
+    offset: int
+
+
+class Lines:
+    """`resumed` is the place of the cursor, which is written `line:offset:version`."""
+
+    def __init__(self, location: Location, cursor: Any, encoding: str, limit: int, client: Any) -> None:
+        check_range("max_record_bytes", limit, 1, _MOST_RECORD_BYTES)
+        named = _codec(encoding)
+        parts = _CURSOR.fullmatch(cursor) if isinstance(cursor, str) else None
+        if cursor is not None and parts is None:
+            raise InvalidCursor(
+                f"The cursor {cursor!r:.80} did not come from a file. Pass None, or a cursor that this source yielded."
+            )
+        self.file = open_file(location, client)
+        if parts and parts[3] != self.file.version:
+            raise self.file.changed()
+        self.resumed = Place(int(parts[1]), int(parts[2])) if parts else None
+        self.limit = limit
+        self._encoding, mark = _agree_with_mark(self.file, named)
+        self.top = Place(0, len(mark))
+
+    def batches(self, after: Place, *, from_head: bool = False) -> Iterator[tuple[list[str], list[int]]]:
+        """Lines with their endings, and their offsets: line `i` lies from offset `i` to offset `i + 1`."""
+        line, offset = after
+        split, encoding, held = _splitter(self._encoding), self._encoding, b""
+        for chunk in chain(self.file.chunks(offset, from_head=from_head), [b""]):
+            raw = split(held + chunk)
+            # The last line waits for the next chunk even if it has an ending, since a CR may be half of a CRLF.
+            held = raw.pop() if chunk else b""
+            offsets = list(accumulate(map(len, raw), initial=offset))
+            texts: list[str] = []
+            try:
+                for data in raw:
+                    texts.append(data.decode(encoding))
+            except UnicodeError:
+                pass
+            yield texts, offsets
+            line, offset = line + len(texts), offsets[-1]
+            if len(texts) < len(raw):
+                raise self.file.invalid(
+                    line + 1,
+                    f"the text is not valid {encoding}. Set encoding= to the one that the file was saved in, "
+                    'such as "cp1252" for Excel\'s plain CSV in western Europe and the Americas.',
+                )
+            if len(held) > self.limit:
+                raise self.too_long(line + 1)
+
+    def each(self, after: Place, *, from_head: bool = False) -> Iterator[tuple[str, int, int]]:
+        """Each line's text, number and end."""
+        line, start = after
+        for texts, offsets in self.batches(after, from_head=from_head):
+            for text, end in zip(texts, offsets[1:], strict=False):
+                line += 1
+                if end - start > self.limit:
+                    raise self.too_long(line)
+                yield text, line, end
+                start = end
+
+    def too_long(self, line: int, hint: str = "") -> FileInvalid:
+        return self.file.invalid(
+            line, f"the record is longer than {self.limit:,} bytes. {hint}If it is meant to be, raise max_record_bytes."
+        )
+
+
+def _codec(encoding: str) -> str:
+    try:
+        name = codecs.lookup(encoding).name.removesuffix("-sig")
+        if name.startswith(("utf-16", "utf-32")) or "\r\n".encode(name) == b"\r\n":
+            return name
+    except (LookupError, TypeError, ValueError):
+        pass
+    raise SetupError(f'encoding is {encoding!r}, which cannot be read. Give one such as "utf-8", "cp1252" or "utf-16".')
+
+
+def _agree_with_mark(file: File, named: str) -> tuple[str, bytes]:
+    """The codec for text in mid-file, where no mark gives the byte order, and the mark to skip."""
+    for name, mark in _MARKS.items():
+        if file.head.startswith(mark):
+            family = name.removesuffix("-le").removesuffix("-be")
+            if named not in (name, family):
+                raise file.invalid(1, f'the byte-order mark is that of {family}, not {named}. Set encoding="{family}".')
+            return name, mark
+    if named in ("utf-16", "utf-32"):
+        if file.size:
+            raise file.invalid(1, f'there is no byte-order mark. Set encoding="{named}-le" or "{named}-be".')
+    elif len("\n".encode(named)) == 1 and b"\0" in file.head[:32]:
+        raise file.invalid(
+            1,
+            f"this is not {named} text, as it holds zero bytes. Save a workbook as CSV, unpack a compressed file, "
+            'or for UTF-16 set encoding="utf-16-le".',
+        )
+    return named, b""
+
+
+def _splitter(encoding: str) -> Callable[[bytes], list[bytes]]:
+    cr, lf = "\r".encode(encoding), "\n".encode(encoding)
+    if len(lf) == 1:
+        return lambda data: data.splitlines(keepends=True)
+    # It steps by whole units, because half of another character can look like a line ending.
+    line = re.compile(rb"(?s)(?=.)(?:%b)*?(?:%b|%b|%b|.{0,%d}\Z)" % (b"." * len(lf), cr + lf, cr, lf, len(lf) - 1))
+    return line.findall
