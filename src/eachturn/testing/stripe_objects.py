@@ -1,6 +1,7 @@
 """What the Stripe server holds: objects of any kind, and the rules for those that move money."""
 
 import itertools
+import operator
 import re
 import time
 from typing import Any
@@ -17,7 +18,8 @@ _PREFIXES = {"payment_intents": "pi", "invoices": "in", "invoiceitems": "ii", "c
 _PREFIXES |= {"products": "prod", "prices": "price"}
 _FIRST_STATUS = {"payment_intents": "requires_confirmation", "invoices": "draft", "subscriptions": "active"}
 _STATUS_AFTER = {"finalize": "open", "send": "open", "void": "void", "cancel": "canceled", "resume": "active"}
-_PAGING = ("limit", "starting_after", "expand", "status")
+_PAGING = ("limit", "starting_after", "expand", "status", "created")
+_BOUNDS = {"eq": operator.eq, "gt": operator.gt, "gte": operator.ge, "lt": operator.lt, "lte": operator.le}
 
 
 class Invalid(Exception):
@@ -113,13 +115,18 @@ class StripeObjects:
         return self._move(target, "paid" if is_invoice else "succeeded")
 
     def _list(self, resource: str, params: dict[str, Any]) -> Answer:
+        created = params.get("created", {})
+        bounds = created if isinstance(created, dict) else {"eq": created}
+
         def listed(item: Record) -> bool:
+            if not all(_BOUNDS[name](item.created, int(bound)) for name, bound in bounds.items()):
+                return False
             if "status" not in params:
                 return resource != "subscriptions" or item.status != "canceled"
             return params["status"] in ("all", item.get("status"))
 
         wanted = {name: value for name, value in params.items() if name not in _PAGING and not isinstance(value, dict)}
-        newest_first = reversed(self.by_resource.get(resource, {}).values())
+        newest_first = sorted(self.by_resource.get(resource, {}).values(), key=lambda item: item.created)[::-1]
         items = [item for item in newest_first if listed(item) and all(item.get(k) == v for k, v in wanted.items())]
         if after := params.get("starting_after"):
             ids = [item.id for item in items]
