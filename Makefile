@@ -8,7 +8,7 @@ UV_INSTALLED := .tools/uv/installed-$(UV_VERSION)
 BIN := .venv/bin
 EXPORT := $(UV) export --locked --no-default-groups --no-emit-project --no-hashes --no-header --no-annotate
 
-.PHONY: help setup test demo lint requirements fill
+.PHONY: help setup test test-postgres demo lint requirements fill
 
 help: ## List these commands
 	@sed -n 's/^\([a-z-]*\):.*## /make \1: /p' Makefile
@@ -24,6 +24,9 @@ setup: $(UV_INSTALLED) ## Install the locked dependencies into .venv
 
 test: setup ## Run the tests
 	$(BIN)/pytest -n auto
+
+test-postgres: setup ## Run the SQL tests on a throwaway PostgreSQL server (needs its initdb and pg_ctl)
+	tests/with_postgres.sh $(BIN)/pytest tests/on_postgres.py
 
 demo: setup ## Watch a mailing survive a crash, with no AWS account
 	$(BIN)/python -m demo

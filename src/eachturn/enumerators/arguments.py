@@ -1,0 +1,31 @@
+"""Checks that the enumerators share, of their arguments and of the cursors they are handed."""
+
+from __future__ import annotations
+
+import reprlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from eachturn.errors import InvalidCursor, SetupError
+
+
+def require_count(value: Any, what: str) -> None:
+    if type(value) is not int or value < 1:
+        raise SetupError(f"{what} is {reprlib.repr(value)}. Give a whole number, 1 or more.")
+
+
+def require_function(value: Any, what: str, example: str) -> None:
+    if not callable(value):
+        raise SetupError(f"{what} is a {type(value).__name__}. Give a function, as in `{example}`.")
+
+
+@contextmanager
+def reading_cursor(cursor: Any, enumerator: str) -> Iterator[None]:
+    try:
+        yield
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
+        raise InvalidCursor(
+            f"{enumerator} cannot resume from the cursor {reprlib.repr(cursor)}, which it did not make. Pass on the "
+            "cursor as it is given. If the job's source has changed, put it back or start a new run."
+        ) from None

@@ -1,0 +1,106 @@
+"""Lists that AWS hands out a page at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from eachturn.cursors import ID, SKIP
+from eachturn.enumerators.arguments import reading_cursor
+from eachturn.enumerators.keys import Key, key_of
+from eachturn.errors import InvalidCursor, SetupError
+
+
+def s3_objects(url: str, client: Any = None, *, cursor: Any) -> Iterator[tuple[dict[str, Any], str]]:
+    """The listing's entry for each object under `s3://bucket/prefix`, in the order of their keys."""
+    bucket, _, prefix = url[5:].partition("/") if isinstance(url, str) and url.startswith("s3://") else ("", "", "")
+    if not bucket:
+        raise SetupError(f"s3_objects was given {url!r}. Give it an address such as 's3://bucket/prefix/'.")
+    if bucket.endswith("--x-s3"):
+        raise SetupError(f"{bucket} is a directory bucket, which lists its keys in no order. Use paginate for it.")
+    params = {"Bucket": bucket, "Prefix": prefix}
+    if cursor is not None:
+        with reading_cursor(cursor, f"s3_objects({url!r})"):
+            if not cursor.startswith(prefix):
+                raise ValueError
+        params["StartAfter"] = cursor
+    if client is None:
+        import boto3
+
+        client = boto3.client("s3")
+    for page in client.get_paginator("list_objects_v2").paginate(**params):
+        for entry in page.get("Contents", ()):
+            yield entry, entry["Key"]
+
+
+def paginate(
+    paginator: Any,
+    params: Mapping[str, Any] | None = None,
+    *,
+    key: Key | None = None,
+    items: str | None = None,
+    cursor: Any,
+) -> Iterator[tuple[Any, Any]]:
+    """The items of `client.get_paginator(...)`. `key` names an item, unless the items are plain text."""
+    from botocore.paginate import TokenDecoder, TokenEncoder
+
+    results = _results(paginator, items)
+    params = dict(params or {})
+    if refused := sorted(set(params.get("PaginationConfig", ())) - {"PageSize"}):
+        raise SetupError(f"paginate was given {refused[0]}, which would apply afresh in every turn. Leave it out.")
+    token, last, upcoming = None, None, None
+    if cursor is not None:
+        with reading_cursor(cursor, "paginate"):
+            token, last, upcoming = cursor["page"], cursor.get(ID), cursor["next"]
+            if token is None and upcoming is None:
+                return
+            # Not as StartingToken, with which botocore empties all but the first result list of the first page.
+            tokens = {} if token is None else TokenDecoder().decode(token)
+        params = {name: value for name, value in (params | tokens).items() if value is not None}
+    pages = paginator.paginate(**params)
+    for page in pages:
+        # botocore has no public way to learn the token that follows a page.
+        tokens = pages._get_next_token(page)
+        following = TokenEncoder().encode(tokens) if any(tokens.values()) else None
+        found = results.search(page) or []
+        names = _names(found, key, results.expression)
+        first = _resume_at(names, last, upcoming)
+        for at in range(first, len(found) - 1):
+            yield found[at], {ID: names[at], "page": token, "next": names[at + 1]}
+        if first < len(found):
+            yield found[-1], {ID: names[-1], "page": following, "next": None}
+        elif following is not None:
+            yield SKIP, {"page": following, "next": None}
+        token, last, upcoming = following, None, None
+
+
+def _results(paginator: Any, items: str | None) -> Any:
+    if not (hasattr(paginator, "paginate") and hasattr(paginator, "result_keys")):
+        raise SetupError(f"paginate was given a {type(paginator).__name__}. Give it client.get_paginator('...').")
+    choices = {result.expression: result for result in paginator.result_keys}
+    if items is not None and items not in choices:
+        raise SetupError(f"This paginator has no items={items!r}. Choose from: {', '.join(choices)}.")
+    return paginator.result_keys[0] if items is None else choices[items]
+
+
+def _names(found: Any, key: Key | None, items: str) -> list[Any]:
+    if not isinstance(found, list):
+        raise SetupError(f"This paginator's {items} is a {type(found).__name__}. Name a list with items=.")
+    if key is None and not all(isinstance(item, str) for item in found):
+        raise SetupError(f"paginate cannot tell the {items} apart. Give key=: a unique field, or a function of one.")
+    names = found.copy() if key is None else [key_of(item, key) for item in found]
+    if len(set(map(repr, names))) < len(names):
+        raise InvalidCursor(f"Two of the {items} in one page have the same key. Give paginate a key= that is unique.")
+    return names
+
+
+def _resume_at(names: list[Any], last: Any, upcoming: Any) -> int:
+    """The job's work may have moved or removed its last item, so the next is the surer mark.
+
+    With both gone the page is taken from its top, which can repeat items but skips none.
+    """
+    if upcoming is None:
+        return 0
+    if upcoming in names:
+        return names.index(upcoming)
+    return names.index(last) + 1 if last in names else 0

@@ -1,0 +1,103 @@
+"""Sources made of other sources. A source is a function of the cursor."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any, TypeVar
+
+from eachturn.cursors import ID, SKIP, identity
+from eachturn.enumerators.arguments import reading_cursor, require_count, require_function
+from eachturn.errors import Hold, InvalidCursor, SetupError
+from eachturn.limits import MAX_DELAY
+
+T = TypeVar("T")
+Source = Callable[[Any], Iterable[tuple[T, Any]]]
+Inner = Callable[..., Iterable[tuple[Any, Any]]]
+
+_EXAMPLE = "lambda cursor: sequence(items, cursor=cursor)"
+
+
+def batches(source: Source[T], size: int, *, cursor: Any) -> Iterator[tuple[list[T], Any]]:
+    """Lists of `size` items; the last may be shorter. A batch is named by its first item."""
+    require_count(size, "The size of batches")
+    with reading_cursor(cursor, "batches"):
+        after = None if cursor is None else cursor["after"]
+    batch: list[T] = []
+    name = None
+    pairs: Iterator[tuple[Any, Any]] = _pairs(source, after, "The source of batches")
+    for item, after in pairs:
+        if item is SKIP:
+            # The cursor must not pass items that are still waiting for their batch to fill.
+            if not batch:
+                yield SKIP, {"after": after}
+            continue
+        if not batch:
+            name = identity(after)
+        batch.append(item)
+        if len(batch) == size:
+            yield batch, {ID: name, "after": after}
+            batch = []
+    if batch:
+        yield batch, {ID: name, "after": after}
+
+
+def nested(outer: Source[Any], inner: Inner, *deeper: Inner, cursor: Any) -> Iterator[tuple[Any, Any]]:
+    """The items of the last source. Each inner one is called with the items around it, then its own cursor."""
+    for level in (inner, *deeper):
+        require_function(level, "An inner source of nested", "lambda vendor, cursor: sequence(..., cursor=cursor)")
+    with reading_cursor(cursor, "nested"):
+        before = None if cursor is None else cursor["after"]
+        begun_at, begun = (None, None) if cursor is None else cursor["inside"] or (None, None)
+    for parent, at in _pairs(outer, before, "The outer source of nested"):
+        if parent is not SKIP:
+            resumed = begun_at is not None and _same(identity(begun_at), identity(at))
+            if resumed and not _same(begun_at, at):
+                # Lets the outer source refuse its old cursor: an index may by now stand for another item.
+                next(iter(outer(begun_at)), None)
+            source = _below(parent, inner, deeper)
+            for item, after in _pairs(source, begun if resumed else None, "An inner source of nested"):
+                yield item, {ID: [identity(at), identity(after)], "after": before, "inside": [at, after]}
+            begun_at = None
+        before = at
+        yield SKIP, {"after": at, "inside": None if begun_at is None else [begun_at, begun]}
+
+
+def _same(stored: Any, fresh: Any) -> bool:
+    """A stored cursor has been through JSON, which turns tuples into lists."""
+    return bool(stored == json.loads(json.dumps(fresh, default=repr)))
+
+
+def _below(parent: Any, inner: Inner, deeper: tuple[Inner, ...]) -> Source[Any]:
+    source, *rest = (partial(level, parent) for level in (inner, *deeper))
+    return (lambda cursor: nested(source, *rest, cursor=cursor)) if rest else source
+
+
+def throttle(source: Source[T], when: Callable[[], object], seconds: float, *, cursor: Any) -> Iterator[tuple[T, Any]]:
+    """Asks `when()` before each item, and holds the run for `seconds` whenever it is true."""
+    require_function(when, "throttle's `when`", "lambda: replica_lag() > 10")
+    if type(seconds) not in (int, float) or not 0 < seconds <= MAX_DELAY:
+        raise SetupError(f"throttle's seconds is {seconds!r}. Give a number above 0 and at most {MAX_DELAY:,}.")
+    for pair in _pairs(source, cursor, "The source of throttle"):
+        if when():
+            raise Hold(seconds, "The job's throttle is on.")
+        yield pair
+
+
+def _pairs(source: Source[T], cursor: Any, what: str) -> Iterator[tuple[T, Any]]:
+    """Wrapping a cursor hides it from the loop's own checks, so they are made here."""
+    require_function(source, what, _EXAMPLE)
+    pairs = source(cursor)
+    if not isinstance(pairs, Iterable):
+        raise SetupError(f"{what} returned a {type(pairs).__name__}. Return an enumerator, as in `{_EXAMPLE}`.")
+    for pair in pairs:
+        if not isinstance(pair, tuple) or len(pair) != 2:
+            raise SetupError(f"{what} yielded a {type(pair).__name__}. Yield a tuple of two: (item, new_cursor).")
+        if pair[1] is None or pair[1] == cursor:
+            raise InvalidCursor(
+                f"{what} yielded the cursor {'None' if pair[1] is None else 'it already had'}, so it could never "
+                "resume after that item. Yield a new cursor with each item."
+            )
+        cursor = pair[1]
+        yield pair

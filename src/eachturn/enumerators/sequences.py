@@ -1,0 +1,105 @@
+"""Items that are already in memory, and ranges of dates."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from datetime import UTC, date, datetime, timedelta
+from itertools import pairwise
+from operator import index, itemgetter
+from typing import Any, TypeVar
+
+from eachturn.cursors import ID
+from eachturn.enumerators.arguments import reading_cursor
+from eachturn.enumerators.keys import Key, key_of, pack, unpack
+from eachturn.errors import InvalidCursor, SetupError, StepChanged
+
+T = TypeVar("T")
+Moment = TypeVar("Moment", bound=date)
+
+_DAY = timedelta(days=1)
+
+
+def sequence(items: Iterable[T], *, key: Key | None = None, cursor: Any) -> Iterator[tuple[T, Any]]:
+    """A list that is the same in every turn, in its own order. With `key`, one that may change, in the key's order."""
+    if isinstance(items, str | bytes) or not isinstance(items, Iterable):
+        raise SetupError(f"sequence was given a {type(items).__name__}. Give it a list of items.")
+    if key is not None:
+        yield from _by_key(items, key, cursor)
+    elif isinstance(items, Sequence):
+        yield from _by_index(items, cursor)
+    else:
+        raise SetupError(
+            f"sequence was given a {type(items).__name__}, whose order may differ in the next turn. "
+            "Give it a list, or key= to sort the items by."
+        )
+
+
+def _by_index(items: Sequence[T], cursor: Any) -> Iterator[tuple[T, Any]]:
+    first, length = 0, len(items)
+    if cursor is not None:
+        with reading_cursor(cursor, "sequence"):
+            first, length = index(cursor[ID]) + 1, index(cursor["of"])
+    for at in range(first, length + 1):
+        if len(items) != length:
+            raise StepChanged(
+                f"The list given to sequence had {length:,} items and now has {len(items):,}, so resuming by index "
+                "would skip or repeat some. Give sequence key=, as in key=lambda item: item['id'], and start a new run."
+            )
+        if at < length:
+            yield items[at], {ID: at, "of": length}
+
+
+def _by_key(items: Iterable[T], key: Key, cursor: Any) -> Iterator[tuple[T, Any]]:
+    keyed = [(unpack(key_of(item, key)), item) for item in items]
+    try:
+        keyed.sort(key=itemgetter(0))
+    except TypeError as error:
+        raise InvalidCursor(f"sequence cannot sort its items by their keys: {error}. Use keys of one type.") from None
+    for (one, _), (other, _) in pairwise(keyed):
+        if one == other:
+            raise InvalidCursor(f"Two items given to sequence have the key {one!r}. Choose a key that is unique.")
+    first = 0
+    if cursor is not None:
+        with reading_cursor(cursor, "sequence"):
+            first = bisect_right(keyed, unpack(cursor), key=itemgetter(0))
+    for found, item in keyed[first:]:
+        yield item, pack(found)
+
+
+def date_range(start: Moment, end: Moment, step: timedelta = _DAY, *, cursor: Any) -> Iterator[tuple[Moment, str]]:
+    """From `start` up to, and without, `end`. Whole days keep the time of day; other steps are elapsed time."""
+    _check_range(start, end, step)
+    # Not counted from `start`, so that a start which moves between turns leaves no gap.
+    with suppress(OverflowError):
+        moment = start if cursor is None else _after(_read_moment(cursor, start, step), step)
+        while _instant(moment) < _instant(end) if step > timedelta(0) else _instant(moment) > _instant(end):
+            yield moment, moment.isoformat()
+            moment = _after(moment, step)
+
+
+def _check_range(start: Any, end: Any, step: Any) -> None:
+    timed = isinstance(start, datetime)
+    if not (isinstance(start, date) and isinstance(end, date)) or timed != isinstance(end, datetime):
+        raise SetupError(f"date_range was given {start!r} and {end!r}. Give it two dates, or two datetimes.")
+    if any(isinstance(moment, datetime) and moment.utcoffset() is None for moment in (start, end)):
+        raise SetupError(f"date_range was given {start} and {end}. Give both a time zone, as in tzinfo=UTC.")
+    if not isinstance(step, timedelta) or not step or (not timed and step % _DAY):
+        raise SetupError(f"date_range's step is {step!r}. Give a timedelta that is not zero: for dates, whole days.")
+
+
+def _read_moment(cursor: Any, start: date, step: timedelta) -> Any:
+    with reading_cursor(cursor, "date_range"):
+        if not isinstance(start, datetime):
+            return date.fromisoformat(cursor)
+        moment = datetime.fromisoformat(cursor)
+        return moment.astimezone(start.tzinfo) if step % _DAY else moment.replace(tzinfo=start.tzinfo)
+
+
+def _after(moment: Any, step: timedelta) -> Any:
+    return (moment.astimezone(UTC) + step).astimezone(moment.tzinfo) if step % _DAY else moment + step
+
+
+def _instant(moment: date) -> date:
+    return moment.astimezone(UTC) if isinstance(moment, datetime) else moment

@@ -1,0 +1,57 @@
+"""The SQL tests on a real PostgreSQL. `make test-postgres` starts one and names this file; without one they fail."""
+
+import os
+from contextlib import ExitStack, closing
+from datetime import UTC, datetime, timedelta
+from decimal import Decimal
+from types import SimpleNamespace
+
+import psycopg
+import pytest
+from psycopg.rows import dict_row
+
+from eachturn import SetupError
+from resuming import items, resumable_items
+from test_sql_rows import *  # noqa: F403
+from test_sql_rows import ids, numbers, rows_of
+
+URL = os.environ["TEST_POSTGRES_URL"]
+
+
+@pytest.fixture
+def database():
+    with psycopg.connect(URL) as connection:
+        connection.execute("DROP TABLE IF EXISTS t; CREATE EXTENSION IF NOT EXISTS citext")
+    with ExitStack() as opened:
+        yield SimpleNamespace(
+            connect=lambda: opened.enter_context(closing(psycopg.connect(URL))),
+            marker="%s",
+            named="%({})s",
+            any_case="CITEXT",
+            begin="SET TRANSACTION ISOLATION LEVEL REPEATABLE READ",
+            error=psycopg.Error,
+            in_transaction=lambda connection: connection.info.transaction_status.name != "IDLE",
+        )
+
+
+@pytest.mark.parametrize(
+    ("kind", "keys"),
+    [
+        ("TIMESTAMPTZ", [datetime(2027, 1, 1, tzinfo=UTC) + timedelta(microseconds=n) for n in range(3)]),
+        ("NUMERIC", [Decimal(f"0.1000000000000000000{n}") for n in range(3)]),
+        ("BYTEA", [b"", b"\x00", b"\xff"]),
+    ],
+)
+def test_keys_keep_their_last_digit(table, kind, keys):
+    assert ids(resumable_items(rows_of(table(f"id {kind}", [(key,) for key in keys])), 1)) == keys
+
+
+def test_a_connection_may_autocommit_and_make_dicts(table):
+    connection = table("id INT", numbers(3))
+    connection.autocommit, connection.row_factory = True, dict_row
+    assert items(rows_of(connection, key="ID")) == [{"id": n} for n in range(3)]
+
+
+def test_two_columns_of_one_name_are_refused(table):
+    with pytest.raises(SetupError, match="two columns named 'n'"):
+        items(rows_of(table("id INT", numbers(1)), "SELECT id, 1 AS n, 2 AS n FROM t"))

@@ -1,0 +1,230 @@
+"""sql_rows on SQLite. on_postgres.py runs the same tests on PostgreSQL."""
+
+import random
+import re
+import sqlite3
+from contextlib import ExitStack, closing
+from datetime import date, timedelta
+from decimal import Decimal
+from types import SimpleNamespace
+from uuid import UUID
+
+import pytest
+
+from eachturn import InvalidCursor, SetupError
+from eachturn.enumerators import sql_rows
+from resuming import at_random, every, items, resumable_items
+
+ALL = "SELECT * FROM t"
+
+
+@pytest.fixture
+def database(tmp_path):
+    for kind, read in ((date, date.fromisoformat), (Decimal, Decimal), (UUID, UUID)):
+        sqlite3.register_adapter(kind, str)
+        sqlite3.register_converter(kind.__name__, lambda data, read=read: read(data.decode()))
+    with ExitStack() as opened:
+
+        def connect():
+            connection = sqlite3.connect(tmp_path / "db", detect_types=sqlite3.PARSE_DECLTYPES)
+            connection.executescript("PRAGMA journal_mode=WAL; PRAGMA synchronous=OFF")
+            return opened.enter_context(closing(connection))
+
+        yield SimpleNamespace(
+            connect=connect,
+            marker="?",
+            named=":{}",
+            any_case="TEXT COLLATE NOCASE",
+            begin="BEGIN",
+            error=sqlite3.Error,
+            in_transaction=lambda connection: connection.in_transaction,
+        )
+
+
+@pytest.fixture
+def table(database):
+    def table(columns, rows):
+        connection = database.connect()
+        connection.execute(f"CREATE TABLE t ({columns})")
+        for row in rows:
+            connection.execute(f"INSERT INTO t VALUES ({', '.join([database.marker] * len(row))})", row)
+        connection.commit()
+        return connection
+
+    return table
+
+
+def rows_of(connection, query=ALL, params=None, *, key="id", page_size=2, **options):
+    return lambda cursor: sql_rows(connection, query, params, key=key, page_size=page_size, cursor=cursor, **options)
+
+
+def ids(rows):
+    return [row["id"] for row in rows]
+
+
+def numbers(count):
+    return [(n,) for n in range(count)]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_compound_key_resumes_anywhere(table, seed):
+    choose = random.Random(seed)
+    grid = [(date(2027, 1, 1) + timedelta(days), n) for days in range(4) for n in range(8, 12)]
+    rows = choose.sample(grid, 3 * seed)
+    source = rows_of(table("day DATE, id INT", rows), key=("day", "id"), page_size=choose.randint(1, 4))
+    assert resumable_items(source) == [{"day": day, "id": n} for day, n in sorted(rows)]
+
+
+@pytest.mark.parametrize(
+    ("kind", "keys"),
+    [
+        ("BIGINT", [-1, 0, 2**63 - 1]),
+        ("TEXT", ["", "%s", "'; DROP TABLE t; --", "007", ":id", "?", "é"]),
+        ("DATE", [date(2026, 12, 31), date(2027, 1, 1), date(2027, 1, 2)]),
+        ("DECIMAL", [Decimal("0.1"), Decimal("9.5"), Decimal("10.25")]),
+        ("UUID", [UUID(int=1), UUID(int=2**100), UUID(int=2**127)]),
+    ],
+)
+def test_keys_of_each_type_resume(table, kind, keys):
+    assert ids(resumable_items(rows_of(table(f"id {kind}", [(key,) for key in reversed(keys)])), 1)) == keys
+
+
+def test_the_query_is_taken_as_people_write_it(database, table):
+    connection = table('"order" INT, "Made At" TEXT', [(n, f"x{n}") for n in range(5)])
+    for query, params in [
+        ('SELECT * FROM t WHERE "Made At" LIKE \'x%\' AND "order" % 9 > 0 ORDER BY 1 DESC;\n', None),
+        (f'SELECT * FROM t WHERE "order" > {database.marker} -- not the first', [0]),
+        (f'WITH u AS (SELECT * FROM t) SELECT * FROM u WHERE "order" > {database.named.format("n")}', {"n": 0}),
+    ]:
+        for key in ('"order"', '"Made At"'):
+            found = items(rows_of(connection, query, params, key=key), every(3))
+            assert found == [{"order": n, "Made At": f"x{n}"} for n in range(1, 5)]
+
+
+class OneStyle:
+    """A driver that takes one paramstyle and no other, in front of the real one."""
+
+    def __init__(self, connection, marker, pattern):
+        self.commit, self.rollback = connection.commit, connection.rollback
+        self.connection, self.marker, self.pattern = connection, marker, pattern
+
+    def cursor(self):
+        return self
+
+    def execute(self, statement, params):
+        values = []
+
+        def bind(found):
+            place = found[1] if found.groups() else str(len(values) + 1)
+            values.append(params[int(place) - 1 if place.isdigit() else place])
+            return self.marker
+
+        statement = re.sub(self.pattern, bind, statement)
+        assert len(values) == len(params)
+        reading = self.connection.execute(statement, values)
+        self.description, self.fetchall, self.close = reading.description, reading.fetchall, reading.close
+
+
+@pytest.mark.parametrize(
+    ("style", "pattern", "marker", "params"),
+    [
+        ("qmark", r"\?", "?", [0]),
+        ("numeric", r":(\d+)", ":1", [0]),
+        ("named", r":([a-z]\w*)", ":low", {"low": 0}),
+        ("format", "%s", "%s", [0]),
+        ("pyformat", r"%\((\w+)\)s", "%(low)s", {"low": 0}),
+    ],
+)
+def test_each_paramstyle_is_spoken(database, table, style, pattern, marker, params):
+    driver = OneStyle(table("id INT", numbers(5)), database.marker, pattern)
+    assert ids(items(rows_of(driver, f"{ALL} WHERE id > {marker}", params, paramstyle=style))) == [1, 2, 3, 4]
+    assert ids(items(rows_of(driver, paramstyle=style))) == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("work", ["DELETE FROM t", "UPDATE t SET due = 0"])
+def test_a_job_whose_rows_leave_the_query_misses_none(stack, define, table, work):
+    connection = table("id INT, due INT", [(n, 1) for n in range(7)])
+
+    @define
+    def settle(data, ctx):
+        def handle(row):
+            connection.execute(f"{work} WHERE id = {row['id']}")
+            connection.commit()
+
+        ctx.job.each_in(rows_of(connection, f"{ALL} WHERE due = 1"), handle, page_size=3)
+
+    run = stack.run_to_end("settle")
+    assert (run.status, run.done, run.turns) == ("completed", 7, 3)
+    assert connection.execute(f"{ALL} WHERE due = 1").fetchall() == []
+
+
+@pytest.mark.parametrize("page_size", [1, 2, 3, 9])
+@pytest.mark.parametrize("keys", ["abbc", "abBc"])
+def test_a_repeated_key_is_refused_before_either_row(database, table, keys, page_size):
+    seen, connection = [], table(f"id {database.any_case}", [(key,) for key in keys])
+    with pytest.raises(InvalidCursor, match="in several rows"):
+        items(rows_of(connection, page_size=page_size), at_random(0), seen.append)
+    assert ids(seen) in ([], ["a"])
+
+
+@pytest.mark.parametrize("page_size", [1, 9])
+def test_a_null_key_is_refused_before_any_row(table, page_size):
+    connection = table("day INT, id INT", [(1, 1), (1, 2), (1, 3), (2, None)])
+    with pytest.raises(InvalidCursor, match=r"\(day, id\) is NULL"):
+        next(rows_of(connection, key=["day", "id"], page_size=page_size)(None))
+
+
+def test_a_null_key_that_appears_midway_is_refused_before_the_end(table):
+    connection = table("id INT", [*numbers(3), (None,)])
+    with pytest.raises(InvalidCursor, match="is NULL"):
+        list(rows_of(connection)(0))
+
+
+def test_each_read_sees_the_present_and_leaves_no_transaction(database, table):
+    writer, reader = table("id INT", numbers(3)), database.connect()
+    reader.execute(database.begin)
+    reader.execute(ALL).fetchall()
+    writer.execute("DELETE FROM t WHERE id = 0")
+    writer.commit()
+    found = []
+    for row, _ in rows_of(reader, page_size=1)(None):
+        assert not database.in_transaction(reader)
+        found.append(row["id"])
+        if row["id"] == 1:
+            writer.execute("INSERT INTO t VALUES (9)")
+            writer.commit()
+    assert found == [1, 2, 9]
+
+
+def test_the_job_s_open_writes_are_not_lost(database, table):
+    connection = table("id INT, due INT", [(n, 1) for n in range(3)])
+    items(rows_of(connection), work=lambda row: connection.execute(f"UPDATE t SET due = 0 WHERE id = {row['id']}"))
+    assert database.connect().execute(f"{ALL} WHERE due = 1").fetchall() == []
+
+
+def test_a_failed_query_leaves_the_connection_usable(database, table):
+    connection = table("id INT", numbers(1))
+    with pytest.raises(database.error, match="uid"):
+        next(rows_of(connection, key="uid")(None))
+    assert not database.in_transaction(connection)
+
+
+def test_bad_arguments_are_refused_by_name(table):
+    connection = table("id INT, weight REAL", [(1, 0.7)])
+    for source, cursor, words in [
+        (rows_of("postgresql://"), None, "DB-API connection"),
+        (rows_of(connection, " "), None, "one SELECT"),
+        (rows_of(connection, params="due"), None, "list or a dict"),
+        (rows_of(connection, key="id; DROP TABLE t"), None, "Name columns"),
+        (rows_of(connection, key='"id" --"'), None, "Name columns"),
+        (rows_of(connection, key="t.id"), None, "Name columns"),
+        (rows_of(connection, key=()), None, "Name columns"),
+        (rows_of(connection, key="weight"), None, "floating point"),
+        (rows_of(connection, page_size=0), None, "page_size of sql_rows is 0"),
+        (rows_of(connection, paramstyle="dollar"), None, "one of: qmark"),
+        (rows_of(OneStyle(connection, "", "")), None, "Give paramstyle="),
+        (rows_of(connection), [1, 2], "did not make"),
+        (rows_of(connection), {"page": "2"}, "did not make"),
+    ]:
+        with pytest.raises(SetupError, match=words):
+            next(source(cursor))
