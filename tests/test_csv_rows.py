@@ -196,7 +196,7 @@ def test_interrupted_anywhere_it_yields_the_same_rows_and_cursors_as_one_pass(sa
 
 @pytest.mark.parametrize("shift", range(5))
 def test_a_crlf_is_one_ending_wherever_a_read_stops(save, shift):
-    path = save("a,b" + " " * shift + "\r\n" + "1,2\r\n" * 15_000)
+    path = save("a,b\r\n" + " " * shift + "1,2\r\n" * 15_000)
     *_, (_, cursor) = csv_rows(path, cursor=None)
     assert cursor.startswith(f"15001:{path.stat().st_size}:")
 
