@@ -1,0 +1,1 @@
+"""Checks that need real processes, and so are kept out of `make test`."""
