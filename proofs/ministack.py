@@ -70,7 +70,8 @@ class Ministack:
 @contextmanager
 def running(*, enforce_roles: bool = False, log: Path | None = None, **settings: str) -> Iterator[Ministack]:
     """An empty account. `settings` are environment variables for ministack, and for the functions that it runs."""
-    program = installed("ministack") / "ministack"
+    # -P keeps this directory off the path, where this file would be taken for the emulator.
+    command = [installed("ministack") / "python", "-P", Path(__file__).with_name("ministack_main.py")]
     with tempfile.TemporaryDirectory(prefix="ministack-", ignore_cleanup_errors=True) as scratch:
         aws = Ministack(_free_port(), log or Path(scratch, "ministack.log"))
         environment = aws.environment | {
@@ -88,7 +89,7 @@ def running(*, enforce_roles: bool = False, log: Path | None = None, **settings:
         }
         with (
             aws.log.open("w") as output,
-            process_group([program], env=environment, cwd=scratch, stdout=output, stderr=subprocess.STDOUT) as server,
+            process_group(command, env=environment, cwd=scratch, stdout=output, stderr=subprocess.STDOUT) as server,
         ):
             _wait_until_up(aws, server)
             yield aws

@@ -1,0 +1,69 @@
+"""A SAM app's directory, and the commands run in it."""
+
+import json
+import os
+import subprocess
+import tempfile
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from proofs.ministack import Ministack
+from proofs.processes import process_group
+from proofs.rehearse.checks import Failed, say
+from proofs.rehearse.deployed import Deployed
+from proofs.tools import installed
+
+_COMMAND_SECONDS = 600
+
+
+class Project:
+    def __init__(self, aws: Ministack, directory: Path) -> None:
+        self.aws = aws
+        self.directory = directory
+        self._tools = installed("sam")
+        settings = directory / ".aws-sam-settings"
+        settings.mkdir()
+        # A recent time here stops SAM from asking the network for a newer version.
+        (settings / "metadata.json").write_text(json.dumps({"lastVersionCheck": time.time()}))
+        self._environment = aws.environment | {
+            "PATH": os.pathsep.join((str(self._tools), os.environ["PATH"])),
+            "__SAM_CLI_APP_DIR": str(settings),
+            "SAM_CLI_TELEMETRY": "0",
+            "SAM_CLI_POLL_DELAY": "0.5",
+        }
+
+    def run(self, *command: str | Path, **environment: str) -> str:
+        """What the command printed. It must succeed."""
+        with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("w+") as output:
+            environment = self._environment | {"TMPDIR": scratch} | environment
+            with process_group(command, cwd=self.directory, env=environment, stdout=output, stderr=output) as process:
+                try:
+                    ending = f"exited with {code}" if (code := process.wait(_COMMAND_SECONDS)) else None
+                except subprocess.TimeoutExpired:
+                    ending = f"took over {_COMMAND_SECONDS} seconds"
+            output.seek(0)
+            printed = output.read()
+        if ending:
+            raise Failed(f"`{' '.join(map(str, command))}` {ending}:\n{printed[-4000:]}")
+        return printed
+
+    def event(self, name: str) -> dict[str, Any]:
+        return dict(json.loads((self.directory / "events" / f"{name}.json").read_text()))
+
+    def deploy(self, stack: str, parameters: Mapping[str, object]) -> Deployed:
+        sam = self._tools / "sam"
+        self.run(sam, "validate", "--lint")
+        say("sam validate --lint passed")
+        self.run(sam, "build")
+        say("sam build passed")
+        overrides = [f"{name}={value}" for name, value in parameters.items()]
+        self.run(sam, "deploy", "--stack-name", stack, "--no-confirm-changeset", "--parameter-overrides", *overrides)
+        say("sam deploy passed")
+        return Deployed(self.aws, stack)
+
+    def import_from_bundle(self, *modules: str) -> None:
+        """ministack's own packages are on a function's path, where they would hide one that the bundle lacks."""
+        bundle = self.directory / ".aws-sam" / "build" / "JobsFunction"
+        self.run(self._tools / "python", "-SPBc", f"import {', '.join(modules)}", PYTHONPATH=str(bundle))

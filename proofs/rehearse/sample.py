@@ -1,0 +1,166 @@
+"""The repository's own template and sample app."""
+
+import shutil
+import sys
+from datetime import UTC, datetime
+from pathlib import Path
+
+from eachturn.testing import StripeServer
+from proofs import ministack
+from proofs.rehearse.checks import Failed, expect, say, wait_for
+from proofs.rehearse.deployed import Deployed, Item
+from proofs.rehearse.project import Project
+from proofs.tools import ROOT
+
+OWNER, NOTICES, BILLING = "owner@example.com", "jobs@example.com", "billing@example.com"
+# A 15-second function starts rows for 6 seconds of a turn. At 10 emails a second, the invoices need 23 turns or more.
+PARAMETERS = {
+    "OwnerEmail": OWNER,
+    "NoticeSender": NOTICES,
+    "BillingSender": BILLING,
+    "FunctionTimeout": 15,
+    "SesSendRate": 10,
+}
+INVOICES = 1_400
+# Lambda cuts a chain of turns at about 16, and Run now takes at most 20 itself.
+LONG_CHAIN = 20
+HANG_AT = 8
+
+
+def rehearse(scratch: Path, without: str | None) -> None:
+    with (
+        StripeServer() as stripe,
+        # Functions inherit ministack's environment, so the template needs no setting for this.
+        ministack.running(enforce_roles=True, log=scratch / "ministack.log", EACHTURN_STRIPE_URL=stripe.url) as aws,
+    ):
+        project = Project(aws, _copy(scratch / "app"))
+        stack = _deploy(project)
+        if without:
+            stack.take_from_role(without)
+            say(f"took {without} from the role")
+
+        # The killed run waits out a lease, a sweep and a retry, so the rest happens meanwhile.
+        killed = _start_the_job_that_hangs(stack)
+        mailing = _start_the_mailing(project, stack)
+        _bill(project, stack, stripe)
+        _fire_twice(project, stack)
+        _see_the_kill_swept(stack, killed)
+        _finish_the_mailing(stack, mailing)
+        _finish_the_killed_run(stack, killed)
+        _check_all_at_rest(stack)
+        _fail_without_permission(project, stack)
+
+
+def _copy(directory: Path) -> Path:
+    for name in ("src", "events"):
+        shutil.copytree(ROOT / name, directory / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("template.yaml", "samconfig.toml"):
+        shutil.copy(ROOT / name, directory)
+    shutil.copy(Path(__file__).with_name("hang_once.py"), directory / "src" / "invoicing" / "jobs")
+    return directory
+
+
+def _deploy(project: Project) -> Deployed:
+    project.aws.client("sesv2").create_email_identity(EmailIdentity="example.com")
+    project.aws.client("secretsmanager").create_secret(Name="invoicing/stripe", SecretString="sk_test_rehearsal")
+    stack = project.deploy("invoicing", PARAMETERS)
+    jobs = [f"invoicing.jobs.{path.stem}" for path in project.directory.glob("src/invoicing/jobs/[!_]*.py")]
+    project.import_from_bundle("eachturn.handler", "eachturn.effects.stripe_client", "email_validator", *jobs)
+    project.run(sys.executable, "-m", "invoicing.fill", stack.name, "--count", str(INVOICES), PYTHONPATH="src")
+    say(f"the bundle imports on its own; filled the tables, with {INVOICES:,} invoices")
+    return stack
+
+
+def _start_the_job_that_hangs(stack: Deployed) -> Item:
+    data = {"hang_at": f"subscription-{HANG_AT:06}"}
+    return stack.invoke({"action": "run_now", "job": "hang_once", "data": data, "wait": False})
+
+
+def _start_the_mailing(project: Project, stack: Deployed) -> Item:
+    run = stack.invoke(project.event("run_now"))
+    expect("The status and error that Run now answered", (run["status"], run.get("error")), ("queued", None))
+    expect("Rows that failed in Run now", run["failures"], [])
+    say(f"Run now sent {run['done']} reminders and left the rest to the queue")
+    return run
+
+
+def _finish_the_mailing(stack: Deployed, started: Item) -> None:
+    run = stack.when(started, "completed", seconds=600)
+    expect("The mailing's counts", (run["done"], run["failed"], run["result"]), (INVOICES, 0, {"reminded": INVOICES}))
+    queued = run["turns"] - started["turns"]
+    if queued <= LONG_CHAIN:
+        raise Failed(f"The queue carried {queued} turns of the mailing, not more than {LONG_CHAIN}.")
+    invoices = stack.items("InvoicesTable")
+    expect("Invoices marked as reminded", sum(row.get("reminder_status") == "sent" for row in invoices), INVOICES)
+    stack.expect_one_email_each("is overdue", (row["billing_email"] for row in invoices))
+    say(f"the mailing completed, {queued} of its turns carried by the queue: {INVOICES:,} customers, one email each")
+
+
+def _bill(project: Project, stack: Deployed, stripe: StripeServer) -> None:
+    stack.when(stack.invoke(project.event("bill_orders")), "completed", seconds=120)
+    orders = stack.items("OrdersTable")
+    expect("The orders' statuses", {order["status"] for order in orders}, {"billed"})
+    owed = sorted((order["uid"], order["amount_cents"]) for order in orders)
+    paid = sorted((payment["metadata"]["order_uid"], int(payment["amount"])) for payment in stripe.payments)
+    expect("Stripe's payments", paid, owed)
+    expect("Charges", sorted((row["order_uid"], row["amount_cents"]) for row in stack.items("ChargesTable")), owed)
+    say(f"billed {len(orders)} orders, with one payment and one charge each")
+
+
+def _fire_twice(project: Project, stack: Deployed) -> None:
+    # ministack leaves <aws.scheduler.scheduled-time> unreplaced, so a job's schedule cannot fire it.
+    now = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"
+    event = project.event("fire") | {"job": "send_remittances", "scheduled_time": now}
+    first, second = stack.invoke(event), stack.invoke(event)
+    expect("The run of a repeated firing", second["run_uid"], first["run_uid"])
+    stack.when(first, "completed", seconds=120)
+    stack.expect_one_email_each("emittance", (vendor["email"] for vendor in stack.items("VendorsTable")))
+    say("a schedule's event, delivered twice, made one run")
+
+
+def _see_the_kill_swept(stack: Deployed, started: Item) -> None:
+    """Nothing here sends a sweep: only the template's schedule can notice the dead turn."""
+    run = stack.when(started, "retrying", seconds=240)
+    expect("The killed run's error", (run["error"]["code"], run["attempt"]), ("JOB_LEASE_EXPIRED", 1))
+    expect("Invocations killed by the function's timeout", stack.aws.log.read_text().count("killing worker"), 1)
+    stack.expect_one_email_each("Your plan", _subscribers(stack)[:HANG_AT])
+    if run["done"] >= HANG_AT:
+        raise Failed(f"The killed turn saved {run['done']} rows, so its retry has no sent email to meet again.")
+    say(f"the timeout killed a turn at {HANG_AT} emails sent and {run['done']} saved; the scheduled sweep found it")
+
+
+def _finish_the_killed_run(stack: Deployed, started: Item) -> None:
+    run = stack.when(started, "completed", through=("retrying", "queued", "running"), seconds=180)
+    subscribers = _subscribers(stack)
+    expect("The killed run's counts", (run["done"], run["failed"]), (len(subscribers), 0))
+    stack.expect_one_email_each("Your plan", subscribers)
+    wait_for("the owner's notice", lambda: [email for email in stack.aws.mail() if OWNER in email["To"]], 30)
+    stack.expect_one_email_each("hang_once", [OWNER])
+    say(f"its retry completed: {len(subscribers)} subscribers, one email each, and one notice to the owner")
+
+
+def _subscribers(stack: Deployed) -> list[str]:
+    return sorted(row["email"] for row in stack.items("SubscriptionsTable"))
+
+
+def _check_all_at_rest(stack: Deployed) -> None:
+    jobs = ("bill_orders", "hang_once", "remind_overdue", "send_remittances")
+    runs = sorted((run["job"], run["status"]) for run in stack.items("RunsTable"))
+    expect("The runs table", runs, [(job, "completed") for job in jobs])
+    expect("Dead letters", stack.dead_letters(), 0)
+    say(f"the runs table holds {len(runs)} runs, all completed; no dead letters")
+
+
+def _fail_without_permission(project: Project, stack: Deployed) -> None:
+    """Were the role not enforced, all of the above would say nothing about it."""
+    action, sent = "ses:SendEmail", len(stack.aws.mail())
+    stack.take_from_role(action)
+    try:
+        _start_the_mailing(project, stack)
+    except Failed as failure:
+        if "SES_REFUSED" not in str(failure):
+            raise
+    else:
+        raise Failed(f"The mailing went ahead without {action}, so the role is not being enforced.")
+    expect(f"Emails sent without {action}", len(stack.aws.mail()) - sent, 0)
+    say(f"with {action} taken from the role, the same mailing fails and sends nothing")
