@@ -61,9 +61,18 @@ class Project:
         overrides = [f"{name}={value}" for name, value in parameters.items()]
         self.run(sam, "deploy", "--stack-name", stack, "--no-confirm-changeset", "--parameter-overrides", *overrides)
         say("sam deploy passed")
+        _make_concurrency_a_number(self.aws)
         return Deployed(self.aws, stack)
 
     def import_from_bundle(self, *modules: str) -> None:
         """ministack's own packages are on a function's path, where they would hide one that the bundle lacks."""
         bundle = self.directory / ".aws-sam" / "build" / "JobsFunction"
         self.run(self._tools / "python", "-SPBc", f"import {', '.join(modules)}", PYTHONPATH=str(bundle))
+
+
+def _make_concurrency_a_number(aws: Ministack) -> None:
+    """CloudFormation converts a parameter to its property's type. ministack keeps the text, and then cannot poll."""
+    client = aws.client("lambda")
+    for mapping in client.list_event_source_mappings()["EventSourceMappings"]:
+        scaling = {name: int(value) for name, value in mapping["ScalingConfig"].items()}
+        client.update_event_source_mapping(UUID=mapping["UUID"], ScalingConfig=scaling)

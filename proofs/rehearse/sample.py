@@ -73,7 +73,8 @@ def _deploy(project: Project) -> Deployed:
 
 def _start_the_job_that_hangs(stack: Deployed) -> Item:
     data = {"hang_at": f"subscription-{HANG_AT:06}"}
-    return stack.invoke({"action": "run_now", "job": "hang_once", "data": data, "wait": False})
+    run = stack.invoke({"action": "run_now", "job": "hang_once", "data": data, "wait": False})
+    return stack.when(run, "running", seconds=45)
 
 
 def _start_the_mailing(project: Project, stack: Deployed) -> Item:
