@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any
 
 from eachturn.app import Row, Table, declared, resolve
@@ -14,7 +15,7 @@ from eachturn.scope import current
 from eachturn.tables.calls import call
 from eachturn.tables.filters import Term
 
-_KEY_TYPES = {"S": ("str",), "N": ("int", "Decimal"), "B": ("bytes",)}
+_KEY_TYPES: dict[str, tuple[type, ...]] = {"S": (str,), "N": (int, Decimal), "B": (bytes,)}
 
 
 @dataclass(frozen=True)
@@ -77,12 +78,18 @@ class Target:
             given = {free[0]: given}
         key = {column: plain(given.get(column, self.pins.get(column))) for column in self.keys}
         for column, value in key.items():
-            kinds = _KEY_TYPES[self.shape.types[column]]
-            if type(value).__name__ not in kinds or value in ("", b""):
-                raise InvalidValue(
-                    f"The key {column!r} of {self.subject} is {value!r:.80}. Give a non-empty {' or '.join(kinds)}."
-                )
+            self.check_key(column, value)
         return key
+
+    def check_key(self, column: str, value: Any) -> None:
+        """`column` is a key of the table or of one of its indexes."""
+        kinds = _KEY_TYPES[self.shape.types[column]]
+        if not isinstance(value, kinds) or isinstance(value, bool) or value in ("", b""):
+            wanted = " or ".join(kind.__name__ for kind in kinds)
+            other = "" if column in self.keys else ", or leave the row out of that index with REMOVE"
+            raise InvalidValue(
+                f"The key {column!r} of {self.subject} is {value!r:.80}. Give a non-empty {wanted}{other}."
+            )
 
 
 def target(runtime: Runtime, name: str) -> Target:

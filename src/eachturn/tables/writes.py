@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from decimal import Decimal
+from functools import cached_property
 from typing import Any, Literal
 
 import uuid6
@@ -15,6 +16,9 @@ from eachturn.codec import iso, plain, to_item
 from eachturn.errors import ConditionFailed, InvalidValue, OutOfReach, SetupError
 from eachturn.tables.filters import MAX_IN, Expression, Term, matches
 from eachturn.tables.target import Target
+
+_MAX_EXPRESSION = 4_096
+_MAX_ROW_BYTES = 400 * 2**10
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,26 @@ class Write:
     request: dict[str, Any]
     where: Sequence[Term] = ()
     upsert: bool = False
+
+    def __post_init__(self) -> None:
+        """DynamoDB would refuse these too. Refused here, they show in a dry try."""
+        if any(
+            len(self.request.get(part, "")) > _MAX_EXPRESSION for part in ("UpdateExpression", "ConditionExpression")
+        ):
+            raise InvalidValue(
+                f"The {self.action} in {self.target.subject} names too many columns or values for DynamoDB's 4 KB "
+                "expressions. Split it, or keep the columns in one dict."
+            )
+        if self.size > _MAX_ROW_BYTES:
+            raise InvalidValue(
+                f"The values for {self.target.subject} take {self.size:,} bytes, and a DynamoDB row holds 400 KB. "
+                "Keep large data in S3."
+            )
+
+    @cached_property
+    def size(self) -> int:
+        """Never more than DynamoDB counts, so that nothing it would take is refused."""
+        return _size({**self.key, **self.values})
 
     @property
     def adds(self) -> bool:
@@ -48,9 +72,23 @@ class Write:
         for column, value in self.values.items():
             if value is REMOVE:
                 after.pop(column, None)
+            elif not isinstance(value, Add):
+                after[column] = value
+            elif type(old := after.get(column, 0)) in (int, Decimal):
+                after[column] = old + value.n
             else:
-                after[column] = after.get(column, 0) + value.n if isinstance(value, Add) else value
+                raise InvalidValue(
+                    f"Add needs a number in {column!r} of {self.target.subject}, and the row holds a "
+                    f"{type(old).__name__}. Set the column instead."
+                )
         return after
+
+    def could_have_left(self, row: Row | None) -> bool:
+        """Whether `row` looks as it would after this write. An equal write by someone else cannot be told apart."""
+        if row is None or self.action == "delete":
+            return row is None and self.action == "delete"
+        untouched = [term for term in [*self.target.reach, *self.where] if term.column not in self.values]
+        return self.applied_to(row) == row and matches(untouched, row)
 
     def unmet(self) -> ConditionFailed:
         if self.action == "create":
@@ -66,7 +104,7 @@ def create(target: Target, values: Mapping[str, Any], now: datetime) -> Write:
     row = _checked(target, values) | dict(target.pins)
     if any(value is REMOVE or isinstance(value, Add) for value in row.values()):
         raise SetupError("create was given REMOVE or Add, which change a row that exists. Use update(upsert=True).")
-    if "uid" in target.keys and "uid" not in row:
+    if "uid" in target.keys and "uid" not in row and target.shape.types["uid"] == "S":
         row["uid"] = str(uuid6.uuid7())
     created = target.table.created
     if created and created not in row:
@@ -143,8 +181,32 @@ def _checked(target: Target, values: Mapping[str, Any]) -> Row:
             if type(plain(value.n)) not in (int, Decimal):
                 raise InvalidValue(f"Add was given a {type(value.n).__name__} for {column!r}. Give it a number.")
             row[column] = Add(plain(value.n))
+        elif _holds_empty_set(value):
+            raise InvalidValue(f"{column!r} holds an empty set, which DynamoDB cannot store. Use a list, or REMOVE.")
     _refuse_other_pins(target, row)
+    for column, value in row.items():
+        if column in target.shape.types and value is not REMOVE:
+            target.check_key(column, value.n if isinstance(value, Add) else value)
     return row
+
+
+def _holds_empty_set(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_holds_empty_set, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, set) and not value
+
+
+def _size(value: Any) -> int:
+    match value:
+        case str():
+            return len(value.encode(errors="replace"))
+        case bytes() | bytearray():
+            return len(value)
+        case dict():
+            return sum(_size(name) + _size(inner) for name, inner in value.items())
+        case list() | set():
+            return sum(map(_size, value))
+    return 1
 
 
 def _refuse_other_pins(target: Target, values: Row) -> None:
