@@ -51,7 +51,9 @@ def plain(value: Any, depth: int = 0) -> Any:
         case str() | int() | None:
             return value
         case float():
-            return Decimal(repr(value))
+            return Decimal(repr(float(value)))
+        case bytearray():
+            return bytes(value)
         case datetime():
             if value.utcoffset() is None:
                 raise InvalidValue(f"The time {value} has no time zone. Give it one, as datetime.now(UTC) does.")

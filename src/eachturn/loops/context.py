@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime
 from decimal import Decimal
@@ -13,7 +14,9 @@ from aws_lambda_powertools import Logger
 
 from eachturn.app import Row, check_range
 from eachturn.codec import from_json, jsonable, plain, to_json
+from eachturn.document import AWS_ERRORS
 from eachturn.errors import InvalidCursor, InvalidValue, SetupError
+from eachturn.ledger import log_unreachable
 from eachturn.limits import MAX_DELAY, MAX_PAGE_SIZE, POSITION_BYTES
 from eachturn.loops.loader import name_of, require_plain
 from eachturn.loops.sources import Items
@@ -22,7 +25,7 @@ from eachturn.loops.turn import Turn
 from eachturn.runs.outcomes import More
 from eachturn.runs.record import FINISHED, added, run_key
 from eachturn.runs.store import RunStore
-from eachturn.scope import Scope, entered
+from eachturn.scope import CURRENT, Scope, entered
 from eachturn.sdk import Sdk
 from eachturn.tables.filters import Filters
 from eachturn.tables.paging import TableRows
@@ -83,17 +86,27 @@ class Job:
     def interrupted(self) -> bool:
         """Whether time is nearly up, or a pause or cancel has been noticed."""
         turn = self._turn
-        turn.look_for_request()
+        with self._reading_runs():
+            turn.look_for_request()
         return turn.request is not None or turn.runtime.clock() >= turn.last_call
 
     @cached_property
     def previous(self) -> PreviousRun | None:
         """The job's last run before this one that ended `completed` or `partial`."""
         run = self._turn.run
-        for earlier in RunStore(self._turn.runtime).newest_first(run.job, before=run_key(run.window_start)):
-            if earlier.status in FINISHED and earlier.origin == earlier.run_uid and earlier.org == run.org:
-                return PreviousRun(earlier.window_start, jsonable(earlier.result))
+        with self._reading_runs():
+            for earlier in RunStore(self._turn.runtime).newest_first(run.job, before=run_key(run.window_start)):
+                if earlier.status in FINISHED and earlier.origin == earlier.run_uid and earlier.org == run.org:
+                    return PreviousRun(earlier.window_start, jsonable(earlier.result))
         return None
+
+    @contextmanager
+    def _reading_runs(self) -> Iterator[None]:
+        """Trouble with the runs table is not the fault of the row that asked."""
+        try:
+            yield
+        except AWS_ERRORS as error:
+            raise CURRENT.get(self._turn.outside).latch(log_unreachable(error)) from error
 
     def each(
         self,
@@ -110,7 +123,10 @@ class Job:
         turn = self._turn
         with entered() as scope:
             step = self._name_step(scope, name, table, fn, page_size)
-            chosen = plan(target(turn.runtime, table), filters, columns=columns, index=index)
+            try:
+                chosen = plan(target(turn.runtime, table), filters, columns=columns, index=index)
+            except InvalidValue as error:
+                raise SetupError(f"The filters of step {step!r} cannot be used. {error}") from error
         rows = TableRows(turn.runtime, chosen, batch=page_size + 1)
         return run_loop(turn, Loop(name=step, named=name is not None, source=rows, fn=fn, page_size=page_size))
 
@@ -149,7 +165,7 @@ class Job:
         with entered() as scope:
             self._turn.tally.admit_count(name)
             number = plain(n)
-            if not isinstance(number, int | Decimal) or not abs(float(number)) < 1e18:
+            if not isinstance(number, int | Decimal) or not Decimal(number).is_finite() or not -1e18 < number < 1e18:
                 raise InvalidValue(f"The count {name!r} was given {n!r:.80}. Give a number below 10**18.")
             rounded = int(number) if number == int(number) else Decimal(number).quantize(_COUNT_STEP).normalize()
             scope.counts = added(scope.counts or {}, {name: rounded})

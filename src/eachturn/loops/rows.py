@@ -13,6 +13,9 @@ from eachturn.loops.turn import Turn
 from eachturn.runs.record import Failure
 from eachturn.scope import CURRENT, Scope, StepScope, explain, refuse_deferred, turn_failure
 
+# asyncio's CancelledError is one too. It is known by name, because importing asyncio would slow every cold start.
+_ROW_ENDINGS = (Exception, SystemExit, BaseExceptionGroup, Signal)
+
 
 class RowRunner:
     def __init__(self, turn: Turn, step: StepScope, fn: Callable[[Any], Any], *, skip_failures: bool) -> None:
@@ -32,13 +35,26 @@ class RowRunner:
                     refuse_deferred(returned, "The row's function")
             finally:
                 scope.shield = 1
-        except (Exception, SystemExit, Signal) as raised:
+        except BaseException as raised:
+            if not isinstance(raised, _ROW_ENDINGS) and type(raised).__name__ != "CancelledError":
+                raise
             error = raised
         finally:
             CURRENT.reset(token)
         return self.judge(scope, error) if error is not None or scope.troubled else None
 
     def judge(self, scope: Scope, error: BaseException | None) -> Failure | None:
+        try:
+            return self._judge(scope, error)
+        except Signal:
+            if scope.left_filter:
+                scope.turn.warn(
+                    f"A row of step {self._step.name!r} left the filter and its turn ended before it was finished. "
+                    "It is not met again, and is missing from the counts."
+                )
+            raise
+
+    def _judge(self, scope: Scope, error: BaseException | None) -> Failure | None:
         turn = self._turn
         if scope.halted and turn.scope.latched:
             raise turn.scope.latched

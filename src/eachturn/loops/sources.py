@@ -16,6 +16,8 @@ from eachturn.scope import Rows
 Entry = tuple[str | None, Any, str]
 Enumerator = Callable[[Any], Iterable[tuple[Any, Any]]]
 
+_MAX_KEY_PARTS = 20
+
 
 class Source(Rows, Protocol):
     """Keys and cursors are JSON text."""
@@ -59,7 +61,7 @@ class Items:
                 f"The source of step {self._step!r} returned a {type(pairs).__name__}. "
                 "Return an enumerator, or yield (item, new_cursor) pairs."
             )
-        identify, encode = self._key, self._encode
+        identify, encode, start = self._key, self._encode, cursor
         for pair in pairs:
             if not isinstance(pair, tuple) or len(pair) != 2:
                 raise SetupError(
@@ -68,10 +70,11 @@ class Items:
                 )
             item, after = pair
             text = encode(after, "cursor")
-            if text == cursor or after is None:
+            # Coming round to `start` is what a source does that ignores its cursor.
+            if text == cursor or text == start or after is None:  # noqa: SIM109
                 raise InvalidCursor(
                     f"Step {self._step!r} yielded the cursor {'None' if after is None else 'it already had'}, so it "
-                    "could never resume after that item. Yield a new cursor with each item."
+                    "could never resume after that item. Start after the cursor given, and yield a new one each time."
                 )
             cursor = text
             yield text if identify is None else encode(identify(item), "key"), item, text
@@ -93,7 +96,10 @@ class Items:
             to_wire(whole)
         except InvalidValue:
             whole = key
-        return whole if isinstance(whole, str) else key, whole
+        if isinstance(whole, str):
+            return whole, whole
+        # A key of many parts stays text: DynamoDB limits depth, and counts more bytes for a part than JSON does.
+        return key, whole if sum(map(key.count, ",[{")) <= _MAX_KEY_PARTS else key
 
 
 _encode_plain = msgspec.json.Encoder().encode

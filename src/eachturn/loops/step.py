@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from eachturn.errors import Signal, TurnEnd
+from eachturn.errors import Interrupted, Signal, TurnEnd
 from eachturn.loops.rows import RowRunner
 from eachturn.loops.sources import Entry, Source
 from eachturn.loops.tally import OpenStep
@@ -50,6 +50,9 @@ def run_loop(turn: Turn, loop: Loop) -> LoopResult:
             raise turn.outside.latch(signal) from signal.__cause__
         except Exception as error:
             raise turn.outside.latch(turn_failure(error)) from error
+        except BaseException:
+            turn.outside.latch(Interrupted())
+            raise
 
 
 def _run(turn: Turn, loop: Loop) -> LoopResult:

@@ -6,6 +6,7 @@ import operator
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
+from functools import cached_property
 from typing import Any
 
 from eachturn.codec import plain, to_wire
@@ -16,6 +17,7 @@ Filters = Mapping[str, Any]
 OPERATORS = ("eq", "ne", "lt", "lte", "gt", "gte", "in", "not_in", "between", "begins_with", "contains", "exists")
 MAX_IN = 100
 MISSING: Any = object()
+_ORDERED = (str, Decimal, bytes)
 _ORDERS = {"lt": ("<", operator.lt), "lte": ("<=", operator.le), "gt": (">", operator.gt), "gte": (">=", operator.ge)}
 
 
@@ -29,12 +31,18 @@ class Term:
     def fits_expression(self) -> bool:
         return self.op not in ("in", "not_in") or len(self.value) <= MAX_IN
 
+    @cached_property
+    def _choices(self) -> frozenset[tuple[type, Any]]:
+        return frozenset((_kind(choice), choice) for choice in self.value if _kind(choice) in _ORDERED)
+
     def accepts(self, found: Any) -> bool:
         """Whether a column that holds `found`, or is `MISSING`, meets this term as DynamoDB would judge it."""
         value = self.value
         match self.op:
             case "eq" | "ne":
                 return _equal(found, value) == (self.op == "eq")
+            case "in" | "not_in" if _kind(found) in _ORDERED:
+                return ((_kind(found), found) in self._choices) == (self.op == "in")
             case "in" | "not_in":
                 return any(_equal(found, choice) for choice in value) == (self.op == "in")
             case "exists":
@@ -77,20 +85,21 @@ def parse(filters: Filters | None) -> list[Term]:
 
 
 def _operand(column: str, op: str, value: Any) -> Any:
-    ordered = (str, Decimal, bytes)
+    # Refuses here what DynamoDB cannot hold, since a term may never be sent to it.
+    to_wire(list(value) if isinstance(value, set) else value)
     match op:
         case "in" | "not_in":
             fits, needs = isinstance(value, list | set), "a list of values"
             value = sorted(value, key=repr) if isinstance(value, set) else value
         case "between":
             fits = isinstance(value, list) and len(value) == 2 and _kind(value[0]) is _kind(value[1])
-            fits, needs = fits and _kind(value[0]) in ordered and value[0] <= value[1], "[low, high], of one type"
+            fits, needs = fits and _kind(value[0]) in _ORDERED and value[0] <= value[1], "[low, high], of one type"
         case "exists":
             fits, needs = isinstance(value, bool), "True or False"
         case "begins_with":
             fits, needs = isinstance(value, str | bytes), "text"
         case "lt" | "lte" | "gt" | "gte":
-            fits, needs = _kind(value) in ordered, "text, a number or a date"
+            fits, needs = _kind(value) in _ORDERED, "text, a number or a date"
         case "eq" | "ne" | "contains":
             return value
         case _:

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from eachturn.app import Row
+from eachturn.codec import to_wire
 from eachturn.errors import SetupError
 from eachturn.tables.filters import Expression, Filters, Term, parse
 from eachturn.tables.target import Index, Target
 
-_LAST_CHARACTER = "\U0010ffff"
+# DynamoDB takes an expression of up to 4 KB and 300 operators. What does not fit is done here instead.
+_EXPRESSION_BYTES = 4_000
+_TERM_BYTES = 70
+_ALIAS_BYTES = 8
+_SORT_KEY_BYTES = 1_024
 
 
 @dataclass(frozen=True)
@@ -45,23 +51,34 @@ class Plan:
         """A closed range of the sort key that holds every match. The terms themselves are tested on each row."""
         lows, highs = [], []
         for term in self.terms:
-            if self.pin is None or term.column != self.index.sort or term.value in (None, "", b""):
+            if self.pin is None or term.column != self.index.sort:
                 continue
             if term.op in ("eq", "gt", "gte", "begins_with"):
                 lows.append(term.value)
             if term.op in ("eq", "lt", "lte"):
                 highs.append(term.value)
-            if term.op == "begins_with" and isinstance(term.value, str):
-                highs.append(term.value + _LAST_CHARACTER * 2)
+            if term.op == "begins_with":
+                highs.append(_past(term.value))
             if term.op == "between":
                 lows.append(term.value[0])
                 highs.append(term.value[1])
-        return max(lows, default=None), min(highs, default=None)
+        return max(filter(_fits_sort_key, lows), default=None), min(filter(_fits_sort_key, highs), default=None)
 
-    def sends(self, term: Term) -> bool:
-        """Whether DynamoDB can test this term. A query's filter may not name its keys."""
-        is_key = self.pin is not None and term.column in self.index.keys
-        return term.fits_expression and self.index.holds(term.column) and not is_key
+    @cached_property
+    def sent(self) -> list[Term]:
+        """The terms that DynamoDB can test. A query's filter may not name its keys."""
+        sent, room = [], _EXPRESSION_BYTES
+        for term in self.terms:
+            is_key = self.pin is not None and term.column in self.index.keys
+            cost = _TERM_BYTES + _ALIAS_BYTES * (len(term.value) if term.op in ("in", "not_in") else 0)
+            if term.fits_expression and self.index.holds(term.column) and not is_key and cost <= room:
+                sent.append(term)
+                room -= cost
+        return sent
+
+    @cached_property
+    def unsent(self) -> list[Term]:
+        return [term for term in self.terms if not any(term is other for other in (self.pin, *self.sent))]
 
     def request(self) -> dict[str, Any]:
         expression = Expression()
@@ -73,17 +90,35 @@ class Plan:
         fetched: set[str] = set()
         if self.columns is not None and not self.needs_table:
             fetched = {*self.columns, *self.index.keys, *(term.column for term in self.terms)}
+        if len(fetched) * _ALIAS_BYTES > _EXPRESSION_BYTES:
+            fetched = set()
         return expression.request(
             TableName=self.target.physical,
             IndexName=self.index.name,
             ConsistentRead=self.index.consistent,
             KeyConditionExpression=expression.all_of(key_terms),
-            FilterExpression=expression.all_of(filter(self.sends, self.terms)),
+            FilterExpression=expression.all_of(self.sent),
             ProjectionExpression=", ".join(map(expression.name, sorted(fetched))),
         )
 
     def trim(self, row: Row) -> Row:
         return row if self.columns is None else {name: value for name, value in row.items() if name in self.columns}
+
+
+def _fits_sort_key(bound: Any) -> bool:
+    """DynamoDB refuses a bound that no key could be: an empty one, or a long one."""
+    data = bound.encode(errors="surrogatepass") if isinstance(bound, str) else bound
+    return 0 < len(data) <= _SORT_KEY_BYTES if isinstance(data, bytes) else bound is not None
+
+
+def _past(prefix: str | bytes) -> str | bytes:
+    """A value above all that begin with `prefix`. Empty if there is none."""
+    if isinstance(prefix, bytes):
+        stem = prefix.rstrip(b"\xff")
+        return stem and stem[:-1] + bytes([stem[-1] + 1])
+    text = prefix.rstrip("\U0010ffff")
+    # The surrogates come after U+D7FF, and UTF-8 cannot hold them.
+    return text and text[:-1] + ("\ue000" if text[-1] == "\ud7ff" else chr(ord(text[-1]) + 1))
 
 
 def plan(
@@ -116,18 +151,18 @@ def plan(
 def _kept(target: Target, columns: Sequence[str] | None) -> frozenset[str] | None:
     if columns is None:
         return None
-    if isinstance(columns, str) or not all(isinstance(column, str) and column for column in columns):
-        raise SetupError(f"columns is {columns!r}. Give a list of column names.")
-    return frozenset([*columns, *target.keys, *filter(None, [target.table.org_column])])
+    names = list(columns) if isinstance(columns, Iterable) and not isinstance(columns, str) else None
+    if names is None or not all(isinstance(name, str) and name for name in names):
+        raise SetupError(f"columns is {columns!r:.200}. Give a list of column names.")
+    return frozenset([*names, *target.keys, *filter(None, [target.table.org_column])])
 
 
 def _check_key_types(made: Plan) -> None:
     for term in made.terms:
         if term.column in (made.index.partition, made.index.sort) and term.op not in ("exists", "in", "not_in"):
             value = term.value[0] if term.op == "between" else term.value
-            given = "S" if isinstance(value, str) else "B" if isinstance(value, bytes) else "N"
             wanted = made.target.shape.types[term.column]
-            if value is not None and given != wanted:
+            if value is not None and wanted not in to_wire(value):
                 raise SetupError(
                     f"The filter on {term.column!r} has a {type(value).__name__}, and that key of "
                     f"{made.target.subject} has the DynamoDB type {wanted}. Convert the value."

@@ -72,7 +72,7 @@ def walk(
     descending: bool = False,
     segment: tuple[int, int] | None = None,
 ) -> Iterator[tuple[Row | None, Item]]:
-    """Each match with the keys to resume after it, and bare keys where a read ended on rows that did not match.
+    """Each match with the keys to resume after it, and bare keys where a read ended.
 
     Reads are sized to bring about `batch` matches, so that a page usually takes one.
     """
@@ -97,29 +97,39 @@ def walk(
         operation = "query" if plan.pin else "scan"
         answer = call(runtime, operation, plan.target.subject, request | start | {"Limit": sizer.limit()})
         items, after = answer["Items"], answer.get("LastEvaluatedKey")
-        rows = _matching(runtime, plan, items)
-        sizer.saw(answer.get("ScannedCount", len(items)), sum(row is not None for row in rows))
-        place = None
-        for item, row in zip(items, rows, strict=True):
-            if seal is not None and from_wire(item[sort]) > seal:
-                return
-            if row is not None:
-                place = {column: item[column] for column in plan.index.keys}
-                yield row, place
-        if not after or (seal is not None and from_wire(after[sort]) > seal):
+        sizer.saw(read=answer.get("ScannedCount", len(items)))
+        if seal is not None:
+            items = [item for item in items if from_wire(item[sort]) <= seal]
+            after = after if after and from_wire(after[sort]) <= seal else None
+        yield from _matching(runtime, plan, items, sizer, max(batch, _BATCH_GET))
+        if not after:
             return
-        del answer, items, rows
-        if after != place:
-            yield None, after
+        del answer, items
+        yield None, after
 
 
-def _matching(runtime: Runtime, plan: Plan, items: Sequence[Item]) -> list[Row | None]:
-    if plan.needs_table:
-        rows, untested = read_rows(runtime, plan.target, items), list(plan.terms)
-    else:
-        rows = [from_item(item) for item in items]
-        untested = [term for term in plan.terms if term is not plan.pin and not plan.sends(term)]
-    return [plan.trim(row) if row is not None and matches(untested, row) else None for row in rows]
+def _matching(
+    runtime: Runtime, plan: Plan, items: Sequence[Item], sizer: _Sizer, at_once: int
+) -> Iterator[tuple[Row | None, Item]]:
+    """One read can bring thousands of keys from a narrow index, so their rows are fetched a part at a time."""
+
+    def place(item: Item) -> Item:
+        return {column: item[column] for column in plan.index.keys}
+
+    testable = [term for term in plan.unsent if plan.index.holds(term.column)]
+    found = [(row, item) for item in items if matches(testable, row := from_item(item))]
+    if not plan.needs_table:
+        sizer.saw(matched=len(found))
+        yield from ((plan.trim(row), place(item)) for row, item in found)
+        return
+    for start in range(0, len(found), at_once):
+        part = [item for _, item in found[start : start + at_once]]
+        rows = zip(read_rows(runtime, plan.target, part), part, strict=True)
+        whole = [(row, item) for row, item in rows if row is not None and matches(plan.terms, row)]
+        sizer.saw(matched=len(whole))
+        yield from ((plan.trim(row), place(item)) for row, item in whole)
+        del rows, whole
+        yield None, place(part[-1])
 
 
 class _Sizer:
@@ -137,8 +147,8 @@ class _Sizer:
         expected = wanted if ratio == 1 else math.ceil(wanted * ratio * 1.2) + 10
         return min(max(expected, 4 * self._fruitless), _MAX_READ)
 
-    def saw(self, read: int, matched: int) -> None:
+    def saw(self, *, read: int = 0, matched: int = 0) -> None:
         self._read += read
         self._matched += matched
-        self._fruitless = 0 if matched else read
+        self._fruitless = 0 if matched else read or self._fruitless
         self._ratios[self._name] = max(1, self._read / max(1, self._matched))
