@@ -199,6 +199,11 @@ def test_every_variable_that_the_sample_app_reads_is_set(function):
     assert read == {name for name in function["Environment"]["Variables"] if not name.startswith("EACHTURN_")}
 
 
+def test_every_sample_table_is_an_output_for_the_fill_command_to_find(resources):
+    for name in of_type(resources, "DynamoDB::Table").keys() - {"RunsTable", "LogTable"}:
+        assert SOURCE["Outputs"][name]["Value"] == {"Ref": name}
+
+
 def test_the_template_stands_without_its_sample_blocks():
     bare = expand(yaml_parse(SAMPLE_BLOCK.sub("", TEXT)))
     used = {name for name in references(bare) if not name.startswith("AWS::")}
