@@ -21,6 +21,7 @@ from eachturn.runtime import Runtime
 from eachturn.scope import Scope, entered
 
 _KEY = re.compile(r"\b[sr]k_(?:org_)?(?:live|test)_\w+")
+_RANDOM_KEY = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _SECRET_SECONDS = 300
 _READS = ("get", "head")
 
@@ -91,6 +92,11 @@ class _Guarded(stripe.RequestsClient):
         account = [headers.get("Stripe-Account"), headers.get("Stripe-Context")]
         request = Request(method.upper(), urlsplit(url).path, params, digest(self._connection, account, params), send)
         with entered() as scope:
+            if (given := headers.get("Idempotency-Key")) and not _RANDOM_KEY.fullmatch(given):
+                scope.turn.warn(
+                    "The job gives Stripe an idempotency_key, which eachturn replaces, so it will not stop another run "
+                    "from making the same write. Put the call inside sdk.with_idempotency(key, fn)."
+                )
             try:
                 answer = (read if method.lower() in _READS else write)(self._runtime, scope, request)
             except Signal:

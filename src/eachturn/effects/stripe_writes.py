@@ -25,6 +25,7 @@ from eachturn.scope import DryRun, Scope
 _KEY_MEMORY = timedelta(hours=23)
 _ANSWER_BYTES = 300_000
 _DECLINED = 402
+_REPLAYED = "Idempotent-Replayed"
 _DRY_ID = "dry_run_"
 
 
@@ -72,6 +73,7 @@ class _History:
 
     ordinals: dict[str, int] = field(default_factory=dict)
     refusal: Entry | None = None
+    unsettled: Entry | None = None
     blocked: EachturnError | None = None
 
 
@@ -115,6 +117,9 @@ def write(runtime: Runtime, scope: Scope, request: Request) -> Answer | NoAnswer
     ordinals = scope.block.ordinals if scope.block else history.ordinals
     ordinal = ordinals.get(str(request), 0)
     key = stripe_key(scope, str(request), ordinal)
+    if history.unsettled and history.unsettled.key != key:
+        # That write may have taken the money, and this one may be the row's other way of taking it.
+        raise _in_doubt(history.unsettled)
     if history.refusal and history.refusal.key != key:
         _mark_followed(runtime, scope, history.refusal)
     history.refusal = None
@@ -129,13 +134,14 @@ def write(runtime: Runtime, scope: Scope, request: Request) -> Answer | NoAnswer
         history.blocked = error
         scope.doubt(key, error)
         raise
+    history.unsettled = settled if settled.unsettled else None
     if not settled.unsettled:
         # Only now, so that the job's own retry after a time-out or a 500 uses the same key.
         ordinals[str(request)] = ordinal + 1
         history.refusal = settled if (settled.status or 0) >= 400 and not settled.followed else None
     if called and asking.answer is not None:
         return asking.answer
-    return Answer(settled.status or 500, settled.answer or "{}", {"Idempotent-Replayed": "true"})
+    return Answer(settled.status or 500, settled.answer or "{}", {_REPLAYED: "true"})
 
 
 def _mark_followed(runtime: Runtime, scope: Scope, refusal: Entry) -> None:
@@ -192,19 +198,29 @@ class _Asking:
             # Stripe replays a 500 without saying whether the write happened.
             return Verdict(replace(in_doubt, status=500, answer=kept), unanswered=True)
         state = State.SENT if answer.status < 400 or answer.status == _DECLINED else State.FAILED
+        if state is State.FAILED and claim.asked_at and answer.headers.get(_REPLAYED) != "true":
+            # Stripe validates before it looks the key up, so this is not the earlier call's answer.
+            return Verdict(in_doubt)
         return Verdict(replace(claim, state=state, status=answer.status, answer=kept))
 
     def doubt(self, entry: Entry) -> StripeInDoubt:
-        return StripeInDoubt(
-            f"Stripe never said what came of {self.request}. For 23 hours retry_failed can safely ask again; after "
-            f"that, search Stripe's logs for the idempotency key {idempotency_key(entry.key, entry.generation)}."
-        )
+        return _in_doubt(entry)
 
     def mismatch(self) -> StripeMismatch:
         return StripeMismatch(
             f"{self.request} was made before for this row, with other parameters, so it was not made again. Look at "
             "the first in Stripe. Build parameters from the row and window_start, never from the clock or chance."
         )
+
+
+def _in_doubt(entry: Entry) -> StripeInDoubt:
+    search = f"search Stripe's logs for the idempotency key {idempotency_key(entry.key, entry.generation)}"
+    if entry.status is not None:
+        return StripeInDoubt(f"Stripe answered {entry.request} with a 500. To learn whether it was made, {search}.")
+    return StripeInDoubt(
+        f"Stripe never said what came of {entry.request}. For 23 hours retry_failed can safely ask again; after "
+        f"that, {search}."
+    )
 
 
 def _on_paper(scope: Scope, dry: DryRun, request: Request) -> Answer:
