@@ -23,6 +23,7 @@ EXPECTED = {
     "walk_days": (3, 0, 0),
     "final_notice": (3, 3, 0),
     "bill": (3, 0, 3),
+    "mail_overdue": (3, 3, 0),
 }
 
 
@@ -33,7 +34,7 @@ def test_each_job_in_the_manual_runs(stack, define, name):
     stack.fill("orders", fill.orders(3))
     module = {}
     exec(JOBS[name], module)
-    define(module["handler"], name=name)
+    define(list(module.values())[-1], name=name)
 
     run = stack.run_to_end(name)
 

@@ -72,6 +72,7 @@ def fire_as_the_scheduler_does(stack, job):
 CASES = [
     *(("remind_overdue", 2, fault) for fault in FAULTS),
     ("leave_the_filter", 3, "killed after"),
+    ("leave_the_filter", 3, "every answer lost"),
     ("summarise", 1, "killed after"),
     ("summarise", 1, "every answer lost"),
 ]

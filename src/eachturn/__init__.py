@@ -28,6 +28,7 @@ from eachturn.limits import CANCELLATION_PERIOD, STATE_FLUSH_INTERVAL, STATE_TTL
 if TYPE_CHECKING:
     from eachturn.effects.email import SentEmail
     from eachturn.loops.context import Context
+    from eachturn.loops.iterable import IterableJob
     from eachturn.loops.step import LoopResult
     from eachturn.sdk import Sdk
 
@@ -53,6 +54,7 @@ __all__ = [
     "InvalidEmail",
     "InvalidTransaction",
     "InvalidValue",
+    "IterableJob",
     "LoopResult",
     "OutOfReach",
     "Row",
@@ -67,7 +69,13 @@ __all__ = [
 ]
 
 # These bring boto3 with them, which declaring an app does not need.
-_LAZY = {"Context": "loops.context", "LoopResult": "loops.step", "Sdk": "sdk", "SentEmail": "effects.email"}
+_LAZY = {
+    "IterableJob": "loops.iterable",
+    "Context": "loops.context",
+    "LoopResult": "loops.step",
+    "Sdk": "sdk",
+    "SentEmail": "effects.email",
+}
 
 if not TYPE_CHECKING:
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Literal, TypeVar, get_args
+from typing import Any, Literal, Never, TypeVar, get_args
 
 from eachturn.errors import SetupError
 from eachturn.limits import MAX_TIMEOUT
@@ -101,7 +101,7 @@ class Policy:
 
 
 def job(
-    *,
+    *misused: Never,
     timeout: float = 300,
     row_timeout: float = 60,
     overlap: Overlap = "skip",
@@ -109,6 +109,10 @@ def job(
     notify: Sequence[Occasion] = ("stopped",),
 ) -> Callable[[T], T]:
     """Sets the policy of a handler or an `IterableJob`. Times are in seconds, and `timeout` is for each turn."""
+    if misused:
+        raise SetupError(
+            "@job takes only keyword arguments, and needs its parentheses: write @job() or @job(timeout=60)."
+        )
     check_range("timeout", timeout, 1, MAX_TIMEOUT, whole=False)
     check_range("row_timeout", row_timeout, 0.01, MAX_TIMEOUT, whole=False)
     check_range("max_turns", max_turns, 1, 1_000_000_000)

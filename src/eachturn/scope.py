@@ -59,6 +59,7 @@ class TurnScope:
     row_timeout: float
     warnings: list[str]
     unanswered: int
+    table_rows: Callable[..., Iterator[tuple[Any, Any]]]
     latched: Signal | None = None
     share: int = 1
     last_send: float = 0
@@ -213,6 +214,13 @@ def refuse_deferred(returned: T, subject: str) -> T:
             "it does none of its work. Make it a plain `def`, with no `async` or `yield`."
         )
     return returned
+
+
+def is_the_jobs(error: BaseException) -> bool:
+    """Whether a job's own code raised this. Anything else is the process being ended."""
+    # asyncio's error is known by name, because importing asyncio would slow every cold start.
+    kinds = (Exception, SystemExit, BaseExceptionGroup, Signal)
+    return isinstance(error, kinds) or type(error).__name__ == "CancelledError"
 
 
 def turn_failure(error: BaseException) -> FailTurn:

@@ -9,6 +9,7 @@ from eachturn.enumerators.combining import batches, nested, throttle
 from eachturn.enumerators.sequences import date_range, sequence
 from eachturn.enumerators.sql import sql_rows
 from eachturn.enumerators.stripe_lists import stripe_list
+from eachturn.enumerators.tables import table_rows
 
 if TYPE_CHECKING:
     from eachturn.enumerators.csv_files import csv_rows
@@ -26,6 +27,7 @@ __all__ = [
     "sequence",
     "sql_rows",
     "stripe_list",
+    "table_rows",
     "throttle",
 ]
 

@@ -25,9 +25,9 @@ def s3_objects(url: str, client: Any = None, *, cursor: Any) -> Iterator[tuple[d
                 raise ValueError
         params["StartAfter"] = cursor
     if client is None:
-        import boto3
+        from eachturn.enumerators.files import s3_client
 
-        client = boto3.client("s3")
+        client = s3_client()
     for page in client.get_paginator("list_objects_v2").paginate(**params):
         for entry in page.get("Contents", ()):
             yield entry, entry["Key"]

@@ -17,8 +17,8 @@ from eachturn.codec import from_json, jsonable, plain, to_json
 from eachturn.document import AWS_ERRORS
 from eachturn.errors import InvalidCursor, InvalidValue, SetupError
 from eachturn.ledger import log_unreachable
-from eachturn.limits import MAX_DELAY, MAX_PAGE_SIZE, POSITION_BYTES
-from eachturn.loops.loader import name_of, require_plain
+from eachturn.limits import MAX_DELAY, MAX_PAGE_SIZE, PAGE_SIZE, POSITION_BYTES
+from eachturn.loops.functions import name_of, require_plain
 from eachturn.loops.sources import Items
 from eachturn.loops.step import Loop, LoopResult, run_loop
 from eachturn.loops.turn import Turn
@@ -114,7 +114,7 @@ class Job:
         filters: Filters | None,
         fn: Callable[[Row], object],
         *,
-        page_size: int = 200,
+        page_size: int = PAGE_SIZE,
         columns: Sequence[str] | None = None,
         index: str | None = None,
         name: str | None = None,
@@ -136,7 +136,7 @@ class Job:
         fn: Callable[[T], object],
         *,
         key: Callable[[T], Any] | None = None,
-        page_size: int = 200,
+        page_size: int = PAGE_SIZE,
         name: str | None = None,
     ) -> LoopResult:
         """The same loop over anything: `source(cursor)` yields `(item, new_cursor)` for what lies after `cursor`."""

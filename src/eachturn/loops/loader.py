@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import importlib
-import inspect
 import pkgutil
 import sys
+from types import ModuleType
 from typing import Any
 
 from eachturn.errors import BadEvent, SetupError
+from eachturn.loops import iterable
+from eachturn.loops.functions import require_plain
 from eachturn.runtime import Runtime
 
 
@@ -29,28 +31,27 @@ def require(runtime: Runtime, name: str) -> None:
 
 
 def load(runtime: Runtime, name: str) -> Any:
+    """The module's `handler` function, or its one `IterableJob` subclass."""
     module = importlib.import_module(f"{runtime.settings.app}.jobs.{name}")
-    handler = getattr(module, "handler", None)
-    if not callable(handler):
-        raise SetupError(f"The module {module.__name__} has no handler. Add `def handler(data, ctx):` to it.")
-    require_plain(handler, f"The handler of {module.__name__}")
+    handler = getattr(module, "handler", None) or _iterable_job(module)
+    if isinstance(handler, type) and issubclass(handler, iterable.IterableJob):
+        iterable.check(handler)
+    else:
+        require_plain(handler, f"The handler of {module.__name__}")
     return handler
 
 
-def require_plain(fn: Any, subject: str) -> None:
-    if not callable(fn):
-        raise SetupError(f"{subject} is a {type(fn).__name__}. Pass the function itself, without calling it.")
-    for kind, is_kind in (
-        ("coroutine", inspect.iscoroutinefunction),
-        ("generator", inspect.isgeneratorfunction),
-        ("async generator", inspect.isasyncgenfunction),
-    ):
-        if is_kind(fn):
-            raise SetupError(
-                f"{subject} ({name_of(fn)}) is a {kind} function, so calling it does none of its work. "
-                "Make it a plain `def`, with no `async` or `yield`."
-            )
-
-
-def name_of(fn: Any) -> str:
-    return str(getattr(getattr(fn, "func", fn), "__name__", type(fn).__name__))
+def _iterable_job(module: ModuleType) -> type:
+    classes = {value for value in vars(module).values() if isinstance(value, type)}
+    own = {kind for kind in classes if issubclass(kind, iterable.IterableJob) and kind.__module__ == module.__name__}
+    jobs = sorted(own - {base for kind in own for base in kind.__mro__[1:]}, key=lambda kind: kind.__name__)
+    if not jobs:
+        raise SetupError(
+            f"The module {module.__name__} has no handler. Add `def handler(data, ctx):`, or an IterableJob, to it."
+        )
+    if len(jobs) > 1:
+        raise SetupError(
+            f"The module {module.__name__} has several jobs: {', '.join(kind.__name__ for kind in jobs)}. "
+            f"Give each its own module, or choose one with `handler = {jobs[0].__name__}`."
+        )
+    return jobs[0]

@@ -12,7 +12,7 @@ from eachturn.document import AWS_ERRORS
 from eachturn.errors import Hold, Interrupted, SetupError, TurnEnd
 from eachturn.ledger import Ledger, log_unreachable, new_id
 from eachturn.limits import HOLD_INTERVAL, RESULT_BYTES
-from eachturn.loops import loader
+from eachturn.loops import iterable, loader
 from eachturn.loops.context import Context
 from eachturn.loops.turn import Time, Trial, Turn
 from eachturn.runs import transitions
@@ -89,7 +89,10 @@ def _prepare(turn: Turn) -> Any:
 
 def _call(turn: Turn, handler: Any) -> Outcome:
     data = from_json(turn.run.data)
-    returned = refuse_deferred(handler({} if data is None else data, Context(turn)), "The handler")
+    if isinstance(handler, type) and issubclass(handler, iterable.IterableJob):
+        returned = iterable.execute(handler, turn, data)
+    else:
+        returned = refuse_deferred(handler({} if data is None else data, Context(turn)), "The handler")
     if turn.scope.latched:
         raise turn.scope.latched
     turn.tally.refuse_unfinished("returned")

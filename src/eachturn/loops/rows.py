@@ -11,10 +11,7 @@ from eachturn.errors import SetupError, Signal, TimeUp, TurnEnd
 from eachturn.limits import MESSAGE_BYTES, NAME_BYTES
 from eachturn.loops.turn import Turn
 from eachturn.runs.record import Failure
-from eachturn.scope import CURRENT, Scope, StepScope, explain, refuse_deferred, turn_failure
-
-# asyncio's CancelledError is one too. It is known by name, because importing asyncio would slow every cold start.
-_ROW_ENDINGS = (Exception, SystemExit, BaseExceptionGroup, Signal)
+from eachturn.scope import CURRENT, Scope, StepScope, explain, is_the_jobs, refuse_deferred, turn_failure
 
 
 class RowRunner:
@@ -36,7 +33,7 @@ class RowRunner:
             finally:
                 scope.shield = 1
         except BaseException as raised:
-            if not isinstance(raised, _ROW_ENDINGS) and type(raised).__name__ != "CancelledError":
+            if not is_the_jobs(raised):
                 raise
             error = raised
         finally:

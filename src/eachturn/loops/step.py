@@ -9,12 +9,13 @@ from typing import Any
 from msgspec.structs import replace
 
 from eachturn.errors import Interrupted, Signal, TurnEnd
+from eachturn.limits import PAGE_SIZE
 from eachturn.loops.rows import RowRunner
 from eachturn.loops.sources import Entry, Source
 from eachturn.loops.tally import OpenStep
 from eachturn.loops.turn import Turn
 from eachturn.runs.record import Failure, Step, added
-from eachturn.scope import Scope, StepScope, turn_failure
+from eachturn.scope import Scope, StepScope, is_the_jobs, turn_failure
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,9 +49,9 @@ def run_loop(turn: Turn, loop: Loop) -> LoopResult:
             return _run(turn, loop)
         except Signal as signal:
             raise turn.outside.latch(signal) from signal.__cause__
-        except Exception as error:
-            raise turn.outside.latch(turn_failure(error)) from error
-        except BaseException:
+        except BaseException as error:
+            if is_the_jobs(error):
+                raise turn.outside.latch(turn_failure(error)) from error
             turn.outside.latch(Interrupted())
             raise
 
@@ -60,7 +61,7 @@ def _run(turn: Turn, loop: Loop) -> LoopResult:
     record = tally.recorded(loop.name, loop.source, named=loop.named, scope=turn.scope)
     if record is not None and record.finished:
         return _result(record, tally.first_of(record), skipped=True)
-    step = tally.open = OpenStep(record or tally.new_step(loop.name, loop.source, loop.source.begin()))
+    step = tally.begin(record or tally.new_step(loop.name, loop.source, loop.source.begin()))
     if record is None:
         turn.checkpoint()
     before = step.done + step.failed
@@ -87,7 +88,7 @@ def _page(turn: Turn, loop: Loop, step: OpenStep, entries: Iterator[Entry]) -> b
     shared, outside, clock = turn.scope, turn.outside, turn.scope.clock
     place = StepScope(loop.name, step.record.nexts, loop.source)
     run_row = RowRunner(turn, place, loop.fn, skip_failures=loop.skip_failures).run
-    room = (turn.trial and turn.trial.limit) or loop.page_size or -1
+    room = (turn.trial.limit or loop.page_size or PAGE_SIZE) if turn.trial else loop.page_size or -1
     while True:
         if clock() >= turn.look_at and not turn.may_go_on():
             return False

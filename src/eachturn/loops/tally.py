@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from msgspec.structs import replace
@@ -21,19 +21,25 @@ _REMEDY = "Deploy the handler as it was and resume, or cancel this run and start
 class OpenStep:
     """The step in hand. What moves with each row is kept in plain attributes, since rows can be many."""
 
-    def __init__(self, record: Step) -> None:
+    def __init__(self, record: Step, clock: Callable[[], float]) -> None:
         self.record = record
+        self._clock = clock
+        self._opened = clock()
         self.cursor = record.cursor
         self.done = record.done
         self.failed = record.failed
         self.counts = dict(record.counts)
 
     def snapshot(self) -> Step:
-        return replace(self.record, cursor=self.cursor, done=self.done, failed=self.failed, counts=dict(self.counts))
+        rt = round(self.record.rt + self._clock() - self._opened, 3)
+        return replace(
+            self.record, rt=rt, cursor=self.cursor, done=self.done, failed=self.failed, counts=dict(self.counts)
+        )
 
 
 class Tally:
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, clock: Callable[[], float]) -> None:
+        self._clock = clock
         self.steps = {step.name: step for step in run.steps}
         self.open: OpenStep | None = None
         self.failures = run.failures
@@ -119,8 +125,13 @@ class Tally:
             cursor=cursor,
         )
 
+    def begin(self, record: Step) -> OpenStep:
+        self.open = OpenStep(record, self._clock)
+        return self.open
+
     def finish(self, step: OpenStep) -> None:
-        record = replace(step.snapshot(), finished=True, source=None, cursor=None, failures=())
+        cursor = step.cursor if step.record.ex else None
+        record = replace(step.snapshot(), finished=True, source=None, cursor=cursor, failures=())
         self.steps[record.name], self.open = record, None
 
     def fail(self, step: OpenStep, row: str, failure: Failure) -> None:

@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any, TypeVar
 
 from eachturn.app import Policy
@@ -15,13 +16,14 @@ from eachturn.errors import FailTurn, Hold, Interrupted, NewerFormat, Signal, St
 from eachturn.ledger import Ledger, log_unreachable
 from eachturn.limits import STATE_FLUSH_INTERVAL
 from eachturn.loops.alarm import alarm
+from eachturn.loops.sources import table_pairs
 from eachturn.loops.tally import Tally
 from eachturn.runs import failures, transitions
 from eachturn.runs.outcomes import Failed, Held, More, Outcome
-from eachturn.runs.record import Error, Progress, Run
+from eachturn.runs.record import Error, Progress, Request, Run
 from eachturn.runs.store import RunStore
 from eachturn.runtime import Runtime
-from eachturn.scope import CURRENT, DryRun, Scope, TurnScope, explain, turn_failure
+from eachturn.scope import CURRENT, DryRun, Scope, TurnScope, explain, is_the_jobs, turn_failure
 
 T = TypeVar("T")
 
@@ -47,9 +49,10 @@ class Turn:
         self.runtime = runtime
         self.run = run
         self.trial = trial
-        self.tally = Tally(run)
+        self.tally = Tally(run, runtime.clock)
         self.request = run.request
         self.progressed = False
+        self.superseded = False
         self.next: More | None = None
         self._lease = run.lease or ""
         self._time = time
@@ -73,6 +76,7 @@ class Turn:
             warnings=list(run.warnings),
             unanswered=run.unanswered,
             last_send=self.started,
+            table_rows=partial(table_pairs, runtime),
         )
         self.outside = Scope(self.scope, 0)
         self._set_limits(run.policy)
@@ -111,11 +115,11 @@ class Turn:
                     outside.shield = 1
         except Signal as signal:
             outside.latch(signal)
-        except (Exception, SystemExit) as error:
+        except BaseException as error:
+            if not is_the_jobs(error):
+                outside.latch(Interrupted())
+                raise
             outside.latch(turn_failure(error))
-        except BaseException:
-            outside.latch(Interrupted())
-            raise
         else:
             return done if self.scope.latched is None else None
         finally:
@@ -144,7 +148,7 @@ class Turn:
             except (*AWS_ERRORS, NewerFormat) as error:
                 raise self.outside.latch(log_unreachable(error)) from error
             if saved is None:
-                self.scope.latched = None
+                self.superseded, self.scope.latched = True, None
                 raise self.outside.latch(FailTurn("Another turn has taken over the run.", code="JOB_LEASE_LOST"))
             self.run, self.request, self._looked_at = saved, saved.request, self.runtime.clock()
 
@@ -161,6 +165,13 @@ class Turn:
         self.store(lambda run: transitions.checkpointed(run, self._lease, self.progress(), now))
         self._saved_at = self.runtime.clock()
         self.look_at = 0 if self.request else min(self._saved_at + STATE_FLUSH_INTERVAL, self.last_call)
+
+    def cancel(self) -> datetime:
+        """The job cancels its own run. It is stored at once, so that a crash cannot undo it."""
+        now = self.runtime.now()
+        self.store(lambda run: transitions.requested(run, Request.CANCEL, now) if run.lease == self._lease else None)
+        self.request, self.look_at = Request.CANCEL, 0
+        return self.run.cancelled_at or now
 
     def may_go_on(self) -> bool:
         """Called between rows once `look_at` has come. A turn always gets to make some progress."""

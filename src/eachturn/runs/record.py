@@ -71,11 +71,15 @@ class Step(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     pages: int
     counts: dict[str, Any] = {}
     order: str | None = None
+    # Seconds run. For an IterableJob also its executions, and the epoch seconds of a cancel.
+    rt: float = 0
+    ex: int = 0
+    cancelled: int | None = None
     # What the step was when it began, to tell whether it is the same one when it comes back.
     filters: str | None = None
     position: str | None = None
     nexts: int = 0
-    # The rest is dropped when the step finishes.
+    # The rest is dropped when the step finishes, but for an IterableJob's cursor.
     source: str | None = None
     cursor: str | None = msgspec.field(default=None, name="c")
     # Those of its first failures that the run's own list had no room for.
@@ -136,6 +140,7 @@ class Run(Progress, frozen=True, kw_only=True):
     checkpoint_at: datetime
     expires_at: datetime
     ended_at: datetime | None = None
+    cancelled_at: datetime | None = None
     held_since: datetime | None = None
     resend_before: datetime | None = None
     # When the next turn may start or, while one is running, when its lease ends.

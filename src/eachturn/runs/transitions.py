@@ -142,21 +142,30 @@ def _honour(run: Run, request: Request | None, now: datetime) -> Run:
 def requested(run: Run, request: Request, now: datetime) -> Run | None:
     """Pauses or cancels the run at once or, during a turn, asks that turn to."""
     if run.status is Status.RUNNING:
-        return run if run.request is Request.CANCEL else replace(run, request=request)
+        cancelled_at = now if request is Request.CANCEL else None
+        return run if run.request is Request.CANCEL else replace(run, request=request, cancelled_at=cancelled_at)
     if request is Request.PAUSE:
         if run.status is Status.PAUSED:
             return run
         return at_rest(run, Status.PAUSED, now) if run.status in ACTIVE else None
     if run.status is Status.CANCELLED:
         return run
-    return at_rest(run, Status.CANCELLED, now) if run.status in ACTIVE | {Status.STOPPED} else None
+    if run.status not in ACTIVE | {Status.STOPPED}:
+        return None
+    return at_rest(_cancelled_at(run, run.cancelled_at or now), Status.CANCELLED, now)
+
+
+def _cancelled_at(run: Run, moment: datetime | None) -> Run:
+    seconds = int(moment.timestamp()) if moment else None
+    steps = tuple(replace(step, cancelled=seconds) if step.ex else step for step in run.steps)
+    return replace(run, cancelled_at=moment, steps=steps)
 
 
 def resumed(run: Run, now: datetime, *, resend_in_doubt: bool = False) -> Run:
     """A pause does not cut short a delay that the handler asked for."""
     wait = max(0, (run.due_at - now).total_seconds()) if run.status is Status.PAUSED and run.due_at else 0
     fresh = replace(
-        run,
+        _cancelled_at(run, None),
         attempt=0,
         error=None,
         behind=None,

@@ -1,0 +1,23 @@
+"""One of the app's tables as an enumerator."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from eachturn.app import Row
+
+
+def table_rows(
+    table: str,
+    filters: Mapping[str, Any] | None = None,
+    *,
+    cursor: Any,
+    columns: Sequence[str] | None = None,
+    index: str | None = None,
+) -> Iterator[tuple[Row, Any]]:
+    """The rows that `ctx.job.each` would give, in the same order and under the same seal. Works only in a turn."""
+    from eachturn.scope import entered
+
+    with entered() as scope:
+        return scope.turn.table_rows(table, filters, cursor, columns, index)

@@ -1,0 +1,27 @@
+"""Checking and naming the functions that a job hands over."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+from eachturn.errors import SetupError
+
+
+def require_plain(fn: Any, subject: str) -> None:
+    if not callable(fn):
+        raise SetupError(f"{subject} is a {type(fn).__name__}. Pass the function itself, without calling it.")
+    for kind, is_kind in (
+        ("coroutine", inspect.iscoroutinefunction),
+        ("generator", inspect.isgeneratorfunction),
+        ("async generator", inspect.isasyncgenfunction),
+    ):
+        if is_kind(fn):
+            raise SetupError(
+                f"{subject} ({name_of(fn)}) is a {kind} function, so calling it does none of its work. "
+                "Make it a plain `def`, with no `async` or `yield`."
+            )
+
+
+def name_of(fn: Any) -> str:
+    return str(getattr(getattr(fn, "func", fn), "__name__", type(fn).__name__))
