@@ -8,7 +8,7 @@ UV_INSTALLED := .tools/uv/installed-$(UV_VERSION)
 BIN := .venv/bin
 EXPORT := $(UV) export --locked --no-default-groups --no-emit-project --no-hashes --no-header --no-annotate
 
-.PHONY: help setup test test-postgres demo lint requirements fill
+.PHONY: help setup test test-postgres demo rehearse lint requirements fill
 
 help: ## List these commands
 	@sed -n 's/^\([a-z-]*\):.*## /make \1: /p' Makefile
@@ -30,6 +30,9 @@ test-postgres: setup ## Run the SQL tests on a throwaway PostgreSQL server (need
 
 demo: setup ## Watch a mailing survive a crash, with no AWS account
 	$(BIN)/python -m demo
+
+rehearse: setup ## Deploy with SAM onto an emulator and drive the function (WITHOUT=ses:SendEmail takes a permission away)
+	$(BIN)/python -m proofs.rehearse $(if $(WITHOUT),--without "$(WITHOUT)")
 
 lint: setup ## Check style, types, import order, the template and src/requirements.txt
 	$(BIN)/ruff check
