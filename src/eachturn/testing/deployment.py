@@ -178,6 +178,8 @@ class Deployment:
             if redrive := template.get(queue, "RedrivePolicy"):
                 attributes["RedrivePolicy"] = json.dumps(redrive)
             self.client("sqs").create_queue(QueueName=template.name(queue), Attributes=attributes)
+        for bucket in map(template.name, template.ids("AWS::S3::Bucket")):
+            self.client("s3").create_bucket(Bucket=bucket)
         for configuration_set in map(template.name, template.ids("AWS::SES::ConfigurationSet")):
             self.client("sesv2").create_configuration_set(ConfigurationSetName=configuration_set)
             self._mailbox.configuration_sets.add(configuration_set)
