@@ -92,6 +92,7 @@ Resources:
           CHARGES_TABLE: !Ref ChargesTable
           PRODUCTS_TABLE: !Ref ProductsTable
           SUBSCRIPTIONS_TABLE: !Ref SubscriptionsTable
+          PRICES_BUCKET: !Ref PricesBucket
           # end sample
       Events:
         Nudges:
@@ -234,6 +235,10 @@ Resources:
                   - !Sub ${ProductsTable.Arn}/index/*
                   - !GetAtt SubscriptionsTable.Arn
                   - !Sub ${SubscriptionsTable.Arn}/index/*
+              - Sid: Prices
+                Effect: Allow
+                Action: s3:GetObject
+                Resource: !Sub ${PricesBucket.Arn}/*
               # SES asks for SendRawEmail on raw MIME, and may on mail with attachments.
               - Sid: Email
                 Effect: Allow
@@ -446,6 +451,19 @@ Resources:
         - IndexName: by-status
           KeySchema: [{AttributeName: status, KeyType: HASH}, {AttributeName: created_at, KeyType: RANGE}]
           Projection: {ProjectionType: ALL}
+
+  # Empty it before deleting the stack: CloudFormation cannot delete a bucket that holds files.
+  PricesBucket:
+    Type: AWS::S3::Bucket
+    Properties:
+      BucketEncryption:
+        ServerSideEncryptionConfiguration:
+          - ServerSideEncryptionByDefault: {SSEAlgorithm: AES256}
+      PublicAccessBlockConfiguration:
+        BlockPublicAcls: true
+        BlockPublicPolicy: true
+        IgnorePublicAcls: true
+        RestrictPublicBuckets: true
   # end sample
 
 Outputs:
@@ -462,4 +480,5 @@ Outputs:
   ChargesTable: {Value: !Ref ChargesTable}
   ProductsTable: {Value: !Ref ProductsTable}
   SubscriptionsTable: {Value: !Ref SubscriptionsTable}
+  PricesBucket: {Value: !Ref PricesBucket}
   # end sample

@@ -1,6 +1,7 @@
 """The sample app's jobs, each started by its file in events/, and the command that fills its tables."""
 
 import json
+import os
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
@@ -114,16 +115,40 @@ def test_send_remittances_tells_each_vendor_what_was_paid_and_what_is_to_come(st
     assert not run.get("warnings")
 
 
+def upload_prices(stack, body):
+    stack.client("s3").put_object(Bucket=os.environ["PRICES_BUCKET"], Key=fill.PRICES_KEY, Body=body)
+
+
+def test_import_prices_counts_the_rows_it_cannot_use_and_goes_on(stack):
+    before = stack.fill("products", fill.products(2))
+    upload_prices(stack, b"sku,price_cents\nSKU-000001,12.50\n,5\nSKU-000009,5\nSKU-000002, 700\n")
+    run = stack.invoke(event("import_prices"))
+    assert (run.status, run.counts) == ("completed", {"invalid": 2, "unknown": 1, "priced": 1})
+    assert [row.price_cents for row in stack.rows("products")] == [before[0].price_cents, 700]
+    assert not run.get("warnings")
+
+
+def test_import_prices_finishes_after_a_kill_and_counts_each_row_once(stack):
+    before = stack.fill("products", fill.products(3))
+    upload_prices(stack, fill.prices_csv(3))
+    kill = stack.faults.kill_after(2, operation="UpdateItem")
+    run = stack.run_to_end("import_prices", data=[fill.PRICES_KEY])
+    assert kill.hits
+    assert (run.status, run.counts) == ("completed", {"priced": 3})
+    assert [row.price_cents for row in stack.rows("products")] == [row.price_cents + 100 for row in before]
+
+
 @pytest.fixture
 def cloudformation(stack, monkeypatch):
     client = boto3.client("cloudformation")
-    monkeypatch.setattr(boto3, "client", {"cloudformation": client}.get)
+    monkeypatch.setattr(boto3, "client", {"cloudformation": client, "s3": stack.client("s3")}.get)
     with Stubber(client) as stubber:
         yield stubber
 
 
 def describe(cloudformation, stack, tables):
     outputs = [{"OutputKey": f"{table.title()}Table", "OutputValue": stack.table_name(table)} for table in tables]
+    outputs.append({"OutputKey": "PricesBucket", "OutputValue": os.environ["PRICES_BUCKET"]})
     found = {"StackName": "sample", "CreationTime": stack.now, "StackStatus": "CREATE_COMPLETE", "Outputs": outputs}
     cloudformation.add_response("describe_stacks", {"Stacks": [found]}, {"StackName": "sample"})
 
@@ -135,6 +160,13 @@ def test_fill_puts_rows_in_each_table_and_filling_again_adds_none(stack, cloudfo
     counts = {table: len(stack.rows(table)) for table in app.tables}
     twenty = dict.fromkeys(("payments", "orders", "subscriptions", "products"), 20)
     assert counts == {"invoices": 3, "vendors": 10, "charges": 0} | twenty
+
+
+def test_fill_uploads_the_file_that_the_import_prices_event_names(stack, cloudformation):
+    describe(cloudformation, stack, app.tables)
+    fill.main(["sample", "--count", "1"])
+    run = stack.invoke(event("import_prices"))
+    assert (run.status, run.counts) == ("completed", {"priced": 20})
 
 
 def test_fill_names_a_missing_stack_or_output_and_writes_nothing(stack, cloudformation):

@@ -139,7 +139,7 @@ def test_no_role_has_a_managed_policy_or_a_wildcard_grant(resources, function):
             assert "*" not in json.dumps(grant["Action"])
             for arn in listed(grant["Resource"]):
                 assert references(arn), arn
-                assert "*" not in re.sub(r"(\.Arn\}/index|:identity)/\*", "", json.dumps(arn))
+                assert "*" not in re.sub(r"(\.Arn\}/index|Bucket\.Arn\}|:identity)/\*", "", json.dumps(arn))
 
 
 def test_mail_may_be_sent_only_from_the_two_senders_and_through_the_configuration_set(resources):
@@ -183,7 +183,7 @@ def test_each_schedule_fires_a_job_that_exists_at_its_scheduled_time(resources):
 
 def test_two_stacks_in_one_account_share_no_name(resources):
     for name, resource in resources.items():
-        for key in ("Name", "TableName", "QueueName", "RoleName", "LogGroupName"):
+        for key in ("Name", "TableName", "QueueName", "RoleName", "LogGroupName", "BucketName"):
             if value := resource.get("Properties", {}).get(key):
                 assert "AWS::StackName" in references(value), f"{name} has a fixed {key}. A schedule needs OmitName."
 
@@ -195,7 +195,8 @@ def test_no_resource_depends_on_itself(resources):
 
 
 def test_every_variable_that_the_sample_app_reads_is_set(function):
-    read = set(re.findall(r'(?:Env|_table)\("(\w+)"', (ROOT / "src/invoicing/__init__.py").read_text()))
+    code = "".join(path.read_text() for path in (ROOT / "src/invoicing").rglob("*.py"))
+    read = set(re.findall(r"""(?:Env\(|_table\(|environ\[)["'](\w+)""", code))
     assert read == {name for name in function["Environment"]["Variables"] if not name.startswith("EACHTURN_")}
 
 
@@ -204,9 +205,19 @@ def test_every_sample_table_is_an_output_for_the_fill_command_to_find(resources)
         assert SOURCE["Outputs"][name]["Value"] == {"Ref": name}
 
 
+def test_the_sample_bucket_is_private_encrypted_and_only_read_by_the_function(resources):
+    bucket = resources["PricesBucket"]["Properties"]
+    blocks = ("BlockPublicAcls", "BlockPublicPolicy", "IgnorePublicAcls", "RestrictPublicBuckets")
+    assert bucket["PublicAccessBlockConfiguration"] == dict.fromkeys(blocks, True)
+    (rule,) = bucket["BucketEncryption"]["ServerSideEncryptionConfiguration"]
+    assert rule["ServerSideEncryptionByDefault"] == {"SSEAlgorithm": "AES256"}
+    assert allowed(resources, "PricesBucket") == {"s3:GetObject"}
+    assert SOURCE["Outputs"]["PricesBucket"]["Value"] == {"Ref": "PricesBucket"}
+
+
 def test_the_template_stands_without_its_sample_blocks():
     bare = expand(yaml_parse(SAMPLE_BLOCK.sub("", TEXT)))
     used = {name for name in references(bare) if not name.startswith("AWS::")}
     assert used <= bare["Resources"].keys() | bare["Parameters"].keys()
     assert bare["Parameters"].keys() <= used
-    assert not re.search("invoic|billing_?sender|stripe", json.dumps(bare), re.IGNORECASE)
+    assert not re.search("invoic|prices|billing_?sender|stripe", json.dumps(bare), re.IGNORECASE)

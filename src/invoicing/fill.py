@@ -12,6 +12,7 @@ from botocore.exceptions import BotoCoreError, ClientError
 from eachturn import Row
 
 FIRST_CREATED = datetime(2026, 1, 1, tzinfo=UTC)
+PRICES_KEY = "2026/12.csv"
 
 
 def invoices(count: int) -> list[Row]:
@@ -83,6 +84,12 @@ def products(count: int) -> list[Row]:
     ]
 
 
+def prices_csv(count: int) -> bytes:
+    """A price list for `import_prices`, in which each product costs a dollar more."""
+    lines = [f"{product['sku']},{product['price_cents'] + 100}\n" for product in products(count)]
+    return "".join(["sku,price_cents\n", *lines]).encode()
+
+
 def _row(kind: str, n: int) -> Row:
     created = FIRST_CREATED + timedelta(seconds=n)
     return {"uid": _uid(kind, n), "kind": kind, "created_at": f"{created:%Y-%m-%dT%H:%M:%S}.000Z", "org_uid": "org-1"}
@@ -107,7 +114,7 @@ def _amount(n: int) -> str:
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         prog="python -m invoicing.fill",
-        description="Put sample rows in a deployed stack's tables. Filling again resets the same rows.",
+        description="Put sample rows and a price list in a deployed stack. Filling again resets them.",
     )
     parser.add_argument("stack", help="the CloudFormation stack's name")
     parser.add_argument("--count", type=int, default=500, help="how many invoices (default: 500)")
@@ -133,7 +140,7 @@ def _fill(stack: str, count: int) -> None:
     }
     described = boto3.client("cloudformation").describe_stacks(StackName=stack)["Stacks"][0]
     outputs = {output["OutputKey"]: output["OutputValue"] for output in described.get("Outputs", [])}
-    if missing := sorted(rows.keys() - outputs.keys()):
+    if missing := sorted({*rows, "PricesBucket"} - outputs.keys()):
         raise SystemExit(f"Stack {stack!r} has no output {missing[0]}. Name a finished deploy of the sample app.")
     dynamodb = boto3.resource("dynamodb")
     for output, items in rows.items():
@@ -141,6 +148,8 @@ def _fill(stack: str, count: int) -> None:
             for item in items:
                 batch.put_item(item)
         print(f"{len(items):,} rows in {outputs[output]}")
+    boto3.client("s3").put_object(Bucket=outputs["PricesBucket"], Key=PRICES_KEY, Body=prices_csv(20))
+    print(f"20 prices in s3://{outputs['PricesBucket']}/{PRICES_KEY}")
 
 
 if __name__ == "__main__":
