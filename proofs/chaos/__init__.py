@@ -1,0 +1,1 @@
+"""Real worker processes under random faults, judged by what SES and Stripe received."""

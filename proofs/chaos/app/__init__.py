@@ -1,0 +1,11 @@
+"""The app under test: a table for each job, since lanes scan a whole table."""
+
+import os
+
+from eachturn import App, Email, Stripe, Table
+
+app = App(
+    tables={name: Table(name, created="created_at", indexes=["by-status"]) for name in os.environ["TABLES"].split()},
+    email={"mail": Email(sender="sender@example.com")},
+    stripe={"payments": Stripe(secret_id="stripe-key")},
+)

@@ -1,0 +1,1 @@
+"""The one handler that every job of the proof runs."""

@@ -1,0 +1,110 @@
+"""Faults at a worker's HTTP calls. They strike below botocore and the Stripe SDK, whose own retries stay in play."""
+
+import io
+import json
+import os
+import random
+import signal
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from urllib3 import HTTPConnectionPool, HTTPResponse
+from urllib3.exceptions import ProtocolError
+
+from proofs.chaos.clock import Clock
+from proofs.chaos.workload import RUNS_TABLE
+
+KILL_BEFORE, KILL_AFTER = "SIGKILL before a call", "SIGKILL after a call"
+FREEZE_BEFORE, FREEZE_AFTER = "SIGSTOP before a call", "SIGSTOP after a call"
+REQUEST_LOST, ANSWER_LOST, THROTTLED = "request lost", "answer lost", "throttled"
+
+# The chance of each fault at one call.
+_CHANCES = {
+    KILL_BEFORE: 0.0015,
+    KILL_AFTER: 0.0015,
+    FREEZE_BEFORE: 0.0008,
+    FREEZE_AFTER: 0.0008,
+    REQUEST_LOST: 0.002,
+    ANSWER_LOST: 0.006,
+    THROTTLED: 0.005,
+}
+# Calls to the runs table and the queue are few, and each one moves a run.
+_WEIGHTS = {"runs": 3, "sqs": 4}
+# How many calls in a row a network fault lasts. 4 outlasts botocore's tries, and 7 eachturn's.
+_BURSTS = (1, 1, 1, 1, 1, 1, 2, 2, 4, 7)
+_STALE_CLOCK_SHARE = 0.5
+
+_THROTTLES: dict[str, tuple[int, dict[str, Any]]] = {
+    "ses": (429, {"__type": "TooManyRequestsException", "message": "Maximum sending rate exceeded."}),
+    "stripe": (429, {"error": {"type": "invalid_request_error", "code": "rate_limit", "message": "Slow down."}}),
+}
+_OTHER_THROTTLE = (400, {"__type": "ThrottlingException", "message": "Rate exceeded."})
+
+
+class Faults:
+    def __init__(self, seed: str, clock: Clock, report: Callable[[str, str], None]) -> None:
+        self.on = False
+        self._chance = random.Random(seed)
+        self._clock = clock
+        self._report = report
+        self._lasting: dict[tuple[int, str], list[str]] = {}
+        self._signalling = threading.Lock()
+
+    def install(self) -> None:
+        urlopen = HTTPConnectionPool.urlopen
+
+        def faulty(pool: HTTPConnectionPool, method: str, url: str, **request: Any) -> Any:
+            service = _service(url, request["headers"], request["body"])
+            return self._call(service, lambda: urlopen(pool, method, url, **request))
+
+        HTTPConnectionPool.urlopen = faulty
+
+    def _call(self, service: str, send: Callable[[], Any]) -> Any:
+        fault = self._draw(service) if self.on else None
+        if fault == THROTTLED:
+            status, body = _THROTTLES.get(service, _OTHER_THROTTLE)
+            return HTTPResponse(io.BytesIO(json.dumps(body).encode()), status=status, preload_content=False)
+        if fault == REQUEST_LOST:
+            raise ProtocolError("Connection aborted.", ConnectionResetError())
+        if fault in (KILL_BEFORE, FREEZE_BEFORE):
+            self._signal(fault, service)
+        answer = send()
+        if fault == ANSWER_LOST:
+            answer.drain_conn()
+            raise ProtocolError("Connection aborted.", ConnectionResetError())
+        if fault in (KILL_AFTER, FREEZE_AFTER):
+            self._signal(fault, service)
+        return answer
+
+    def _draw(self, service: str) -> str | None:
+        if lasting := self._lasting.setdefault((threading.get_ident(), service), []):
+            return lasting.pop()
+        roll = self._chance.random() / _WEIGHTS.get(service, 1)
+        for fault, chance in _CHANCES.items():
+            if (roll := roll - chance) < 0:
+                if fault in (REQUEST_LOST, ANSWER_LOST, THROTTLED):
+                    lasting += [fault] * (self._chance.choice(_BURSTS) - 1)
+                    self._report(fault, service)
+                return fault
+        return None
+
+    def _signal(self, fault: str, service: str) -> None:
+        with self._signalling:
+            self._report(fault, service)
+            before = self._clock.now()
+            signal.raise_signal(signal.SIGKILL if fault in (KILL_BEFORE, KILL_AFTER) else signal.SIGSTOP)
+            # A worker that sees the time stops at its next call. One that does not races its successor for rows.
+            if self._chance.random() < _STALE_CLOCK_SHARE:
+                self._clock.lag += self._clock.now() - before
+
+
+def _service(url: str, headers: Mapping[str, Any], body: Any) -> str:
+    if url.startswith("/v1/"):
+        return "stripe"
+    if url.startswith("/v2/email/"):
+        return "ses"
+    target = os.fsdecode(headers["X-Amz-Target"])
+    if target.startswith("DynamoDB"):
+        return "runs" if RUNS_TABLE.encode() in body else "tables"
+    return "sqs" if target.startswith("AmazonSQS") else "secrets"

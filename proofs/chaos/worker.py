@@ -1,0 +1,88 @@
+"""Forks a worker for each connection. A worker calls the Lambda entry point on its main thread, an event at a time."""
+
+import importlib
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from multiprocessing.connection import Connection, Listener
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+from unittest.mock import patch
+
+from eachturn import handler
+from proofs.chaos.clock import Clock
+from proofs.chaos.faults import Faults
+
+FUNCTION_TIMEOUT = 900
+
+
+def main(scratch: Path, without: list[str]) -> None:
+    clock = Clock(scratch / "clock")
+    time.time, time.sleep = clock.now, clock.sleep
+    if "claim" in without:
+        patch("eachturn.effects.protocol._claim", lambda ledger, scope, effect, fresh: fresh).start()
+    if "stripe-key" in without:
+        patch("eachturn.effects.stripe_client._key_header", lambda key: {}).start()
+    _warm_up()
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    listener = Listener(str(scratch / "workers"), backlog=64)
+    while True:
+        with listener.accept() as conductor:
+            if os.fork() == 0:
+                try:
+                    _serve(conductor, clock)
+                finally:
+                    os._exit(0)
+
+
+def _warm_up() -> None:
+    """Hundreds of workers die, so what is slow to make is made once. None of it opens a connection."""
+    runtime = handler._runtime()
+    for service in ("dynamodb", "sesv2", "secretsmanager"):
+        runtime.client(service)
+    runtime.client("sqs").meta.events.register("before-parameter-build.sqs.SendMessage", _delay_by_our_clock)
+    for module in ("eachturn.effects.stripe_client", "email_validator", "proofs.chaos.app.jobs.work"):
+        importlib.import_module(module)
+    stripe = importlib.import_module("stripe")
+    _ = stripe.StripeClient("sk_test_chaos").v1.payment_intents, stripe.PaymentIntent
+
+
+def _delay_by_our_clock(params: dict[str, Any], **_: Any) -> None:
+    """ministack would wait in real seconds, so the message carries its due time instead."""
+    due = time.time() + params.pop("DelaySeconds", 0)
+    params["MessageAttributes"] = {"due": {"DataType": "String", "StringValue": str(due)}}
+
+
+def _serve(conductor: Connection, clock: Clock) -> None:
+    telling = threading.Lock()
+
+    def tell(*message: Any) -> None:
+        with telling:
+            conductor.send(message)
+
+    conductor.send(os.getpid())
+    faults = Faults(conductor.recv(), clock, lambda fault, service: tell("fault", fault, service))
+    faults.install()
+    while True:
+        event, faults.on = conductor.recv()
+        clock.lag = 0
+        try:
+            answer = handler.handle(event, _context(clock))
+        except BaseException as error:
+            traceback.print_exc()
+            tell("raised", type(error).__name__)
+        else:
+            tell("answered", answer)
+
+
+def _context(clock: Clock) -> SimpleNamespace:
+    deadline = clock.now() + FUNCTION_TIMEOUT
+    return SimpleNamespace(get_remaining_time_in_millis=lambda: int((deadline - clock.now()) * 1000))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2:])
