@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from eachturn import limits
 from eachturn.codec import from_json
-from eachturn.errors import FailTurn, SetupError, Signal
+from eachturn.errors import FailTurn, SetupError, Signal, TurnEnd
 from eachturn.loops.context import Context
 from eachturn.loops.functions import require_plain
 from eachturn.loops.sources import Items
@@ -18,7 +18,7 @@ from eachturn.loops.step import Loop, run_loop
 from eachturn.loops.tally import OpenStep
 from eachturn.loops.turn import Turn
 from eachturn.runs.record import Request
-from eachturn.scope import CURRENT, entered
+from eachturn.scope import CURRENT, entered, turn_failure
 from eachturn.sdk import Sdk
 
 _HOOKS = ("on_start", "on_resume", "on_stop", "on_cancel", "on_complete")
@@ -128,6 +128,7 @@ class _Execution:
     def __init__(self, job: IterableJob, turn: Turn) -> None:
         self._job = job
         self._step: OpenStep | None = None
+        self._begun = False
         self.turn = turn
 
     @property
@@ -141,19 +142,30 @@ class _Execution:
         source = Items(name, self._enumerate, None)
         loop = Loop(name=name, named=True, source=source, fn=self._iteration(), page_size=None, skip_failures=False)
         try:
-            skipped = run_loop(turn, loop).skipped
+            if run_loop(turn, loop).skipped:
+                self._resume_after_last_item()
         except Signal as signal:
             self._stop(signal)
             raise
-        if skipped:
-            job.on_resume()
         job.current_object = None
         return job.on_complete()
+
+    def _resume_after_last_item(self) -> None:
+        """Only on_complete is left, and an on_resume that fails or cancels must still keep it from being called."""
+        turn, self._begun = self.turn, True
+        try:
+            self._job.on_resume()
+        except Signal as signal:
+            raise turn.outside.latch(signal) from signal.__cause__
+        except Exception as error:
+            raise turn.outside.latch(turn_failure(error)) from error
+        if turn.scope.latched or turn.request:
+            raise turn.scope.latched or turn.outside.latch(TurnEnd())
 
     def _enumerate(self, cursor: Any) -> Iterable[tuple[Any, Any]]:
         job, step = self._job, self.turn.tally.open
         assert step is not None
-        self._step, first = step, step.record.ex == 0
+        self._step, self._begun, first = step, True, step.record.ex == 0
         (job.on_start if first else job.on_resume)()
         # Counted only now, so that an on_start which failed is called again.
         step.record = replace(step.record, ex=step.record.ex + 1)
@@ -181,7 +193,7 @@ class _Execution:
     def _stop(self, signal: Signal) -> None:
         """The hooks may use the sdk although the turn's end is latched. They can turn that end only into a failure."""
         job, turn = self._job, self.turn
-        if self._step is None and not turn.progressed:
+        if not self._begun:
             return
         if not turn.superseded:
             turn.scope.latched = None
