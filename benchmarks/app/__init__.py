@@ -1,0 +1,5 @@
+"""The app that the benchmarks run."""
+
+from eachturn import App
+
+app = App()

@@ -1,0 +1,1 @@
+"""Jobs with no effects, so that what is measured is the framework."""
