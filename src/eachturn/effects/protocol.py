@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
 import random
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Protocol
@@ -46,7 +46,8 @@ class Effect(Protocol):
 def perform(runtime: Runtime, scope: Scope, effect: Effect, entry: Entry) -> tuple[Entry, bool]:
     """The entry as it ends up, and whether the service was called for it."""
     ledger = Ledger(runtime)
-    for tries in itertools.count(1):
+    tries: Counter[bool] = Counter()
+    while True:
         effect.prepare()
         # Shield, then check: whoever abandons this row closes it and then looks at the shield.
         with scope.shielded():
@@ -62,10 +63,10 @@ def perform(runtime: Runtime, scope: Scope, effect: Effect, entry: Entry) -> tup
             scope.doubt(settled.key, effect.doubt(settled) if settled.unsettled else None)
         if verdict is None:
             return settled, False
-        if tries >= verdict.tries or settled.state is State.SENT:
+        tries[verdict.unanswered] += 1
+        if tries[verdict.unanswered] >= verdict.tries or settled.state is State.SENT:
             break
-        scope.wait_until(runtime.clock() + 0.25 * 2 ** (tries - 1) * random.uniform(1, 1.5))
-    assert verdict is not None
+        scope.wait_until(runtime.clock() + 0.25 * 2 ** (tries.total() - 1) * random.uniform(1, 1.5))
     _end_turn_if_troubled(scope, effect, verdict)
     return settled, True
 
