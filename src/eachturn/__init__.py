@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from eachturn.effects.email import SentEmail
     from eachturn.loops.context import Context
     from eachturn.loops.iterable import IterableJob
-    from eachturn.loops.step import LoopResult
+    from eachturn.loops.loop import LoopResult
     from eachturn.sdk import Sdk
 
 __all__ = [
@@ -72,7 +72,7 @@ __all__ = [
 _LAZY = {
     "IterableJob": "loops.iterable",
     "Context": "loops.context",
-    "LoopResult": "loops.step",
+    "LoopResult": "loops.loop",
     "Sdk": "sdk",
     "SentEmail": "effects.email",
 }

@@ -129,6 +129,14 @@ class TurnEnd(Signal):
         self.delay = delay
 
 
+class AwaitLanes(TurnEnd):
+    """The loop is for lanes to do."""
+
+
+class LaneEnd(TurnEnd):
+    """A lane has finished its step, and the rest of the handler is its parent's."""
+
+
 class StopRun(FailTurn):
     """A failure that no retry would cure."""
 

@@ -64,6 +64,11 @@ class Resume(_OnRun, frozen=True, kw_only=True, tag="resume"):
     resend_in_doubt: bool = False
 
 
+class RetryFailed(_OnRun, frozen=True, kw_only=True, tag="retry_failed"):
+    force: bool = False
+    resend_in_doubt: bool = False
+
+
 class Pause(_OnRun, frozen=True, kw_only=True, tag="pause"):
     pass
 
@@ -108,7 +113,10 @@ class _SesDetail(msgspec.Struct, rename="camel"):
     bounce: dict[str, Any] = {}
 
 
-_ACTIONS = {str(kind.__struct_config__.tag): kind for kind in (Fire, RunNow, Try, Resume, Pause, Cancel, Status, Sweep)}
+_ACTIONS = {
+    str(kind.__struct_config__.tag): kind
+    for kind in (Fire, RunNow, Try, Resume, Pause, Cancel, Status, RetryFailed, Sweep)
+}
 
 
 def parse(event: Any) -> Action | Messages | MailNews:

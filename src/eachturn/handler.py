@@ -51,6 +51,8 @@ def _dispatch(runtime: Runtime, time: Time, event: events.Action | events.Messag
             return start.try_once(runtime, time, **fields)
         case events.Resume():
             return control.resume(runtime, **fields)
+        case events.RetryFailed():
+            return control.retry_failed(runtime, **fields)
         case events.Pause():
             return control.ask(runtime, Request.PAUSE, **fields)
         case events.Cancel():

@@ -1,4 +1,4 @@
-"""`resume`, `pause`, `cancel` and `status`."""
+"""`resume`, `pause`, `cancel`, `retry_failed` and `status`."""
 
 from __future__ import annotations
 
@@ -11,13 +11,14 @@ from eachturn.actions.follow_up import follow_up
 from eachturn.errors import BadEvent
 from eachturn.ledger import Entry, Kind, Ledger, Rank
 from eachturn.limits import CANCELLATION_PERIOD
-from eachturn.runs import transitions
+from eachturn.runs import children, failures, transitions
 from eachturn.runs.overlap import Overlap
-from eachturn.runs.record import ACTIVE, Request, Run, Status, run_key
+from eachturn.runs.record import ACTIVE, Request, Run, Status, Trigger, run_key
 from eachturn.runs.store import RunStore
 from eachturn.runtime import Runtime
 
 _LISTED = 100
+_LANE = ("run", "lane", "status", "summary", "done", "failed", "turns", "attempt", "error")
 _RESUMABLE = frozenset({Status.STOPPED, Status.PAUSED, Status.RETRYING, Status.HELD})
 _APPLIES = {Request.PAUSE: ACTIVE, Request.CANCEL: ACTIVE | {Status.STOPPED}}
 
@@ -30,9 +31,13 @@ def find(runtime: Runtime, job: str, key: str | None, action: str, applies: Call
             moment = datetime.fromisoformat(key)
             key = run_key(moment) if moment.tzinfo else key
         if run := store.read(job, key):
+            if run.lane is not None and action != "status":
+                raise BadEvent(f"{key} is a lane, which follows its parent. Send {action} for the run {run.parent}.")
             return run
     newest = None
     for run in store.newest_first(job):
+        if run.lane is not None:
+            continue
         newest = newest or run
         if applies(run) if key is None else run.run_uid == key:
             return run
@@ -75,6 +80,10 @@ def _refuse_resume(runtime: Runtime, run: Run, now: datetime, *, force: bool) ->
             raise BadEvent(f"{subject} was cancelled more than 3 days ago and cannot be resumed. Start a new run.")
         if not force:
             raise BadEvent(f'{subject} was cancelled. To resume it all the same, add "force": true.')
+    if run.trigger is Trigger.RETRY_FAILED:
+        last = RunStore(runtime).starting_with(run.job, children.retry_prefix(run))[-1]
+        if last.run != run.run:
+            raise BadEvent(f"{subject} has been replaced by the retry {last.run}. Act on that one.")
     if not force:
         refuse_if_followed(runtime, run, "resume")
 
@@ -88,6 +97,30 @@ def refuse_if_followed(runtime: Runtime, run: Run, action: str) -> None:
             )
 
 
+def retry_failed(runtime: Runtime, *, job: str, run: str | None, force: bool, resend_in_doubt: bool) -> Run:
+    """Starts a child run over the rows that are still failed: those of the run's last retry, if it has had one."""
+    found = find(runtime, job, run, "retry_failed", lambda other: other.status is Status.PARTIAL)
+    retries = RunStore(runtime).starting_with(job, children.retry_prefix(found))
+    parent = next((retry for retry in reversed(retries) if retry.status is not Status.CANCELLED), found)
+    subject, now = f"Run {parent.run} of {job!r}", runtime.now()
+    if parent.status is Status.COMPLETED:
+        raise BadEvent(f"{subject} completed, so no failed rows are left to retry. Start a new run.")
+    if parent.status is not Status.PARTIAL:
+        raise BadEvent(f"{subject} is {parent.status}. Let it end, resuming it if need be; then retry its failed rows.")
+    if parent.expires_at <= now:
+        raise BadEvent(f"{subject} began more than 90 days ago, and its log is no longer kept. Start a new run.")
+    if not force:
+        refuse_if_followed(runtime, parent, "retry")
+    child = children.retry_of(parent, len(retries) + 1, now, resend_in_doubt=resend_in_doubt)
+
+    def create(stored: Run | None) -> Run:
+        if stored is not None:
+            raise BadEvent(f"{subject} is being retried already, as run {stored.run}. Wait for that to end.")
+        return child
+
+    return follow_up(runtime, Overlap(runtime).take(job, child.run, create))
+
+
 def status(runtime: Runtime, *, job: str, run: str | None) -> dict[str, Any]:
     found = find(runtime, job, run, "status", lambda _: True)
     lists: dict[str, list[Any]] = {"unsettled_emails": [], "sent_after_all": [], "bounces": [], "unsettled_stripe": []}
@@ -95,7 +128,9 @@ def status(runtime: Runtime, *, job: str, run: str | None) -> dict[str, Any]:
         lists[_list_for(entry)].append(_shown(entry))
     truncated = any(len(entries) > _LISTED for entries in lists.values())
     listed = {name: sorted(entries, key=lambda entry: entry["at"])[:_LISTED] for name, entries in lists.items()}
-    return found.attributes() | listed | {"lists_truncated": truncated}
+    lanes = [lane.attributes() for lane in failures.holders(runtime, found)[1:]]
+    shown = [{"step": lane["steps"][-1]["name"]} | {name: lane[name] for name in _LANE} for lane in lanes]
+    return found.attributes() | listed | {"lists_truncated": truncated, "lanes": shown}
 
 
 def _list_for(entry: Entry) -> str:

@@ -69,6 +69,8 @@ def _message(runtime: Runtime, run: Run, notice: Notice) -> Message:
     lapsed = notice.error is not None and notice.error.code == "JOB_EXPIRED"
     if notice.status is Status.STOPPED and not lapsed:
         action, purpose = "resume", "Once the cause is fixed, carry on from where it stopped"
+    elif notice.status is Status.PARTIAL:
+        action, purpose = "retry_failed", "Once the cause is fixed, run the failed rows again"
     else:
         action, purpose = "status", "See the whole run"
     paragraphs.append(f"{purpose} with this test event in the Lambda console:")

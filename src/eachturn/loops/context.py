@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from decimal import Decimal
 from functools import cached_property
@@ -17,10 +17,12 @@ from eachturn.codec import from_json, jsonable, plain, to_json
 from eachturn.document import AWS_ERRORS
 from eachturn.errors import InvalidCursor, InvalidValue, SetupError
 from eachturn.ledger import log_unreachable
-from eachturn.limits import MAX_DELAY, MAX_PAGE_SIZE, PAGE_SIZE, POSITION_BYTES
+from eachturn.limits import MAX_DELAY, PAGE_SIZE, POSITION_BYTES
+from eachturn.loops import retry
 from eachturn.loops.functions import name_of, require_plain
+from eachturn.loops.loop import Loop, LoopResult, Options
 from eachturn.loops.sources import Items
-from eachturn.loops.step import Loop, LoopResult, run_loop
+from eachturn.loops.step import run_loop
 from eachturn.loops.turn import Turn
 from eachturn.runs.outcomes import More
 from eachturn.runs.record import FINISHED, added, run_key
@@ -55,8 +57,8 @@ class Job:
 
     @property
     def run_uid(self) -> str | None:
-        """None in a try."""
-        return None if self._turn.trial else self._turn.run.run_uid
+        """None in a try. A lane or a retry sees that of the run it came from, so keys made of it stay the same."""
+        return None if self._turn.trial else self._turn.run.origin
 
     @property
     def window_start(self) -> datetime:
@@ -118,17 +120,30 @@ class Job:
         columns: Sequence[str] | None = None,
         index: str | None = None,
         name: str | None = None,
+        max_failures: float | None = None,
+        concurrency: int = 1,
+        rate: float | None = None,
+        lanes: int = 1,
     ) -> LoopResult:
         """Calls `fn` on each matching row, a page in each turn, and returns once they are all done."""
-        turn = self._turn
+        turn, run = self._turn, self._turn.run
+        options = Options(
+            page_size=page_size, max_failures=max_failures, concurrency=concurrency, rate=rate, lanes=lanes
+        )
         with entered() as scope:
-            step = self._name_step(scope, name, table, fn, page_size)
+            step = self._name_step(scope, name, table, fn, options)
+            # A step keeps the lanes that it began with, since segments of two sizes would overlap.
+            if recorded := turn.tally.steps.get(step):
+                lanes = recorded.lanes
+            elif turn.trial or run.parent:
+                lanes = 1
             try:
-                chosen = plan(target(turn.runtime, table), filters, columns=columns, index=index)
+                chosen = plan(target(turn.runtime, table), filters, columns=columns, index=index, scan=lanes > 1)
             except InvalidValue as error:
                 raise SetupError(f"The filters of step {step!r} cannot be used. {error}") from error
-        rows = TableRows(turn.runtime, chosen, batch=page_size + 1)
-        return run_loop(turn, Loop(name=step, named=name is not None, source=rows, fn=fn, page_size=page_size))
+        segment = None if run.lane is None else (run.lane, lanes)
+        rows = TableRows(turn.runtime, chosen, batch=page_size + 1, segment=segment)
+        return self._run(Loop(name=step, named=bool(name), source=rows, fn=fn, options=replace(options, lanes=lanes)))
 
     def each_in(
         self,
@@ -138,25 +153,41 @@ class Job:
         key: Callable[[T], Any] | None = None,
         page_size: int = PAGE_SIZE,
         name: str | None = None,
+        max_failures: float | None = None,
+        concurrency: int = 1,
+        rate: float | None = None,
+        lanes: int = 1,
     ) -> LoopResult:
         """The same loop over anything: `source(cursor)` yields `(item, new_cursor)` for what lies after `cursor`."""
+        options = Options(
+            page_size=page_size, max_failures=max_failures, concurrency=concurrency, rate=rate, lanes=lanes
+        )
         with entered() as scope:
-            step = self._name_step(scope, name, "each_in", fn, page_size)
+            step = self._name_step(scope, name, "each_in", fn, options)
             if not callable(source):
                 raise SetupError(
                     f"each_in was given a {type(source).__name__}, which it cannot resume. Give a function of the "
                     "cursor, such as `lambda cursor: sequence(items, cursor=cursor)`."
                 )
-        items = Items(step, source, key)
-        return run_loop(self._turn, Loop(name=step, named=name is not None, source=items, fn=fn, page_size=page_size))
+            if lanes > 1:
+                raise SetupError(
+                    f"each_in was given lanes={lanes}, and only a table can be split. Use concurrency= for threads, "
+                    "or give each part of the source a job of its own."
+                )
+        return self._run(Loop(name=step, named=bool(name), source=Items(step, source, key), fn=fn, options=options))
 
-    def _name_step(self, scope: Scope, name: str | None, over: str, fn: object, page_size: int) -> str:
+    def _run(self, loop: Loop) -> LoopResult:
+        with entered():
+            loop = retry.narrowed(self._turn, loop)
+        return run_loop(self._turn, loop)
+
+    def _name_step(self, scope: Scope, name: str | None, over: str, fn: object, options: Options) -> str:
         if self._turn.tally.open or scope.batch is not None:
             raise SetupError(
                 "A loop was started inside another loop or a transaction, where it could not be resumed. "
                 "Use sdk.read_list there, or make it a step of its own."
             )
-        check_range("page_size", page_size, 1, MAX_PAGE_SIZE)
+        options.check()
         require_plain(fn, "The row's function")
         return self._turn.tally.name_step(name, f"{over}.{name_of(fn)}")
 

@@ -13,8 +13,9 @@ from eachturn.codec import from_json
 from eachturn.errors import FailTurn, SetupError, Signal
 from eachturn.loops.context import Context
 from eachturn.loops.functions import require_plain
+from eachturn.loops.loop import Loop, Options
 from eachturn.loops.sources import Items
-from eachturn.loops.step import Loop, run_loop
+from eachturn.loops.step import run_loop
 from eachturn.loops.tally import OpenStep
 from eachturn.loops.turn import Turn
 from eachturn.runs.record import Request
@@ -139,7 +140,7 @@ class _Execution:
         job, turn = self._job, self.turn
         name = turn.tally.name_step(job.iteration_key, "")
         source = Items(name, self._enumerate, None)
-        loop = Loop(name=name, named=True, source=source, fn=self._iteration(), page_size=None, skip_failures=False)
+        loop = Loop(name=name, named=True, source=source, fn=self._iteration(), options=Options(page_size=None))
         try:
             skipped = run_loop(turn, loop).skipped
         except Signal as signal:

@@ -12,7 +12,7 @@ from eachturn.document import AWS_ERRORS
 from eachturn.errors import Hold, Interrupted, SetupError, TurnEnd
 from eachturn.ledger import Ledger, log_unreachable, new_id
 from eachturn.limits import HOLD_INTERVAL, RESULT_BYTES
-from eachturn.loops import iterable, loader
+from eachturn.loops import iterable, loader, retry
 from eachturn.loops.context import Context
 from eachturn.loops.turn import Time, Trial, Turn
 from eachturn.runs import transitions
@@ -74,6 +74,7 @@ def play(turn: Turn) -> Outcome:
 
 def _prepare(turn: Turn) -> Any:
     runtime = turn.runtime
+    turn.follow_parent()
     if (limit := runtime.settings.turns_per_day) and not turn.trial:
         try:
             allowed = Ledger(runtime).count_turn_if_under(limit, runtime.now())
@@ -100,6 +101,7 @@ def _call(turn: Turn, handler: Any) -> Outcome:
         return returned
     if turn.next is not None:
         raise SetupError("The handler called ctx.job.next and did not return it. Write `return ctx.job.next(...)`.")
+    retry.refuse_unmet(turn)
     return Returned(_storable(turn, returned))
 
 

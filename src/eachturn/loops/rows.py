@@ -21,9 +21,8 @@ class RowRunner:
         self._fn = fn
         self._skip_failures = skip_failures
 
-    def run(self, scope: Scope, value: Any) -> Failure | None:
-        """None means done. A signal means that the row is unfinished, and that the turn is over."""
-        error: BaseException | None = None
+    def call(self, scope: Scope, value: Any) -> BaseException | None:
+        """What the function raised, if anything. Unless that or `scope.troubled` says otherwise, the row is done."""
         token = CURRENT.set(scope)
         try:
             try:
@@ -33,14 +32,15 @@ class RowRunner:
             finally:
                 scope.shield = 1
         except BaseException as raised:
-            if not is_the_jobs(raised):
-                raise
-            error = raised
+            return raised
         finally:
             CURRENT.reset(token)
-        return self.judge(scope, error) if error is not None or scope.troubled else None
+        return None
 
     def judge(self, scope: Scope, error: BaseException | None) -> Failure | None:
+        """None means done. A signal means that the row is unfinished, and that the turn is over."""
+        if error is not None and not is_the_jobs(error):
+            raise error
         try:
             return self._judge(scope, error)
         except Signal:

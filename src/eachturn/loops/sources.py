@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 import msgspec
@@ -41,7 +41,7 @@ class Source(Rows, Protocol):
     def begin(self) -> str | None:
         """The cursor before the first row."""
 
-    def entries(self, cursor: str | None) -> Iterator[Entry]: ...
+    def entries(self, cursor: str | None) -> Generator[Entry, None, None]: ...
 
 
 class Items:
@@ -60,7 +60,7 @@ class Items:
     def begin(self) -> str | None:
         return None
 
-    def entries(self, cursor: str | None) -> Iterator[Entry]:
+    def entries(self, cursor: str | None) -> Generator[Entry, None, None]:
         pairs = self._enumerator(from_json(cursor))
         if not isinstance(pairs, Iterable):
             raise SetupError(

@@ -9,12 +9,21 @@ from msgspec.structs import replace
 
 from eachturn.codec import cut, digest, size
 from eachturn.errors import SetupError, StepChanged, StopRun
-from eachturn.limits import MAX_COUNTS, MAX_STEPS, NAME_BYTES, STEPS_BYTES
+from eachturn.limits import MAX_COUNTS, MAX_FAILURES_LISTED, MAX_PAGE_SIZE, MAX_STEPS, NAME_BYTES, STEPS_BYTES
 from eachturn.loops.sources import Source
 from eachturn.runs.failures import FailedRow
 from eachturn.runs.record import Failure, Progress, Run, Step, added, first_failures
 from eachturn.scope import TurnScope
 
+_DROPPED: dict[str, Any] = {
+    "source": None,
+    "failures": (),
+    "ahead": (),
+    "next_row_at": 0,
+    "done_at_resume": 0,
+    "failed_at_resume": 0,
+    "joined": False,
+}
 _REMEDY = "Deploy the handler as it was and resume, or cancel this run and start a new one."
 
 
@@ -29,11 +38,20 @@ class OpenStep:
         self.done = record.done
         self.failed = record.failed
         self.counts = dict(record.counts)
+        self.ahead = dict.fromkeys(record.ahead)
+        self.next_row_at = record.next_row_at
 
     def snapshot(self) -> Step:
-        rt = round(self.record.rt + self._clock() - self._opened, 3)
         return replace(
-            self.record, rt=rt, cursor=self.cursor, done=self.done, failed=self.failed, counts=dict(self.counts)
+            self.record,
+            rt=round(self.record.rt + self._clock() - self._opened, 3),
+            cursor=self.cursor,
+            done=self.done,
+            failed=self.failed,
+            counts=dict(self.counts),
+            # A page at most is truly ahead. Any older ones are rows that left the filter.
+            ahead=tuple(self.ahead)[-MAX_PAGE_SIZE:],
+            next_row_at=round(self.next_row_at, 3),
         )
 
 
@@ -43,6 +61,7 @@ class Tally:
         self.steps = {step.name: step for step in run.steps}
         self.open: OpenStep | None = None
         self.failures = run.failures
+        self._all_listed = run.failed == len(run.failures)
         self.unsaved: list[FailedRow] = []
         self.failure_batches = run.failure_batches
         self.counts_outside_rows = run.counts_outside_rows
@@ -104,7 +123,7 @@ class Tally:
                     f"{step.done + step.failed} rows. {_REMEDY}"
                 )
 
-    def new_step(self, name: str, source: Source, cursor: str | None) -> Step:
+    def new_step(self, name: str, source: Source, *, lanes: int, nexts: int | None) -> Step:
         if len(self.steps) >= MAX_STEPS or size(list(self.steps.values())) > STEPS_BYTES:
             raise StopRun(
                 f"The run cannot record step {name!r}: it holds up to {MAX_STEPS} steps, or {STEPS_BYTES:,} bytes of "
@@ -120,9 +139,10 @@ class Tally:
             order=source.order,
             filters=source.filters,
             position=self._position,
-            nexts=self._nexts,
+            nexts=self._nexts if nexts is None else nexts,
+            lanes=lanes,
             source=source.identity,
-            cursor=cursor,
+            cursor=source.begin(),
         )
 
     def begin(self, record: Step) -> OpenStep:
@@ -130,18 +150,18 @@ class Tally:
         return self.open
 
     def finish(self, step: OpenStep) -> None:
-        cursor = step.cursor if step.record.ex else None
-        record = replace(step.snapshot(), finished=True, source=None, cursor=cursor, failures=())
+        record = replace(step.snapshot(), finished=True, cursor=step.cursor if step.record.ex else None, **_DROPPED)
         self.steps[record.name], self.open = record, None
 
     def fail(self, step: OpenStep, row: str, failure: Failure) -> None:
-        all_listed = sum(other.failed for other in self.steps.values() if other.finished) + step.failed
         step.failed += 1
         self.unsaved.append(FailedRow(row, failure))
-        if len(self.failures) == all_listed and len(longer := first_failures([*self.failures, failure])) > all_listed:
-            self.failures = longer
-        elif len(listed := self.first_of(step.record)) == step.failed - 1:
-            kept = first_failures([*listed, failure])[len(listed) :]
+        if self._all_listed:
+            listed = first_failures([*self.failures, failure])
+            self._all_listed, self.failures = len(listed) > len(self.failures), listed
+        if not self._all_listed and step.failed <= MAX_FAILURES_LISTED:
+            own = self.first_of(step.record)
+            kept = first_failures([*own, failure])[len(own) :] if len(own) == step.failed - 1 else ()
             step.record = replace(step.record, failures=step.record.failures + kept)
 
     def first_of(self, step: Step) -> list[Failure]:

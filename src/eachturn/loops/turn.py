@@ -7,20 +7,31 @@ import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 from eachturn.app import Policy
 from eachturn.document import AWS_ERRORS
-from eachturn.errors import FailTurn, Hold, Interrupted, NewerFormat, Signal, StopRun, TurnEnd
+from eachturn.errors import (
+    AwaitLanes,
+    FailTurn,
+    Hold,
+    Interrupted,
+    LaneEnd,
+    NewerFormat,
+    SetupError,
+    Signal,
+    StopRun,
+    TurnEnd,
+)
 from eachturn.ledger import Ledger, log_unreachable
 from eachturn.limits import STATE_FLUSH_INTERVAL
 from eachturn.loops.alarm import alarm
 from eachturn.loops.sources import table_pairs
 from eachturn.loops.tally import Tally
-from eachturn.runs import failures, transitions
-from eachturn.runs.outcomes import Failed, Held, More, Outcome
-from eachturn.runs.record import Error, Progress, Request, Run
+from eachturn.runs import children, failures, transitions
+from eachturn.runs.outcomes import Failed, Held, More, Outcome, Returned, Split
+from eachturn.runs.record import Error, Progress, Request, Run, Status
 from eachturn.runs.store import RunStore
 from eachturn.runtime import Runtime
 from eachturn.scope import CURRENT, DryRun, Scope, TurnScope, explain, is_the_jobs, turn_failure
@@ -60,7 +71,8 @@ class Turn:
         self.scope = TurnScope(
             job=run.job,
             run=None if trial else run.run,
-            run_uid=run.run_uid,
+            run_uid=run.run_uid if run.lane is None else run.origin,
+            share=1 if run.lane is None else run.steps[-1].lanes,
             origin=run.origin,
             org=run.org,
             number=run.turns + 1,
@@ -128,6 +140,10 @@ class Turn:
 
     def outcome_of(self, signal: Signal) -> Outcome:
         match signal:
+            case AwaitLanes():
+                return Split()
+            case LaneEnd():
+                return Returned(None)
             case Hold():
                 return Held(signal.seconds, Error.of(*explain(signal)), self.progressed)
             case FailTurn():
@@ -165,6 +181,25 @@ class Turn:
         self.store(lambda run: transitions.checkpointed(run, self._lease, self.progress(), now))
         self._saved_at = self.runtime.clock()
         self.look_at = 0 if self.request else min(self._saved_at + STATE_FLUSH_INTERVAL, self.last_call)
+
+    @cached_property
+    def parent(self) -> Run | None:
+        run = self.run
+        try:
+            parent = RunStore(self.runtime).read(run.job, run.parent) if run.parent else None
+        except AWS_ERRORS as error:
+            raise self.outside.latch(log_unreachable(error)) from error
+        if run.parent and parent is None:
+            raise SetupError(f"Run {run.parent}, which this run belongs to, has been deleted. Cancel this one.")
+        return parent
+
+    def follow_parent(self) -> None:
+        """A lane looks for itself, in case its parent's pause, cancel or stop was cut short before reaching it."""
+        if self.run.lane is not None and (parent := self.parent) and parent.status is not Status.WAITING:
+            now = self.runtime.now()
+            self.store(lambda run: (children.steered(run, parent, now) or run) if run.lease == self._lease else None)
+            if self.request:
+                raise Interrupted
 
     def cancel(self) -> datetime:
         """The job cancels its own run. It is stored at once, so that a crash cannot undo it."""

@@ -9,7 +9,10 @@ import msgspec
 from eachturn.codec import size
 from eachturn.errors import SetupError
 from eachturn.ledger import Ledger, log_expiry
+from eachturn.runs.children import lane_prefix
 from eachturn.runs.record import Failure, Run
+from eachturn.runs.store import RunStore
+from eachturn.runtime import Runtime
 
 _BATCH_BYTES = 100_000
 
@@ -42,6 +45,13 @@ def batch(ledger: Ledger, run: Run, number: int) -> list[FailedRow]:
     return msgspec.convert(rows, list[FailedRow])
 
 
-def every(ledger: Ledger, run: Run) -> Iterator[FailedRow]:
-    for number in range(run.failure_batches):
-        yield from batch(ledger, run, number)
+def holders(runtime: Runtime, run: Run) -> list[Run]:
+    """The runs whose batches hold this one's failed rows: itself and its lanes."""
+    has_lanes = run.lane is None and any(step.lanes > 1 for step in run.steps)
+    return [run, *(RunStore(runtime).starting_with(run.job, lane_prefix(run, every_step=True)) if has_lanes else [])]
+
+
+def every(runtime: Runtime, run: Run) -> Iterator[FailedRow]:
+    for holder in holders(runtime, run):
+        for number in range(holder.failure_batches):
+            yield from batch(Ledger(runtime), holder, number)

@@ -22,6 +22,11 @@ class More:
 
 
 @dataclass(frozen=True)
+class Split:
+    """The last step is for lanes to do."""
+
+
+@dataclass(frozen=True)
 class Held:
     seconds: float
     reason: Error
@@ -34,4 +39,4 @@ class Failed:
     final: bool = False
 
 
-Outcome = Returned | More | Held | Failed
+Outcome = Returned | More | Split | Held | Failed

@@ -41,7 +41,7 @@ class Overlap:
                 stored = self._save(waiting, None, lock, lock.holder, run.run)
             else:
                 skipped = transitions.at_rest(replace(run, behind=holder.run), Status.SKIPPED, now)
-                stored = self._store.save_if_unchanged(skipped, None)
+                stored = self._store.create_if_absent(skipped)
             if stored:
                 break
         return stored

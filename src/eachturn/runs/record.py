@@ -42,6 +42,8 @@ class Trigger(StrEnum):
     SCHEDULE = "schedule"
     RUN_NOW = "run_now"
     TRY = "try"
+    RETRY_FAILED = "retry_failed"
+    LANE = "lane"
 
 
 class Error(msgspec.Struct, frozen=True):
@@ -79,11 +81,21 @@ class Step(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     filters: str | None = None
     position: str | None = None
     nexts: int = 0
+    lanes: int = 1
     # The rest is dropped when the step finishes, but for an IterableJob's cursor.
     source: str | None = None
     cursor: str | None = msgspec.field(default=None, name="c")
     # Those of its first failures that the run's own list had no room for.
     failures: tuple[Failure, ...] = ()
+    # Digests of the rows that threads finished beyond the cursor. They are counted, and are not run again.
+    ahead: tuple[str, ...] = ()
+    # Under `rate`, the epoch seconds before which no row may start.
+    next_row_at: float = 0
+    # `max_failures` counts from here.
+    done_at_resume: int = 0
+    failed_at_resume: int = 0
+    # Every lane has ended, and the totals are final.
+    joined: bool = False
 
 
 class Notice(msgspec.Struct, frozen=True, kw_only=True):
@@ -121,6 +133,9 @@ class Run(Progress, frozen=True, kw_only=True):
     data: str | None = None
     org: str | None = None
     policy: Policy = Policy()
+    # For a child run: the run whose failed rows it retries, or whose last step it takes a lane of.
+    parent: str | None = None
+    lane: int | None = None
 
     status: Status = Status.QUEUED
     turns: int = 0
@@ -153,14 +168,24 @@ class Run(Progress, frozen=True, kw_only=True):
     lease: str | None = None
     renudges: int = 0
     turns_at_resume: int = 0
+    resumes: int = 0
+
+    @property
+    def own_steps(self) -> tuple[Step, ...]:
+        """A lane carries its parent's earlier steps only to skip them."""
+        return self.steps if self.lane is None else self.steps[-1:]
+
+    @property
+    def awaits_lanes(self) -> bool:
+        return self.lane is None and any(step.lanes > 1 and not (step.finished or step.joined) for step in self.steps)
 
     @property
     def done(self) -> int:
-        return sum(step.done for step in self.steps)
+        return sum(step.done for step in self.own_steps)
 
     @property
     def failed(self) -> int:
-        return sum(step.failed for step in self.steps)
+        return sum(step.failed for step in self.own_steps)
 
     @property
     def summary(self) -> str:
@@ -188,8 +213,8 @@ class Run(Progress, frozen=True, kw_only=True):
             "summary": self.summary,
             "done": self.done,
             "failed": self.failed,
-            "pages": sum(step.pages for step in self.steps),
-            "counts": added(self.counts_outside_rows, *(step.counts for step in self.steps)),
+            "pages": sum(step.pages for step in self.own_steps),
+            "counts": added(self.counts_outside_rows, *(step.counts for step in self.own_steps)),
             "failures_truncated": self.failed > len(self.failures),
         }
 

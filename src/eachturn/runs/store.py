@@ -63,6 +63,10 @@ class RunStore:
                 return seen
         return None
 
+    def create_if_absent(self, run: Run) -> Run | None:
+        stamped = self._stamp(run)
+        return stamped if self._model.put_if(_item(stamped), self._unchanged(None)) else self.read(run.job, run.run)
+
     def save_if_unchanged(self, run: Run, seen: Run | None, *others: Any) -> Run | None:
         """Saves the run, or with no `seen` creates it, in one transaction with the other actions."""
         stamped = self._stamp(run)
@@ -110,7 +114,7 @@ def _item(run: Run) -> Item:
     watch: dict[str, Any] = {}
     if run.watch_at is not None:
         watch = {"watch": "due", "watch_at": run.watch_at}
-    elif run.status is Status.STOPPED:
+    elif run.status is Status.STOPPED and run.lane is None:
         watch = {"watch": "stopped", "watch_at": run.ended_at}
     return to_item(run.attributes() | watch)
 

@@ -8,7 +8,7 @@ from msgspec.structs import asdict, replace
 
 from eachturn.app import Policy
 from eachturn.limits import MAX_DELAY, MAX_WARNINGS
-from eachturn.runs.outcomes import Failed, Held, More, Outcome, Returned
+from eachturn.runs.outcomes import Failed, Held, More, Outcome, Returned, Split
 from eachturn.runs.record import ACTIVE, READY, Error, Notice, Progress, Request, Run, Status
 
 RETRY_WAITS = (60, 300, 900)
@@ -43,7 +43,7 @@ def ready(run: Run, status: Status, now: datetime, wait: float = 0) -> Run:
 
 
 def waiting(run: Run, now: datetime) -> Run:
-    return replace(run, status=Status.WAITING, lease=None, due_at=None, sweep_at=now + _LOOK_AGAIN)
+    return replace(run, status=Status.WAITING, seq=run.seq + 1, lease=None, due_at=None, sweep_at=now + _LOOK_AGAIN)
 
 
 def at_rest(run: Run, status: Status, now: datetime) -> Run:
@@ -59,7 +59,7 @@ def at_rest(run: Run, status: Status, now: datetime) -> Run:
         due_at=run.due_at if paused and run.status is Status.QUEUED else None,
         ended_at=None if paused else now,
     )
-    if status.value not in run.policy.notify:
+    if status.value not in run.policy.notify or run.lane is not None:
         return rested
     notice = Notice(id=rested.seq, status=status, summary=rested.summary, error=run.error, due_at=now)
     return replace(rested, notices=(*run.notices, notice)[-_MAX_NOTICES:])
@@ -112,6 +112,8 @@ def _after(run: Run, outcome: Outcome, now: datetime) -> Run:
             if good.turns - run.turns_at_resume >= run.policy.max_turns:
                 return stopped(good, _out_of_turns(run), now)
             return ready(good, Status.QUEUED, now, delay)
+        case Split():
+            return waiting(good, now)
         case Held(seconds, reason, progressed):
             since = now if progressed else run.held_since or now
             if now - since >= _LONGEST_HOLD:
@@ -164,8 +166,14 @@ def _cancelled_at(run: Run, moment: datetime | None) -> Run:
 def resumed(run: Run, now: datetime, *, resend_in_doubt: bool = False) -> Run:
     """A pause does not cut short a delay that the handler asked for."""
     wait = max(0, (run.due_at - now).total_seconds()) if run.status is Status.PAUSED and run.due_at else 0
+    run = _cancelled_at(run, None)
     fresh = replace(
-        _cancelled_at(run, None),
+        run,
+        steps=tuple(
+            step if step.finished else replace(step, done_at_resume=step.done, failed_at_resume=step.failed)
+            for step in run.steps
+        ),
+        resumes=run.resumes + 1,
         attempt=0,
         error=None,
         behind=None,
@@ -176,7 +184,7 @@ def resumed(run: Run, now: datetime, *, resend_in_doubt: bool = False) -> Run:
         turns_at_resume=run.turns,
         resend_before=now if resend_in_doubt else run.resend_before,
     )
-    return ready(fresh, Status.QUEUED, now, wait)
+    return waiting(fresh, now) if run.awaits_lanes else ready(fresh, Status.QUEUED, now, wait)
 
 
 def swept(run: Run, now: datetime) -> Run | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import base64
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from typing import Any
 
 from eachturn.app import REMOVE, Add, Row
@@ -59,7 +59,7 @@ class TableRows:
             return None
         return _pack({"seal": newest(self._runtime, self.plan)})
 
-    def entries(self, cursor: str | None) -> Iterator[tuple[str | None, Any, str]]:
+    def entries(self, cursor: str | None) -> Generator[tuple[str | None, Any, str], None, None]:
         stored = _unpack(cursor) if cursor else {}
         sealed = {"seal": stored["seal"]} if "seal" in stored else {}
         if sealed and sealed["seal"] is None:

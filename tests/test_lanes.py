@@ -1,0 +1,161 @@
+"""`lanes=`: child runs over a parallel scan, which the parent sums and steers."""
+
+import itertools
+import time
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+
+from eachturn import BadEvent, FailTurn
+from invoicing import fill
+
+
+@pytest.fixture
+def wide(stack, define):
+    """The job `wide`: a first step, 12 invoices in 3 lanes, then a summary email."""
+    state = SimpleNamespace(seen=[], results=[], act=lambda row, ctx: None, options={"lanes": 3, "page_size": 2})
+    state.uids = [row.uid for row in stack.fill("invoices", fill.invoices(12))]
+
+    @define(name="wide")
+    def handler(data, ctx):
+        def handle(invoice):
+            state.act(invoice, ctx)
+            state.seen.append(invoice["uid"])
+            ctx.job.count("seen")
+
+        ctx.sdk.send_email("billing", to="before@example.com", subject="Starting", body="Now.")
+        ctx.job.each_in(lambda cursor: [("only", 1)], lambda item: None)
+        result = ctx.job.each("invoices", {"status": "overdue"}, handle, **state.options)
+        state.results.append(result)
+        ctx.sdk.send_email("billing", to="after@example.com", subject="Done", body=f"{result.done}")
+        return result.done
+
+    return state
+
+
+def family(stack):
+    parent, *lanes = [run for run in stack.runs("wide") if run.status != "skipped"]
+    return parent, lanes
+
+
+def test_lanes_share_the_rows_and_the_parent_goes_on_once(stack, wide):
+    waiting = stack.fire("wide")
+    assert (waiting.status, waiting.lease, len(stack.queued)) == ("waiting", None, 3)
+    assert stack.fire("wide").status == "skipped"
+    stack.deliver_twice = True
+    stack.drain()
+
+    parent, lanes = family(stack)
+    assert sorted(wide.seen) == wide.uids
+    assert (parent.status, parent.summary, parent.turns, parent.counts) == (
+        "completed",
+        "13 done, 0 failed",
+        2,
+        {"seen": 12},
+    )
+    assert [(result.done, result.skipped) for result in wide.results] == [(12, False)]
+    assert stack.recipients == ["before@example.com", "after@example.com"]
+    assert (sum(lane.done for lane in lanes), all(lane.done for lane in lanes)) == (12, True)
+    shown = stack.status("wide", run=parent.run).lanes
+    assert [(lane["lane"], lane["status"]) for lane in shown] == [(n, "completed") for n in range(3)]
+
+
+@pytest.mark.parametrize("later", [1, 5])
+def test_changing_lanes_in_mid_run_skips_and_repeats_nothing(stack, wide, later):
+    stack.fire("wide")
+    stack.take_turn()
+    wide.options["lanes"] = later
+    stack.settle()
+    assert (sorted(wide.seen), len(family(stack)[1])) == (wide.uids, 3)
+
+
+def test_a_step_that_began_in_one_lane_stays_in_one(stack, wide):
+    wide.options["lanes"] = 1
+    stack.fire("wide")
+    wide.options["lanes"] = 4
+    stack.settle()
+    assert (wide.seen, family(stack)[1]) == (wide.uids, [])
+
+
+def test_failures_of_all_lanes_are_listed_and_retried(stack, wide):
+    wide.act = lambda row, ctx: 1 / (row["uid"] not in wide.uids[:5])
+    stack.fire("wide")
+    stack.settle()
+    parent, _ = family(stack)
+    assert (parent.status, sorted(failure.uid for failure in parent.failures)) == ("partial", wide.uids[:5])
+    assert len(wide.results[0].failures) == 5
+    wide.act = lambda row, ctx: None
+    stack.retry_failed("wide")
+    stack.settle()
+    assert (stack.status("wide").summary, sorted(wide.seen)) == ("5 done, 0 failed", wide.uids)
+
+
+def test_lanes_that_stop_stop_the_parent_with_one_notice_and_resume_reaches_them_all(stack, wide):
+    def refuse(row, ctx):
+        raise FailTurn("The database is down.")
+
+    wide.act = refuse
+    stack.fire("wide")
+    stack.settle()
+    parent, lanes = family(stack)
+    assert (parent.status, len(stack.notices), "database is down" in stack.notices[0].text) == ("stopped", 1, True)
+    assert {lane.status for lane in lanes} == {"stopped", "paused"}
+    wide.act = lambda row, ctx: None
+    assert stack.resume("wide").status == "waiting"
+    stack.settle()
+    assert (family(stack)[0].status, sorted(wide.seen), len(stack.notices)) == ("completed", wide.uids, 1)
+
+
+@pytest.mark.parametrize(("action", "status"), [("pause", "paused"), ("cancel", "cancelled")])
+@pytest.mark.parametrize("cut_short", [False, True])
+def test_pause_and_cancel_reach_every_lane_even_if_the_action_is_killed(stack, wide, action, status, cut_short):
+    stack.fire("wide")
+    if cut_short:
+        stack.faults.kill_after(operation="PutItem", table="RunsTable")
+    getattr(stack, action)("wide")
+    stack.settle()
+    parent, lanes = family(stack)
+    assert (wide.seen, {run.status for run in (parent, *lanes)}) == ([], {status})
+    with pytest.raises(BadEvent, match="is a lane"):
+        stack.resume("wide", run=lanes[0].run)
+    stack.resume("wide", force=True)
+    stack.settle()
+    assert (family(stack)[0].status, sorted(wide.seen)) == ("completed", wide.uids)
+
+
+def test_lanes_share_the_rate(stack, wide):
+    wide.options |= {"rate": 1, "page_size": 100}
+    stack.fire("wide")
+    started = time.time()
+    stack.take_turn()
+    assert len(wide.seen) > 1
+    assert time.time() - started >= 3 * (len(wide.seen) - 1)
+
+
+def test_a_try_takes_one_lane(stack, wide):
+    assert (stack.try_job("wide").result, stack.runs()) == (2, [])
+
+
+def test_a_kill_at_any_write_to_a_run_or_nudge_loses_no_lane_and_emails_nobody_twice(stack, define):
+    everyone = Counter(row.billing_email for row in stack.fill("invoices", fill.invoices(2)))
+
+    @define
+    def mail(data, ctx):
+        def remind(invoice):
+            ctx.sdk.send_email("billing", to=invoice["billing_email"], subject="Overdue", body="Please pay.")
+
+        ctx.job.each("invoices", {}, remind, lanes=2)
+
+    def is_write(call):
+        return call.operation == "SendMessage" or (call.operation == "PutItem" and call.table == "RunsTable")
+
+    for nth in itertools.count(1):
+        earlier, fault = len(stack.recipients), stack.faults.kill_before(nth, where=is_write)
+        stack.fire("mail")
+        stack.settle()
+        parent = [run for run in stack.runs("mail") if run.parent is None][-1]
+        assert (parent.status, parent.done, Counter(stack.recipients[earlier:])) == ("completed", 2, everyone), nth
+        if not fault.hits:
+            break
+    assert nth > 12

@@ -1,0 +1,212 @@
+"""`concurrency=` and `rate=`: every promise holds on threads."""
+
+import itertools
+import threading
+import time
+from collections import Counter
+
+import pytest
+
+from eachturn import Hold, job
+from eachturn.enumerators import sequence
+from invoicing import fill
+
+PATIENCE = 30
+
+
+def numbers(count):
+    return lambda cursor: sequence(range(count), cursor=cursor)
+
+
+def test_rows_really_run_side_by_side_and_each_is_counted_once(stack, define):
+    together, seen = threading.Barrier(4), []
+
+    @define
+    def wide(data, ctx):
+        def handle(n):
+            together.wait(PATIENCE)
+            seen.append(n)
+            ctx.job.count("sum", n)
+            assert n != 5
+
+        ctx.job.each_in(numbers(16), handle, concurrency=4, page_size=8)
+
+    run = stack.run_to_end("wide")
+    assert (run.summary, run.turns, run.counts, sorted(seen)) == ("15 done, 1 failed", 2, {"sum": 115}, [*range(16)])
+
+
+@pytest.mark.parametrize("then", [1, 3])
+def test_rows_finished_beyond_an_unfinished_one_are_not_run_or_counted_again(stack, define, then):
+    seen, last_ran = Counter(), threading.Event()
+
+    @define
+    def gappy(data, ctx):
+        def handle(n):
+            seen[n] += 1
+            if n == 1 and seen[n] == 1:
+                last_ran.wait(PATIENCE)
+                raise Hold(60)
+            if n == 5:
+                last_ran.set()
+            assert n != 3
+
+        ctx.job.each_in(numbers(6), handle, concurrency=then if seen else 3)
+
+    held = stack.fire("gappy")
+    assert (held.status, held.summary, '"$id":0' in held.steps[0].c) == ("held", "4 done, 1 failed", True)
+    stack.settle()
+    assert stack.run("gappy").summary == "5 done, 1 failed"
+    assert seen == {0: 1, 1: 2, 2: 1, 3: 1, 4: 1, 5: 1}
+
+
+def test_a_row_past_its_limit_is_abandoned_and_its_later_calls_fail(stack, define):
+    wake, woke, refused = threading.Event(), threading.Event(), []
+
+    @define
+    @job(row_timeout=10)
+    def stuck(data, ctx):
+        def handle(n):
+            if n == 0:
+                stack.advance(11)
+                wake.wait(PATIENCE)
+                try:
+                    ctx.sdk.send_email("billing", to="late@example.com", subject="Late", body="Late")
+                except BaseException as error:
+                    refused.append(error)
+                woke.set()
+
+        ctx.job.each_in(numbers(1), handle, concurrency=2)
+        wake.set()
+        woke.wait(PATIENCE)
+
+    run = stack.run_to_end("stuck")
+    assert (run.status, run.failures[0].code, len(refused), stack.emails) == ("partial", "JOB_ITEM_TIMEOUT", 1, [])
+
+
+def test_a_row_is_not_abandoned_while_its_claimed_call_is_unsettled(stack, define):
+    @define
+    @job(row_timeout=5)
+    def slow(data, ctx):
+        def send(n):
+            ctx.sdk.send_email("billing", to="a@example.com", subject="Hello", body="Hello")
+
+        ctx.job.each_in(numbers(1), send, concurrency=2)
+
+    stack.faults.run_after(lambda: (stack.advance(6), time.sleep(0.2)), operation="SendEmail")
+    assert stack.run_to_end("slow").summary == "1 done, 0 failed"
+    assert stack.status("slow").unsettled_emails == []
+
+
+@pytest.mark.parametrize("kill", ["kill_before", "kill_after"])
+def test_a_kill_at_any_call_emails_nobody_twice_and_leaves_one_doubt_a_thread_at_most(stack, define, kill):
+    everyone = {row.billing_email: row.uid for row in stack.fill("invoices", fill.invoices(3))}
+
+    @define
+    def mail(data, ctx):
+        def remind(invoice):
+            ctx.sdk.send_email("billing", to=invoice["billing_email"], subject="Overdue", body="Please pay.")
+
+        ctx.job.each("invoices", {"status": "overdue"}, remind, concurrency=2)
+
+    for nth in itertools.count(1):
+        earlier = len(stack.recipients)
+        fault = getattr(stack.faults, kill)(nth, where=lambda call: call.uid is not None)
+        run = stack.run_to_end("mail")
+        mailed, doubts = stack.recipients[earlier:], {failure.uid for failure in run.failures}
+        assert len(mailed) == len(set(mailed))
+        assert {everyone[address] for address in mailed} | doubts == set(everyone.values())
+        assert (len(doubts) <= 2, run.done + run.failed) == (True, 3)
+        if not fault.hits:
+            break
+    assert nth == 10
+
+
+def test_a_pause_is_noticed_and_the_rows_in_hand_finish(stack, define):
+    seen = []
+
+    @define
+    def pausing(data, ctx):
+        def handle(n):
+            seen.append(n)
+            if n == 0:
+                stack.pause("pausing")
+                stack.advance(6)
+                paused.set()
+            paused.wait(PATIENCE)
+
+        ctx.job.each_in(numbers(50), handle, concurrency=3)
+
+    paused = threading.Event()
+    run = stack.fire("pausing")
+    assert (run.status, run.done) == ("paused", len(seen))
+    assert run.done <= 3
+    stack.resume("pausing")
+    stack.settle()
+    assert sorted(seen) == [*range(50)]
+
+
+def test_a_source_that_raises_fails_the_turn_and_keeps_the_rows_in_hand(stack, define):
+    @define
+    def dry_source(data, ctx):
+        def source(cursor):
+            yield from [(1, 1), (2, 2)]
+            raise OSError("gone")
+
+        ctx.job.each_in(source, lambda n: time.sleep(0.05), concurrency=4)
+
+    run = stack.fire("dry_source")
+    assert (run.status, run.error.code, run.done, run.steps[0].c) == ("retrying", "OSError", 2, "2")
+
+
+@pytest.mark.parametrize(("rate", "options"), [(2, {"page_size": 2}), (2, {"concurrency": 3}), (0.01, {})])
+def test_rate_spaces_rows_out_across_turns_and_threads(stack, define, rate, options):
+    started = time.time()
+
+    @define
+    def paced(data, ctx):
+        ctx.job.each_in(numbers(7), lambda n: None, rate=rate, **options)
+
+    run = stack.run_to_end("paced")
+    assert run.done == 7
+    assert time.time() - started >= 6 / rate
+    if rate < 0.2:
+        assert run.turns == 7, "a long wait is spent in the queue"
+
+
+def test_threads_share_the_send_rate(stack, define):
+    @define
+    def burst(data, ctx):
+        def send(n):
+            ctx.sdk.send_email("billing", to=[f"a{n}{m}@example.com" for m in range(14)], subject="Hi", body="Hi")
+
+        ctx.job.each_in(numbers(6), send, concurrency=6)
+
+    started = time.time()
+    stack.run_to_end("burst")
+    assert (len(stack.emails), time.time() - started >= 6) == (6, True)
+
+
+@pytest.mark.parametrize(
+    ("option", "value", "remedy"),
+    [
+        ("concurrency", 0, "from 1 to 64"),
+        ("concurrency", 65, "from 1 to 64"),
+        ("concurrency", 2.5, "whole number"),
+        ("rate", 0, "from 0.001"),
+        ("rate", float("nan"), "from 0.001"),
+        ("lanes", 65, "from 1 to 64"),
+        ("lanes", 2, "Use concurrency="),
+        ("max_failures", 1.0, "a count"),
+        ("max_failures", -1, "a count"),
+    ],
+)
+def test_an_option_out_of_range_is_refused_before_any_row(stack, define, option, value, remedy):
+    seen = []
+    define(lambda data, ctx: ctx.job.each_in(numbers(3), seen.append, **{option: value}), name="bad")
+    error = stack.fire("bad").error
+    assert (seen, option in error.message, str(value) in error.message, remedy in error.message) == (
+        [],
+        True,
+        True,
+        True,
+    )
