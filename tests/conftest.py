@@ -7,8 +7,6 @@ from types import ModuleType
 
 import pytest
 
-pytest_plugins = ["eachturn.testing.plugin"]
-
 
 @pytest.fixture
 def define(stack, monkeypatch):

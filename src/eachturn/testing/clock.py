@@ -30,6 +30,11 @@ class Clock:
         with self._lock:
             self.advance(max(0.0, when - time.time()))
 
+    def set(self, when: float) -> None:
+        """Only for going back to a snapshot."""
+        with self._lock:
+            self._traveller.shift(when - time.time())
+
 
 def iso(when: float) -> str:
     return datetime.fromtimestamp(when, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")

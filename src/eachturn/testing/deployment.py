@@ -67,6 +67,7 @@ class Deployment:
             undo.enter_context(patch.object(Deployment, "_open", self))
             undo.enter_context(self.stripe)
             undo.enter_context(patch.dict(os.environ))
+            undo.enter_context(patch.object(sys, "path", [*sys.path, str(self._template.code())]))
             self._set_environment()
             self._wire = Wire(self._account, self.stripe.url)
             undo.enter_context(self._wire.installed())
@@ -172,6 +173,14 @@ class Deployment:
                     del index[extra]
             self.client("dynamodb").create_table(TableName=template.name(table), BillingMode="PAY_PER_REQUEST", **shape)
             self._wire.table_names[template.name(table)] = table
+        for table in template.ids("AWS::Serverless::SimpleTable"):
+            key = template.get(table, "PrimaryKey", default={"Name": "id", "Type": "String"})
+            self.client("dynamodb").create_table(
+                TableName=template.name(table),
+                BillingMode="PAY_PER_REQUEST",
+                KeySchema=[{"AttributeName": key["Name"], "KeyType": "HASH"}],
+                AttributeDefinitions=[{"AttributeName": key["Name"], "AttributeType": key["Type"][0]}],
+            )
         # A dead-letter queue must exist before the queue that names it.
         for queue in sorted(template.ids("AWS::SQS::Queue"), key=lambda q: bool(template.get(q, "RedrivePolicy"))):
             attributes = {"VisibilityTimeout": str(template.get(queue, "VisibilityTimeout", default=30))}

@@ -53,10 +53,15 @@ class Match(TypedDict, total=False):
     times: int | None
 
 
-@dataclass
+@dataclass(frozen=True)
 class Fault:
     """An armed fault. `hits` holds the calls that it struck, so a test can check that it happened."""
 
+    hits: list[Call]
+
+
+@dataclass
+class Armed:
     kind: Kind
     nth: int
     service: str | None = None
@@ -92,23 +97,23 @@ class Faults:
     """
 
     def __init__(self) -> None:
-        self._armed: list[Fault] = []
+        self._armed: list[Armed] = []
 
     def kill_before(self, nth: int = 1, **match: Unpack[Match]) -> Fault:
         """The process dies and the call is never made."""
-        return self._arm(Fault(Kind.KILL_BEFORE, nth, **match))
+        return self._arm(Armed(Kind.KILL_BEFORE, nth, **match))
 
     def kill_after(self, nth: int = 1, **match: Unpack[Match]) -> Fault:
         """The call takes effect and the process dies before it hears so."""
-        return self._arm(Fault(Kind.KILL_AFTER, nth, **match))
+        return self._arm(Armed(Kind.KILL_AFTER, nth, **match))
 
     def lose_answer(self, nth: int = 1, **match: Unpack[Match]) -> Fault:
         """The call takes effect and its answer times out."""
-        return self._arm(Fault(Kind.LOSE_ANSWER, nth, **match))
+        return self._arm(Armed(Kind.LOSE_ANSWER, nth, **match))
 
     def fail_to_connect(self, nth: int = 1, **match: Unpack[Match]) -> Fault:
         """The call never reaches its service."""
-        return self._arm(Fault(Kind.FAIL_TO_CONNECT, nth, **match))
+        return self._arm(Armed(Kind.FAIL_TO_CONNECT, nth, **match))
 
     def refuse(
         self,
@@ -121,24 +126,24 @@ class Faults:
         **match: Unpack[Match],
     ) -> Fault:
         """The call has no effect and is answered with this error. `fields` join the error's body."""
-        return self._arm(Fault(Kind.REFUSE, nth, refusal=Refusal(code, status, message, fields or {}), **match))
+        return self._arm(Armed(Kind.REFUSE, nth, refusal=Refusal(code, status, message, fields or {}), **match))
 
     def run_before(self, callback: Callable[[], object], nth: int = 1, **match: Unpack[Match]) -> Fault:
         """The worker freezes before the call while `callback` runs, which may move the clock or invoke the function."""
-        return self._arm(Fault(Kind.RUN_BEFORE, nth, callback=callback, **match))
+        return self._arm(Armed(Kind.RUN_BEFORE, nth, callback=callback, **match))
 
     def run_after(self, callback: Callable[[], object], nth: int = 1, **match: Unpack[Match]) -> Fault:
         """As `run_before`, once the call has taken effect and before its answer arrives."""
-        return self._arm(Fault(Kind.RUN_AFTER, nth, callback=callback, **match))
+        return self._arm(Armed(Kind.RUN_AFTER, nth, callback=callback, **match))
 
     def clear(self) -> None:
         self._armed.clear()
 
-    def _arm(self, fault: Fault) -> Fault:
+    def _arm(self, fault: Armed) -> Fault:
         if fault.nth < 1:
             raise ValueError(f"nth={fault.nth} names no call. Calls count from 1.")
         self._armed.append(fault)
-        return fault
+        return Fault(fault.hits)
 
-    def _striking(self, call: Call) -> list[Fault]:
+    def _striking(self, call: Call) -> list[Armed]:
         return [fault for fault in self._armed if fault._strikes(call)]

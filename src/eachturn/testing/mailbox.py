@@ -30,7 +30,7 @@ DETAIL_TYPES = {
 
 
 @dataclass(frozen=True)
-class SentEmail:
+class AcceptedEmail:
     """Addresses are as SES was given them, display names included."""
 
     to: list[str]
@@ -56,8 +56,8 @@ class SentEmail:
 
 class Mailbox:
     def __init__(self) -> None:
-        self.emails: list[SentEmail] = []
-        self.notices: list[SentEmail] = []
+        self.emails: list[AcceptedEmail] = []
+        self.notices: list[AcceptedEmail] = []
         self.verified: set[str] = set()
         self.configuration_sets: set[str] = set()
         self.daily_quota: int | None = None
@@ -84,7 +84,7 @@ class Mailbox:
 
     def accept(self, params: Mapping[str, Any], message_id: str) -> None:
         destination, content = params["Destination"], params["Content"]
-        sent = SentEmail(
+        sent = AcceptedEmail(
             to=destination.get("ToAddresses", []),
             cc=destination.get("CcAddresses", []),
             bcc=destination.get("BccAddresses", []),
@@ -135,7 +135,7 @@ def _read_raw(content: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def ses_event(sent: SentEmail, kind: str, details: Mapping[str, Any]) -> dict[str, Any]:
+def ses_event(sent: AcceptedEmail, kind: str, details: Mapping[str, Any]) -> dict[str, Any]:
     if kind not in DETAIL_TYPES:
         raise ValueError(f"SES has no {kind!r} event. Choose from: {', '.join(DETAIL_TYPES)}.")
     now = iso(time.time())

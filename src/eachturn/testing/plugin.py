@@ -1,20 +1,27 @@
-"""The `stack` fixture. Enable it with `pytest_plugins = ["eachturn.testing.plugin"]` in conftest.py."""
+"""The `stack` fixture. pytest finds it through an entry point, so this module must stay cheap to import."""
+
+from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
 import pytest
 
-from eachturn.testing import Stack
+from eachturn import testing
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.addinivalue_line("markers", "stack(template, parameters, env, now): options for the stack fixture")
+    config.addinivalue_line("markers", "stack(template, parameters, env, now): options for eachturn's stack fixture")
 
 
 @pytest.fixture
-def stack(request: pytest.FixtureRequest) -> Iterator[Stack]:
-    """A fresh stack from the template.yaml in pytest's root directory. `@pytest.mark.stack(...)` passes options."""
-    marker = request.node.get_closest_marker("stack")
-    options = dict(marker.kwargs) if marker else {}
-    with Stack(request.config.rootpath / options.pop("template", "template.yaml"), **options) as made:
+def stack(request: pytest.FixtureRequest) -> Iterator[testing.Stack]:
+    """A fresh eachturn stack from the nearest template.yaml above the test. `@pytest.mark.stack(...)` gives options."""
+    options: dict[str, Any] = {}
+    for marker in reversed(list(request.node.iter_markers("stack"))):
+        options |= dict(zip(["template"], marker.args, strict=bool(marker.args))) | dict(marker.kwargs)
+    name = options.pop("template", "template.yaml")
+    above = (folder / name for folder in request.path.parents)
+    template = next((path for path in above if path.is_file()), request.config.rootpath / name)
+    with testing.Stack(template, **options) as made:
         yield made

@@ -2,15 +2,17 @@
 
 import json
 import time
+from collections.abc import Callable
 from datetime import datetime, timedelta
 from decimal import Decimal
 from functools import cached_property
 from typing import Any, NoReturn
 
 from eachturn.testing.clock import iso
+from eachturn.testing.crash_safety import CrashCheck
 from eachturn.testing.faults import Call, Fault, Faults
 from eachturn.testing.invocation import Invocation, LambdaContext
-from eachturn.testing.mailbox import SentEmail, ses_event
+from eachturn.testing.mailbox import AcceptedEmail, ses_event
 from eachturn.testing.record import Record, as_record
 from eachturn.testing.tables import Tables
 from eachturn.testing.turn_queue import Message
@@ -27,6 +29,7 @@ class Stack(Tables):
     """
 
     _last_scheduled = 0
+    _kills = 0
 
     @property
     def calls(self) -> list[Call]:
@@ -43,12 +46,12 @@ class Stack(Tables):
         return []
 
     @property
-    def emails(self) -> list[SentEmail]:
+    def emails(self) -> list[AcceptedEmail]:
         """What SES accepted, apart from the owner's notices."""
         return list(self._mailbox.emails)
 
     @property
-    def notices(self) -> list[SentEmail]:
+    def notices(self) -> list[AcceptedEmail]:
         return list(self._mailbox.notices)
 
     @property
@@ -95,9 +98,7 @@ class Stack(Tables):
     def fire(self, job: str, scheduled_time: datetime | str | None = None, **fields: Any) -> Any:
         """Send a schedule's event. Without a time, each call is a new occurrence."""
         if scheduled_time is None:
-            self._last_scheduled = max(int(time.time()), self._last_scheduled + 1)
-            self._clock.advance_to(self._last_scheduled)
-            scheduled_time = iso(self._last_scheduled).replace(".000", "")
+            scheduled_time = self._next_occurrence()
         elif isinstance(scheduled_time, datetime):
             scheduled_time = iso(scheduled_time.timestamp()).replace(".000", "")
         return self._act("fire", job, {"scheduled_time": scheduled_time, **fields})
@@ -126,7 +127,7 @@ class Stack(Tables):
     def sweep(self) -> Any:
         return self.invoke({"action": "sweep"})
 
-    def deliver_ses_event(self, email: SentEmail, kind: str = "Send", **details: Any) -> Any:
+    def deliver_ses_event(self, email: AcceptedEmail, kind: str = "Send", **details: Any) -> Any:
         """Deliver SES's event about an email. `details` join its outcome, as in `bounceType="Transient"`."""
         return self.invoke(ses_event(email, kind, details))
 
@@ -150,9 +151,15 @@ class Stack(Tables):
 
     def settle(self, *, limit: int = 2_000) -> None:
         """Take turns and sweep until every run is at rest, moving the clock to whatever is due next."""
+        self._settle(limit)
+
+    def _settle(self, limit: int = 2_000, after_kill: Callable[[], object] = lambda: None) -> None:
         last_sweep = 0.0
         for _ in range(limit):
+            kills = self._kills
             if self.take_turn():
+                if self._kills > kills:
+                    after_kill()
                 continue
             busy = [run for run in self.runs() if _is_busy(run)]
             if not busy:
@@ -199,12 +206,34 @@ class Stack(Tables):
         total = len(self.emails) + after_emails
         return self.faults.kill_after(where=lambda _: len(self._mailbox.emails) >= total)
 
+    def assert_crash_safe(
+        self,
+        job: str,
+        *,
+        reset: Callable[[], object] | None = None,
+        observe: Callable[[], object] | None = None,
+        **fields: Any,
+    ) -> None:
+        """Run the job once for each of its effects, killed there, and fail if any run ends unlike a clean one.
+
+        Every run starts from the stack as it is now, and it is left so. For what the job keeps elsewhere, `observe`
+        returns it after each run and `reset` then puts it back. `fields` join the event, as `data=` does.
+        """
+        __tracebackhide__ = True
+        if report := CrashCheck(self, job, fields, reset, observe).report():
+            raise AssertionError(report)
+
     def kill(self) -> NoReturn:
         """Kill the invocation that calls this, as running out of memory would."""
         invocation = self._wire.invocation
         if invocation is None:
             raise RuntimeError("kill() found no invocation to kill. Call it from inside a handler.")
         invocation.kill()
+
+    def _next_occurrence(self) -> str:
+        self._last_scheduled = max(int(time.time()), self._last_scheduled + 1)
+        self._clock.advance_to(self._last_scheduled)
+        return iso(self._last_scheduled).replace(".000", "")
 
     def _act(self, action: str, job: str, fields: dict[str, Any]) -> Any:
         return self.invoke({"action": action, "job": job, **fields})
@@ -232,6 +261,7 @@ class Stack(Tables):
         if invocation.test_error:
             raise invocation.test_error
         if invocation.killed:
+            self._kills += 1
             self.cold_start()
             return None
         return as_record(json.loads(json.dumps(answer, default=_as_lambda_would)))

@@ -59,7 +59,13 @@ class Tables(Deployment):
         order given.
         """
         declared, name = self._declared(table), self.table_name(table)
-        described = self.client("dynamodb").describe_table(TableName=name)["Table"]
+        try:
+            described = self.client("dynamodb").describe_table(TableName=name)["Table"]
+        except self.client("dynamodb").exceptions.ResourceNotFoundException:
+            raise LookupError(
+                f"The template does not make the table {table!r} ({name}). "
+                f'Make it first, with its key: `stack.create_table("{table}", {{"uid": "S"}})`.'
+            ) from None
         kinds = {column["AttributeName"]: column["AttributeType"] for column in described["AttributeDefinitions"]}
         items = []
         for row in rows:

@@ -64,6 +64,11 @@ def _default(name: str, parameter: Mapping[str, Any]) -> Any:
 
 class Template:
     def __init__(self, path: Path, parameters: Mapping[str, object]) -> None:
+        if not path.is_file():
+            raise FileNotFoundError(
+                f"There is no template at {path.absolute()}. Name yours, as in "
+                '`@pytest.mark.stack(template="infra/jobs.yaml")` or `Stack("infra/jobs.yaml")`.'
+            )
         self._path = path
         self._document = _parse(path.read_text(encoding="utf-8"))
         self._resources = self._document["Resources"]
@@ -91,6 +96,11 @@ class Template:
         shared = self._dig(self._document, ("Globals", "Function", *path), default)
         own = self.get("JobsFunction", *path, default=shared)
         return shared | own if isinstance(shared, dict) else own
+
+    def code(self) -> Path:
+        """The folder that Lambda would import from."""
+        uri = self.function("CodeUri")
+        return (self._path.parent / (uri if isinstance(uri, str) else "")).resolve()
 
     def name(self, logical_id: str) -> str:
         given = next((key for key in _NAME_PROPERTIES if key in self._properties(logical_id)), "Name")

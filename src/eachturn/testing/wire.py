@@ -16,7 +16,7 @@ from botocore.exceptions import EndpointConnectionError, ReadTimeoutError
 
 from eachturn import scope
 from eachturn.testing.account import OWN_CLIENT, Account, error_response
-from eachturn.testing.faults import Call, Fault, Faults, Kind, Refusal
+from eachturn.testing.faults import Armed, Call, Faults, Kind, Refusal
 from eachturn.testing.invocation import Invocation, own_alarm
 
 T = TypeVar("T")
@@ -148,7 +148,7 @@ def _test_code(invocation: Invocation, errors: type[BaseException]) -> Iterator[
         invocation.kill()
 
 
-def _run_callbacks(invocation: Invocation, faults: list[Fault], kind: Kind) -> None:
+def _run_callbacks(invocation: Invocation, faults: list[Armed], kind: Kind) -> None:
     for fault in faults:
         if fault.kind is kind and fault.callback:
             invocation.was_frozen = True

@@ -1,0 +1,82 @@
+"""All that a job can change in a stack, to compare with and to go back to."""
+
+import copy
+import time
+from typing import Any
+
+from eachturn import codec
+from eachturn.testing.deployment import Deployment
+
+Key = tuple[tuple[str, Any], ...]
+
+
+class Snapshot:
+    def __init__(self, stack: Deployment) -> None:
+        self._stack = stack
+        self._time = time.time()
+        self.tables = read_tables(stack)
+        self.files = read_files(stack)
+        mailbox, queue, stripe = stack._mailbox, stack._queue, stack.stripe
+        self.emails, self.calls = len(mailbox.emails), len(stack._wire.calls)
+        lists = (mailbox.emails, mailbox.notices, queue.sent, queue.dead_letters, stack._wire.calls, stripe.calls)
+        self._lengths = [(grows, len(grows)) for grows in lists]
+        self._waiting = copy.deepcopy(queue.waiting)
+        self._tokens = dict(stack._account._transactions)
+        self._stripe = copy.deepcopy(
+            (stripe._objects.by_resource, stripe._objects.payments, stripe._kept, stripe._forced)
+        )
+        self.stripe_objects = self._stripe[0]
+
+    def restore(self) -> None:
+        """Stripe's ids go on counting, so that they differ from run to run as generated values do."""
+        stack, stripe = self._stack, self._stack.stripe
+        self._restore_tables()
+        self._restore_files()
+        for grown, length in self._lengths:
+            del grown[length:]
+        stack._queue.waiting[:] = copy.deepcopy(self._waiting)
+        stack._account._transactions = dict(self._tokens)
+        stripe._objects.by_resource, stripe._objects.payments, stripe._kept, stripe._forced = copy.deepcopy(
+            self._stripe
+        )
+        stack._clock.set(self._time)
+        stack.cold_start()
+
+    def _restore_tables(self) -> None:
+        dynamodb = self._stack.client("dynamodb")
+        for table, found in read_tables(self._stack).items():
+            saved = self.tables.get(table, {})
+            for key in found.keys() - saved.keys():
+                dynamodb.delete_item(TableName=table, Key=codec.to_item(dict(key)))
+            for key, item in saved.items():
+                if found.get(key) != item:
+                    dynamodb.put_item(TableName=table, Item=item)
+
+    def _restore_files(self) -> None:
+        s3, found = self._stack.client("s3"), read_files(self._stack)
+        for bucket, key in found.keys() - self.files.keys():
+            s3.delete_object(Bucket=bucket, Key=key)
+        for (bucket, key), content in self.files.items():
+            if found.get((bucket, key)) != content:
+                s3.put_object(Bucket=bucket, Key=key, Body=content)
+
+
+def read_tables(stack: Deployment) -> dict[str, dict[Key, codec.Item]]:
+    dynamodb = stack.client("dynamodb")
+    tables: dict[str, dict[Key, codec.Item]] = {}
+    for table in dynamodb.get_paginator("list_tables").paginate().search("TableNames"):
+        items = list(dynamodb.get_paginator("scan").paginate(TableName=table).search("Items"))
+        schema = dynamodb.describe_table(TableName=table)["Table"]["KeySchema"] if items else ()
+        columns = [part["AttributeName"] for part in schema]
+        tables[table] = {tuple((name, codec.from_wire(item[name])) for name in columns): item for item in items}
+    return tables
+
+
+def read_files(stack: Deployment) -> dict[tuple[str, str], bytes]:
+    s3 = stack.client("s3")
+    return {
+        (bucket, found["Key"]): s3.get_object(Bucket=bucket, Key=found["Key"])["Body"].read()
+        for bucket in [bucket["Name"] for bucket in s3.list_buckets()["Buckets"]]
+        for page in s3.get_paginator("list_objects_v2").paginate(Bucket=bucket)
+        for found in page.get("Contents", ())
+    }
