@@ -1,0 +1,1 @@
+"""The `eachturn` command. Nothing here is a public Python name."""

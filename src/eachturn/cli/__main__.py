@@ -1,0 +1,3 @@
+from eachturn.cli.main import main
+
+main()
