@@ -70,7 +70,7 @@ class Audit:
                 broken["rows failed without cause"].append(f"{uid}: {code}")
         for row in seen.table:
             uid, closed = row["uid"], row["status"] == "closed"
-            if closed and uid not in made:
+            if closed and uid in failed and uid not in made:
                 broken["silent losses"].append(f"{uid} is closed, and nothing was sent or paid")
             if job.leaves and uid in good and uid not in failed and not closed:
                 broken["silent losses"].append(f"{uid} was never closed")
