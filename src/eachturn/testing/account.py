@@ -4,6 +4,7 @@ import functools
 import json
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -18,7 +19,7 @@ from moto.core.base_backend import BackendDict
 from moto.core.botocore_stubber import BotocoreStubber, MockRawResponse
 from moto.core.model_instances import reset_model_data
 
-from eachturn.testing.faults import Call, Refusal
+from eachturn.testing.faults import Call, Refusal, is_effect
 from eachturn.testing.mailbox import Mailbox
 from eachturn.testing.shortcuts import shortcuts
 from eachturn.testing.template import REGION
@@ -42,6 +43,8 @@ def _client(service: str) -> Any:
 class Account:
     def __init__(self, mailbox: Mailbox, queue: TurnQueue) -> None:
         self._is_open = False
+        self.writes: Counter[str | None] = Counter()
+        """For each table, so that a snapshot reads again only what may have changed. None stands for any table."""
         self._mailbox = mailbox
         self._queue = queue
         self._moto = BotocoreStubber()
@@ -69,6 +72,8 @@ class Account:
 
     def answer(self, call: Call, request: Any, *, hop: int) -> AWSResponse:
         with self._lock:
+            if call.service == "dynamodb" and is_effect(call):
+                self.writes.update(call.tables or [None])
             match call.service, call.operation:
                 case "dynamodb", "TransactWriteItems":
                     return self._transact(call, request)

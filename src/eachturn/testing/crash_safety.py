@@ -12,16 +12,15 @@ from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
 
 from eachturn import codec
-from eachturn.testing.faults import Call, Faults
+from eachturn.testing.faults import Call, Faults, is_effect
 from eachturn.testing.record import Record
-from eachturn.testing.snapshot import Snapshot, read_files, read_tables
+from eachturn.testing.snapshot import Snapshot, read_files
 from eachturn.testing.traces import Trace, differences, generated, masked, without_counts
 
 if TYPE_CHECKING:
     from eachturn.testing.stack import Stack
 
 _OWN_TABLES = ("RunsTable", "LogTable")
-_READS = ("GET ", "Get", "BatchGet", "TransactGet", "Query", "Scan", "Describe", "List", "Head")
 _MESSAGES = ("Send", "Publish", "PutEvents", "PutRecord")
 _EMAIL_FIELDS = ("to", "cc", "bcc", "subject", "text", "html", "sender", "reply_to", "headers", "attachments")
 # Longer than the longest lease and the wait after it, and no round number, so that any reading of the clock differs.
@@ -140,7 +139,7 @@ class CrashCheck:
         yield Trace.of("the run's", {name: run[name] for name in ("done", "failed", "counts", "result")}, name="totals")
         for failure in run.failures:
             yield Trace.of("failed row", {"uid": failure.uid, "code": failure.code})
-        yield from self._rows({table for call in calls if not call.uid and _is_effect(call) for table in call.tables})
+        yield from self._rows({table for call in calls if not call.uid and is_effect(call) for table in call.tables})
         for_rows = {entry.get("message_id") for entry in stack.log() if entry.get("row")}
         for email in stack.emails[start.emails :]:
             whole = asdict(email)
@@ -163,7 +162,7 @@ class CrashCheck:
             yield Trace.of("what", self._observe(), name="observe() returns")
 
     def _rows(self, written_outside_rows: set[str]) -> Iterator[Trace]:
-        for name, items in read_tables(self._stack).items():
+        for name, items in self._start.tables_now().items():
             table = self._stack._wire.table_names.get(name, name)
             if table in _OWN_TABLES:
                 continue
@@ -177,13 +176,9 @@ class CrashCheck:
                 )
 
 
-def _is_effect(call: Call) -> bool:
-    return not call.operation.startswith(_READS)
-
-
 def _is_a_moment(call: Call) -> bool:
     """Once its doubt is lifted, dying between an email's claim and its send is dying before the claim."""
-    return _is_effect(call) and (call.service, call.operation) != ("sesv2", "SendEmail")
+    return is_effect(call) and (call.service, call.operation) != ("sesv2", "SendEmail")
 
 
 def _undercounts(crashed: Record, clean: Record) -> bool:
@@ -202,7 +197,7 @@ def _moment(calls: list[Call], hit: Call) -> str:
 def _in_words(call: Call) -> str | None:
     """None for a read, and for eachturn's own bookkeeping."""
     tables = ", ".join(table for table in call.tables if table not in _OWN_TABLES)
-    if not _is_effect(call) or (call.tables and not tables) or (call.service == "sqs" and not call.uid):
+    if not is_effect(call) or (call.tables and not tables) or (call.service == "sqs" and not call.uid):
         return None
     what = f"a write to {tables}" if tables else "an email" if call.service == "sesv2" else None
     return f"{what or f'{call.service} {call.operation}'}, {f'for row {call.uid}' if call.uid else 'outside any row'}"

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, TypedDict, Unpack
 
+_READS = ("GET ", "Get", "BatchGet", "TransactGet", "Query", "Scan", "Describe", "List", "Head")
+
 
 @dataclass(frozen=True)
 class Call:
@@ -23,6 +25,10 @@ class Call:
     @property
     def table(self) -> str | None:
         return self.tables[0] if self.tables else None
+
+
+def is_effect(call: Call) -> bool:
+    return not call.operation.startswith(_READS)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,9 @@ class Snapshot:
     def __init__(self, stack: Deployment) -> None:
         self._stack = stack
         self._time = time.time()
-        self.tables = read_tables(stack)
+        self._writes = stack._account.writes.copy()
+        self.tables: dict[str, dict[Key, codec.Item]] = {}
+        self.tables = self.tables_now()
         self.files = read_files(stack)
         mailbox, queue, stripe = stack._mailbox, stack._queue, stack.stripe
         self.emails, self.calls = len(mailbox.emails), len(stack._wire.calls)
@@ -27,10 +29,21 @@ class Snapshot:
         )
         self.stripe_objects = self._stripe[0]
 
+    def tables_now(self) -> dict[str, dict[Key, codec.Item]]:
+        dynamodb, called = self._stack.client("dynamodb"), self._stack._wire.table_names
+        written = self._stack._account.writes - self._writes
+        return {
+            table: self.tables[table]
+            if table in self.tables and not (written[None] or written[called.get(table, table)])
+            else _read_table(dynamodb, table)
+            for table in dynamodb.get_paginator("list_tables").paginate().search("TableNames")
+        }
+
     def restore(self) -> None:
         """Stripe's ids go on counting, so that they differ from run to run as generated values do."""
         stack, stripe = self._stack, self._stack.stripe
         self._restore_tables()
+        self._writes = stack._account.writes.copy()
         self._restore_files()
         for grown, length in self._lengths:
             del grown[length:]
@@ -44,7 +57,7 @@ class Snapshot:
 
     def _restore_tables(self) -> None:
         dynamodb = self._stack.client("dynamodb")
-        for table, found in read_tables(self._stack).items():
+        for table, found in self.tables_now().items():
             saved = self.tables.get(table, {})
             for key in found.keys() - saved.keys():
                 dynamodb.delete_item(TableName=table, Key=codec.to_item(dict(key)))
@@ -61,15 +74,11 @@ class Snapshot:
                 s3.put_object(Bucket=bucket, Key=key, Body=content)
 
 
-def read_tables(stack: Deployment) -> dict[str, dict[Key, codec.Item]]:
-    dynamodb = stack.client("dynamodb")
-    tables: dict[str, dict[Key, codec.Item]] = {}
-    for table in dynamodb.get_paginator("list_tables").paginate().search("TableNames"):
-        items = list(dynamodb.get_paginator("scan").paginate(TableName=table).search("Items"))
-        schema = dynamodb.describe_table(TableName=table)["Table"]["KeySchema"] if items else ()
-        columns = [part["AttributeName"] for part in schema]
-        tables[table] = {tuple((name, codec.from_wire(item[name])) for name in columns): item for item in items}
-    return tables
+def _read_table(dynamodb: Any, table: str) -> dict[Key, codec.Item]:
+    items = list(dynamodb.get_paginator("scan").paginate(TableName=table).search("Items"))
+    schema = dynamodb.describe_table(TableName=table)["Table"]["KeySchema"] if items else ()
+    columns = [part["AttributeName"] for part in schema]
+    return {tuple((name, codec.from_wire(item[name])) for name in columns): item for item in items}
 
 
 def read_files(stack: Deployment) -> dict[tuple[str, str], bytes]:
