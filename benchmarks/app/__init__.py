@@ -1,5 +1,5 @@
 """The app that the benchmarks run."""
 
-from eachturn import App
+from eachturn import App, Email, Env, Table
 
-app = App()
+app = App(tables={"rows": Table(Env("ROWS_TABLE"))}, email={"billing": Email(sender="billing@example.com")})

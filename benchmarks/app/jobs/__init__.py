@@ -1,1 +1,1 @@
-"""Jobs with no effects, so that what is measured is the framework."""
+"""Jobs that do next to nothing of their own, so that what is measured is the framework."""

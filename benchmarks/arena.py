@@ -1,0 +1,110 @@
+"""The three servers, and contenders run against them in processes of their own."""
+
+import json
+import os
+import socket
+import sys
+import tempfile
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from proofs.processes import process_group
+
+from benchmarks.servers.control import LATENCY, Control, reset, variable
+
+ROOT = Path(__file__).parent.parent
+HOST = "127.0.0.1"
+_PATIENCE = 900
+_SETTINGS = {
+    "PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'src'}",
+    "AWS_ACCESS_KEY_ID": "test",
+    "AWS_SECRET_ACCESS_KEY": "test",
+    "AWS_DEFAULT_REGION": "us-east-1",
+    "AWS_CONFIG_FILE": os.devnull,
+    "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "EACHTURN_APP": "benchmarks.app",
+    "EACHTURN_OWNER_EMAIL": "owner@example.com",
+    "EACHTURN_NOTICE_SENDER": "jobs@example.com",
+    "EACHTURN_RUNS_TABLE": "RunsTable",
+    "EACHTURN_LOG_TABLE": "LogTable",
+}
+
+
+class Arena:
+    def __init__(self, environment, scratch, profiles):
+        self.environment, self.scratch, self._profiles = environment, scratch, profiles
+        self.reports = []
+
+    def control(self, service):
+        return Control(service, self.environment)
+
+    def reset(self):
+        reset(self.environment)
+
+    def report(self):
+        found = {service: self.control(service)("report") for service in LATENCY}
+        for service, report in found.items():
+            if report["faults"]:
+                raise SystemExit(f"The {service} server got a call that it does not serve:\n{report['faults'][0]}")
+        return found
+
+    @contextmanager
+    def started(self, contender, mode, home, **options):
+        """Yields the process, and a function that waits for its result. A contender keeps its own files in `home`."""
+        output, log = (home / f"{mode}-{options.get('worker', 0)}.{kind}" for kind in ("json", "log"))
+        command = [sys.executable, "-m", f"benchmarks.contenders.{contender}", mode, json.dumps(options), output]
+
+        def result():
+            if process.wait(_PATIENCE):
+                self.report()
+                raise SystemExit(f"{contender} failed with {options}. Its output ends:\n{log.read_text()[-3000:]}")
+            return json.loads(output.read_text())
+
+        with (
+            log.open("w") as file,
+            process_group(command, env=self.environment, cwd=home, stdout=file, stderr=file) as process,
+        ):
+            yield process, result
+
+    def home(self):
+        return Path(tempfile.mkdtemp(dir=self.scratch))
+
+    def measure(self, contender, work, rows, workers=1, **options):
+        """One timed run. It counts only if every row was handled, and emailed once if that is the work."""
+        self.reset()
+        home, options = self.home(), options | {"work": work, "rows": rows}
+        if self._profiles and contender == "ours":
+            name = "-".join(f"{name}={value}" for name, value in options.items())
+            options["profile"] = str(self._profiles / f"{name}.prof")
+        each = [{"worker": n, "workers": workers} for n in range(workers)] if workers > 1 else [{}]
+        with ExitStack() as stack:
+            results = [
+                stack.enter_context(self.started(contender, "measure", home, **options, **one))[1] for one in each
+            ]
+            found, *others = [result() for result in results]
+        servers = self.report()
+        handled = found["done"], servers["sesv2"]["emailed"], servers["sesv2"]["duplicates"]
+        if handled != (rows, rows if work == "mail" else 0, 0):
+            raise SystemExit(f"{contender} was given {options}. Rows done, emailed and emailed twice: {handled}.")
+        if options.get("delayed", True):
+            self.reports.append(servers)
+        cpu = found["cpu"] + sum(other["cpu"] for other in others)
+        return found | {"speed": rows / found["wall"], "cpu_per_row": cpu / rows, "servers": servers}
+
+
+@contextmanager
+def opened(profiles=None):
+    with ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="eachturn-bench-")))
+        # Nothing is inherited, so no proxy, profile or real key can reach a contender.
+        environment = dict(_SETTINGS, HOME=str(scratch))
+        for service in LATENCY:
+            with socket.create_server((HOST, 0), backlog=128) as listener:
+                command = [sys.executable, "-m", "benchmarks.servers", service, str(listener.fileno())]
+                stack.enter_context(process_group(command, env=environment, pass_fds=[listener.fileno()]))
+                environment[variable(service)] = f"http://{HOST}:{listener.getsockname()[1]}"
+        # A call to any other service stays on loopback too, and is refused there.
+        environment["AWS_ENDPOINT_URL"] = environment[variable("sqs")]
+        environment["EACHTURN_QUEUE_URL"] = f"{environment[variable('sqs')]}/000000000000/turns"
+        yield Arena(environment, scratch, profiles)

@@ -1,0 +1,12 @@
+"""`python -m benchmarks.servers SERVICE FD`: serves on a listening socket that the parent opened."""
+
+import socket
+import sys
+
+from benchmarks.servers.dynamodb import DynamoDB
+from benchmarks.servers.serving import serve
+from benchmarks.servers.ses import Ses
+from benchmarks.servers.sqs import Sqs
+
+service, descriptor = sys.argv[1:]
+serve({"dynamodb": DynamoDB, "sesv2": Ses, "sqs": Sqs}[service], socket.socket(fileno=int(descriptor)))
