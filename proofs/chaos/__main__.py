@@ -48,7 +48,7 @@ def _options() -> argparse.Namespace:
     add, shapes = parser.add_argument, list(workload.SHAPES)
     add("--seed", type=int, default=random.randrange(1_000_000), help="default: a new one")
     add("--short", action="store_true", help=f"{_SHORT[0]} rows instead of {_FULL[0]:,}")
-    add("--shapes", nargs="+", choices=shapes, default=shapes[:1], help="how the loops run")
+    add("--shapes", nargs="+", choices=shapes, default=shapes, help="how the loops run")
     add("--without", nargs="+", choices=("claim", "stripe-key"), default=[], help="remove a safeguard, to see it fail")
     add("--log", type=Path, default=TOOLS / "chaos.log", help="where the workers' output goes")
     return parser.parse_args()

@@ -79,7 +79,7 @@ class Conductor:
     def _operate(self) -> None:
         """Fires, twice over, each job that has no run yet, and resumes each run that has stopped."""
         runs = scan(self._dynamodb, RUNS_TABLE)
-        parents = {run["job"]: run for run in runs if "parent" not in run}
+        parents = {run["job"]: run for run in runs if not run.get("parent")}
         for job in self._jobs:
             run = parents.get(job.name)
             if run is None:
