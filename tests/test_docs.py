@@ -1,6 +1,8 @@
 """The manual stays true: its jobs run, its links lead somewhere and it lists every error code."""
 
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -40,6 +42,36 @@ def test_each_job_in_the_manual_runs(stack, define, name):
 
     assert (run.status, run.warnings) == ("completed", [])
     assert (run.done, len(stack.emails), len(stack.stripe.payments)) == EXPECTED[name]
+
+
+def test_the_page_on_testing_works_in_a_project_of_ones_own(tmp_path):
+    """With no conftest and no settings: another template, its code elsewhere, and a table that it does not make."""
+    page = (ROOT / "docs/testing.md").read_text()
+    files = re.findall(r"```python\n# (\S+\.py)\n(.*?)```", page, re.DOTALL)
+    for path, code in files:
+        (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
+        with (tmp_path / path).open("a") as file:
+            file.write(code)
+    template = re.sub(r"(?s)# begin sample\n.*?# end sample\n", "\n", (ROOT / "template.yaml").read_text())
+    template = template.replace("CodeUri: src/", "CodeUri: code/")
+    template = template.replace("  EACHTURN_STACK:", "  EACHTURN_APP: club\n          EACHTURN_STACK:")
+    (tmp_path / "template.yaml").write_text(template)
+
+    ran = subprocess.run([sys.executable, "-m", "pytest", "-q", "tests"], cwd=tmp_path, capture_output=True, text=True)
+
+    assert f"{page.count('def test_')} passed" in ran.stdout, ran.stdout[-3_000:]
+
+
+def test_the_pytest_plugin_loads_nothing_heavy_and_names_the_extra_when_it_is_missing():
+    script = """
+import sys, eachturn.testing.plugin
+print(sorted({"boto3", "botocore", "moto", "stripe", "yaml", "requests", "msgspec"} & set(sys.modules)))
+sys.modules["time_machine"] = None
+from eachturn.testing import Stack
+"""
+    ran = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert ran.stdout == "[]\n"
+    assert "needs 'time_machine', which is not installed. Install `eachturn[testing]`" in ran.stderr
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

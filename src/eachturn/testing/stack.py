@@ -140,7 +140,7 @@ class Stack(Tables):
         message = self._queue.receive()
         if message is None:
             return False
-        succeeded, answer = self._invoke_unattended(self._queue.batch(message), message.hop)
+        succeeded, answer = self._invoke_unattended(self._queue.batch(message), message._hop)
         if succeeded and not (answer or {}).get("batchItemFailures"):
             self._queue.delete(message)
         return True

@@ -18,13 +18,15 @@ LONGEST_CHAIN = 16
 
 @dataclass(eq=False)
 class Message:
+    """A message in the turn queue. Times are in epoch seconds."""
+
     message_id: str
     body: str
     group: str | None
     delay: int
     sent_at: float
     due_at: float
-    hop: int
+    _hop: int
     receives: int = 0
 
 
@@ -67,7 +69,7 @@ class TurnQueue:
                     continue
                 message.receives += 1
                 message.due_at = now + self._visibility
-                if self._allows_loops or message.hop <= LONGEST_CHAIN:
+                if self._allows_loops or message._hop <= LONGEST_CHAIN:
                     return message
             return None
 
