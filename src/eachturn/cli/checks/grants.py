@@ -1,0 +1,125 @@
+"""Whether the function's role is granted each table. Conditions and denials are not weighed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+from eachturn.app import App
+from eachturn.cli.checks.report import Report, nearest
+from eachturn.settings import Settings
+from eachturn.testing.template import Template
+
+_READ = ("DescribeTable", "GetItem", "BatchGetItem", "Query", "Scan")
+_WRITE = ("PutItem", "UpdateItem", "BatchWriteItem")
+_SAM_POLICIES = {
+    "DynamoDBCrudPolicy": (*_READ, *_WRITE, "DeleteItem"),
+    "DynamoDBReadPolicy": _READ,
+    "DynamoDBWritePolicy": _WRITE,
+}
+
+
+@dataclass(frozen=True)
+class _Grant:
+    action: str
+    resource: str
+
+    def allows(self, call: str, target: str) -> bool:
+        # The region and account are not known before a deploy.
+        pattern = self.resource.split(":", 5)[-1]
+        return fnmatchcase(f"dynamodb:{call}".lower(), self.action.lower()) and fnmatchcase(f"table/{target}", pattern)
+
+
+def check_grants(
+    template: Template, settings: Settings, app: App, variables: Mapping[str, str], report: Report
+) -> None:
+    found = list(_grants(template))
+    grants = [grant for grant in found if grant]
+    made = {template.name(table): table for table in template.ids("AWS::DynamoDB::Table")}
+
+    def require(subject: str, table: str, index: str | None, *needs: tuple[str, ...]) -> None:
+        """Each need is met by any one of its calls."""
+        suffix = f"/index/{index}" if index else ""
+        lacking = [need[0] for need in needs if not any(g.allows(c, table + suffix) for g in grants for c in need)]
+        if not lacking:
+            return
+        arn = f"${{{made[table]}.Arn}}" if table in made else f"the ARN of {table}"
+        said = f"{subject} has no grant of {', '.join(f'dynamodb:{call}' for call in lacking)} on {arn}{suffix}."
+        if None in found:
+            report.notes.append(f"{said} A role or policy from outside this template may give it.")
+        else:
+            report.problems.append(f"{said} Add that to the function's role.")
+
+    require("RunsTable", settings.runs_table, None, ("GetItem",), ("PutItem",), ("Query",))
+    require("RunsTable", settings.runs_table, "by-due", ("Query",))
+    require("LogTable", settings.log_table, None, ("GetItem",), ("PutItem",), ("UpdateItem",), ("Query",))
+    require("LogTable", settings.log_table, "by-run", ("Query",))
+    for name, table in app.tables.items():
+        actual = table.name if isinstance(table.name, str) else variables.get(table.name.name, table.name.default)
+        if not actual:
+            continue
+        subject = f"The table {name!r}"
+        require(subject, actual, None, ("DescribeTable",), ("Scan", "Query", "GetItem", *_WRITE))
+        for index in table.indexes:
+            if actual in made and index not in (held := _indexes(template, made[actual])):
+                report.problems.append(
+                    f"{subject} names the index {index!r}, which {made[actual]} lacks.{nearest(index, held)} "
+                    "Add it there, or take it out of `indexes`."
+                )
+            else:
+                require(subject, actual, index, ("Query",))
+
+
+def _indexes(template: Template, table: str) -> list[str]:
+    kinds = ("GlobalSecondaryIndexes", "LocalSecondaryIndexes")
+    return [index["IndexName"] for kind in kinds for index in template.get(table, kind, default=[])]
+
+
+def _grants(template: Template) -> Iterator[_Grant | None]:
+    """None stands for whatever the template does not spell out."""
+    for policy in _policies(template):
+        if not isinstance(policy, dict):
+            yield None
+            continue
+        for kind in policy.keys() & _SAM_POLICIES.keys():
+            for end in ("", "/index/*"):
+                resource = f"table/{policy[kind]['TableName']}{end}"
+                yield from (_Grant(f"dynamodb:{call}", resource) for call in _SAM_POLICIES[kind])
+        for statement in _listed(policy.get("Statement")):
+            if statement.get("Effect") != "Allow":
+                continue
+            if "NotAction" in statement or "NotResource" in statement:
+                yield None
+            for action in _listed(statement.get("Action")):
+                if action == "*" or action.lower().startswith("dynamodb:"):
+                    for resource in _listed(statement.get("Resource")):
+                        yield _Grant(action, resource) if resource.startswith(("arn:", "*")) else None
+
+
+def _policies(template: Template) -> Iterator[Any]:
+    """Policy documents, SAM's policy templates, and the names of those kept elsewhere."""
+    arn = template.function("Role")
+    # SAM ignores Policies on a function that has a Role.
+    if arn is None:
+        attached, name = _listed(template.function("Policies")), None
+        if template.ids("AWS::Serverless::Connector"):
+            yield None
+    elif role := next((role for role in template.ids("AWS::IAM::Role") if template.arn(role) == arn), None):
+        attached, name = template.get(role, "ManagedPolicyArns", default=[]), template.name(role)
+        yield from (policy["PolicyDocument"] for policy in template.get(role, "Policies", default=[]))
+    else:
+        yield arn
+        return
+    kinds = ("Policy", "ManagedPolicy", "RolePolicy")
+    own = {template.name(policy): policy for kind in kinds for policy in template.ids(f"AWS::IAM::{kind}")}
+    for policy in attached:
+        yield template.get(own[policy], "PolicyDocument") if isinstance(policy, str) and policy in own else policy
+    for policy in own.values():
+        if name in _listed(template.get(policy, "Roles") or template.get(policy, "RoleName")):
+            yield template.get(policy, "PolicyDocument")
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]

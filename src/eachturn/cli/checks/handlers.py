@@ -1,0 +1,72 @@
+"""Importing the app and its handlers as the function would, with no network."""
+
+from __future__ import annotations
+
+import os
+import pkgutil
+import sys
+import traceback
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from unittest.mock import patch
+
+from eachturn.app import App
+from eachturn.cli.checks.report import Report
+from eachturn.loops import loader
+from eachturn.runtime import Runtime
+from eachturn.settings import Settings
+from eachturn.testing.template import REGION
+
+_NO_ACCOUNT = {"AWS_ACCESS_KEY_ID": "check", "AWS_SECRET_ACCESS_KEY": "check", "AWS_DEFAULT_REGION": REGION}
+
+
+class _Online(BaseException):
+    """Not an Exception, which a client would catch and retry."""
+
+
+def import_app(
+    settings: Settings, code: Path, variables: Mapping[str, str], report: Report
+) -> tuple[App, list[str] | None]:
+    """The App, or an empty one, and the handlers' names, or None where they cannot be known."""
+    app, jobs = App(), code.joinpath(*settings.app.split("."), "jobs")
+    if not jobs.is_dir():
+        report.problems.append(
+            f"EACHTURN_APP is {settings.app!r}, and there is no folder {os.path.relpath(jobs)}. "
+            "Name the package under CodeUri that holds `app` and jobs/."
+        )
+        return app, None
+    names = [module.name for module in pkgutil.iter_modules([str(jobs)])]
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")}
+    with (
+        patch.dict(os.environ, environment | _NO_ACCOUNT | dict(variables), clear=True),
+        patch.object(sys, "path", [str(code), *sys.path]),
+        patch("socket.getaddrinfo", side_effect=_Online),
+        patch("socket.socket.connect", side_effect=_Online),
+        redirect_stdout(sys.stderr),
+    ):
+        runtime, imported = Runtime(settings), False
+        with _reporting(f"The package {settings.app}", code, report):
+            app, imported = runtime.app, True
+        for name in names if imported else ():
+            if not name.startswith("_"):
+                with _reporting(f"The handler {name}", code, report):
+                    loader.load(runtime, name)
+                    report.handlers.append(name)
+    return app, names
+
+
+@contextmanager
+def _reporting(subject: str, code: Path, report: Report) -> Iterator[None]:
+    try:
+        yield
+    except _Online:
+        report.notes.append(f"{subject} uses the network as it is imported, so it was not checked.")
+    except (Exception, SystemExit) as error:
+        frames = [(Path(frame.filename), frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
+        own = [
+            f" at {os.path.relpath(path)}:{line}"
+            for path, line in frames
+            if path.is_relative_to(code) and not path.is_relative_to(code / "eachturn")
+        ]
+        report.problems.append(f"{subject} cannot be loaded{''.join(own[-1:])}. {type(error).__name__}: {error}")

@@ -1,0 +1,45 @@
+"""What `eachturn check` found."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from datetime import datetime
+from difflib import get_close_matches
+
+
+@dataclass(frozen=True, kw_only=True)
+class Schedule:
+    name: str
+    job: str
+    expression: str
+    time_zone: str
+    enabled: bool
+    firings: list[str]
+
+
+@dataclass
+class Report:
+    """A problem fails the check. A note does not."""
+
+    handlers: list[str] = field(default_factory=list)
+    schedules: list[Schedule] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+
+    def lines(self) -> Iterator[str]:
+        for each in self.schedules:
+            state = "" if each.enabled else ", disabled"
+            yield f"{each.name}: {each.job}, {each.expression} in {each.time_zone}{state}"
+            yield from (f"  {datetime.fromisoformat(firing):%a %Y-%m-%d %H:%M %z}" for firing in each.firings)
+            yield ""
+        yield f"Handlers imported: {', '.join(self.handlers) or 'none'}"
+        yield from (f"Note: {note}" for note in self.notes)
+        yield from (f"Problem: {problem}" for problem in self.problems)
+        count = len(self.problems)
+        yield f"{count or 'No'} problem{'s' * (count != 1)}."
+
+
+def nearest(name: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the closest choice, with a space before it, or nothing."""
+    return "".join(f" Did you mean {match!r}?" for match in get_close_matches(name, list(choices), n=1))

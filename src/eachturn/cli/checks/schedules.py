@@ -1,0 +1,100 @@
+"""Each schedule's event, and when it fires."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from itertools import islice, takewhile
+from typing import Any
+from zoneinfo import ZoneInfo, available_timezones
+
+from eachturn import events
+from eachturn.cli.checks.expressions import BadSchedule, firings
+from eachturn.cli.checks.report import Report, Schedule, nearest
+from eachturn.errors import BadEvent
+from eachturn.testing.template import Template
+
+_SCHEDULED_TIME = "<aws.scheduler.scheduled-time>"
+_SHOWN = 5
+
+
+def check_schedules(template: Template, handlers: list[str] | None, now: datetime, report: Report) -> None:
+    swept = False
+    for name, properties in _schedules(template, report):
+        event = None
+        try:
+            event = _event(properties.get("Input"), handlers)
+        except (BadSchedule, BadEvent) as error:
+            report.problems.append(f"Schedule {name}: {error}")
+        enabled = properties.get("State", "ENABLED") == "ENABLED"
+        swept |= enabled and isinstance(event, events.Sweep)
+        expression = str(properties.get("ScheduleExpression", ""))
+        zone = str(properties.get("ScheduleExpressionTimezone", "UTC"))
+        notes: list[str] = []
+        try:
+            times = _next(expression, zone, properties, now, notes)
+        except BadSchedule as error:
+            report.problems.append(f"Schedule {name}: {error}")
+            continue
+        if not isinstance(event, events.Sweep):
+            report.notes += [f"Schedule {name}: {note}" for note in notes]
+        job = getattr(event, "job", "the sweep" if event else "no job")
+        report.schedules.append(
+            Schedule(name=name, job=job, expression=expression, time_zone=zone, enabled=enabled, firings=times)
+        )
+    if not swept:
+        report.problems.append(
+            "No enabled schedule sends the sweep, so a crashed run would never recover. "
+            'Give JobsFunction a ScheduleV2 event at rate(1 minute), with the Input {"action": "sweep"}.'
+        )
+
+
+def _schedules(template: Template, report: Report) -> Iterator[tuple[str, dict[str, Any]]]:
+    for name, event in template.function("Events", default={}).items():
+        if event["Type"] == "ScheduleV2":
+            yield name, event["Properties"]
+        elif event["Type"] == "Schedule":
+            report.problems.append(f"Schedule {name}: its Type cannot fill in {_SCHEDULED_TIME}. Use ScheduleV2.")
+    for name in template.ids("AWS::Scheduler::Schedule"):
+        if (target := template.get(name, "Target"))["Arn"] == template.arn("JobsFunction"):
+            yield name, template.get(name) | target
+
+
+def _event(text: Any, handlers: list[str] | None) -> object:
+    try:
+        event = events.parse(json.loads(str.replace(text, _SCHEDULED_TIME, "2027-01-01T00:00:00Z")))
+    except (TypeError, ValueError):
+        example = json.dumps({"action": "fire", "job": "NAME", "scheduled_time": _SCHEDULED_TIME})
+        raise BadSchedule(f"its Input is not JSON in a string. Write Input: '{example}'") from None
+    if isinstance(event, events.Fire | events.RunNow | events.Try):
+        handler = event.handler or event.job
+        if handlers is not None and handler not in handlers:
+            raise BadSchedule(
+                f"there is no handler {handler!r}.{nearest(handler, handlers)} Add jobs/{handler}.py, or name another."
+            )
+    if isinstance(event, events.Fire) and json.loads(text)["scheduled_time"] != _SCHEDULED_TIME:
+        raise BadSchedule(f'its scheduled_time is fixed, so it would start one run ever. Write "{_SCHEDULED_TIME}".')
+    if isinstance(event, events.RunNow) and json.loads(text).get("window_start") != _SCHEDULED_TIME:
+        raise BadSchedule(
+            f'run_now starts two runs if its event comes twice. Use fire, with the scheduled_time "{_SCHEDULED_TIME}".'
+        )
+    return event
+
+
+def _next(expression: str, zone: str, properties: dict[str, Any], now: datetime, notes: list[str]) -> list[str]:
+    if zone not in (zones := available_timezones()):
+        raise BadSchedule(f"{zone!r} is no time zone.{nearest(zone, zones)} Give an IANA name, such as Europe/London.")
+    start, end = _date(properties, "StartDate"), _date(properties, "EndDate")
+    times = firings(expression, ZoneInfo(zone), now, start, notes)
+    return [time.isoformat() for time in islice(takewhile(lambda time: not end or time <= end, times), _SHOWN)]
+
+
+def _date(properties: dict[str, Any], name: str) -> datetime | None:
+    if name not in properties:
+        return None
+    try:
+        date = datetime.fromisoformat(str(properties[name]))
+    except ValueError:
+        raise BadSchedule(f"its {name} is {properties[name]!r}. Give a time such as 2027-01-31T09:00:00Z.") from None
+    return date if date.tzinfo else date.replace(tzinfo=UTC)

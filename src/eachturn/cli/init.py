@@ -1,0 +1,76 @@
+"""`eachturn init`: a new app."""
+
+from __future__ import annotations
+
+import keyword
+import re
+import sys
+from importlib.machinery import PathFinder
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from eachturn.cli import vendor
+from eachturn.cli.exits import fail, inert
+
+_STARTER = Path(__file__).with_name("starter")
+_BLOCK = r"(?ms)^ *# begin {0}\n.*?^ *# end {0}\n"
+
+
+def init(
+    name: Annotated[Path, typer.Argument(metavar="NAME", help="The app's folder. It names the package and stack.")],
+) -> None:
+    """Make a new app, with a job and its test."""
+    label = name.resolve().name
+    package = _package(label, name)
+    files = {name / path: content for path, content in _files(package, label.replace("_", "-")).items()}
+    folders = {folder for path in files for folder in path.parents}
+    try:
+        taken = [path for path in [*files, name / "src/eachturn"] if path.exists() or path.is_symlink()]
+        if taken := taken + [folder for folder in folders if folder.exists() and not folder.is_dir()]:
+            fail(f"{min(taken)} already exists, so nothing was written. Choose another name, or move it away.")
+        for path, content in files.items():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("xb") as file:
+                file.write(content)
+    except OSError as error:
+        fail(f"{error.filename} cannot be written: {error.strerror}. Choose a folder that you can write to.")
+    print(f"Made {inert(name)}, with the job src/{package}/jobs/welcome.py. Next, in that folder:\n")
+    print("  eachturn check\n  python -m pytest\n\nIts README.md says how to deploy.")
+
+
+def _package(label: str, folder: Path) -> str:
+    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_-]{0,49}", label):
+        fail(f"{label!r:.80} cannot name a package and a stack. Use up to 50 letters, digits, - and _, a letter first.")
+    package = label.lower().replace("-", "_")
+    elsewhere = [entry for entry in sys.path if not Path(entry).resolve().is_relative_to(folder.resolve())]
+    installed = PathFinder.find_spec(package, elsewhere)
+    reserved = {"eachturn", "tests", "events", "src", *sys.stdlib_module_names, *keyword.kwlist}
+    if package in reserved or (installed and installed.origin):
+        fail(f"The name {package!r} already means something to Python here. Choose another, such as {package}-jobs.")
+    return package
+
+
+def _files(package: str, stack: str) -> dict[str, bytes]:
+    def named(text: str) -> str:
+        return text.replace("__app__", package).replace("__stack__", stack)
+
+    texts = {
+        path.relative_to(_STARTER / "app").as_posix().removesuffix(".txt"): path.read_text(encoding="utf-8")
+        for path in (_STARTER / "app").rglob("*.txt")
+    }
+    texts |= {"template.yaml": _template(), "src/requirements.txt": vendor.pins(vendor.dependencies())}
+    library = {f"src/eachturn/{path}": content for path, content in vendor.library().items()}
+    return {named(path): named(text).encode() for path, text in texts.items()} | library
+
+
+def _template() -> str:
+    """The repository's template, with the starter's blocks in place of the sample's."""
+    # A wheel carries that template. An editable install reads it in the checkout.
+    packed = _STARTER / "sample.yaml"
+    sample = (packed if packed.exists() else vendor.INSTALLED.parents[1] / "template.yaml").read_text(encoding="utf-8")
+    note = '# Lines between "begin app" and "end app" are yours. The rest is what eachturn needs.\n'
+    shared = re.split(_BLOCK.format("sample"), re.sub(r"(?m)(^#.*\n)+", note, sample, count=1))
+    own = re.findall(_BLOCK.format("app"), (_STARTER / "blocks.yaml").read_text(encoding="utf-8"))
+    return "".join(part + block for part, block in zip(shared, [*own, ""], strict=True))

@@ -1,0 +1,130 @@
+"""`eachturn vendor`: the copy of eachturn that an app deploys.
+
+eachturn is on no index, and pip reads a wheel's path from wherever `sam build` happens to run. A copy beside the app's
+own code is found from any folder or container, however eachturn was installed.
+"""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from eachturn.cli.exits import fail, inert
+
+if TYPE_CHECKING:
+    from packaging.requirements import Requirement
+
+INSTALLED = Path(__file__).resolve().parent.parent
+
+_MARK = b"# Copied by `eachturn vendor`, which replaces this whole folder."
+_FOOTER = b"""
+%s
+# Where this copy hides the installed eachturn, the next line still finds its `cli` and `testing`.
+__path__ = __import__("pkgutil").extend_path(__path__, __name__)
+"""
+
+
+def vendor(
+    code: Annotated[Path, typer.Argument(metavar="[FOLDER]", help="JobsFunction's CodeUri.")] = Path("src"),
+) -> None:
+    """Copy the installed eachturn into the app, for sam build."""
+    copy, requirements = code / "eachturn", code / "requirements.txt"
+    if not code.is_dir():
+        fail(f"There is no folder {code}. Name the one that JobsFunction's CodeUri names: eachturn vendor FOLDER.")
+    try:
+        if copy.exists() and not _is_copy(copy):
+            fail(f"{copy} was not made by eachturn vendor, so it was left alone. Move it away first.")
+        files, listed = library(), _listed(requirements)
+        if copy.exists():
+            shutil.rmtree(copy)
+        for path, content in files.items():
+            (copy / path).parent.mkdir(parents=True, exist_ok=True)
+            (copy / path).write_bytes(content)
+        print(f"Copied eachturn to {inert(copy)}. Commit it with your code.")
+        if missing := [needed for needed in dependencies() if _name(needed) not in listed]:
+            with requirements.open("a", encoding="utf-8") as file:
+                file.write("\n" * bool(file.tell()) + pins(missing))
+            print(f"Added to {inert(requirements)}: {', '.join(needed.name for needed in missing)}.")
+    except (OSError, UnicodeError) as error:
+        fail(f"{code} could not be brought up to date: {error}. Mend that, and run this again.")
+
+
+def library() -> dict[str, bytes]:
+    """The files that the function needs, by their paths in the package."""
+    files = {
+        path: content for path, content in _modules(INSTALLED).items() if not path.startswith(("cli/", "testing/"))
+    }
+    return files | {"__init__.py": files["__init__.py"] + _FOOTER % _MARK, "py.typed": b""}
+
+
+def dependencies() -> list[Requirement]:
+    from importlib.metadata import requires
+
+    from packaging.requirements import Requirement
+
+    return [needed for needed in map(Requirement, requires("eachturn") or ()) if needed.marker is None]
+
+
+def pins(needed: Iterable[Requirement]) -> str:
+    """Requirements for the installed versions, which are the ones that the app's tests run on."""
+    from importlib.metadata import version
+
+    return "# What eachturn needs.\n" + "".join(f"{each.name}=={version(each.name)}\n" for each in needed)
+
+
+def bundle_problems(code: Path) -> Iterator[str]:
+    """Why `sam build` would make a function that cannot import eachturn, or not the one that was tested."""
+    copy, requirements = code / "eachturn", code / "requirements.txt"
+    listed, remedy = _listed(requirements), f"eachturn vendor {code}"
+    if "eachturn" in listed:
+        if not listed["eachturn"].url:
+            yield (
+                f"{requirements} asks an index for eachturn, which is on none: that could install a stranger's "
+                f"package. Remove the line, and run: {remedy}"
+            )
+        return
+    if not (copy / "handler.py").is_file():
+        yield f"{code} holds no copy of eachturn, so the function could not start. Run: {remedy}"
+        return
+    if _is_copy(copy) and _modules(copy) | {"py.typed": b""} != library():
+        yield f"{copy}, which is deployed, differs from the installed eachturn, which is tested. Run: {remedy}"
+    if missing := [needed.name for needed in dependencies() if _name(needed) not in listed]:
+        yield f"{requirements} lacks {', '.join(missing)}, which eachturn needs. Run: {remedy}"
+    for needed in dependencies():
+        for pin in listed.get(_name(needed), needed).specifier:
+            if pin.operator == "==" and "*" not in pin.version and pin.version not in needed.specifier:
+                yield f"{requirements} has {needed.name}{pin}, and eachturn needs {needed}. Change that line."
+
+
+def _modules(package: Path) -> dict[str, bytes]:
+    # git may change line endings as it checks a copy out.
+    return {
+        path.relative_to(package).as_posix(): path.read_bytes().replace(b"\r\n", b"\n")
+        for path in sorted(package.rglob("*.py"))
+    }
+
+
+def _is_copy(folder: Path) -> bool:
+    return (folder / "__init__.py").is_file() and _MARK in (folder / "__init__.py").read_bytes()
+
+
+def _listed(requirements: Path) -> dict[str, Requirement]:
+    """The packages that a requirements file names. pip's options and bare paths name none."""
+    from packaging.requirements import InvalidRequirement, Requirement
+
+    found = []
+    for line in requirements.read_text(encoding="utf-8-sig").splitlines() if requirements.is_file() else ():
+        with suppress(InvalidRequirement):
+            found.append(Requirement(line.partition(" #")[0].partition(" --")[0].rstrip(" \\")))
+    return {_name(each): each for each in found}
+
+
+def _name(requirement: Requirement) -> str:
+    from packaging.utils import canonicalize_name
+
+    return canonicalize_name(requirement.name)
