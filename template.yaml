@@ -2,12 +2,13 @@ AWSTemplateFormatVersion: "2010-09-09"
 Transform: AWS::Serverless-2016-10-31
 Description: Scheduled jobs that loop over many rows, run by eachturn.
 
-# Lines between "begin sample" and "end sample" belong to the invoicing app. The rest is what every app needs.
+# Lines between "begin sample" and "end sample" belong to the invoicing app. The rest is what every app needs,
+# and `eachturn init` takes it from this file.
 
 Parameters:
   OwnerEmail:
     Type: String
-    Description: Who is told when a run stops.
+    Description: Who is told when a run stops. After the first deploy, confirm the email from SNS to get alarms too.
     AllowedPattern: '[^@\s<>,]+@[^@\s<>,]+'
     ConstraintDescription: must be one address with no display name, such as owner@example.com
   NoticeSender:
@@ -329,6 +330,96 @@ Resources:
         EventBridgeDestination:
           EventBusArn: !Sub arn:${AWS::Partition}:events:${AWS::Region}:${AWS::AccountId}:event-bus/default
 
+  # Alarms go by SNS, so that the owner hears even when SES is what broke.
+  AlarmTopic:
+    Type: AWS::SNS::Topic
+    Properties:
+      Subscription:
+        - {Protocol: email, Endpoint: !Ref OwnerEmail}
+
+  StoppedRunAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Properties:
+      AlarmDescription: !Sub A run has stopped and waits for you. To find it, run eachturn doctor --stack ${AWS::StackName}
+      Namespace: eachturn
+      MetricName: RunsStopped
+      Dimensions: [{Name: service, Value: eachturn}, {Name: stack, Value: !Ref AWS::StackName}]
+      Statistic: Sum
+      Period: 60
+      EvaluationPeriods: 1
+      ComparisonOperator: GreaterThanThreshold
+      Threshold: 0
+      TreatMissingData: notBreaching
+      AlarmActions: [!Ref AlarmTopic]
+
+  DeadLettersAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Properties:
+      AlarmDescription: !Sub The function kept failing on an event. Read it in the queue ${DeadLetterQueue.QueueName}, then delete it.
+      Namespace: AWS/SQS
+      MetricName: ApproximateNumberOfMessagesVisible
+      Dimensions: [{Name: QueueName, Value: !GetAtt DeadLetterQueue.QueueName}]
+      Statistic: Maximum
+      Period: 300
+      EvaluationPeriods: 1
+      ComparisonOperator: GreaterThanThreshold
+      Threshold: 0
+      TreatMissingData: notBreaching
+      AlarmActions: [!Ref AlarmTopic]
+
+  # A sweep that does not run writes no metric, so here missing data is the alarm.
+  SilentSweepAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Properties:
+      AlarmDescription: !Sub No sweep has finished for ten minutes, so a crashed run would not recover. Read the log group ${JobsLogGroup}
+      Namespace: eachturn
+      MetricName: Sweeps
+      Dimensions: [{Name: service, Value: eachturn}, {Name: stack, Value: !Ref AWS::StackName}]
+      Statistic: Sum
+      Period: 300
+      EvaluationPeriods: 2
+      ComparisonOperator: LessThanThreshold
+      Threshold: 1
+      TreatMissingData: breaching
+      AlarmActions: [!Ref AlarmTopic]
+      OKActions: [!Ref AlarmTopic]
+
+  Dashboard:
+    Type: AWS::CloudWatch::Dashboard
+    Properties:
+      # Dashboards are named across all regions.
+      DashboardName: !Sub ${AWS::StackName}-${AWS::Region}
+      DashboardBody: !Sub |
+        {"widgets": [
+          {"type": "alarm", "width": 24, "height": 2, "properties": {"title": "Alarms", "alarms": [
+            "${StoppedRunAlarm.Arn}", "${DeadLettersAlarm.Arn}", "${SilentSweepAlarm.Arn}"]}},
+          {"type": "metric", "width": 8, "height": 6, "properties": {
+           "title": "Rows done", "region": "${AWS::Region}", "stat": "Sum", "period": 300, "metrics": [
+            [{"id": "jobs", "label": "${!PROP('Dim.job')}", "expression":
+              "SEARCH('{eachturn,job,service,stack} stack=\"${AWS::StackName}\" MetricName=\"RowsDone\"', 'Sum', 300)"}]]}},
+          {"type": "metric", "width": 8, "height": 6, "properties": {
+           "title": "Rows failed", "region": "${AWS::Region}", "stat": "Sum", "period": 300, "metrics": [
+            [{"id": "jobs", "label": "${!PROP('Dim.job')}", "expression":
+              "SEARCH('{eachturn,job,service,stack} stack=\"${AWS::StackName}\" MetricName=\"RowsFailed\"', 'Sum', 300)"}]]}},
+          {"type": "metric", "width": 8, "height": 6, "properties": {
+           "title": "Stops and errors", "region": "${AWS::Region}", "stat": "Sum", "period": 300, "metrics": [
+            ["eachturn", "RunsStopped", "service", "eachturn", "stack", "${AWS::StackName}"],
+            ["eachturn", "NoticesRefused", "service", "eachturn", "stack", "${AWS::StackName}"],
+            ["eachturn", "SweepErrors", "service", "eachturn", "stack", "${AWS::StackName}"]]}},
+          {"type": "metric", "width": 8, "height": 6, "properties": {
+           "title": "Turns", "region": "${AWS::Region}", "stat": "Sum", "period": 300, "metrics": [
+            [{"id": "jobs", "label": "${!PROP('Dim.job')}", "expression":
+              "SEARCH('{eachturn,job,service,stack} stack=\"${AWS::StackName}\" MetricName=\"Turns\"', 'Sum', 300)"}]]}},
+          {"type": "metric", "width": 8, "height": 6, "properties": {
+           "title": "Turns failed", "region": "${AWS::Region}", "stat": "Sum", "period": 300, "metrics": [
+            [{"id": "jobs", "label": "${!PROP('Dim.job')}", "expression":
+              "SEARCH('{eachturn,job,service,stack} stack=\"${AWS::StackName}\" MetricName=\"TurnsFailed\"', 'Sum', 300)"}]]}},
+          {"type": "metric", "width": 8, "height": 6, "properties": {
+           "title": "Nudges waiting, and dead letters", "region": "${AWS::Region}", "stat": "Maximum", "period": 300, "metrics": [
+            ["AWS/SQS", "ApproximateNumberOfMessagesVisible", "QueueName", "${TurnQueue.QueueName}"],
+            ["AWS/SQS", "ApproximateNumberOfMessagesVisible", "QueueName", "${DeadLetterQueue.QueueName}"]]}}
+        ]}
+
   # begin sample
   InvoicesTable:
     Type: AWS::DynamoDB::Table
@@ -472,6 +563,8 @@ Outputs:
   LogTable: {Value: !Ref LogTable}
   TurnQueueUrl: {Value: !Ref TurnQueue}
   DeadLetterQueueUrl: {Value: !Ref DeadLetterQueue}
+  AlarmTopic: {Value: !Ref AlarmTopic}
+  Dashboard: {Value: !Ref Dashboard}
   # begin sample
   InvoicesTable: {Value: !Ref InvoicesTable}
   VendorsTable: {Value: !Ref VendorsTable}

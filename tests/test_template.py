@@ -2,8 +2,11 @@
 
 import copy
 import json
+import operator
 import re
+from collections import Counter
 from graphlib import TopologicalSorter
+from itertools import product
 from pathlib import Path
 
 import boto3
@@ -183,7 +186,7 @@ def test_each_schedule_fires_a_job_that_exists_at_its_scheduled_time(resources):
 
 def test_two_stacks_in_one_account_share_no_name(resources):
     for name, resource in resources.items():
-        for key in ("Name", "TableName", "QueueName", "RoleName", "LogGroupName", "BucketName"):
+        for key in ("Name", "TableName", "QueueName", "RoleName", "LogGroupName", "BucketName", "DashboardName"):
             if value := resource.get("Properties", {}).get(key):
                 assert "AWS::StackName" in references(value), f"{name} has a fixed {key}. A schedule needs OmitName."
 
@@ -221,3 +224,87 @@ def test_the_template_stands_without_its_sample_blocks():
     assert used <= bare["Resources"].keys() | bare["Parameters"].keys()
     assert bare["Parameters"].keys() <= used
     assert not re.search("invoic|prices|billing_?sender|stripe", json.dumps(bare), re.IGNORECASE)
+
+
+def watched(alarm):
+    """An alarm's metric, with the test stack's name in place of the reference to it."""
+    names = {json.dumps({"Ref": "AWS::StackName"}): "eachturn-test"}
+    dimensions = {(each["Name"], names.get(json.dumps(each["Value"]), each["Value"])) for each in alarm["Dimensions"]}
+    return alarm["Namespace"], alarm["MetricName"], frozenset(dimensions)
+
+
+def emitted(capsys):
+    """The sum of each metric in the function's output, by namespace, name and dimensions."""
+    sums = Counter()
+    for line in [json.loads(line) for line in capsys.readouterr().out.splitlines() if '"_aws"' in line]:
+        for group in line["_aws"]["CloudWatchMetrics"]:
+            for names, metric in product(group["Dimensions"], group["Metrics"]):
+                dimensions = frozenset((name, line[name]) for name in names)
+                sums[group["Namespace"], metric["Name"], dimensions] += sum(listed(line[metric["Name"]]))
+    return sums
+
+
+def rings(alarm, sums):
+    if watched(alarm) not in sums:
+        return alarm["TreatMissingData"] == "breaching"
+    compare = {"GreaterThanThreshold": operator.gt, "LessThanThreshold": operator.lt}[alarm["ComparisonOperator"]]
+    return compare(sums[watched(alarm)], alarm["Threshold"])
+
+
+def stop_a_run(stack, define):
+    @define
+    def broken(data, ctx):
+        raise RuntimeError("a bad deploy")
+
+    stack.faults.refuse(operation="SendEmail", code="AccessDeniedException", times=100)
+    assert stack.run_to_end("broken").status == "stopped"
+
+
+def test_every_alarm_reaches_the_owner_without_ses(resources):
+    alarms = of_type(resources, "CloudWatch::Alarm")
+    assert alarms.keys() == {"StoppedRunAlarm", "DeadLettersAlarm", "SilentSweepAlarm"}
+    assert all(alarm["AlarmActions"] == [{"Ref": "AlarmTopic"}] for alarm in alarms.values())
+    topic = resources["AlarmTopic"]["Properties"]
+    assert topic == {"Subscription": [{"Protocol": "email", "Endpoint": {"Ref": "OwnerEmail"}}]}
+
+
+def test_a_stopped_run_rings_its_alarm_while_ses_is_down_and_a_good_run_does_not(resources, stack, define, capsys):
+    alarm = resources["StoppedRunAlarm"]["Properties"]
+    assert stack.run_to_end("remind_overdue").status == "completed"
+    assert not rings(alarm, emitted(capsys))
+    stop_a_run(stack, define)
+    assert stack.notices == []
+    assert rings(alarm, emitted(capsys))
+
+
+def test_only_a_sweep_quiets_the_silent_sweep_alarm(resources, stack, capsys):
+    alarm = resources["SilentSweepAlarm"]["Properties"]
+    stack.run_now("remind_overdue")
+    assert rings(alarm, emitted(capsys))
+    stack.sweep()
+    assert not rings(alarm, emitted(capsys))
+
+
+def test_one_dead_letter_rings_its_alarm(resources):
+    alarm = resources["DeadLettersAlarm"]["Properties"]
+    assert (alarm["Namespace"], alarm["MetricName"]) == ("AWS/SQS", "ApproximateNumberOfMessagesVisible")
+    assert alarm["Dimensions"] == [{"Name": "QueueName", "Value": {"Fn::GetAtt": ["DeadLetterQueue", "QueueName"]}}]
+    assert (alarm["ComparisonOperator"], alarm["Threshold"]) == ("GreaterThanThreshold", 0)
+
+
+def test_the_dashboard_draws_only_metrics_that_the_function_emits(resources, stack, define, capsys):
+    stop_a_run(stack, define)
+    stack.sweep()
+    sums = emitted(capsys)
+    body = resources["Dashboard"]["Properties"]["DashboardBody"]["Fn::Sub"]
+    widgets = json.loads(body.replace("${AWS::StackName}", "eachturn-test"))["widgets"]
+    drawn = set()
+    for first, *rest in [line for widget in widgets for line in widget["properties"].get("metrics", [])]:
+        if not rest:
+            search = r"""SEARCH\('\{(\w+),([\w,]+)\} stack="([\w-]+)" MetricName="(\w+)"', 'Sum', 300\)"""
+            namespace, names, stack_name, metric = re.fullmatch(search, first["expression"]).groups()
+            values = {"job": "broken", "service": "eachturn", "stack": stack_name}
+            drawn.add((namespace, metric, frozenset((name, values[name]) for name in names.split(","))))
+        elif first != "AWS/SQS":
+            drawn.add((first, rest[0], frozenset(zip(rest[1::2], rest[2::2], strict=True))))
+    assert drawn == sums.keys() - {watched(resources["SilentSweepAlarm"]["Properties"])}
