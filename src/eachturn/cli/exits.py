@@ -18,6 +18,7 @@ class Exit(IntEnum):
     NO_ANSWER = 3
     PARTIAL = 4
     UNFINISHED = 5
+    INTERRUPTED = 130
 
 
 def inert(value: object) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import sys
 from importlib.util import find_spec
 
@@ -11,4 +12,6 @@ def main() -> None:
         sys.exit("The eachturn command needs the `cli` extra. Install eachturn again, as eachturn[cli].")
     from eachturn.cli.commands import app
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     app(prog_name="eachturn")

@@ -1,0 +1,36 @@
+"""The commands that change a run. Each sends the function an event, as the Lambda console would."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from eachturn.cli.deployed import Deployed
+from eachturn.cli.exits import Exit
+from eachturn.cli.terminal import print_json, show, state, text
+from eachturn.cli.watch import watch
+from eachturn.runs.record import Status
+
+
+def change(
+    deployed: Deployed,
+    action: str,
+    job: str,
+    *,
+    as_json: bool,
+    follow: bool = False,
+    timeout: float | None = None,
+    **fields: Any,
+) -> Exit:
+    answer = deployed.send(action, job, **fields)
+    if follow:
+        return watch(deployed, deployed.find(job, answer["run"]), timeout=timeout, as_json=as_json)
+    if as_json:
+        print_json(answer)
+    else:
+        asked = f" It will {answer['request']} at its next checkpoint." if answer.get("request") else ""
+        show(
+            text(f"Run {answer['run']} of {job} is ")
+            + state(answer["status"])
+            + text(f" ({answer['summary']}).{asked}")
+        )
+    return Exit.PROBLEM if answer["status"] == Status.SKIPPED else Exit.OK

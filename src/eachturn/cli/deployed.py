@@ -1,0 +1,157 @@
+"""A deployed stack as the commands reach it, and what they say when they cannot."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from difflib import get_close_matches
+from itertools import islice
+from typing import Any
+
+import boto3
+from botocore import exceptions
+from botocore.config import Config
+
+from eachturn.actions import control
+from eachturn.cli.exits import Exit, fail
+from eachturn.cli.target import Target, choose
+from eachturn.document import AWS_ERRORS, aws_code
+from eachturn.errors import BadEvent, EachturnError, NewerFormat
+from eachturn.runs.record import Run, Status
+from eachturn.runs.store import RunStore
+from eachturn.runtime import Runtime
+from eachturn.settings import Settings
+
+_OUTPUTS = ("FunctionName", "RunsTable", "LogTable", "TurnQueueUrl", "DeadLetterQueueUrl")
+# One try, since a repeat would start a second run, and more patience than Lambda's longest timeout.
+_INVOKING = Config(retries={"total_max_attempts": 1}, connect_timeout=10, read_timeout=930, tcp_keepalive=True)
+_NAME = re.compile(r"[^\x00-\x1f\ud800-\udfff]{1,200}")
+_CHOICES = re.compile(r"Set `job`(?:, or `handler`,)? to (one (?:of|that has): (.*)\.)$")
+_BAD_CREDENTIALS = re.compile(r"Expired|InvalidClientToken|UnrecognizedClient|Signature|Credential|Token|SSO")
+
+
+class Deployed:
+    def __init__(self, target: Target, session: boto3.Session, outputs: dict[str, str]) -> None:
+        self.target = target
+        self.outputs = outputs
+        self.region = session.region_name
+        self._session = session
+        self.runtime = Runtime(
+            Settings(
+                app="",
+                owner_email="",
+                notice_sender="",
+                stack=target.stack,
+                runs_table=outputs["RunsTable"],
+                log_table=outputs["LogTable"],
+                queue_url=outputs["TurnQueueUrl"],
+            )
+        )
+        self.runtime.once("session", lambda: session)
+
+    def find(self, job: str, run: str | None) -> Run:
+        """The run named, or else the job's newest that was not skipped."""
+        for name in (job, run):
+            if name is not None and not _NAME.fullmatch(name):
+                fail(f"{name!r:.80} cannot name a job or a run. See {self.target.command('runs')}.")
+        try:
+            found = control.find(self.runtime, job, run, "status", lambda other: other.status is not Status.SKIPPED)
+        except BadEvent as error:
+            fail(self._reworded(str(error), job, run))
+        return found
+
+    def send(self, action: str, job: str, **fields: Any) -> dict[str, Any]:
+        """Invokes the function with an event, less the fields that are None, and returns its answer."""
+        event = {"action": action, "job": job} | {name: value for name, value in fields.items() if value is not None}
+        client = self._session.client("lambda", config=_INVOKING)
+        unknown = f"It may have taken effect: look at {self.target.command('runs', job)} before you repeat it."
+        try:
+            response = client.invoke(FunctionName=self.outputs["FunctionName"], Payload=json.dumps(event).encode())
+            answer: dict[str, Any] = json.loads(response["Payload"].read())
+        except (exceptions.HTTPClientError, exceptions.IncompleteReadError, ValueError):
+            fail(f"The function's answer to {action} did not arrive. {unknown}", Exit.NO_ANSWER)
+        except KeyboardInterrupt:
+            fail(f"Interrupted before the function answered {action}. {unknown}", Exit.INTERRUPTED)
+        if "FunctionError" not in response:
+            return answer
+        kind, message = answer.get("errorType", "an error"), str(answer.get("errorMessage", ""))
+        if kind == BadEvent.__name__:
+            fail(self._reworded(message, fields.get("handler") or job, fields.get("run")))
+        fail(f"The function failed with {kind}: {message.rstrip('.')}. See its logs. {unknown}", Exit.NO_ANSWER)
+
+    def _reworded(self, message: str, job: str, run: str | None) -> str:
+        """The engine's refusal, in the command line's terms and with the nearest name."""
+        if choices := _CHOICES.search(message):
+            known = choices[2].split(", ")
+            message = message[: choices.start()] + (
+                f"Start one with {self.target.command('run', job)}."
+                if known == ["none yet"]
+                else f"{_nearest(job, known)}Choose {choices[1]}"
+            )
+        elif run is not None and f"has no run {run!r}" in message:
+            recent = islice(RunStore(self.runtime).newest_first(job), 100)
+            message += f" {_nearest(run, (other.run for other in recent if other.lane is None))}"
+            message += f"See {self.target.command('runs', job)}."
+        return message.replace('"force": true', "--force")
+
+
+@contextmanager
+def reach(stack: str | None, profile: str | None, region: str | None) -> Iterator[Deployed]:
+    target = choose(stack, profile, region)
+    try:
+        session = boto3.Session(profile_name=target.profile, region_name=target.region)
+        yield Deployed(target, session, _outputs(session, target.stack))
+    except exceptions.ProfileNotFound as error:
+        fail(f"{error}. Give --profile one that `aws configure list-profiles` lists.")
+    except (exceptions.NoRegionError, exceptions.InvalidRegionError):
+        found = f"{target.region!r} is not an AWS region" if target.region else "No AWS region is set"
+        fail(f"{found}. Give --region, such as us-east-1, or set AWS_REGION.")
+    except AWS_ERRORS as error:
+        fail(trouble(error), Exit.NO_ANSWER)
+    except NewerFormat:
+        fail("The stack's records were written by a newer eachturn. Upgrade this one to read them.", Exit.NO_ANSWER)
+    except EachturnError as error:
+        fail(str(error), Exit.PROBLEM)
+
+
+def trouble(error: BaseException) -> str:
+    """An error from AWS, with its remedy."""
+    cause, code = getattr(error, "cause", None) or error, aws_code(error)
+    said = " ".join(str(cause).split()).rstrip(".")
+    if isinstance(cause, exceptions.NoCredentialsError):
+        return "No AWS credentials were found. Give --profile, or sign in with `aws configure` or `aws sso login`."
+    if _BAD_CREDENTIALS.search(code):
+        return f"The AWS credentials are not valid: {said}. Sign in again, or give another --profile."
+    if "AccessDenied" in code or "Authorization" in code:
+        return f"{said}. Ask for that permission, or give another --profile."
+    if isinstance(cause, exceptions.ConnectionError | exceptions.HTTPClientError):
+        return f"AWS did not answer: {said}. Check the network and --region."
+    return f"{said}. Check that the stack is fully deployed, and try again."
+
+
+def _outputs(session: boto3.Session, stack: str) -> dict[str, str]:
+    config = Config(retries={"mode": "standard", "total_max_attempts": 3}, connect_timeout=5, read_timeout=15)
+    client: Any = session.client("cloudformation", config=config)
+    try:
+        (described,) = client.describe_stacks(StackName=stack)["Stacks"]
+    except exceptions.ClientError as error:
+        if aws_code(error) != "ValidationError":
+            raise
+        names: list[str] = []
+        with suppress(*AWS_ERRORS):
+            names = list(client.get_paginator("describe_stacks").paginate().search("Stacks[].StackName"))
+        remedy = "Check --stack, --region and --profile, or deploy it with `sam deploy`."
+        fail(f"There is no stack {stack!r:.140} in {session.region_name}. {_nearest(stack, names)}{remedy}")
+    outputs = {output["OutputKey"]: output["OutputValue"] for output in described.get("Outputs", ())}
+    if missing := [name for name in _OUTPUTS if name not in outputs]:
+        fail(
+            f"The stack {stack!r}, which is {described['StackStatus']}, lacks the outputs {', '.join(missing)}. "
+            "Check --stack, or add them to its template and deploy."
+        )
+    return outputs
+
+
+def _nearest(name: str, known: Iterable[str]) -> str:
+    return "".join(f"Did you mean {match}? " for match in get_close_matches(name, list(known), n=1))

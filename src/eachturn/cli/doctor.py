@@ -1,0 +1,169 @@
+"""`doctor`: what about a deployed stack would keep a job from running, or its owner from hearing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
+from email.utils import parseaddr
+from functools import cached_property
+from itertools import starmap
+from typing import Any, Literal
+
+import msgspec
+from botocore.exceptions import ClientError
+
+from eachturn.cli.advice import OVERDUE
+from eachturn.cli.deployed import Deployed, trouble
+from eachturn.cli.exits import Exit
+from eachturn.cli.terminal import counted, print_json, show, span, state, table
+from eachturn.codec import attributes
+from eachturn.document import AWS_ERRORS, aws_code
+from eachturn.ledger import Ledger
+from eachturn.runs.record import Status
+from eachturn.runs.store import RunStore
+
+Verdict = Literal["ok", "warning", "problem", "unknown"]
+Findings = Iterator[tuple[Verdict, str]]
+
+_SILENT = timedelta(minutes=5)
+_NEARLY_SPENT = 0.8
+
+
+class Finding(msgspec.Struct, frozen=True):
+    check: str
+    status: Verdict
+    detail: str
+
+
+def doctor(deployed: Deployed, senders: Sequence[str], *, as_json: bool) -> Exit:
+    found = [finding for name, check in _Checks(deployed, senders).named().items() for finding in _made(name, check)]
+    if as_json:
+        print_json(attributes(found))
+    else:
+        show(table(["status", "check", "detail"], [[state(one.status), one.check, one.detail] for one in found]))
+    verdicts = {finding.status for finding in found}
+    return Exit.PROBLEM if "problem" in verdicts else Exit.NO_ANSWER if "unknown" in verdicts else Exit.OK
+
+
+def _made(name: str, check: Callable[[], Findings]) -> Iterator[Finding]:
+    try:
+        yield from (Finding(name, *finding) for finding in check())
+    except AWS_ERRORS as error:
+        yield Finding(name, "unknown", trouble(error))
+
+
+class _Checks:
+    def __init__(self, deployed: Deployed, senders: Sequence[str]) -> None:
+        self._deployed = deployed
+        self._runtime = deployed.runtime
+        self._other_senders = senders
+
+    def named(self) -> dict[str, Callable[[], Findings]]:
+        return {
+            "SES account": self._ses_account,
+            "SES quota": self._ses_quota,
+            "senders": self._senders,
+            "sweep": self._sweep,
+            "dead letters": self._dead_letters,
+            "stopped runs": self._stopped_runs,
+            "alarms": self._alarms,
+        }
+
+    @cached_property
+    def _account(self) -> Any:
+        return self._runtime.client("sesv2").get_account()
+
+    @cached_property
+    def _environment(self) -> dict[str, str]:
+        name = self._deployed.outputs["FunctionName"]
+        function = self._runtime.client("lambda").get_function_configuration(FunctionName=name)
+        return dict(function.get("Environment", {}).get("Variables", {}))
+
+    def _ses_account(self) -> Findings:
+        if not self._account.get("SendingEnabled"):
+            yield "problem", "SES has paused this account's sending. See the account dashboard in the SES console."
+        elif self._account.get("ProductionAccessEnabled"):
+            yield "ok", f"It has production access in {self._deployed.region}."
+        else:
+            yield "warning", "In the sandbox, SES mails only verified addresses. Request production access from SES."
+            owner = self._environment.get("EACHTURN_OWNER_EMAIL", "")
+            if not self._is_verified(owner):
+                yield "problem", f"The owner, {owner}, gets no notices in the sandbox. Verify that address in SES."
+
+    def _ses_quota(self) -> Findings:
+        quota = self._account.get("SendQuota", {})
+        sent, most, rate = (quota.get(name, 0) for name in ("SentLast24Hours", "Max24HourSend", "MaxSendRate"))
+        used = f"{sent:,.0f} of {f'{most:,.0f}' if most >= 0 else 'unlimited'} emails were sent in the last 24 hours."
+        if 0 <= most * _NEARLY_SPENT <= sent:
+            yield "problem" if sent >= most else "warning", f"{used} At the quota, runs are held. Ask SES to raise it."
+        else:
+            yield "ok", used
+        paced = float(self._environment.get("EACHTURN_SES_SEND_RATE") or 0)
+        if paced > rate:
+            yield "warning", f"SesSendRate is {paced:g} a second, and SES allows {rate:g}. Lower it and deploy."
+
+    def _senders(self) -> Findings:
+        named = [value for name, value in self._environment.items() if "SENDER" in name and "@" in value]
+        for address in sorted({parseaddr(sender)[1] or sender for sender in (*named, *self._other_senders)}):
+            if self._is_verified(address):
+                yield "ok", f"{address} is verified."
+            else:
+                yield (
+                    "problem",
+                    f"{address} is not verified in {self._deployed.region}. Verify it or its domain in SES.",
+                )
+
+    def _is_verified(self, address: str) -> bool:
+        """A verified domain covers its addresses and its subdomains."""
+        labels = address.rpartition("@")[2].lower().split(".")
+        for identity in filter(None, (address, *(".".join(labels[n:]) for n in range(len(labels) - 1)))):
+            try:
+                if self._runtime.client("sesv2").get_email_identity(EmailIdentity=identity)["VerifiedForSendingStatus"]:
+                    return True
+            except ClientError as error:
+                if aws_code(error) != "NotFoundException":
+                    raise
+        return False
+
+    def _sweep(self) -> Findings:
+        beat, now = Ledger(self._runtime).last_beat(), self._runtime.now()
+        last = f"It last ran {span((now - beat).total_seconds())} ago." if beat else "It has not run yet."
+        if beat is None or now - beat > _SILENT:
+            remedy = "It should run each minute: check that its schedule is enabled, and read the function's logs."
+            yield "problem", f"{last} {remedy}"
+            return
+        yield "ok", last
+        if late := list(RunStore(self._runtime).due(now - OVERDUE)):
+            first = self._deployed.target.command("show", *late[0])
+            yield "problem", f"It is behind on {counted(len(late), 'run')}. Read its logs, and see: {first}"
+
+    def _dead_letters(self) -> Findings:
+        url, names = self._deployed.outputs["DeadLetterQueueUrl"], ["ApproximateNumberOfMessages"]
+        queue = self._runtime.client("sqs").get_queue_attributes(QueueUrl=url, AttributeNames=names)
+        if waiting := int(queue["Attributes"][names[0]]):
+            said = f"The queue {url.rpartition('/')[2]} holds {counted(waiting, 'event')} that the function failed on."
+            yield "problem", f"{said} Read them in the SQS console: a lost `fire` is a run that never began."
+        else:
+            yield "ok", "There are none."
+
+    def _stopped_runs(self) -> Findings:
+        store, now = RunStore(self._runtime), self._runtime.now()
+        # A stopped run whose owner has not been told is still listed as due, at some later time.
+        keys = dict.fromkeys([*store.stopped(), *store.due(now + timedelta(days=1))])
+        runs = [run for run in starmap(store.read, keys) if run and run.status is Status.STOPPED and run.lane is None]
+        for run in runs:
+            code, see = run.error.code if run.error else "", self._deployed.target.command("show", run.job, run.run)
+            untold = " The owner has not been told." if run.notice_error else ""
+            yield "problem", f"{run.job} stopped with {code}.{untold} Resume or cancel it: {see}"
+        if not runs:
+            yield "ok", "There are none."
+
+    def _alarms(self) -> Findings:
+        if (topic := self._deployed.outputs.get("AlarmTopic")) is None:
+            yield "warning", "The stack has no AlarmTopic output, so who hears its alarms was not checked."
+            return
+        subscriptions = self._runtime.client("sns").list_subscriptions_by_topic(TopicArn=topic)["Subscriptions"]
+        if confirmed := [one for one in subscriptions if one["SubscriptionArn"].startswith("arn:")]:
+            yield "ok", f"They reach {counted(len(confirmed), 'subscriber')}."
+        else:
+            yield "problem", "They reach nobody. Follow the link in SNS's confirmation email, or subscribe again."

@@ -1,0 +1,94 @@
+"""`runs`, `emails` and `failures`."""
+
+from __future__ import annotations
+
+import csv
+import io
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from typing import Literal
+
+from eachturn.cli.deployed import Deployed
+from eachturn.cli.exits import fail, inert
+from eachturn.cli.standing import effect, fate, live
+from eachturn.cli.terminal import compact, print_json, show, state, table, text
+from eachturn.codec import attributes
+from eachturn.ledger import Entry, Kind, Ledger, Rank
+from eachturn.runs.failures import every
+from eachturn.runs.record import Failure, Run, Status
+from eachturn.runs.store import RunStore
+
+_FAILURES_SHOWN = 100
+# Where a spreadsheet would start a formula. Some split cells at semicolons, whatever the quotes say.
+_FORMULA = re.compile(r'(?:^|(?<=;))(?=[\s"\ufeff]*[-=+@\uff0d\uff1d\uff0b\uff20])')
+
+
+def runs(deployed: Deployed, job: str | None, *, status: str | None, limit: int | None, as_json: bool) -> None:
+    runtime = deployed.runtime
+    if status is not None and status not in list(Status):
+        fail(f"--status is {status!r:.80}. Choose one of: {', '.join(Status)}.")
+    found: list[Run] = []
+    for name in Ledger(runtime).jobs() if job is None else [deployed.find(job, None).job]:
+        wanted = (
+            run for run in RunStore(runtime).newest_first(name) if run.lane is None and status in (None, run.status)
+        )
+        for run in islice(wanted, limit or (20 if job else 3)):
+            found.append(live(runtime, run)[0] if run.awaits_lanes else run)
+    if as_json:
+        print_json([run.attributes() for run in found])
+    elif found:
+        rows = [[run.job, run.run, state(run.status), run.done, run.failed] for run in found]
+        show(table(["job", "run", "status", "done", "failed"], rows))
+    else:
+        start = f"No job has run yet. Start one with {deployed.target.command('run', 'JOB')}."
+        show(text(f"No run is {status}." if status else start))
+
+
+def emails(deployed: Deployed, run: Run, *, to: str | None, unsettled: bool, limit: int | None, as_json: bool) -> None:
+    ledger = Ledger(deployed.runtime)
+    entries: Iterator[Entry] = ledger.entries(run.origin, up_to=Rank.UNSETTLED)
+    if not unsettled:
+        # In passes, so that what needs looking at is never what the limit leaves out.
+        noted = (entry for entry in ledger.entries(run.origin, up_to=Rank.NOTED) if not entry.unsettled)
+        entries = chain(entries, noted, (entry for entry in ledger.entries(run.origin) if entry.rank is Rank.SETTLED))
+    wanted = (
+        entry
+        for entry in entries
+        if entry.kind is Kind.EMAIL and (to is None or any(to.lower() in one.lower() for one in entry.recipients))
+    )
+    found = sorted(islice(wanted, limit), key=lambda entry: (entry.rank, entry.at))
+    if as_json:
+        print_json([effect(entry) for entry in found])
+    elif found:
+        rows = [[state(fate(entry)), entry.row, ", ".join(entry.recipients), entry.subject] for entry in found]
+        show(table(["status", "row", "to", "subject"], rows))
+    else:
+        show(text(f"The log holds no {'such ' if to or unsettled else ''}email for run {run.run} of {run.job}."))
+    if next(wanted, None):
+        print(f"These are only {len(found):,} of them. Add --all, or narrow them with --to.", file=sys.stderr)
+
+
+def failures(deployed: Deployed, run: Run, *, form: Literal["table", "json", "csv"]) -> None:
+    failed = (row.failure for row in every(deployed.runtime, run))
+    if form == "csv":
+        _write_csv(failed)
+    elif form == "json":
+        print_json(attributes(list(failed)))
+    elif rows := [[one.uid, text(one.code, "red"), one.message] for one in islice(failed, _FAILURES_SHOWN)]:
+        show(table(["row", "code", "message"], rows))
+        if next(failed, None):
+            print(f"These are the first {_FAILURES_SHOWN}. Add --csv or --json for all of them.", file=sys.stderr)
+    else:
+        show(text(f"No row has failed in run {run.run} of {run.job}."))
+
+
+def _write_csv(failed: Iterable[Failure]) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
+    writer = csv.writer(sys.stdout, quoting=csv.QUOTE_ALL, lineterminator="\n")
+    writer.writerow(["step", "uid", "key", "code", "message"])
+    for one in failed:
+        cells = one.step, one.uid, compact(one.key), one.code, one.message
+        writer.writerow([_FORMULA.sub("'", inert(cell)) for cell in cells])

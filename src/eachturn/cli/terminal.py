@@ -1,0 +1,94 @@
+"""Printing. Every value reaches the terminal through `text` or `print_json`, which leave it no way to steer."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+from typing import Any
+
+from rich.console import Console, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from eachturn.cli.exits import inert
+from eachturn.codec import jsonable
+
+_UNWRAPPED = 10_000
+_NUMBERS = frozenset({"done", "failed", "pages", "turns", "rows"})
+# Cut or folded, these could not be copied into the next command.
+_WHOLE = frozenset({"run", "status", "code"})
+_COLOURS = {
+    "green": ("completed", "sent", "ok", "finished"),
+    "yellow": ("partial", "retrying", "held", "paused", "warning", "unknown", "sending"),
+    "red": ("stopped", "failed", "in_doubt", "problem", "bounced", "complained", "rejected", "suppressed"),
+    "dim": ("cancelled", "skipped"),
+}
+
+
+def console() -> Console:
+    """A pipe gets whole lines, so that they can be searched."""
+    return Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else _UNWRAPPED)
+
+
+def show(*parts: RenderableType) -> None:
+    out = console()
+    for part in parts:
+        out.print(part)
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(jsonable(value), indent=2))
+
+
+def text(value: object, style: str = "") -> Text:
+    return Text.assemble((inert(value), style))
+
+
+def paragraphs(value: str) -> Text:
+    """Keeps line breaks, so it belongs inside a frame, where a line cannot pass for the command's own."""
+    return Text("\n").join(text(line.expandtabs(4)) for line in value.replace("\r\n", "\n").split("\n"))
+
+
+def state(word: str) -> Text:
+    return text(word, next((colour for colour, words in _COLOURS.items() if word in words), "cyan"))
+
+
+def heading(words: str) -> Text:
+    return Text("\n") + text(words, "bold")
+
+
+def when(moment: datetime) -> str:
+    return f"{moment:%Y-%m-%d %H:%M:%S} UTC"
+
+
+def span(seconds: float) -> str:
+    for unit, length in (("days", 86_400), ("h", 3_600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:,.0f} {unit}"
+    return f"{max(seconds, 0):.0f} s"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def compact(value: Any) -> str:
+    return json.dumps(jsonable(value), ensure_ascii=False)
+
+
+def table(columns: Sequence[str], rows: Iterable[Sequence[object]], *, header: bool = True) -> Table:
+    made = Table(box=None, pad_edge=False, show_header=header, header_style="dim")
+    for name in columns:
+        number = name in _NUMBERS
+        made.add_column(name, justify="right" if number else "left", overflow="fold", no_wrap=number or name in _WHOLE)
+    for row in rows:
+        made.add_row(*map(_cell, row))
+    return made
+
+
+def _cell(value: object) -> Text:
+    if isinstance(value, Text):
+        return value
+    return text(f"{value:,}" if isinstance(value, int) else "" if value is None else value)

@@ -1,0 +1,114 @@
+"""The `eachturn` command against a test stack, with the AWS calls that the stack does not answer."""
+
+import json
+import os
+from types import SimpleNamespace
+from urllib.parse import parse_qsl
+from xml.sax.saxutils import escape
+
+from botocore.awsrequest import AWSResponse
+from botocore.endpoint import Endpoint
+from botocore.exceptions import ReadTimeoutError
+from moto.core.botocore_stubber import MockRawResponse
+from typer.testing import CliRunner
+
+from eachturn.cli.commands import app
+
+STACK = "eachturn-test"
+
+
+class CommandLine:
+    """Call it with a command's words. While a command reads the runs table, the stack takes its turns."""
+
+    def __init__(self, stack, monkeypatch):
+        self.stack = stack
+        self.calls, self.events = [], []
+        self.denied = set()
+        self.takes_turns = True
+        self.loses_answers = False
+        self.outputs = {
+            "FunctionName": "jobs",
+            "RunsTable": os.environ["EACHTURN_RUNS_TABLE"],
+            "LogTable": os.environ["EACHTURN_LOG_TABLE"],
+            "TurnQueueUrl": os.environ["EACHTURN_QUEUE_URL"],
+            "DeadLetterQueueUrl": next(url for url in stack.client("sqs").list_queues()["QueueUrls"] if "Dead" in url),
+            "AlarmTopic": "arn:aws:sns:us-east-1:123456789012:alarms",
+        }
+        self.subscription = "arn:aws:sns:us-east-1:123456789012:alarms:1"
+        quota = {"Max24HourSend": 50_000, "MaxSendRate": 14, "SentLast24Hours": 10}
+        self.account = {"SendingEnabled": True, "ProductionAccessEnabled": True, "SendQuota": quota}
+        self.verified = {"example.com"}
+        self._send = Endpoint._send
+        monkeypatch.setattr(Endpoint, "_send", self._answer)
+        # The function shares this process, and would write into the command's output.
+        monkeypatch.setitem(os.environ, "POWERTOOLS_METRICS_DISABLED", "true")
+        monkeypatch.setitem(os.environ, "EACHTURN_STACK", STACK)
+
+    def __call__(self, *words):
+        self.calls.clear()
+        return CliRunner().invoke(app, words, catch_exceptions=False, prog_name="eachturn")
+
+    def json(self, *words):
+        return json.loads(self(*words, "--json").stdout)
+
+    def _answer(self, request):
+        if request.is_own or self.stack._wire.invocation:
+            return self._send(request)
+        operation = request.operation.name
+        self.calls.append(SimpleNamespace(operation=operation, request=request))
+        if operation in self.denied:
+            denial = {"__type": "AccessDeniedException", "message": f"Not authorized to perform {operation}"}
+            return _response(request, json.dumps(denial), 403, {"x-amzn-errortype": "AccessDeniedException"})
+        if operation == "GetItem" and self.takes_turns:
+            self.stack.take_turn()
+        return getattr(self, f"_{operation}", self._send)(request)
+
+    def _Invoke(self, request):
+        self.events.append(json.loads(request.body))
+        try:
+            answer, headers = self.stack.invoke(self.events[-1]), {}
+        except Exception as error:
+            answer = {"errorType": type(error).__name__, "errorMessage": str(error)}
+            headers = {"X-Amz-Function-Error": "Unhandled"}
+        if answer is None:
+            answer = {"errorType": "Runtime.ExitError", "errorMessage": "Runtime exited with error: signal: killed"}
+            headers = {"X-Amz-Function-Error": "Unhandled"}
+        if self.loses_answers:
+            raise ReadTimeoutError(endpoint_url=request.url)
+        return _response(request, json.dumps(answer), 200, headers)
+
+    def _DescribeStacks(self, request):
+        if (name := dict(parse_qsl(request.body)).get("StackName", STACK)) != STACK:
+            error = f"<Code>ValidationError</Code><Message>Stack with id {escape(name)} does not exist</Message>"
+            return _response(request, f"<ErrorResponse><Error>{error}</Error></ErrorResponse>", 400)
+        outputs = "".join(
+            f"<member><OutputKey>{key}</OutputKey><OutputValue>{value}</OutputValue></member>"
+            for key, value in self.outputs.items()
+        )
+        stack = f"<StackName>{STACK}</StackName><StackStatus>CREATE_COMPLETE</StackStatus><Outputs>{outputs}</Outputs>"
+        return _result(request, f"<Stacks><member>{stack}</member></Stacks>")
+
+    def _ListSubscriptionsByTopic(self, request):
+        member = f"<member><SubscriptionArn>{self.subscription}</SubscriptionArn></member>"
+        return _result(request, f"<Subscriptions>{member}</Subscriptions>")
+
+    def _GetFunctionConfiguration(self, request):
+        variables = {name: value for name, value in os.environ.items() if name.startswith(("EACHTURN_", "BILLING_"))}
+        return _response(request, json.dumps({"Environment": {"Variables": variables}}))
+
+    def _GetAccount(self, request):
+        return _response(request, json.dumps(self.account))
+
+    def _GetEmailIdentity(self, request):
+        if request.url.rpartition("/")[2].replace("%40", "@") in self.verified:
+            return _response(request, json.dumps({"VerifiedForSendingStatus": True}))
+        return _response(request, "{}", 404, {"x-amzn-errortype": "NotFoundException"})
+
+
+def _result(request, body):
+    name = request.operation.name
+    return _response(request, f"<{name}Response><{name}Result>{body}</{name}Result></{name}Response>")
+
+
+def _response(request, body, status=200, headers=None):
+    return AWSResponse(request.url, status, headers or {}, MockRawResponse(body))
