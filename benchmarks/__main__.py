@@ -1,26 +1,118 @@
-"""`python -m benchmarks`: a mailing by eachturn and by a bare boto3 loop."""
+"""Measures eachturn beside a bare loop and its peers. A whole run, at full size, rewrites docs/performance.md."""
 
 import argparse
+import os
+import platform
+import re
+import sys
+import time
+from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import median, quantiles
 
-from benchmarks import arena
+from benchmarks import chart, cold_start, cost, flat, kills, peers, speed
+from benchmarks.arena import ROOT, opened
+from benchmarks.findings import Line, figure, markdown
+from benchmarks.servers.control import LATENCY
 
-ROWS = {
-    "mailing": [("bare", 40, 1), ("ours", 40, 1)],
-    "threads": [("bare", 40, 1), ("bare", 600, 16), ("ours", 600, 16)],
+DOC = ROOT / "docs" / "performance.md"
+BEGIN, END = "<!-- begin make bench -->", "<!-- end make bench -->"
+MEASUREMENTS = {
+    measurement.__name__: measurement
+    for measurement in (
+        speed.mailing,
+        speed.threads,
+        speed.plain,
+        speed.waiting,
+        kills.kills,
+        flat.million,
+        flat.failing,
+        cold_start.cold,
+        cost.cost,
+    )
 }
 
-parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-parser.add_argument("--only", nargs="+", choices=ROWS, default=list(ROWS))
-parser.add_argument("--quick", action="store_true")
-parser.add_argument("--profile", type=lambda text: Path(text).resolve(), metavar="DIRECTORY")
-arguments = parser.parse_args()
-with arena.opened(arguments.profile) as bench:
-    for name in arguments.only:
-        for _ in range(1 if arguments.quick else 5):
-            found = [bench.measure(who, "mail", rows, concurrency=threads) for who, rows, threads in ROWS[name]]
-            for (who, _, threads), one in zip(ROWS[name], found, strict=True):
-                ratio, cpu = one["speed"] / found[0]["speed"], one["cpu_per_row"] * 1000
-                print(
-                    f"{name}: {who} x{threads}: {one['speed']:.1f} rows/s, {ratio:.2f} of bare, {cpu:.2f} ms CPU a row"
-                )
+
+@dataclass(frozen=True)
+class Size:
+    """How many rounds, and how many rows for each kind of run."""
+
+    rounds: int
+    serial: int
+    wide: int
+    waits: int
+    plain: int
+    peers: int
+    long: int
+    failing: int
+
+
+FULL = Size(rounds=3, serial=50, wide=800, waits=50, plain=10_000, peers=200, long=1_000_000, failing=100_000)
+QUICK = Size(rounds=1, serial=20, wide=400, waits=25, plain=4_000, peers=100, long=40_000, failing=10_000)
+
+
+def servers(arena):
+    for service, latency in LATENCY.items():
+        reports = [run[service] for run in arena.reports]
+        if len(delays := [delay * 1000 for report in reports for delay in report["delays"]]) > 1:
+            shares = [100 * report["cpu"] / report["wall"] for report in reports if report["delays"]]
+            cells = {
+                "": {"dynamodb": "DynamoDB", "sesv2": "SES", "sqs": "SQS"}[service],
+                "meant to take, ms": f"{latency * 1000:g}",
+                "median, ms": figure(median(delays)),
+                "99th percentile, ms": figure(quantiles(delays, n=100, method="inclusive")[-1]),
+                "% of a core, median run": figure(median(shares)),
+                "busiest run": figure(max(shares)),
+            }
+            yield Line("The servers", cells)
+
+
+def machine(size, loads, seconds):
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    libraries = ", ".join(f"{name} {version}" for name, version in peers.versions().items())
+    return (
+        f"Rounds: {size.rounds}, in {seconds / 60:.1f} minutes, on {os.cpu_count()} cores "
+        f"({model[1] if model else platform.machine()}) under a load of {median(loads):.1f}, its own included.\n"
+        f"Python {platform.python_version()}, {libraries}."
+    )
+
+
+def publish(text, findings):
+    before, _, rest = DOC.read_text().partition(BEGIN)
+    _, end, after = rest.partition(END)
+    if not end:
+        raise SystemExit(f"{DOC} has no place for the figures above. Put back its lines {BEGIN} and {END}.")
+    DOC.write_text(f"{before}{BEGIN}\n\n{text}\n\n{END}{after}")
+    DOC.with_suffix(".svg").write_text(chart.svg(findings))
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    names = ", ".join(MEASUREMENTS)
+    parser.add_argument("--only", nargs="+", choices=MEASUREMENTS, metavar="NAME", help=f"some of: {names}")
+    parser.add_argument("--quick", action="store_true", help="one round, of fewer rows")
+    parser.add_argument("--rounds", type=int, help="how often to measure each side (default: 3, or 1 if quick)")
+    parser.add_argument("--profile", type=Path, metavar="DIRECTORY", help="save cProfile's view of the main thread")
+    given = parser.parse_args()
+    size = QUICK if given.quick else FULL
+    if given.rounds is not None:
+        if given.rounds < 1:
+            parser.error(f"--rounds is {given.rounds}. Give 1 or more.")
+        size = replace(size, rounds=given.rounds)
+    if given.profile:
+        given.profile.mkdir(parents=True, exist_ok=True)
+    findings, loads, began = [], [], time.monotonic()
+    with opened(given.profile and given.profile.resolve()) as arena:
+        for name in given.only or MEASUREMENTS:
+            print(f"{time.monotonic() - began:4.0f} s  {name}", file=sys.stderr)
+            findings += MEASUREMENTS[name](arena, size)
+            loads.append(os.getloadavg()[0])
+        findings += servers(arena)
+    text = f"{markdown(findings)}\n\n{machine(size, loads, time.monotonic() - began)}"
+    print(text)
+    if not (given.only or given.quick or given.profile):
+        publish(text, findings)
+
+
+if __name__ == "__main__":
+    main()

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from proofs.processes import process_group
 
+from benchmarks import peers
 from benchmarks.servers.control import LATENCY, Control, reset, variable
 
 ROOT = Path(__file__).parent.parent
@@ -50,10 +51,11 @@ class Arena:
         return found
 
     @contextmanager
-    def started(self, contender, mode, home, **options):
+    def started(self, contender, mode, home, flags=(), **options):
         """Yields the process, and a function that waits for its result. A contender keeps its own files in `home`."""
         output, log = (home / f"{mode}-{options.get('worker', 0)}.{kind}" for kind in ("json", "log"))
-        command = [sys.executable, "-m", f"benchmarks.contenders.{contender}", mode, json.dumps(options), output]
+        python = peers.python() if contender in peers.MODULES else sys.executable
+        command = [python, *flags, "-m", f"benchmarks.contenders.{contender}", mode, json.dumps(options), output]
 
         def result():
             if process.wait(_PATIENCE):
@@ -66,6 +68,10 @@ class Arena:
             process_group(command, env=self.environment, cwd=home, stdout=file, stderr=file) as process,
         ):
             yield process, result
+
+    def run(self, contender, mode, home, **options):
+        with self.started(contender, mode, home, **options) as (_, result):
+            return result()
 
     def home(self):
         return Path(tempfile.mkdtemp(dir=self.scratch))

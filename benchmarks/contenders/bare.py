@@ -13,5 +13,9 @@ def run(work, rows, concurrency=1):
         return len(list(pool.map(WORK[work], read_rows(rows))))
 
 
+def recover(**options):
+    run(**options)
+
+
 if __name__ == "__main__":
-    main(measure=partial(measure, run), start=run, recover=run)
+    main(measure=partial(measure, run), start=run, recover=recover)

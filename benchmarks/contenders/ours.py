@@ -9,12 +9,13 @@ from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
-from benchmarks.contenders.work import main, timed
+from benchmarks.contenders.work import client, main, timed
 from benchmarks.servers.control import Control, reset
 from eachturn.handler import handle
 
 LAMBDA = SimpleNamespace(get_remaining_time_in_millis=lambda: 900_000)
 JOB = "each_row"
+PAGE = 200
 
 
 @cache
@@ -44,6 +45,16 @@ def peak():
     return int(re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())[1]) * 1024
 
 
+def gauge(turns, rows):
+    """Follows each turn of the first and last tenths with a bare read of a page, to tell the machine's speed then."""
+    tenth = rows // PAGE // 10
+    for n, turn in enumerate(turns):
+        if n < tenth or n >= 9 * tenth - 1:
+            _, read = timed(lambda: client("dynamodb").scan(TableName=f"rows-{rows}", Limit=PAGE))
+            turn |= {"bare_read": read["wall"], "peak": peak()}
+        yield turn
+
+
 def status():
     return handle({"action": "status", "job": JOB}, LAMBDA)
 
@@ -55,7 +66,7 @@ def warm_up(work, workers, **_):
     list(take_turns(workers))
 
 
-def measure(rows, worker=0, workers=1, delayed=True, profile=None, **data):
+def measure(rows, worker=0, workers=1, delayed=True, profile=None, gauged=False, **data):
     warm_up(workers=workers, **data)
     os.environ["ROWS_TABLE"] = f"rows-{rows}"
     if worker:
@@ -65,7 +76,8 @@ def measure(rows, worker=0, workers=1, delayed=True, profile=None, **data):
     profiler = cProfile.Profile(time.thread_time)
     if profile:
         profiler.enable()
-    turns, cost = timed(lambda: [fire(**data), *(turn | {"peak": peak()} for turn in take_turns(workers))])
+    later = gauge(take_turns(), rows) if gauged else take_turns(workers)
+    turns, cost = timed(lambda: [fire(**data), *later])
     if profile:
         profiler.dump_stats(profile)
     # Before `status`, whose own reads are no part of the run.

@@ -8,7 +8,6 @@ import time
 import traceback
 import zlib
 from collections import Counter
-from statistics import median
 
 import msgspec
 
@@ -43,12 +42,10 @@ class Service:
         return {}
 
     def control_report(self):
-        delays = sorted(self.delays) or [0]
         return {
             "requests": self.requests,
             "faults": self.faults,
-            "delay": median(delays),
-            "slow_delay": delays[len(delays) * 99 // 100],
+            "delays": self.delays,
             "cpu": time.process_time() - self._cpu,
             "wall": time.monotonic() - self._since,
         } | self.findings()
