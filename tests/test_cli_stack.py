@@ -76,6 +76,13 @@ def test_a_start_whose_answer_is_lost_is_not_sent_again(stack, cli):
     assert cli.calls[-1].request.context["client_config"].read_timeout > 900
 
 
+def test_a_start_that_cannot_be_watched_still_says_that_it_started(stack, cli):
+    cli.denied = {"GetItem"}
+    result = cli("run", "remind_overdue")
+    assert result.exit_code == 3
+    assert f"Run {stack.run('remind_overdue').run} of remind_overdue is queued" in result.stdout
+
+
 def test_a_function_that_dies_gets_one_line(stack, cli):
     stack.faults.kill_before()
     assert "Runtime.ExitError" in one_line(cli("run", "remind_overdue"), 3)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 from eachturn.cli.deployed import Deployed
@@ -22,15 +23,15 @@ def change(
     **fields: Any,
 ) -> Exit:
     answer = deployed.send(action, job, **fields)
+    asked = f" It will {answer['request']} at its next checkpoint." if answer.get("request") else ""
+    said = text(f"Run {answer['run']} of {job} is ") + state(answer["status"]) + text(f" ({answer['summary']}).{asked}")
+    # Said before watching: if the watching fails, nobody should think that the change did, and repeat it.
+    if not as_json:
+        show(said)
+    elif follow:
+        print(said.plain, file=sys.stderr)
+    else:
+        print_json(answer)
     if follow:
         return watch(deployed, deployed.find(job, answer["run"]), timeout=timeout, as_json=as_json)
-    if as_json:
-        print_json(answer)
-    else:
-        asked = f" It will {answer['request']} at its next checkpoint." if answer.get("request") else ""
-        show(
-            text(f"Run {answer['run']} of {job} is ")
-            + state(answer["status"])
-            + text(f" ({answer['summary']}).{asked}")
-        )
     return Exit.PROBLEM if answer["status"] == Status.SKIPPED else Exit.OK

@@ -28,7 +28,7 @@ app = typer.Typer(
 )
 
 Job = Annotated[str, Argument(metavar="JOB", help="The job's name.")]
-Key = Annotated[str | None, Argument(metavar="[RUN]", help="A run's key or uid. By default, the newest that fits.")]
+Key = Annotated[str | None, Argument(metavar="RUN", help="A run's key or uid. By default, the newest that fits.")]
 Stack = Annotated[str | None, Option(metavar="NAME", help="By default, EACHTURN_STACK or samconfig.toml's stack.")]
 Profile = Annotated[str | None, Option("--profile", metavar="NAME", help="The AWS profile.")]
 Region = Annotated[str | None, Option("--region", metavar="NAME", help="The AWS region.")]
@@ -123,9 +123,9 @@ def run(
 
 @app.command()
 def runs(
-    job: Annotated[str | None, Argument(metavar="[JOB]", help="By default, every job.")] = None,
+    job: Annotated[str | None, Argument(metavar="JOB", help="By default, every job.")] = None,
     status: Annotated[str | None, Option(metavar="WORD", help="Only runs with this status, such as stopped.")] = None,
-    limit: Annotated[int | None, Option(min=1, metavar="N", help="Runs of each job: 3, or 20 of one job.")] = None,
+    limit: Annotated[int | None, Option(min=1, max=10_000, metavar="N", help="Of each job: 3, or 20 of one.")] = None,
     as_json: Json = False,
     stack: Stack = None,
     profile: Profile = None,

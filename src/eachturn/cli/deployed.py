@@ -57,10 +57,9 @@ class Deployed:
             if name is not None and not _NAME.fullmatch(name):
                 fail(f"{name!r:.80} cannot name a job or a run. See {self.target.command('runs')}.")
         try:
-            found = control.find(self.runtime, job, run, "status", lambda other: other.status is not Status.SKIPPED)
+            return control.find(self.runtime, job, run, "status", lambda other: other.status is not Status.SKIPPED)
         except BadEvent as error:
             fail(self._reworded(str(error), job, run))
-        return found
 
     def send(self, action: str, job: str, **fields: Any) -> dict[str, Any]:
         """Invokes the function with an event, less the fields that are None, and returns its answer."""
@@ -72,14 +71,18 @@ class Deployed:
             answer: dict[str, Any] = json.loads(response["Payload"].read())
         except (exceptions.HTTPClientError, exceptions.IncompleteReadError, ValueError):
             fail(f"The function's answer to {action} did not arrive. {unknown}", Exit.NO_ANSWER)
+        except exceptions.ClientError as error:
+            if error.response["ResponseMetadata"]["HTTPStatusCode"] < 500:
+                raise
+            fail(f"Lambda answered {action} with {aws_code(error)}. {unknown}", Exit.NO_ANSWER)
         except KeyboardInterrupt:
             fail(f"Interrupted before the function answered {action}. {unknown}", Exit.INTERRUPTED)
-        if "FunctionError" not in response:
-            return answer
-        kind, message = answer.get("errorType", "an error"), str(answer.get("errorMessage", ""))
-        if kind == BadEvent.__name__:
-            fail(self._reworded(message, fields.get("handler") or job, fields.get("run")))
-        fail(f"The function failed with {kind}: {message.rstrip('.')}. See its logs. {unknown}", Exit.NO_ANSWER)
+        if "FunctionError" in response:
+            kind, message = answer.get("errorType", "an error"), str(answer.get("errorMessage", ""))
+            if kind == BadEvent.__name__:
+                fail(self._reworded(message, fields.get("handler") or job, fields.get("run")))
+            fail(f"The function failed with {kind}: {message.rstrip('.')}. See its logs. {unknown}", Exit.NO_ANSWER)
+        return answer
 
     def _reworded(self, message: str, job: str, run: str | None) -> str:
         """The engine's refusal, in the command line's terms and with the nearest name."""

@@ -34,6 +34,8 @@ def choose(stack: str | None, profile: str | None, region: str | None) -> Target
     name = stack or os.environ.get("EACHTURN_STACK") or saved.get("stack_name")
     if not name:
         fail("No stack is named. Give --stack, set EACHTURN_STACK, or run this beside the app's samconfig.toml.")
+    if not name.isprintable():
+        fail(f"{name!r:.80} cannot name a stack. Give --stack the name that it was deployed under.")
     if name != saved.get("stack_name"):
         saved = {}
     return Target(
