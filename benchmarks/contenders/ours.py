@@ -3,7 +3,6 @@
 import cProfile
 import os
 import re
-import time
 from datetime import UTC, datetime, timedelta
 from functools import cache
 from pathlib import Path
@@ -73,7 +72,7 @@ def measure(rows, worker=0, workers=1, delayed=True, profile=None, gauged=False,
         turns = list(take_turns(workers))
         return {"cpu": sum(turn["cpu"] for turn in turns)}
     reset(delayed=delayed)
-    profiler = cProfile.Profile(time.thread_time)
+    profiler = cProfile.Profile()
     if profile:
         profiler.enable()
     later = gauge(take_turns(), rows) if gauged else take_turns(workers)
