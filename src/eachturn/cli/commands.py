@@ -12,6 +12,7 @@ from typer import Argument, Option
 from eachturn.cli.check import check
 from eachturn.cli.exits import fail
 from eachturn.cli.init import init
+from eachturn.cli.vendor import vendor
 
 if TYPE_CHECKING:
     from eachturn.cli.deployed import Deployed
@@ -60,6 +61,7 @@ def _start(data: str | None, handler: str | None, org: str | None, window_start:
 
 app.command()(init)
 app.command()(check)
+app.command()(vendor)
 
 
 @app.command()
