@@ -124,3 +124,12 @@ def test_an_unnamed_step_put_before_its_twin_does_not_take_over_the_cursor_silen
     deploy(1, 9)
     stack.settle()
     assert noticed(stack.run("work"))
+
+
+def test_a_filter_widened_behind_the_cursor_is_not_silent(stack, define):
+    stack.fill("invoices", [{"amount": amount} for amount in (1, 9, 9)])
+    define(lambda data, ctx: ctx.job.each("invoices", {"amount": {"gt": 5}}, str, page_size=1), name="work")
+    stack.fire("work")
+    define(lambda data, ctx: ctx.job.each("invoices", {"amount": {"gt": 0}}, str, page_size=1), name="work")
+    stack.settle()
+    assert noticed(stack.run("work"))

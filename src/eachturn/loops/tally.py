@@ -106,6 +106,10 @@ class Tally:
                     f"Step {name!r} now reads {source.identity}, and its cursor is for {step.source}. If a filter "
                     f"follows the clock, build it from ctx.job.window_start. {_REMEDY}"
                 )
+            if step.filters != source.filters:
+                scope.warn(
+                    f"Step {name!r} changed its filters in mid-run. The old ones chose the rows before its cursor."
+                )
         elif step.position != self._position and (step.filters != source.filters or not (named or source.filters)):
             raise StepChanged(
                 f"Step {name!r} finished under an earlier position and has come back for other rows, which would be "
