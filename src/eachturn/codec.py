@@ -7,12 +7,11 @@ import json
 import math
 from collections.abc import Mapping
 from datetime import UTC, date, datetime
-from decimal import Decimal, DecimalException
+from decimal import Clamped, Context, Decimal, DecimalException, Inexact, Overflow, Rounded, Underflow
 from enum import Enum
 from typing import Any, TypeVar
 
 import msgspec
-from boto3.dynamodb.types import TypeDeserializer, TypeSerializer
 
 from eachturn.errors import InvalidValue, NewerFormat
 from eachturn.limits import FORMAT
@@ -21,19 +20,8 @@ Item = dict[str, Any]
 T = TypeVar("T")
 
 _MAX_DEPTH = 30
-
-
-class _Deserializer(TypeDeserializer):
-    def _deserialize_n(self, value: str) -> int | Decimal:
-        number = Decimal(value)
-        return int(number) if number == number.to_integral_value() else number
-
-    def _deserialize_b(self, value: bytes) -> bytes:
-        return value
-
-
-_serialize = TypeSerializer().serialize
-from_wire: Any = _Deserializer().deserialize
+# DynamoDB's numbers. boto3 converts values too, but importing it would add a sixth to every cold start.
+_NUMBERS = Context(Emin=-128, Emax=125, prec=38, traps=[Clamped, Inexact, Overflow, Rounded, Underflow])
 
 
 def iso(moment: datetime) -> str:
@@ -71,13 +59,53 @@ def plain(value: Any, depth: int = 0) -> Any:
     return value
 
 
+def _wire(value: Any) -> dict[str, Any]:
+    match value:
+        case str():
+            return {"S": value}
+        case bool():
+            return {"BOOL": value}
+        case None:
+            return {"NULL": True}
+        case int() | Decimal() if (number := _NUMBERS.create_decimal(value)).is_finite():
+            return {"N": str(number)}
+        case bytes():
+            return {"B": value}
+        case list():
+            return {"L": [_wire(inner) for inner in value]}
+        case dict():
+            return {"M": {name: _wire(inner) for name, inner in value.items()}}
+        case set():
+            members = [next(iter(_wire(member).items())) for member in value]
+            if (kinds := {kind for kind, _ in members}) in ({"S"}, {"N"}, {"B"}):
+                return {f"{kinds.pop()}S": [member for _, member in members]}
+    raise TypeError
+
+
+def from_wire(wire: Mapping[str, Any]) -> Any:
+    ((kind, value),) = wire.items()
+    match kind:
+        case "S" | "B" | "BOOL":
+            return value
+        case "N":
+            number = Decimal(value)
+            return int(number) if number == number.to_integral_value() else number
+        case "M":
+            return from_item(value)
+        case "L":
+            return [from_wire(inner) for inner in value]
+        case "NULL":
+            return None
+    return {from_wire({kind[0]: member}) for member in value}
+
+
 def to_wire(value: Any) -> Any:
     try:
-        return _serialize(plain(value))
+        return _wire(value if type(value) is str else plain(value))
     except (TypeError, DecimalException) as error:
         raise InvalidValue(
             f"DynamoDB cannot hold this {type(value).__name__}. Use text, a finite number of at most 38 digits, "
-            "a date, bytes, or a list, set or dict of those."
+            "a date, bytes, a list or dict of those, or a set that is not empty and of one type."
         ) from error
 
 

@@ -9,7 +9,8 @@ from collections.abc import Callable, Hashable
 from datetime import UTC, datetime
 from typing import Any, TypeVar
 
-import boto3
+import botocore.session
+import msgspec
 from aws_lambda_powertools import Logger
 from aws_lambda_powertools.metrics import EphemeralMetrics, MetricUnit
 from botocore.config import Config
@@ -26,6 +27,15 @@ D = TypeVar("D", bound=Document)
 _CALLS = {"dynamodb": (4, 5), "sesv2": (1, 10)}
 _OTHER_CALLS = (3, 10)
 _CONNECTIONS = 70
+_BULKY_READS = {"dynamodb": ("GetItem", "BatchGetItem", "Query", "Scan")}
+
+
+def _parse_as_json(response_dict: dict[str, Any], customized_response_dict: dict[str, Any], **_: Any) -> None:
+    """botocore walks its model for each value of each row, only to decode the binary ones. Most reads have none."""
+    body = response_dict["body"]
+    if response_dict["status_code"] == 200 and body and b'"B"' not in body and b'"BS"' not in body:
+        customized_response_dict.update(msgspec.json.decode(body))
+        response_dict["body"] = b"{}"
 
 
 class Runtime:
@@ -91,8 +101,11 @@ class Runtime:
             parameter_validation=False,
             tcp_keepalive=True,
         )
-        session: Any = self.once("session", boto3.Session)
-        return session.client(service, config=config)
+        session: Any = self.once("session", botocore.session.get_session)
+        client = session.create_client(service, config=config)
+        for operation in _BULKY_READS.get(service, ()):
+            client.meta.events.register(f"before-parse.{service}.{operation}", _parse_as_json)
+        return client
 
     def model(self, base: type[D], table: str) -> type[D]:
         return self.once(base, lambda: self._bind(base, table))

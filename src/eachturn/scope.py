@@ -6,10 +6,11 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
 from datetime import datetime
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any, Protocol, TypeVar
+
+from msgspec import Struct, field
 
 from eachturn.codec import cut, jsonable, size
 from eachturn.errors import EachturnError, FailTurn, Interrupted, SetupError, Signal, TimeUp
@@ -20,8 +21,7 @@ T = TypeVar("T")
 _DRY_RUN_BYTES = 4_000_000
 
 
-@dataclass
-class DryRun:
+class DryRun(Struct):
     """What a dry try would have done, as far as one Lambda answer can hold."""
 
     would: dict[str, list[Any]] = field(default_factory=lambda: {"emails": [], "writes": [], "stripe_calls": []})
@@ -38,8 +38,7 @@ class DryRun:
             self.would[kind].append(shown)
 
 
-@dataclass(kw_only=True)
-class TurnScope:
+class TurnScope(Struct, kw_only=True):
     """What all the rows of a turn share."""
 
     job: str
@@ -82,15 +81,13 @@ class Rows(Protocol):
         """A row's uid and whole key."""
 
 
-@dataclass(frozen=True)
-class StepScope:
+class StepScope(Struct, frozen=True):
     name: str
     nexts: int
     rows: Rows
 
 
-@dataclass(frozen=True)
-class Block:
+class Block(Struct, frozen=True):
     """An open `with_idempotency`."""
 
     key: str

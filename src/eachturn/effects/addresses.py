@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from email.utils import formataddr, unquote
+
+from msgspec import Struct
 
 from eachturn.errors import InvalidEmail
 
@@ -19,8 +20,7 @@ _MAX_LENGTH = 1_000
 _NAMED = re.compile(r'("(?:[^"\\]|\\.)*"\s*|[^<>@]*|([^<>\s]+)\s*(?=<\2>))<([^<>]*)>', re.IGNORECASE)
 
 
-@dataclass(frozen=True)
-class Address:
+class Address(Struct, frozen=True):
     mailbox: str
     name: str = ""
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from datetime import timedelta
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from eachturn.codec import cut
@@ -59,8 +60,7 @@ def send_once(
     return SentEmail(settled.message_id, duplicate=not called)
 
 
-@dataclass
-class _Sending:
+class _Sending(Struct):
     runtime: Runtime
     scope: Scope
     message: Message

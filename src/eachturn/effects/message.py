@@ -5,9 +5,11 @@ from __future__ import annotations
 import html as markup
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
 from email.header import Header
 from typing import Any
+
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 from eachturn.app import Attachment
 from eachturn.effects.addresses import CONTROLS, MAX_RECIPIENTS, Address, Addresses, address, addresses
@@ -28,8 +30,7 @@ _OWN_HEADERS = re.compile(
 )
 
 
-@dataclass(frozen=True, kw_only=True)
-class Message:
+class Message(Struct, frozen=True, kw_only=True):
     sender: Address
     to: list[Address]
     subject: str
@@ -165,4 +166,4 @@ def _attachment(given: Attachment | Mapping[str, Any]) -> Attachment:
         raise InvalidEmail(f"An attachment has the type {kind!r:.100}. Give 1 to 78 ASCII characters, as in text/csv.")
     if not isinstance(file.content, str | bytes):
         raise InvalidEmail(f"The attachment {file.filename!r} holds a {type(file.content).__name__}. Give bytes.")
-    return replace(file, content=file.content.encode()) if isinstance(file.content, str) else file
+    return Attachment(file.filename, file.content.encode(), file.content_type) if isinstance(file.content, str) else file

@@ -5,9 +5,9 @@ from __future__ import annotations
 import random
 from collections import Counter
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Protocol
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from eachturn.document import AWS_ERRORS
@@ -19,8 +19,7 @@ from eachturn.scope import Scope
 MAX_UNANSWERED = 3
 
 
-@dataclass(frozen=True)
-class Verdict:
+class Verdict(Struct, frozen=True):
     """What came of a call: the entry to store, how many tries such an outcome gets, and what then ends the turn."""
 
     entry: Entry

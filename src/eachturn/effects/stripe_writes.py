@@ -5,10 +5,10 @@ from __future__ import annotations
 import itertools
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from eachturn.codec import cut
@@ -29,8 +29,7 @@ _REPLAYED = "Idempotent-Replayed"
 _DRY_ID = "dry_run_"
 
 
-@dataclass(frozen=True)
-class Answer:
+class Answer(Struct, frozen=True):
     status: int
     body: str
     headers: Mapping[str, str] = field(default_factory=dict)
@@ -49,14 +48,12 @@ class Answer:
         return error if isinstance(error, dict) else {}
 
 
-@dataclass(frozen=True)
-class NoAnswer:
+class NoAnswer(Struct, frozen=True):
     error: Exception
     left: bool
 
 
-@dataclass(frozen=True)
-class Request:
+class Request(Struct, frozen=True):
     method: str
     path: str
     params: dict[str, Any]
@@ -67,8 +64,7 @@ class Request:
         return f"{self.method} {self.path}"
 
 
-@dataclass
-class _History:
+class _History(Struct):
     """The Stripe writes of one row so far."""
 
     ordinals: dict[str, int] = field(default_factory=dict)
@@ -155,8 +151,7 @@ def _mark_followed(runtime: Runtime, scope: Scope, refusal: Entry) -> None:
     raise scope.latch(Hold(30, "Another run is making the same Stripe call.", code="STRIPE_BUSY"))
 
 
-@dataclass
-class _Asking:
+class _Asking(Struct):
     request: Request
     answer: Answer | NoAnswer | None = None
     mismatched: bool = False

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import datetime
 from decimal import Decimal
 from functools import cached_property
 from typing import Any, TypeVar
 
 from aws_lambda_powertools import Logger
+from msgspec.structs import replace
 
 from eachturn.app import Row, check_range
 from eachturn.codec import from_json, jsonable, plain, to_json

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from msgspec import Struct
+
 from eachturn.app import check_range
 from eachturn.errors import SetupError
 from eachturn.limits import MAX_CONCURRENCY, MAX_LANES, MAX_PAGE_SIZE
@@ -14,8 +16,7 @@ from eachturn.runs.record import Failure
 from eachturn.scope import Rows
 
 
-@dataclass(frozen=True, kw_only=True)
-class Options:
+class Options(Struct, frozen=True, kw_only=True):
     # None: the turn ends by time alone, and a row that raises fails the turn. That is an IterableJob.
     page_size: int | None
     max_failures: float | None = None
@@ -34,8 +35,7 @@ class Options:
             raise SetupError(f"max_failures is {limit!r}. Give a count, such as 50, or a fraction, such as 0.1.")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Loop:
+class Loop(Struct, frozen=True, kw_only=True):
     name: str
     named: bool
     source: Source

@@ -7,9 +7,10 @@ import threading
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 from typing import Any
+
+from msgspec import Struct
 
 from eachturn.errors import Interrupted, Signal
 from eachturn.loops.page import Fed, Page
@@ -19,8 +20,7 @@ from eachturn.scope import Scope, is_the_jobs, turn_failure
 _POLL = 0.05
 
 
-@dataclass(eq=False)
-class _Slot:
+class _Slot(Struct, eq=False):
     scope: Scope | None
     key: str | None
     value: Any

@@ -5,10 +5,11 @@ from __future__ import annotations
 import logging
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cached_property, partial
 from typing import Any, TypeVar
+
+from msgspec import Struct
 
 from eachturn.app import Policy
 from eachturn.document import AWS_ERRORS
@@ -39,16 +40,14 @@ from eachturn.scope import CURRENT, DryRun, Scope, TurnScope, explain, is_the_jo
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class Time:
+class Time(Struct, frozen=True):
     """How long the invocation may still work. `spare` is time left over from other turns: running out is no fault."""
 
     until: float
     spare: bool = False
 
 
-@dataclass(frozen=True)
-class Trial:
+class Trial(Struct, frozen=True):
     """A try: nothing is stored, and each loop handles its first page, or `limit` rows."""
 
     dry: DryRun | None

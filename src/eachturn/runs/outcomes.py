@@ -2,39 +2,35 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any
+
+from msgspec import Struct
 
 from eachturn.runs.record import Error
 
 
-@dataclass(frozen=True)
-class Returned:
+class Returned(Struct, frozen=True):
     result: Any
 
 
-@dataclass(frozen=True)
-class More:
+class More(Struct, frozen=True):
     """There is more to do. `position` is JSON, if the handler gave a new one."""
 
     delay: float = 0
     position: str | None = None
 
 
-@dataclass(frozen=True)
-class Split:
+class Split(Struct, frozen=True):
     """The last step is for lanes to do."""
 
 
-@dataclass(frozen=True)
-class Held:
+class Held(Struct, frozen=True):
     seconds: float
     reason: Error
     progressed: bool = False
 
 
-@dataclass(frozen=True)
-class Failed:
+class Failed(Struct, frozen=True):
     error: Error
     final: bool = False
 

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
+
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 from eachturn.app import REMOVE, Add, check_range
 from eachturn.codec import digest, from_item, from_json, to_json
@@ -27,8 +29,7 @@ _MAX_BYTES = 4 * 2**20
 _OPERATIONS = {"create": ("put_item", "Put"), "update": ("update_item", "Update"), "delete": ("delete_item", "Delete")}
 
 
-@dataclass
-class Batch:
+class Batch(Struct):
     writes: list[Write] = field(default_factory=list)
     # Each mark, with the expired one that it replaces.
     marks: list[tuple[Entry, Entry | None]] = field(default_factory=list)

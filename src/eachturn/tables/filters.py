@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from decimal import Decimal
 from functools import cached_property
 from typing import Any
+
+from msgspec import Struct
 
 from eachturn.codec import plain, to_wire
 from eachturn.errors import SetupError
@@ -21,8 +22,7 @@ _ORDERED = (str, Decimal, bytes)
 _ORDERS = {"lt": ("<", operator.lt), "lte": ("<=", operator.le), "gt": (">", operator.gt), "gte": (">=", operator.ge)}
 
 
-@dataclass(frozen=True)
-class Term:
+class Term(Struct, frozen=True):
     column: str
     op: str
     value: Any

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
+
+from msgspec import Struct
 
 from eachturn.app import Row
 from eachturn.codec import to_wire
@@ -20,8 +21,7 @@ _ALIAS_BYTES = 8
 _SORT_KEY_BYTES = 1_024
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(Struct, frozen=True):
     target: Target
     index: Index
     terms: Sequence[Term]

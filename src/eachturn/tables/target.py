@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
+
+from msgspec import Struct
 
 from eachturn.app import Row, Table, declared, resolve
 from eachturn.codec import plain
@@ -18,8 +19,7 @@ from eachturn.tables.filters import Term
 _KEY_TYPES: dict[str, tuple[type, ...]] = {"S": (str,), "N": (int, Decimal), "B": (bytes,)}
 
 
-@dataclass(frozen=True)
-class Index:
+class Index(Struct, frozen=True):
     """An index, or with no name the table itself. One with a compound partition key can only be scanned."""
 
     name: str | None
@@ -33,15 +33,13 @@ class Index:
         return self.columns is None or column in self.columns
 
 
-@dataclass(frozen=True)
-class Shape:
+class Shape(Struct, frozen=True):
     primary: Index
     indexes: Mapping[str, Index]
     types: Mapping[str, str]
 
 
-@dataclass(frozen=True)
-class Target:
+class Target(Struct, frozen=True):
     name: str
     physical: str
     table: Table

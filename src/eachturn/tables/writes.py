@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from datetime import datetime
 from decimal import Decimal
 from functools import cached_property
 from typing import Any, Literal
 
 import uuid6
+from msgspec import Struct
 
 from eachturn.app import REMOVE, Add, Row
 from eachturn.codec import iso, plain, to_item
@@ -21,8 +21,7 @@ _MAX_EXPRESSION = 4_096
 _MAX_ROW_BYTES = 400 * 2**10
 
 
-@dataclass(frozen=True)
-class Write:
+class Write(Struct, frozen=True):
     action: Literal["create", "update", "delete"]
     target: Target
     key: Row
