@@ -2,6 +2,8 @@
 
 import pytest
 
+from invoicing import fill
+
 EVERYONE = [f"{n}@example.com" for n in range(3)]
 
 
@@ -133,3 +135,32 @@ def test_a_filter_widened_behind_the_cursor_is_not_silent(stack, define):
     define(lambda data, ctx: ctx.job.each("invoices", {"amount": {"gt": 0}}, str, page_size=1), name="work")
     stack.settle()
     assert noticed(stack.run("work"))
+
+
+def test_renaming_a_finished_step_pays_nobody_twice(stack, define):
+    stack.fill("orders", fill.orders(2))
+
+    @define(name="bill")
+    def before(data, ctx):
+        def pay(order):
+            ctx.sdk.stripe("payments").v1.payment_intents.create(
+                {"amount": 5, "currency": "usd", "confirm": True, "payment_method": "pm_card_visa"}
+            )
+
+        ctx.job.each("orders", {}, pay)
+        raise KeyError("a bug after the loop")
+
+    assert stack.run_to_end("bill").status == "stopped"
+
+    @define(name="bill")
+    def after(data, ctx):
+        def pay_order(order):
+            ctx.sdk.stripe("payments").v1.payment_intents.create(
+                {"amount": 5, "currency": "usd", "confirm": True, "payment_method": "pm_card_visa"}
+            )
+
+        ctx.job.each("orders", {}, pay_order)
+
+    stack.resume("bill")
+    stack.settle()
+    assert len(stack.stripe.payments) == 2

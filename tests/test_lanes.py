@@ -159,3 +159,64 @@ def test_a_kill_at_any_write_to_a_run_or_nudge_loses_no_lane_and_emails_nobody_t
         if not fault.hits:
             break
     assert nth > 12
+
+
+@pytest.mark.parametrize("lanes", [1, 2])
+def test_a_lane_sees_the_failures_of_an_earlier_step(stack, define, lanes):
+    bad, suspended = stack.fill("invoices", fill.invoices(3))[0].uid, []
+
+    @define
+    def two(data, ctx):
+        warned = ctx.job.each("invoices", {}, lambda row: 1 / (row["uid"] != bad), name="warn")
+        spare = {failure.uid for failure in warned.failures}
+        ctx.job.each("invoices", {}, lambda row: row["uid"] in spare or suspended.append(row["uid"]), lanes=lanes)
+
+    stack.run_to_end("two")
+    assert (len(suspended), bad in suspended) == (2, False)
+
+
+@pytest.mark.parametrize("lanes", [1, 3])
+def test_max_failures_counts_the_whole_step(stack, define, lanes):
+    stack.fill("invoices", fill.invoices(18))
+    define(
+        lambda data, ctx: ctx.job.each("invoices", {}, lambda row: 1 / 0, lanes=lanes, max_failures=10, page_size=2),
+        name="bad",
+    )
+    run = stack.run_to_end("bad")
+    assert (run.status, len(stack.notices)) == ("stopped", 1), run.summary
+
+
+@pytest.mark.parametrize("lanes", [1, 2])
+def test_a_row_may_take_a_new_status_when_its_index_is_named(stack, define, lanes):
+    stack.fill("invoices", fill.invoices(2))
+
+    @define
+    def close(data, ctx):
+        def mark(row):
+            ctx.sdk.update("invoices", row, {"status": "reminded"})
+
+        ctx.job.each("invoices", {"status": "overdue"}, mark, index="by-status", lanes=lanes)
+
+    run = stack.run_to_end("close")
+    assert run.status == "completed", run.error
+
+
+@pytest.mark.parametrize("lanes", [1, 2])
+def test_a_cancelled_run_keeps_the_lock_until_its_lanes_have_stopped(stack, define, lanes):
+    stack.fill("invoices", fill.invoices(4))
+
+    @define
+    def mail(data, ctx):
+        def remind(row):
+            ctx.sdk.send_email("billing", to=row["billing_email"], subject="Overdue", body="Pay.")
+            ctx.sdk.update("invoices", row, {"status": "reminded"})
+
+        ctx.job.each("invoices", {"status": "overdue"}, remind, lanes=data["lanes"])
+
+    def operator():
+        stack.cancel("mail")
+        stack.run_now("mail", data={"lanes": 1})
+
+    stack.faults.run_before(operator, operation="SendEmail")
+    stack.run_to_end("mail", data={"lanes": lanes})
+    assert max(Counter(stack.recipients).values()) == 1

@@ -77,7 +77,9 @@ def test_rows_that_leave_the_filter_make_the_loop_skip_none(stack, loop, filters
 def test_rows_come_in_creation_order_and_later_ones_are_left_out(stack, loop):
     stack.fill("invoices", [{"uid": uid, "status": "overdue"} for uid in "ecadb"])
     met = loop("invoices", None, lambda ctx, row: ctx.sdk.create("invoices", {"status": "overdue"}), page_size=2)
-    run = stack.run_to_end("walk")
+    stack.fire("walk")
+    stack.settle(limit=10)
+    run = stack.run("walk")
     assert "".join(row["uid"] for row in met) == "ecadb"
     assert (run.steps[0].order, len(stack.rows("invoices"))) == ("created", 10)
 

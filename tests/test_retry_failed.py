@@ -207,3 +207,60 @@ def test_a_fraction_lets_a_few_failures_pass(stack, define):
         ctx.job.each_in(lambda cursor: sequence(range(200), cursor=cursor), lambda n: 1 / (n % 12), max_failures=0.1)
 
     assert stack.run_to_end("mostly").summary == "183 done, 17 failed"
+
+
+def test_a_retry_repeats_no_effect_outside_rows_when_it_takes_fewer_nexts(stack, define):
+    not_ready, broken = [1], [True]
+
+    @define
+    def payout(data, ctx):
+        if not_ready:
+            return ctx.job.next(not_ready.pop(), delay=60)
+        ctx.job.each_in(lambda cursor: sequence([1], cursor=cursor), lambda n: 1 / (not broken))
+        ctx.sdk.stripe("payments").v1.payment_intents.create(
+            {"amount": 5, "currency": "usd", "confirm": True, "payment_method": "pm_card_visa"}
+        )
+        return ctx.sdk.send_email("billing", to="boss@example.com", subject="Paid", body="Paid.").duplicate
+
+    stack.run_to_end("payout")
+    broken.clear()
+    stack.retry_failed("payout")
+    stack.settle()
+    assert (len(stack.stripe.payments), len(stack.emails)) == (1, 1)
+
+
+def test_a_retry_says_so_when_a_failed_item_has_left_its_source(stack, define):
+    items = list("abc")
+
+    @define
+    def letters(data, ctx):
+        ctx.job.each_in(lambda c: ((x, x) for x in items if c is None or x > c), lambda x: 1 / (x != "b"))
+
+    stack.run_to_end("letters")
+    items.remove("b")
+    key = stack.retry_failed("letters").run
+    stack.settle()
+    again = stack.run("letters", key)
+    assert again.warnings, (again.status, again.summary)
+
+
+def test_a_retry_that_walks_its_positions_otherwise_makes_no_new_effect_outside_rows(stack, define):
+    extra, broken = [], [True]
+
+    @define
+    def walk(data, ctx):
+        if ctx.job.position is None:
+            ctx.job.each_in(lambda cursor: sequence([1], cursor=cursor), lambda n: 1 / (not broken), name="rows")
+        if ctx.job.position is None or (extra and extra.pop()):
+            return ctx.job.next("end")
+        ctx.sdk.send_email("billing", to="boss@example.com", subject="Paid", body="Paid.")
+        card = {"amount": 5, "currency": "usd", "confirm": True, "payment_method": "pm_card_visa"}
+        return ctx.sdk.stripe("payments").v1.payment_intents.create(card).id
+
+    stack.run_to_end("walk")
+    assert retry(stack, "walk").status == "partial"
+    broken.clear()
+    extra.append(True)
+    again = retry(stack, "walk")
+    assert (again.done, again.status, "was not sent" in again.warnings[-1]) == (1, "stopped", True)
+    assert (len(stack.stripe.payments), len(stack.emails)) == (1, 1)

@@ -9,6 +9,7 @@ import pytest
 
 from eachturn import Hold, job
 from eachturn.enumerators import sequence
+from eachturn.runtime import Runtime
 from invoicing import fill
 
 PATIENCE = 30
@@ -210,3 +211,50 @@ def test_an_option_out_of_range_is_refused_before_any_row(stack, define, option,
         True,
         True,
     )
+
+
+def test_rows_ahead_are_counted_once_however_often_the_first_is_held(stack, define):
+    seen = Counter()
+
+    @define
+    def gappy(data, ctx):
+        last = threading.Event()
+
+        def handle(n):
+            seen[n] += 1
+            if n == 0 and seen[0] <= 2:
+                last.wait(PATIENCE if seen[0] == 1 else 0.5)
+                raise Hold(30)
+            if n in (999, 1998):
+                last.set()
+
+        ctx.job.each_in(lambda c: sequence(range(2100), cursor=c), handle, concurrency=2, page_size=1000)
+
+    assert stack.run_to_end("gappy").summary == "2100 done, 0 failed"
+
+
+def test_one_send_whose_share_is_longer_than_a_turn_is_made(stack, define):
+    @define
+    @job(timeout=3, max_turns=5)
+    def many(data, ctx):
+        ctx.sdk.send_email("billing", to=[f"a{n}@example.com" for n in range(50)], subject="Hi", body="Hi")
+
+    run = stack.run_to_end("many")
+    assert (run.status, len(stack.emails)) == ("completed", 1), run.error
+
+
+def test_threads_queued_past_the_deadline_do_not_starve_those_before_them(stack, define, monkeypatch):
+    # The harness's sleep jumps the clock, which hides that threads wait side by side.
+    monkeypatch.setenv("EACHTURN_SES_SEND_RATE", "1")
+    monkeypatch.setattr(Runtime, "sleep_until", lambda _, when: threading.Event().wait(max(0, when - time.time())))
+
+    @define
+    @job(timeout=4, max_turns=2)
+    def burst(data, ctx):
+        def send(n):
+            ctx.sdk.send_email("billing", to=f"a{n}@example.com", subject="Hi", body="Hi")
+
+        ctx.job.each_in(lambda c: sequence(range(20), cursor=c), send, concurrency=8)
+
+    run = stack.run_to_end("burst")
+    assert stack.emails, (run.summary, run.error)

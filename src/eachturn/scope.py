@@ -60,6 +60,8 @@ class TurnScope(Struct, kw_only=True):
     unanswered: int
     table_rows: Callable[..., Iterator[tuple[Any, Any]]]
     latched: Signal | None = None
+    replays_only: bool = False
+    started: float = 0
     share: int = 1
     last_send: float = 0
     lock: threading.Lock = field(default_factory=threading.Lock)

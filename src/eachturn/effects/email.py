@@ -13,7 +13,7 @@ from eachturn.document import AWS_ERRORS
 from eachturn.effects import ses
 from eachturn.effects.keys import chosen_email_key, email_key
 from eachturn.effects.message import Message
-from eachturn.effects.protocol import Verdict, perform
+from eachturn.effects.protocol import Verdict, may_be_a_repeat, perform
 from eachturn.errors import EmailInDoubt, InvalidEmail
 from eachturn.ledger import Entry, Kind, Ledger, State, log_unreachable, new_entry
 from eachturn.limits import DAY, KEEP_DAYS, MESSAGE_BYTES
@@ -46,6 +46,9 @@ def send_once(
     scope.warn_if_left_filter("sends")
     subject = cut(meant.subject, MESSAGE_BYTES)
     entry = new_entry(scope, Kind.EMAIL, hashed, now, recipients=tuple(meant.recipients), subject=subject, **kept)
+    if key is None and may_be_a_repeat(runtime, scope, entry):
+        scope.turn.warn("An email outside the loops was not sent, as the run may have sent it before. Give it key=.")
+        return SentEmail(None, duplicate=True)
     sending = _Sending(runtime, scope, message)
     if scope.turn.dry:
         settled, called = _on_paper(runtime, scope, scope.turn.dry, sending, entry)
@@ -69,11 +72,20 @@ class _Sending(Struct):
     def prepare(self) -> None:
         self.runtime.client("sesv2")
         turn = self.scope.turn
-        if share := self._share():
-            # Each send waits out its own share first, so that the pace holds from one turn to the next.
-            with turn.lock:
-                turn.last_send = slot = max(turn.clock(), turn.last_send + share)
-            self.scope.wait_until(slot)
+        if not (share := self._share()):
+            return
+        # Each send waits out its own share first, so that the pace holds from one turn to the next.
+        with turn.lock:
+            now, before = turn.clock(), turn.last_send
+            slot = max(now, before + share)
+            if before <= turn.started:
+                slot = min(slot, (now + turn.deadline) / 2)
+            if slot < turn.deadline:
+                turn.last_send = slot
+        if slot >= turn.deadline:
+            # This send ends the turn, but not before the threads with earlier slots have had theirs.
+            turn.sleep_until(min(before + 1, turn.deadline))
+        self.scope.wait_until(slot)
 
     def give_back_share(self) -> None:
         """Else a turn that repeats many sent emails could spend all its time waiting, and never reach a new one."""

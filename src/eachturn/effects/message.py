@@ -166,4 +166,6 @@ def _attachment(given: Attachment | Mapping[str, Any]) -> Attachment:
         raise InvalidEmail(f"An attachment has the type {kind!r:.100}. Give 1 to 78 ASCII characters, as in text/csv.")
     if not isinstance(file.content, str | bytes):
         raise InvalidEmail(f"The attachment {file.filename!r} holds a {type(file.content).__name__}. Give bytes.")
-    return Attachment(file.filename, file.content.encode(), file.content_type) if isinstance(file.content, str) else file
+    return (
+        Attachment(file.filename, file.content.encode(), file.content_type) if isinstance(file.content, str) else file
+    )

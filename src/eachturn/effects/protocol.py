@@ -42,13 +42,23 @@ class Effect(Protocol):
     def doubt(self, entry: Entry) -> EachturnError: ...
 
 
+def may_be_a_repeat(runtime: Runtime, scope: Scope, entry: Entry) -> bool:
+    """Outside a row, keys count the `next` calls, and a retry need not make as many as its run did."""
+    if not scope.turn.replays_only or scope.step or scope.block:
+        return False
+    try:
+        return Ledger(runtime).read(entry.kind, entry.key) is None
+    except AWS_ERRORS as error:
+        raise scope.latch(log_unreachable(error)) from error
+
+
 def perform(runtime: Runtime, scope: Scope, effect: Effect, entry: Entry) -> tuple[Entry, bool]:
     """The entry as it ends up, and whether the service was called for it."""
     ledger = Ledger(runtime)
     tries: Counter[bool] = Counter()
     while True:
         effect.prepare()
-        # Shield, then check: whoever abandons this row closes it and then looks at the shield.
+        # Shield, then check: a row is abandoned only while it is unshielded and past the deadline that `check` tests.
         with scope.shielded():
             scope.check()
             fresh = replace(entry, claim=new_id(), at=runtime.now())

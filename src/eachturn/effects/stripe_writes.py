@@ -14,8 +14,8 @@ from msgspec.structs import replace
 from eachturn.codec import cut
 from eachturn.document import AWS_ERRORS
 from eachturn.effects.keys import idempotency_key, stripe_key
-from eachturn.effects.protocol import Verdict, perform
-from eachturn.errors import EachturnError, FailTurn, Hold, Signal, StripeInDoubt, StripeMismatch
+from eachturn.effects.protocol import Verdict, may_be_a_repeat, perform
+from eachturn.errors import EachturnError, FailTurn, Hold, SetupError, Signal, StripeInDoubt, StripeMismatch
 from eachturn.ledger import Entry, Kind, Ledger, State, log_unreachable, new_entry
 from eachturn.limits import MESSAGE_BYTES
 from eachturn.runtime import Runtime
@@ -122,6 +122,11 @@ def write(runtime: Runtime, scope: Scope, request: Request) -> Answer | NoAnswer
     asking = _Asking(request)
     described = cut(str(request), MESSAGE_BYTES)
     entry = new_entry(scope, Kind.STRIPE, key, runtime.now(), request=described, params=request.fingerprint)
+    if may_be_a_repeat(runtime, scope, entry):
+        raise SetupError(
+            f"The retry came to {request} outside any row, at a position where it cannot tell whether the run made "
+            "that call before. Skip the call, or cancel the retry. In future, put it inside with_idempotency."
+        )
     try:
         settled, called = perform(runtime, scope, asking, entry)
         if asking.mismatched:

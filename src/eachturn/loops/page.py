@@ -19,9 +19,6 @@ from eachturn.scope import Scope, StepScope
 # An entry of the source, with a scope if it is a row to run: scope, key, value, cursor.
 Fed = tuple[Scope | None, str | None, Any, str]
 
-# Fewer rows than this say too little about a fraction.
-_SAMPLE = 50
-
 
 class Page:
     def __init__(self, turn: Turn, loop: Loop, step: OpenStep) -> None:
@@ -52,7 +49,13 @@ class Page:
                     self.exhausted = True
                     return
                 key, value, cursor = entry
-                if key is None or (counted and _mark(key) in counted):
+                if key is None:
+                    yield None, key, None, cursor
+                    continue
+                if counted and _mark(key) in counted:
+                    # It takes its place in the page, so that no more than a page is ever ahead of the cursor.
+                    room = max(room - 1, 0)
+                    self.keep_ahead(key)
                     yield None, key, None, cursor
                     continue
                 if not room or (rate and not self._wait_for_slot(rate)):
@@ -102,7 +105,8 @@ class Page:
         return False
 
     def keep_ahead(self, key: str) -> None:
-        self._step.ahead[_mark(key)] = None
+        self._step.ahead.pop(mark := _mark(key), None)
+        self._step.ahead[mark] = None
 
     def pass_by(self, key: str | None, cursor: str) -> None:
         if key is not None and self._step.ahead:
@@ -110,18 +114,11 @@ class Page:
         self._step.cursor = cursor
 
     def stop_if_failing(self) -> None:
-        step, limit = self._step, self._loop.options.max_failures
-        if limit is None or self.turn.trial:
+        turn, limit = self.turn, self._loop.options.max_failures
+        if limit is None or turn.trial:
             return
-        failed = step.failed - step.record.failed_at_resume
-        rows = failed + step.done - step.record.done_at_resume
-        if failed > (limit if isinstance(limit, int) else limit * max(rows, _SAMPLE)):
-            last = self.turn.tally.unsaved[-1].failure
-            raise StopRun(
-                f"In step {last.step!r}, {failed:,} of {rows:,} rows failed, past max_failures={limit}. Fix the cause "
-                f"and resume; then retry_failed takes up those rows. The last was {last.code}: {last.message}",
-                code="JOB_MAX_FAILURES",
-            )
+        if error := self._step.snapshot().failing(limit, turn.tally.unsaved[-1].failure):
+            raise StopRun(error.message, code=error.code)
 
 
 def _mark(key: str) -> str:

@@ -101,7 +101,7 @@ def _call(turn: Turn, handler: Any) -> Outcome:
         return returned
     if turn.next is not None:
         raise SetupError("The handler called ctx.job.next and did not return it. Write `return ctx.job.next(...)`.")
-    retry.refuse_unmet(turn)
+    retry.account_for_failed_rows(turn)
     return Returned(_storable(turn, returned))
 
 

@@ -37,13 +37,18 @@ def narrowed(turn: Turn, loop: Loop) -> Loop:
     )
 
 
-def refuse_unmet(turn: Turn) -> None:
+def account_for_failed_rows(turn: Turn) -> None:
+    """When the handler returns: a retry must not end as if it had met rows that it never did."""
     if turn.run.trigger is Trigger.RETRY_FAILED and turn.parent:
         for step in turn.parent.steps:
             if step.failed and step.name not in turn.tally.steps:
                 raise StepChanged(
                     f"The handler returned without meeting step {step.name!r}, which has {step.failed:,} failed rows "
                     f"to retry. If the loop was renamed, give it name={step.name!r}, deploy and resume."
+                )
+            if step.failed and (gone := step.failed - (own := turn.tally.steps[step.name]).done - own.failed) > 0:
+                turn.scope.warn(
+                    f"{gone:,} failed rows of {step.name!r} are gone or no longer match, and were passed over."
                 )
 
 
@@ -90,8 +95,4 @@ class _FailedRows:
                 for start in range(0, len(left), _READ_TOGETHER):
                     some = left[start : start + _READ_TOGETHER]
                     for (n, key), row in zip(some, table.afresh([key for _, key in some]), strict=True):
-                        if row is None:
-                            self._turn.scope.warn(
-                                f"Some failed rows of {step!r} no longer match, and were passed over."
-                            )
                         yield None if row is None else key, row, json.dumps([holder, number, n])

@@ -22,6 +22,7 @@ _DROPPED: dict[str, Any] = {
     "next_row_at": 0,
     "done_at_resume": 0,
     "failed_at_resume": 0,
+    "max_failures": None,
     "joined": False,
 }
 _REMEDY = "Deploy the handler as it was and resume, or cancel this run and start a new one."
@@ -100,6 +101,7 @@ class Tally:
         step = self.steps.get(name)
         if step is None:
             self.refuse_unfinished(f"met the new step {name!r}")
+            self._refuse_renamed(name, source, named=named)
         elif not step.finished:
             if step.source != source.identity:
                 raise StepChanged(
@@ -118,6 +120,18 @@ class Tally:
         elif step.filters != source.filters:
             scope.warn(f"Step {name!r} came back with other filters after it had finished, and was skipped.")
         return step
+
+    def _refuse_renamed(self, name: str, source: Source, *, named: bool) -> None:
+        """Effect keys hash a step's name, so a finished step under a new one would charge its rows again."""
+        for step in self.steps.values():
+            missing = step.name not in self._met and (step.position, step.nexts) == (self._position, self._nexts)
+            # Named loops over the job's own sources may come and go, one for each file in a folder, say.
+            alike = step.filters == source.filters and (source.filters or not named or step.name.startswith("each_in."))
+            if missing and alike:
+                raise StepChanged(
+                    f"The handler met the new step {name!r} where the finished step {step.name!r} was expected, and "
+                    f"would handle its rows again. If it was renamed, give it name={step.name!r}. Otherwise: {_REMEDY}"
+                )
 
     def refuse_unfinished(self, found: str) -> None:
         for step in self.steps.values():

@@ -86,6 +86,8 @@ class Turn:
             row_timeout=0,
             warnings=list(run.warnings),
             unanswered=run.unanswered,
+            replays_only=run.replays_only,
+            started=self.started,
             last_send=self.started,
             table_rows=partial(table_pairs, runtime),
         )

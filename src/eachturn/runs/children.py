@@ -35,11 +35,16 @@ def lane_prefix(parent: Run, *, every_step: bool = False) -> str:
 
 def retry_of(parent: Run, number: int, now: datetime, *, resend_in_doubt: bool) -> Run:
     key = f"{retry_prefix(parent)}{number:03}"
-    return _child(parent, key, Trigger.RETRY_FAILED, now, resend_before=now if resend_in_doubt else None)
+    start: dict[str, Any] = {}
+    if not parent.replays_only and all(step.nexts == parent.nexts for step in parent.steps if step.failed):
+        start = {"position": parent.position, "nexts": parent.nexts, "aligned_at": parent.nexts}
+    return _child(parent, key, Trigger.RETRY_FAILED, now, resend_before=now if resend_in_doubt else None, **start)
 
 
 def lane_of(parent: Run, lane: int, now: datetime) -> Run:
-    *earlier, step = parent.steps
+    *before, step = parent.steps
+    # The handler may go by an earlier step's failures, so the lane must see those that its parent would.
+    earlier = [replace(one, failures=tuple(row for row in parent.failures if row.step == one.name)) for one in before]
     fresh = replace(step, done=0, failed=0, pages=0, counts={}, failures=(), rt=0, done_at_resume=0, failed_at_resume=0)
     return _child(
         parent,
@@ -116,6 +121,8 @@ def gathered(parent: Run, lanes: Sequence[Run], now: datetime) -> Run | None:
     summed = replace(parent, steps=(*earlier, total), failures=listed, warnings=tuple(warnings)[:MAX_WARNINGS])
     if parent.status is Status.WAITING:
         summed = replace(summed, checkpoint_at=max(run.checkpoint_at for run in (parent, *lanes)))
+        if theirs and (error := total.failing(step.max_failures, theirs[-1])):
+            return transitions.stopped(summed, error, now)
         if sum(lane.status in FINISHED for lane in lanes) == step.lanes:
             return transitions.ready(replace(summed, steps=(*earlier, replace(total, joined=True))), Status.QUEUED, now)
         for lane in lanes:

@@ -13,6 +13,9 @@ from eachturn.app import Policy
 from eachturn.codec import attributes, cut, iso, size
 from eachturn.limits import ERROR_BYTES, FAILURES_BYTES, FORMAT, MAX_FAILURES_LISTED, NAME_BYTES, STATE_TTL
 
+# Fewer rows than this say too little about a fraction.
+_SAMPLE = 50
+
 
 class Status(StrEnum):
     QUEUED = "queued"
@@ -91,11 +94,24 @@ class Step(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     ahead: tuple[str, ...] = ()
     # Under `rate`, the epoch seconds before which no row may start.
     next_row_at: float = 0
-    # `max_failures` counts from here.
+    # For the parent of lanes to test their sum against. It counts from the last Resume.
+    max_failures: int | float | None = None
     done_at_resume: int = 0
     failed_at_resume: int = 0
     # Every lane has ended, and the totals are final.
     joined: bool = False
+
+    def failing(self, limit: float | None, last: Failure) -> Error | None:
+        """Why the run must stop, if more rows have failed than `limit`: a count, or a fraction."""
+        failed = self.failed - self.failed_at_resume
+        rows = failed + self.done - self.done_at_resume
+        if limit is None or failed <= (limit if isinstance(limit, int) else limit * max(rows, _SAMPLE)):
+            return None
+        return Error.of(
+            "JOB_MAX_FAILURES",
+            f"In step {self.name!r}, {failed:,} of {rows:,} rows failed, past max_failures={limit}. Fix the cause and "
+            f"resume; then retry_failed takes up those rows. One of them: {last.code}: {last.message}",
+        )
 
 
 class Notice(msgspec.Struct, frozen=True, kw_only=True):
@@ -136,6 +152,8 @@ class Run(Progress, frozen=True, kw_only=True):
     # For a child run: the run whose failed rows it retries, or whose last step it takes a lane of.
     parent: str | None = None
     lane: int | None = None
+    # In a retry: the count of `next` calls at which effects outside rows have the keys that they had at first.
+    aligned_at: int | None = None
 
     status: Status = Status.QUEUED
     turns: int = 0
@@ -174,6 +192,11 @@ class Run(Progress, frozen=True, kw_only=True):
     def own_steps(self) -> tuple[Step, ...]:
         """A lane carries its parent's earlier steps only to skip them."""
         return self.steps if self.lane is None else self.steps[-1:]
+
+    @property
+    def replays_only(self) -> bool:
+        """Whether an effect outside a row, missing from the log, may have been made before under another key."""
+        return self.trigger is Trigger.RETRY_FAILED and self.nexts != self.aligned_at
 
     @property
     def awaits_lanes(self) -> bool:

@@ -99,7 +99,7 @@ def refuse_reordering(scope: Scope, plan: Plan, values: Mapping[str, Any]) -> No
     place: Item = _unpack(scope.cursor)["after"]
     moved = {name: new for name, new in values.items() if name in place and plain(new) != from_wire(place[name])}
     leaves = REMOVE in moved.values() or (plan.pin is not None and plan.pin.column in moved)
-    if moved and not leaves:
+    if moved and not (leaves or leaves_filter(plan, values)):
         raise SetupError(
             f"The function changes {', '.join(moved)} on its row, a key of the index {plan.index.name!r} that the "
             "loop is paging, so the row would come round again. Page by another index, or write another column."

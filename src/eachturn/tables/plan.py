@@ -21,7 +21,7 @@ _ALIAS_BYTES = 8
 _SORT_KEY_BYTES = 1_024
 
 
-class Plan(Struct, frozen=True):
+class Plan(Struct, frozen=True, dict=True):
     target: Target
     index: Index
     terms: Sequence[Term]
