@@ -22,7 +22,7 @@ _ORDERED = (str, Decimal, bytes)
 _ORDERS = {"lt": ("<", operator.lt), "lte": ("<=", operator.le), "gt": (">", operator.gt), "gte": (">=", operator.ge)}
 
 
-class Term(Struct, frozen=True):
+class Term(Struct, frozen=True, dict=True):
     column: str
     op: str
     value: Any

@@ -21,7 +21,7 @@ _MAX_EXPRESSION = 4_096
 _MAX_ROW_BYTES = 400 * 2**10
 
 
-class Write(Struct, frozen=True):
+class Write(Struct, frozen=True, dict=True):
     action: Literal["create", "update", "delete"]
     target: Target
     key: Row
