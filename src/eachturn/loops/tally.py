@@ -127,7 +127,7 @@ class Tally:
             missing = step.name not in self._met and (step.position, step.nexts) == (self._position, self._nexts)
             # Named loops over the job's own sources may come and go, one for each file in a folder, say.
             alike = step.filters == source.filters and (source.filters or not named or step.name.startswith("each_in."))
-            if missing and alike:
+            if missing and alike and step.done + step.failed:
                 raise StepChanged(
                     f"The handler met the new step {name!r} where the finished step {step.name!r} was expected, and "
                     f"would handle its rows again. If it was renamed, give it name={step.name!r}. Otherwise: {_REMEDY}"
