@@ -9,11 +9,11 @@ from collections.abc import Callable, Hashable
 from datetime import UTC, datetime
 from typing import Any, TypeVar
 
-import botocore.session
 import msgspec
 from aws_lambda_powertools import Logger
 from aws_lambda_powertools.metrics import EphemeralMetrics, MetricUnit
 from botocore.config import Config
+from botocore.session import Session
 
 from eachturn.app import App
 from eachturn.document import Document
@@ -39,7 +39,8 @@ def _parse_as_json(response_dict: dict[str, Any], customized_response_dict: dict
 
 
 class Runtime:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, session: Session | None = None) -> None:
+        self._session: Any = session or Session()
         self.settings = settings
         self.log = Logger(service="eachturn")
         self._made: dict[Hashable, Any] = {}
@@ -101,8 +102,7 @@ class Runtime:
             parameter_validation=False,
             tcp_keepalive=True,
         )
-        session: Any = self.once("session", botocore.session.get_session)
-        client = session.create_client(service, config=config)
+        client = self._session.create_client(service, config=config)
         for operation in _BULKY_READS.get(service, ()):
             client.meta.events.register(f"before-parse.{service}.{operation}", _parse_as_json)
         return client

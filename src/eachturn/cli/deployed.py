@@ -10,9 +10,9 @@ from difflib import get_close_matches
 from itertools import islice
 from typing import Any
 
-import boto3
 from botocore import exceptions
 from botocore.config import Config
+from botocore.session import Session
 
 from eachturn.actions import control
 from eachturn.cli.exits import Exit, fail
@@ -33,10 +33,10 @@ _BAD_CREDENTIALS = re.compile(r"Expired|InvalidClientToken|UnrecognizedClient|Si
 
 
 class Deployed:
-    def __init__(self, target: Target, session: boto3.Session, outputs: dict[str, str]) -> None:
+    def __init__(self, target: Target, session: Session, outputs: dict[str, str]) -> None:
         self.target = target
         self.outputs = outputs
-        self.region = session.region_name
+        self.region = session.get_config_variable("region")
         self._session = session
         self.runtime = Runtime(
             Settings(
@@ -47,9 +47,9 @@ class Deployed:
                 runs_table=outputs["RunsTable"],
                 log_table=outputs["LogTable"],
                 queue_url=outputs["TurnQueueUrl"],
-            )
+            ),
+            session,
         )
-        self.runtime.once("session", lambda: session)
 
     def find(self, job: str, run: str | None) -> Run:
         """The run named, or else the job's newest that was not skipped."""
@@ -64,7 +64,7 @@ class Deployed:
     def send(self, action: str, job: str, **fields: Any) -> dict[str, Any]:
         """Invokes the function with an event, less the fields that are None, and returns its answer."""
         event = {"action": action, "job": job} | {name: value for name, value in fields.items() if value is not None}
-        client = self._session.client("lambda", config=_INVOKING)
+        client: Any = self._session.create_client("lambda", config=_INVOKING)
         unknown = f"It may have taken effect: look at {self.target.command('runs', job)} before you repeat it."
         try:
             response = client.invoke(FunctionName=self.outputs["FunctionName"], Payload=json.dumps(event).encode())
@@ -104,7 +104,9 @@ class Deployed:
 def reach(stack: str | None, profile: str | None, region: str | None) -> Iterator[Deployed]:
     target = choose(stack, profile, region)
     try:
-        session = boto3.Session(profile_name=target.profile, region_name=target.region)
+        session = Session(profile=target.profile)
+        if target.region:
+            session.set_config_variable("region", target.region)
         yield Deployed(target, session, _outputs(session, target.stack))
     except exceptions.ProfileNotFound as error:
         fail(f"{error}. Give --profile one that `aws configure list-profiles` lists.")
@@ -134,9 +136,9 @@ def trouble(error: BaseException) -> str:
     return f"{said}. Check that the stack is fully deployed, and try again."
 
 
-def _outputs(session: boto3.Session, stack: str) -> dict[str, str]:
+def _outputs(session: Session, stack: str) -> dict[str, str]:
     config = Config(retries={"mode": "standard", "total_max_attempts": 3}, connect_timeout=5, read_timeout=15)
-    client: Any = session.client("cloudformation", config=config)
+    client: Any = session.create_client("cloudformation", config=config)
     try:
         (described,) = client.describe_stacks(StackName=stack)["Stacks"]
     except exceptions.ClientError as error:
@@ -146,7 +148,7 @@ def _outputs(session: boto3.Session, stack: str) -> dict[str, str]:
         with suppress(*AWS_ERRORS):
             names = list(client.get_paginator("describe_stacks").paginate().search("Stacks[].StackName"))
         remedy = "Check --stack, --region and --profile, or deploy it with `sam deploy`."
-        fail(f"There is no stack {stack!r:.140} in {session.region_name}. {_nearest(stack, names)}{remedy}")
+        fail(f"There is no stack {stack!r:.140} in {client.meta.region_name}. {_nearest(stack, names)}{remedy}")
     outputs = {output["OutputKey"]: output["OutputValue"] for output in described.get("Outputs", ())}
     if missing := [name for name in _OUTPUTS if name not in outputs]:
         fail(
