@@ -8,7 +8,7 @@ UV_INSTALLED := .tools/uv/installed-$(UV_VERSION)
 BIN := .venv/bin
 EXPORT := $(UV) export --locked --no-default-groups --no-emit-project --no-hashes --no-header --no-annotate
 
-.PHONY: help setup test test-postgres demo rehearse lint requirements fill
+.PHONY: help setup test test-postgres demo rehearse chaos bench lint requirements fill
 
 help: ## List these commands
 	@sed -n 's/^\([a-z-]*\):.*## /make \1: /p' Makefile
@@ -34,6 +34,12 @@ demo: setup ## Watch a mailing survive a crash, with no AWS account
 rehearse: setup ## Deploy with SAM onto an emulator and drive the function (WITHOUT=ses:SendEmail takes a permission away)
 	$(BIN)/python -m proofs.rehearse $(if $(WITHOUT),--without "$(WITHOUT)")
 
+chaos: setup ## Kill, freeze and throttle real workers, and count duplicates (CHAOS="--short --seed 1")
+	$(BIN)/python -m proofs.chaos $(CHAOS)
+
+bench: setup ## Measure speed, memory and cost, and rewrite docs/performance.md (BENCH="--quick --only mailing")
+	$(BIN)/python -m benchmarks $(BENCH)
+
 lint: setup ## Check style, types, import order, the template and src/requirements.txt
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
@@ -45,5 +51,5 @@ lint: setup ## Check style, types, import order, the template and src/requiremen
 requirements: $(UV_INSTALLED) ## Rewrite src/requirements.txt, which sam build installs, from uv.lock
 	$(EXPORT) --quiet --output-file src/requirements.txt
 
-fill: setup ## Put sample rows in a deployed stack's tables (STACK=invoicing COUNT=500)
+fill: setup ## Put sample rows and a price list in a deployed stack (STACK=invoicing COUNT=500)
 	$(BIN)/python -m invoicing.fill "$(STACK)" --count "$(COUNT)"
