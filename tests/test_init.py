@@ -1,0 +1,108 @@
+"""`eachturn init` and `eachturn vendor`."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from adopting import eachturn, edit
+from eachturn.testing import Stack
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.fixture(autouse=True)
+def _elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def files():
+    return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+
+
+def test_a_new_apps_template_is_the_repositorys_around_its_own_blocks():
+    def shared(path):
+        return re.sub(r"(?ms)^ *# begin \w+\n.*?^ *# end \w+\n|^#.*?\n", "", path.read_text())
+
+    assert eachturn("init", "shop").exit_code == 0
+    assert shared(Path("shop/template.yaml")) == shared(ROOT / "template.yaml")
+    assert not re.search("invoic|sample|__app__", Path("shop/template.yaml").read_text())
+
+
+def test_a_name_becomes_a_package_and_a_stack_and_every_event_is_one_that_the_function_takes():
+    eachturn("init", "teams/Corner_shop-2")
+    folder = Path("teams/Corner_shop-2")
+    assert 'stack_name = "Corner-shop-2"' in (folder / "samconfig.toml").read_text()
+    assert (folder / "src/corner_shop_2/jobs/welcome.py").is_file()
+    events = {path.stem: json.loads(path.read_text()) for path in (folder / "events").iterdir()}
+    with Stack(folder / "template.yaml") as stack:
+        stack.fill("customers", [{"name": "Ana", "email": "no address", "status": "new"}])
+        stack.invoke(events.pop("try"))
+        assert stack.invoke(events.pop("run_now")).status == stack.invoke(events.pop("status")).status == "partial"
+        stack.invoke(events.pop("retry_failed"))
+        statuses = [stack.invoke(events.pop(name)).status for name in ("pause", "resume", "cancel")]
+    assert (statuses, events) == (["paused", "queued", "cancelled"], {})
+
+
+@pytest.mark.parametrize("mine", ["shop", "shop/template.yaml", "shop/tests", "shop/src/eachturn/mine.py"])
+def test_init_writes_nothing_if_anything_is_in_its_way(mine):
+    Path(mine).parent.mkdir(parents=True, exist_ok=True)
+    Path(mine).write_text("mine")
+    result = eachturn("init", "shop")
+    assert (result.exit_code, files()) == (2, {Path(mine): b"mine"})
+    assert "already exists, so nothing was written" in result.stderr
+
+
+def test_init_may_fill_the_present_folder(monkeypatch):
+    Path("shop").mkdir()
+    monkeypatch.chdir("shop")
+    Path("notes.txt").write_text("mine")
+    assert (eachturn("init", ".").exit_code, eachturn("check").exit_code) == (0, 0)
+
+
+@pytest.mark.parametrize(
+    "name", ["2shop", "my shop", "café", "a" * 51, "email", "class", "boto3", "eachturn", "\x1b[2J"]
+)
+def test_a_name_that_would_not_work_is_refused_in_one_line(name):
+    result = eachturn("init", name)
+    assert (result.exit_code, files()) == (2, {})
+    assert re.fullmatch(r"Error: [^\n\x1b]+\n", result.stderr)
+
+
+def test_the_code_folder_holds_eachturn_without_its_extras_and_asks_no_index_for_it():
+    eachturn("init", "shop")
+    assert not {"cli", "testing"} & {path.name for path in Path("shop/src/eachturn").iterdir()}
+    pins = re.findall(r"(?m)^([\w-]+)==", Path("shop/src/requirements.txt").read_text())
+    assert {"boto3", "stripe"} <= set(pins)
+    assert not {"eachturn", "typer", "moto", "pytest"} & set(pins)
+    # With src first on the path, as pytest's `pythonpath` puts it, the copy runs and the extras are still found.
+    script = "import eachturn.handler, eachturn.testing.plugin; print(eachturn.handler.__file__)"
+    path = os.pathsep.join(["shop/src", str(ROOT / "src")])
+    found = subprocess.check_output([sys.executable, "-c", script], env=os.environ | {"PYTHONPATH": path}, text=True)
+    assert Path(found.strip()).samefile("shop/src/eachturn/handler.py")
+
+
+def test_vendor_renews_an_old_copy_and_keeps_the_apps_own_requirements(monkeypatch):
+    eachturn("init", "shop")
+    monkeypatch.chdir("shop")
+    edit("src/eachturn/handler.py", "_RESERVE = ", "_RESERVE = 1 + ")
+    Path("src/eachturn/dropped.py").write_text("")
+    Path("src/requirements.txt").write_text("--no-binary six\nBoto3>=1.41  # mine")
+    assert eachturn("check").stdout.count("Run: eachturn vendor src") == 2
+
+    assert eachturn("vendor").exit_code == 0
+
+    assert eachturn("check").exit_code == 0
+    requirements = Path("src/requirements.txt").read_text()
+    assert requirements.startswith("--no-binary six\nBoto3>=1.41  # mine\n")
+    assert "boto3==" not in requirements
+
+
+def test_vendor_leaves_alone_a_folder_that_it_did_not_make():
+    Path("src/eachturn").mkdir(parents=True)
+    Path("src/eachturn/__init__.py").write_text("mine")
+    assert (eachturn("vendor").exit_code, files()) == (2, {Path("src/eachturn/__init__.py"): b"mine"})

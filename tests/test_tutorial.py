@@ -1,0 +1,78 @@
+"""Follows the tutorial, and the page on existing stacks, as a reader would, up to the deploy."""
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+from adopting import eachturn, edit
+
+DOCS = Path(__file__).parent.parent / "docs"
+USERS_TABLE = """\
+  UsersTable:
+    Type: AWS::DynamoDB::Table
+    Properties:
+      AttributeDefinitions: [{AttributeName: uid, AttributeType: S}]
+      KeySchema: [{AttributeName: uid, KeyType: HASH}]
+"""
+
+
+def blocks(page, first, last):
+    text = (DOCS / page).read_text()
+    return re.findall(r"```(\w+)\n(.*?)```", text[text.index(f"## {first}.") : text.index(f"## {last}")], re.DOTALL)
+
+
+def follow(steps, monkeypatch):
+    """Does each step, and returns what the last command printed."""
+    printed = None
+    for kind, code in steps:
+        first, *rest = code.splitlines(keepends=True)
+        if kind == "python":
+            Path(first.split()[1]).write_text(code)
+        elif kind == "diff":
+            old, new = ("".join(line[1:] for line in rest if line[0] != sign) for sign in "+-")
+            edit(first.split()[1], old, new)
+        else:
+            for line in code.splitlines():
+                printed = run(shlex.split(line, comments=True), monkeypatch)
+    return printed
+
+
+def run(command, monkeypatch):
+    match command:
+        case ["cd", folder]:
+            return monkeypatch.chdir(folder)
+        case ["eachturn", *arguments]:
+            result = eachturn(*arguments)
+            assert result.exit_code == 0, result.output
+            return result.output
+        case ["python", *arguments]:
+            environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+            done = subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
+            assert done.returncode == 0, done.stdout + done.stderr
+            return done.stdout
+    raise AssertionError(f"This test cannot follow {command}.")
+
+
+def test_the_tutorial_ends_with_a_tested_job_on_the_readers_own_table(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    start, declare, *rest = blocks("tutorial.md", 2, 7)
+    assert "2 passed" in follow([start], monkeypatch)
+    follow([declare], monkeypatch)
+    assert "Env('ORDERS_TABLE'), which is not set" in eachturn("check").stdout
+    assert "4 passed" in follow(rest, monkeypatch)
+    assert "AskForReview: ask_for_review" in eachturn("check").stdout
+
+
+def test_eachturn_joins_an_existing_template_and_its_table(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    start, *rest = blocks("existing-stack.md", 1, "Share")
+    follow([start], monkeypatch)
+    Path("jobs/template.yaml").rename("template.yaml")
+    Path("jobs/samconfig.toml").unlink()
+    without_starter = re.sub(r"(?m)^  CustomersTable:.*\n(    .*\n)*", "", Path("template.yaml").read_text())
+    existing = f"Globals:\n  Function:\n    Environment: {{Variables: {{STAGE: live}}}}\nResources:\n{USERS_TABLE}"
+    Path("template.yaml").write_text(without_starter.replace("\nResources:\n", f"\n{existing}"))
+    assert "2 passed" in follow(rest, monkeypatch)
