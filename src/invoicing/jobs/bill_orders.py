@@ -35,5 +35,5 @@ def handler(data: dict[str, Any], ctx: Context) -> dict[str, Any]:
 
         ctx.sdk.with_idempotency(f"bill:{order['uid']}", charge)
 
-    result = ctx.job.each("orders", {"status": "unbilled"}, bill)
+    result = ctx.job.each("orders", {"status": "unbilled"}, bill, max_failures=0.2)
     return {"billed": result.done, "failed": result.failed}

@@ -17,5 +17,5 @@ def handler(data: dict[str, Any], ctx: Context) -> dict[str, Any]:
         )
         ctx.sdk.update("invoices", invoice["uid"], {"reminder_status": "sent"})
 
-    result = ctx.job.each("invoices", {"status": "overdue"}, remind)
+    result = ctx.job.each("invoices", {"status": "overdue"}, remind, max_failures=0.2)
     return {"reminded": result.done}
