@@ -12,7 +12,7 @@ from statistics import median, quantiles
 
 from benchmarks import chart, cold_start, cost, flat, kills, peers, speed
 from benchmarks.arena import ROOT, opened
-from benchmarks.findings import Line, figure, markdown
+from benchmarks.findings import Line, figure, markdown, spread
 from benchmarks.servers.control import LATENCY
 
 DOC = ROOT / "docs" / "performance.md"
@@ -72,7 +72,7 @@ def machine(size, loads, seconds):
     libraries = ", ".join(f"{name} {version}" for name, version in peers.versions().items())
     return (
         f"Rounds: {size.rounds}, in {seconds / 60:.1f} minutes, on {os.cpu_count()} cores "
-        f"({model[1] if model else platform.machine()}) under a load of {median(loads):.1f}, its own included.\n"
+        f"({model[1] if model else platform.machine()}) under a load of {spread(loads)}.\n"
         f"Python {platform.python_version()}, {libraries}."
     )
 
