@@ -103,8 +103,8 @@ def test_two_runs_that_race_to_wait_leave_one_waiting(stack, deploy):
 
 def test_lost_answers_change_no_decision(stack, deploy):
     deploy("queue")
-    for status in ("queued", "waiting", "skipped"):
-        lost = stack.faults.lose_answer(operation="TransactWriteItems")
+    for status, write in (("queued", "TransactWriteItems"), ("waiting", "TransactWriteItems"), ("skipped", "PutItem")):
+        lost = stack.faults.lose_answer(operation=write)
         assert (stack.fire("pair").status, len(lost.hits)) == (status, 1)
     stack.faults.lose_answer(operation="TransactWriteItems")
     stack.settle()
