@@ -1,4 +1,6 @@
-"""Starts ministack, on its own interpreter, with one gap in its IAM filled.
+"""Starts ministack, on its own interpreter, with two gaps filled.
+
+It calls every error of a function `Runtime.HandlerError`. Lambda gives the exception's class; so does this.
 
 It authorises an SES send on the resource `*` with no condition keys, so it would deny any role that is narrowed to its
 senders. AWS asks about the identity and the configuration set, and gives `ses:FromAddress`; so does this.
@@ -8,9 +10,20 @@ import json
 from email.utils import parseaddr
 
 from ministack import app
+from ministack.core import lambda_runtime
 from ministack.core.responses import get_account_id
+from ministack.services import lambda_svc
 
 _enforce_as_shipped = app._enforce_ses_v2
+_execute_as_shipped = lambda_svc._execute_function_warm
+_UNNAMED, _NAMED = '"error": str(e), "trace"', '"error": type(e).__name__ + chr(0) + str(e), "trace"'
+
+
+def _execute(function: dict, event: dict, request_id: str) -> dict:
+    result = _execute_as_shipped(function, event, request_id)
+    if result.get("error") and "\0" in (body := result["body"])["errorMessage"]:
+        body["errorType"], _, body["errorMessage"] = body["errorMessage"].partition("\0")
+    return result
 
 
 def _enforce(method: str, path: str, headers: dict, body: bytes, query: dict, request_id: str) -> object:
@@ -31,4 +44,6 @@ def _enforce(method: str, path: str, headers: dict, body: bytes, query: dict, re
 
 if __name__ == "__main__":
     app._enforce_ses_v2 = _enforce
+    lambda_svc._execute_function_warm = _execute
+    lambda_runtime._PYTHON_WORKER_SCRIPT = lambda_runtime._PYTHON_WORKER_SCRIPT.replace(_UNNAMED, _NAMED)
     app.main()

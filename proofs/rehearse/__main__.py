@@ -6,11 +6,11 @@ import signal
 import tempfile
 from pathlib import Path
 
-from proofs.rehearse import sample
+from proofs.rehearse import sample, starter
 from proofs.rehearse.checks import Failed, say
 from proofs.tools import TOOLS
 
-SCENARIOS = {"sample": sample.rehearse}
+SCENARIOS = {"sample": sample.rehearse, "wheel": starter.from_wheel, "git": starter.from_git}
 
 
 def main() -> None:

@@ -7,7 +7,7 @@ import tempfile
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from proofs.ministack import Ministack
 from proofs.processes import process_group
@@ -18,10 +18,16 @@ from proofs.tools import installed
 _COMMAND_SECONDS = 600
 
 
+class Printed(NamedTuple):
+    out: str
+    errors: str
+
+
 class Project:
     def __init__(self, aws: Ministack, directory: Path) -> None:
         self.aws = aws
         self.directory = directory
+        self.bundle = directory / ".aws-sam" / "build" / "JobsFunction"
         self._tools = installed("sam")
         settings = directory / ".aws-sam-settings"
         settings.mkdir()
@@ -29,35 +35,37 @@ class Project:
         (settings / "metadata.json").write_text(json.dumps({"lastVersionCheck": time.time()}))
         self._environment = aws.environment | {
             "PATH": os.pathsep.join((str(self._tools), os.environ["PATH"])),
+            "PYTHONPATH": "",
             "__SAM_CLI_APP_DIR": str(settings),
             "SAM_CLI_TELEMETRY": "0",
             "SAM_CLI_POLL_DELAY": "0.5",
         }
 
-    def run(self, *command: str | Path, **environment: str) -> str:
-        """What the command printed. It must succeed."""
-        with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("w+") as output:
+    def run(self, *command: str | Path, exits: int = 0, **environment: str) -> Printed:
+        """The command must end with this exit code."""
+        with tempfile.TemporaryDirectory() as scratch:
             environment = self._environment | {"TMPDIR": scratch} | environment
-            with process_group(command, cwd=self.directory, env=environment, stdout=output, stderr=output) as process:
+            streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+            with process_group(command, cwd=self.directory, env=environment, **streams) as process:
                 try:
-                    ending = f"exited with {code}" if (code := process.wait(_COMMAND_SECONDS)) else None
-                except subprocess.TimeoutExpired:
-                    ending = f"took over {_COMMAND_SECONDS} seconds"
-            output.seek(0)
-            printed = output.read()
-        if ending:
-            raise Failed(f"`{' '.join(map(str, command))}` {ending}:\n{printed[-4000:]}")
+                    printed = Printed(*process.communicate(timeout=_COMMAND_SECONDS))
+                except subprocess.TimeoutExpired as error:
+                    raise Failed(f"{error}:\n{(error.stdout or b'')[-4000:].decode(errors='replace')}") from None
+        if process.returncode != exits:
+            line = " ".join(map(str, command))
+            raise Failed(f"`{line}` exited with {process.returncode}:\n{printed.out[-3000:]}{printed.errors[-3000:]}")
         return printed
 
     def event(self, name: str) -> dict[str, Any]:
         return dict(json.loads((self.directory / "events" / f"{name}.json").read_text()))
 
+    def build(self) -> None:
+        self.run(self._tools / "sam", "validate", "--lint")
+        self.run(self._tools / "sam", "build")
+        say("sam validate --lint and sam build passed")
+
     def deploy(self, stack: str, parameters: Mapping[str, object]) -> Deployed:
         sam = self._tools / "sam"
-        self.run(sam, "validate", "--lint")
-        say("sam validate --lint passed")
-        self.run(sam, "build")
-        say("sam build passed")
         overrides = [f"{name}={value}" for name, value in parameters.items()]
         self.run(sam, "deploy", "--stack-name", stack, "--no-confirm-changeset", "--parameter-overrides", *overrides)
         say("sam deploy passed")
@@ -66,8 +74,7 @@ class Project:
 
     def import_from_bundle(self, *modules: str) -> None:
         """ministack's own packages are on a function's path, where they would hide one that the bundle lacks."""
-        bundle = self.directory / ".aws-sam" / "build" / "JobsFunction"
-        self.run(self._tools / "python", "-SPBc", f"import {', '.join(modules)}", PYTHONPATH=str(bundle))
+        self.run(self._tools / "python", "-SPBc", f"import {', '.join(modules)}", PYTHONPATH=str(self.bundle))
 
 
 def _make_concurrency_a_number(aws: Ministack) -> None:

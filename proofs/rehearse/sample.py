@@ -63,6 +63,7 @@ def _copy(directory: Path) -> Path:
 def _deploy(project: Project) -> Deployed:
     project.aws.client("sesv2").create_email_identity(EmailIdentity="example.com")
     project.aws.client("secretsmanager").create_secret(Name="invoicing/stripe", SecretString="sk_test_rehearsal")
+    project.build()
     stack = project.deploy("invoicing", PARAMETERS)
     jobs = [f"invoicing.jobs.{path.stem}" for path in project.directory.glob("src/invoicing/jobs/[!_]*.py")]
     project.import_from_bundle("eachturn.handler", "eachturn.effects.stripe_client", "email_validator", *jobs)

@@ -1,0 +1,59 @@
+"""The app that `eachturn init` makes, outside the checkout."""
+
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from proofs import ministack
+from proofs.rehearse import install
+from proofs.rehearse.checks import expect, say
+from proofs.rehearse.operate import Operator
+from proofs.rehearse.project import Project
+
+PARAMETERS = {
+    "OwnerEmail": "owner@example.com",
+    "NoticeSender": "jobs@example.com",
+    "AppSender": "hello@example.com",
+    # Slow enough for a pause or a cancel to arrive in mid-run.
+    "SesSendRate": 4,
+}
+LAMBDA_BYTES = 250 * 2**20
+ONLY_IN_EXTRAS = ("eachturn/cli", "eachturn/testing", "typer", "rich", "aws_croniter", "yaml", "moto", "pytest")
+
+
+def from_wheel(scratch: Path, without: str | None) -> None:
+    with ministack.running(enforce_roles=True, log=scratch / "ministack.log") as aws:
+        project, venv = _start(aws, scratch, install.wheel)
+        _build(project)
+        aws.client("sesv2").create_email_identity(EmailIdentity="example.com")
+        stack = project.deploy("shop", PARAMETERS)
+        if without:
+            stack.take_from_role(without)
+        Operator(project, stack, venv / "eachturn").work()
+
+
+def from_git(scratch: Path, without: str | None) -> None:
+    """It stops at the bundle, which is all that the way of installing can change."""
+    with ministack.running(log=scratch / "ministack.log") as aws:
+        project, venv = _start(aws, scratch, install.git_url)
+        shutil.rmtree(venv.parent)
+        _build(project)
+
+
+def _start(aws: ministack.Ministack, scratch: Path, origin: Callable[[Path], str]) -> tuple[Project, Path]:
+    venv = install.install(scratch, origin)
+    Project(aws, scratch).run(venv / "eachturn", "init", "shop")
+    project = Project(aws, scratch / "shop")
+    expect("The check", project.run(venv / "eachturn", "check").out.splitlines()[-1], "No problems.")
+    tested = project.run(venv / "python", "-m", "pytest", "-q").out.splitlines()[-1]
+    say(f"eachturn init shop, eachturn check, python -m pytest: {tested}")
+    return project, venv
+
+
+def _build(project: Project) -> None:
+    project.build()
+    project.import_from_bundle("eachturn.handler", "shop.jobs.welcome", "stripe")
+    size = sum(path.stat().st_size for path in project.bundle.rglob("*") if path.is_file())
+    expect("Extras in the bundle", [name for name in ONLY_IN_EXTRAS if (project.bundle / name).exists()], [])
+    expect("The bundle is under half of Lambda's limit", size < LAMBDA_BYTES / 2, True)
+    say(f"the bundle is {size / 2**20:.0f} MB, holds no extras and imports on its own")
