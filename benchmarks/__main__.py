@@ -47,7 +47,7 @@ class Size:
     failing: int
 
 
-FULL = Size(rounds=3, serial=50, wide=800, waits=50, plain=10_000, peers=200, long=1_000_000, failing=100_000)
+FULL = Size(rounds=3, serial=200, wide=1_600, waits=50, plain=20_000, peers=200, long=1_000_000, failing=100_000)
 QUICK = Size(rounds=1, serial=20, wide=400, waits=25, plain=4_000, peers=100, long=40_000, failing=10_000)
 
 

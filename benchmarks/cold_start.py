@@ -22,6 +22,6 @@ def cold(arena, size):
     shutil.copytree(everything / library, standard / library, ignore=shutil.ignore_patterns("site-packages"))
     for bytecode, cache in (("with bytecode", everything), ("without bytecode", standard)):
         flags = ("-B", "-X", f"pycache_prefix={cache}")
-        samples = by_turns(2 * size.rounds, _SIDES, lambda mode, flags=flags: measure(mode, *flags))
+        samples = by_turns(5 * size.rounds, _SIDES, lambda mode, flags=flags: measure(mode, *flags))
         yield Target(f"cold start, {bytecode}", "time against the libraries alone", ratios(*samples.values()), high=1.1)
         yield Line("Cold start", {"": bytecode} | {name: spread(times) for name, times in samples.items()})

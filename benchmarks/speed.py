@@ -46,6 +46,7 @@ def threads(arena, size):
 
 def plain(arena, size):
     sides = {BARE: ("bare", size.plain, {}), OURS: ("ours", size.plain, {})}
+    sides["eachturn, `page_size=1000`"] = ("ours", size.plain, {"page_size": 1_000})
     sides |= {who: (contender, size.peers, {}) for who, contender in PEERS.items()}
     speeds = yield from _race(arena, size, PLAIN, "nothing", sides)
     fastest = max(PEERS, key=lambda who: median(speeds[who]))

@@ -365,3 +365,27 @@ def test_email_keys_never_change(stack, define):
     expected = {subject: sha256(text.encode()).hexdigest() for subject, text in hashed.items()}
     assert {entry.subject: entry.pk.removeprefix("email#") for entry in entries(stack)} == expected
     assert {email.subject: email.tags["eachturn-key"] for email in stack.emails} == expected
+
+
+def test_a_rows_key_is_hashed_in_one_spelling_whatever_its_characters(stack, define):
+    spellings = {
+        'q"\\/~': r"q\"\\/~",
+        "\b\t\n\f\r\x00\x1f": r"\b\t\n\f\r\u0000\u001f",
+        "\x7f": r"\u007f",
+        "é😀": r"\u00e9\ud83d\ude00",
+    }
+    stack.fill("invoices", [{"uid": uid} for uid in spellings])
+
+    @define
+    def keyed(data, ctx):
+        ctx.job.each("invoices", {}, lambda row: send(ctx, subject="row", sender=SENDER))
+
+    stack.verify(SENDER)
+    origin = stack.fire("keyed").origin
+    rows = [json.dumps(f'{{"uid":{{"S":"{spelling}"}}}}') for spelling in spellings.values()]
+    hashed = [
+        f'["email",["row","{origin}","invoices",{row}],"billing",["ana@example.com"],"{SENDER}","row"]' for row in rows
+    ]
+    assert {email.tags["eachturn-key"] for email in stack.emails} == {
+        sha256(text.encode()).hexdigest() for text in hashed
+    }

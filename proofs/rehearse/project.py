@@ -64,6 +64,12 @@ class Project:
         self.run(self._tools / "sam", "build")
         say("sam validate --lint and sam build passed")
 
+    def compile_bundle(self) -> None:
+        """The optional step of docs/performance.md."""
+        self.run(
+            self._tools / "python", "-m", "compileall", "-q", "--invalidation-mode", "unchecked-hash", ".aws-sam/build"
+        )
+
     def deploy(self, stack: str, parameters: Mapping[str, object]) -> Deployed:
         sam = self._tools / "sam"
         overrides = [f"{name}={value}" for name, value in parameters.items()]

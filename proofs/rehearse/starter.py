@@ -1,6 +1,8 @@
 """The app that `eachturn init` makes, outside the checkout."""
 
+import io
 import shutil
+import zipfile
 from collections.abc import Callable
 from pathlib import Path
 
@@ -25,8 +27,10 @@ def from_wheel(scratch: Path, without: str | None) -> None:
     with ministack.running(enforce_roles=True, log=scratch / "ministack.log") as aws:
         project, venv = _start(aws, scratch, install.wheel)
         _build(project)
+        project.compile_bundle()
         aws.client("sesv2").create_email_identity(EmailIdentity="example.com")
         stack = project.deploy("shop", PARAMETERS)
+        _find_bytecode(aws)
         if without:
             stack.take_from_role(without)
         Operator(project, stack, venv / "eachturn").work()
@@ -57,3 +61,14 @@ def _build(project: Project) -> None:
     expect("Extras in the bundle", [name for name in ONLY_IN_EXTRAS if (project.bundle / name).exists()], [])
     expect("The bundle is under half of Lambda's limit", size < LAMBDA_BYTES / 2, True)
     say(f"the bundle is {size / 2**20:.0f} MB, holds no extras and imports on its own")
+
+
+def _find_bytecode(aws: ministack.Ministack) -> None:
+    s3 = aws.client("s3")
+    (bucket,) = (bucket["Name"] for bucket in s3.list_buckets()["Buckets"])
+    largest = max(s3.list_objects_v2(Bucket=bucket)["Contents"], key=lambda found: found["Size"])
+    with zipfile.ZipFile(io.BytesIO(s3.get_object(Bucket=bucket, Key=largest["Key"])["Body"].read())) as uploaded:
+        expect("Bytecode was uploaded", "eachturn/__pycache__/handler.cpython-313.pyc" in uploaded.namelist(), True)
+        size = sum(file.file_size for file in uploaded.infolist())
+    expect("The compiled bundle is under half of Lambda's limit", size < LAMBDA_BYTES / 2, True)
+    say(f"compiled after the build, the bundle was uploaded with its bytecode: {size / 2**20:.0f} MB")

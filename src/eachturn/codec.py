@@ -87,6 +87,8 @@ def from_wire(wire: Mapping[str, Any]) -> Any:
     match kind:
         case "S" | "B" | "BOOL":
             return value
+        case "N" if value.isdigit():
+            return int(value)
         case "N":
             number = Decimal(value)
             return int(number) if number == number.to_integral_value() else number
@@ -101,7 +103,7 @@ def from_wire(wire: Mapping[str, Any]) -> Any:
 
 def to_wire(value: Any) -> Any:
     try:
-        return _wire(value if type(value) is str else plain(value))
+        return _wire(plain(value))
     except (TypeError, DecimalException) as error:
         raise InvalidValue(
             f"DynamoDB cannot hold this {type(value).__name__}. Use text, a finite number of at most 38 digits, "
@@ -110,11 +112,11 @@ def to_wire(value: Any) -> Any:
 
 
 def to_item(row: Mapping[str, Any]) -> Item:
-    return {column: to_wire(value) for column, value in row.items()}
+    return {column: {"S": value} if type(value) is str else to_wire(value) for column, value in row.items()}
 
 
 def from_item(item: Mapping[str, Any]) -> dict[str, Any]:
-    return {column: from_wire(value) for column, value in item.items()}
+    return {column: value["S"] if "S" in value else from_wire(value) for column, value in item.items()}
 
 
 def attributes(record: Any) -> Any:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import random
 import time
 from collections.abc import Callable
-from typing import Any, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 from botocore.exceptions import BotoCoreError, ClientError
-from pynamodb.exceptions import PutError, PynamoDBException
+from pynamodb.exceptions import PynamoDBException
 from pynamodb.expressions.condition import Condition
 from pynamodb.models import Model
 
@@ -50,6 +50,7 @@ def despite_conflicts(write: Callable[[], T]) -> T:
 class Document(Model):
     """Declares only what keys and conditions name. The item itself is a frozen record, carried in wire form."""
 
+    client: ClassVar[Any]
     item: dict[str, Any]
 
     @classmethod
@@ -71,9 +72,10 @@ class Document(Model):
     @classmethod
     def put_if(cls, item: dict[str, Any], condition: Condition) -> bool:
         """False also when this very write was applied, lost its answer and was repeated: callers look."""
+        request = cls.put_action(item, condition)["Put"]
         try:
-            despite_conflicts(lambda: cls.from_raw_data(item).save(condition))
-        except PutError as error:
+            despite_conflicts(lambda: cls.client.put_item(**request))
+        except ClientError as error:
             if aws_code(error) != "ConditionalCheckFailedException":
                 raise
             return False
@@ -82,4 +84,12 @@ class Document(Model):
     @classmethod
     def put_action(cls, item: dict[str, Any], condition: Condition) -> Any:
         """The same write as one action of a transaction."""
-        return {"Put": cls.from_raw_data(item).get_save_kwargs_from_instance(condition=condition)}
+        names: dict[str, str] = {}
+        values: dict[str, str] = {}
+        put: dict[str, Any] = {
+            "TableName": cls.Meta.table_name,
+            "Item": item,
+            "ConditionExpression": condition.serialize(names, values),
+            "ExpressionAttributeNames": {placeholder: name for name, placeholder in names.items()},
+        }
+        return {"Put": put | {"ExpressionAttributeValues": values} if values else put}

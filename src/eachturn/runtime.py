@@ -38,6 +38,16 @@ def _parse_as_json(response_dict: dict[str, Any], customized_response_dict: dict
         response_dict["body"] = b"{}"
 
 
+def _keep_from_model(params: dict[str, Any], context: dict[str, Any], **_: Any) -> dict[str, Any]:
+    """The same walk on the way out. botocore is left the table's name, by which it picks the endpoint."""
+    context["eachturn_body"] = msgspec.json.encode(params)
+    return {"TableName": params["TableName"]}
+
+
+def _send_as_json(params: dict[str, Any], context: dict[str, Any], **_: Any) -> None:
+    params["body"] = context["eachturn_body"]
+
+
 class Runtime:
     def __init__(self, settings: Settings, session: Session | None = None) -> None:
         self._session: Any = session or Session()
@@ -105,6 +115,8 @@ class Runtime:
         client = self._session.create_client(service, config=config)
         for operation in _BULKY_READS.get(service, ()):
             client.meta.events.register(f"before-parse.{service}.{operation}", _parse_as_json)
+        client.meta.events.register("provide-client-params.dynamodb.PutItem", _keep_from_model)
+        client.meta.events.register("before-call.dynamodb.PutItem", _send_as_json)
         return client
 
     def model(self, base: type[D], table: str) -> type[D]:
@@ -113,6 +125,6 @@ class Runtime:
     def _bind(self, base: type[D], table: str) -> type[D]:
         model: Any = type(base.__name__, (base,), {"Meta": type("Meta", (), {"table_name": table})})
         # PynamoDB has no setting for a client. Left alone it makes one for each model, with two-minute time-outs.
-        model._get_connection().connection._client = self.client("dynamodb")
+        model._get_connection().connection._client = model.client = self.client("dynamodb")
         bound: type[D] = model
         return bound

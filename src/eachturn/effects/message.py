@@ -6,6 +6,7 @@ import html as markup
 import re
 from collections.abc import Mapping, Sequence
 from email.header import Header
+from functools import lru_cache
 from typing import Any
 
 from msgspec import Struct, field
@@ -59,6 +60,7 @@ class Message(Struct, frozen=True, kw_only=True):
         return {"sender": str(self.sender), **people, **content, "attachments": files}
 
 
+@lru_cache(maxsize=64)
 def configured(setting: str, what: str) -> Address:
     """An address from the app's settings, which no row is to blame for."""
     try:

@@ -7,6 +7,8 @@ import json
 from collections.abc import Generator, Mapping, Sequence
 from typing import Any
 
+import msgspec
+
 from eachturn.app import REMOVE, Add, Row
 from eachturn.codec import Item, digest, from_item, from_json, from_wire, jsonable, plain, to_wire
 from eachturn.errors import SetupError
@@ -16,6 +18,14 @@ from eachturn.tables.filters import MISSING, matches
 from eachturn.tables.plan import Plan
 from eachturn.tables.reading import newest, read_rows, walk
 from eachturn.tables.target import Target
+
+_encode_sorted = msgspec.json.Encoder(order="sorted").encode
+
+
+def _pack_keys(keys: Item) -> str:
+    """The same text as `_pack` gives, faster. The two encoders differ only in how they write what is past "~"."""
+    text = _encode_sorted(keys).decode()
+    return text if text.isascii() and "\x7f" not in text else _pack(keys)
 
 
 def _pack(value: Any) -> str:
@@ -69,8 +79,8 @@ class TableRows:
         for row, place in walk(
             self._runtime, self.plan, batch=self._batch, after=stored.get("after"), seal=seal, segment=self._segment
         ):
-            key = None if row is None else _pack({column: place[column] for column in keys})
-            yield key, row, _pack(sealed | {"after": place})
+            key = None if row is None else _pack_keys({column: place[column] for column in keys})
+            yield key, row, _pack_keys(sealed | {"after": place})
 
     def afresh(self, keys: Sequence[str]) -> list[Row | None]:
         """These rows as they are now, and None for one that no longer matches."""

@@ -117,7 +117,9 @@ def _matching(
         return {column: item[column] for column in plan.index.keys}
 
     testable = [term for term in plan.unsent if plan.index.holds(term.column)]
-    found = [(row, item) for item in items if matches(testable, row := from_item(item))]
+    found = [(from_item(item), item) for item in items]
+    if testable:
+        found = [(row, item) for row, item in found if matches(testable, row)]
     if not plan.needs_table:
         sizer.saw(matched=len(found))
         yield from ((plan.trim(row), place(item)) for row, item in found)
