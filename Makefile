@@ -23,7 +23,7 @@ setup: $(UV_INSTALLED) ## Install the locked dependencies into .venv
 	$(UV) sync --locked
 
 test: setup ## Run the tests
-	$(BIN)/pytest -n auto
+	$(BIN)/pytest -n auto --dist worksteal
 
 test-postgres: setup ## Run the SQL tests on a throwaway PostgreSQL server (needs its initdb and pg_ctl)
 	tests/with_postgres.sh $(BIN)/pytest tests/on_postgres.py

@@ -1,10 +1,13 @@
-"""Two of moto's loops that grow with an item's width, made to give the same answers with less work."""
+"""The slowest loops of moto and botocore under a test, made to give the same answers with less work."""
 
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
 
+from botocore.hooks import EventAliaser
+from moto.core import responses
 from moto.core.serialize import ResponseSerializer
 from moto.dynamodb.models.dynamo_type import DynamoType, Item
 
@@ -12,6 +15,10 @@ _WIRE_TYPES = frozenset({"S", "N", "B", "SS", "NS", "BS", "M", "L", "NULL", "BOO
 
 _make_item = Item.__init__
 _serialize_member = ResponseSerializer._serialize_structure_member
+# moto inspects its handler's class for each request.
+_method_names = functools.cache(responses.method_names_from_class)  # type: ignore[attr-defined]
+# Each session, so each cold start, works out the same several hundred names.
+_alias = functools.cache(EventAliaser(None)._alias_event_name)  # type: ignore[arg-type, attr-defined]
 
 
 def _weigh_once(item: Item, hash_key: Any, range_key: Any, attrs: dict[str, Any]) -> None:
@@ -34,5 +41,7 @@ def shortcuts() -> Iterator[None]:
     with (
         patch.object(Item, "__init__", _weigh_once),
         patch.object(ResponseSerializer, "_serialize_structure_member", _skip_other_types),
+        patch.object(responses, "method_names_from_class", _method_names),
+        patch.object(EventAliaser, "_alias_event_name", staticmethod(_alias)),
     ):
         yield

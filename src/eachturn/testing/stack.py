@@ -18,7 +18,6 @@ from eachturn.testing.tables import Tables
 from eachturn.testing.turn_queue import Message
 
 SWEEP_SECONDS = 60
-AT_REST = frozenset({"paused", "stopped", "cancelled", "completed", "partial", "skipped"})
 
 
 class Stack(Tables):
@@ -161,7 +160,7 @@ class Stack(Tables):
                 if self._kills > kills:
                     after_kill()
                 continue
-            busy = [run for run in self.runs() if _is_busy(run)]
+            busy = self._busy_runs()
             if not busy:
                 return
             sweep_at = max(min(map(_watch_at, busy)), last_sweep + SWEEP_SECONDS)
@@ -172,7 +171,7 @@ class Stack(Tables):
                 self._clock.advance_to(sweep_at + 0.001)
                 last_sweep = time.time()
                 self._invoke_unattended({"action": "sweep"})
-        left = [f"{run.job} {run.run} is {run.status} ({run.get('error')})" for run in self.runs() if _is_busy(run)]
+        left = [f"{run.job} {run.run} is {run.status} ({run.get('error')})" for run in self._busy_runs()]
         raise AssertionError(
             f"Not at rest after {limit} steps: {'; '.join(left) or 'the queue never empties'}. "
             "If the job needs more turns than that, raise `limit`."
@@ -276,11 +275,6 @@ class Stack(Tables):
             self.errors.append(error)
             return False, None
         return not invocation.killed, answer
-
-
-def _is_busy(run: Record) -> bool:
-    """A run is at rest once it can go no further by itself and its notices are sent, or SES has refused them."""
-    return run.status not in AT_REST or bool(run.get("notices") and not run.get("notice_error"))
 
 
 def _watch_at(run: Record) -> float:

@@ -12,6 +12,8 @@ from eachturn.testing.record import Record, as_record
 
 KeyShape = Mapping[str, str]
 
+AT_REST = frozenset({"paused", "stopped", "cancelled", "completed", "partial", "skipped"})
+
 
 class Tables(Deployment):
     """The part of `Stack` that holds rows, runs and the log."""
@@ -94,7 +96,19 @@ class Tables(Deployment):
 
     def runs(self, job: str | None = None) -> list[Record]:
         """The records in RunsTable of one job or of all, oldest first."""
-        return sorted((run for run in self._scan("RunsTable") if job in (None, run.job)), key=lambda run: run.run)
+        of_job = {"FilterExpression": "job = :job", "ExpressionAttributeValues": {":job": {"S": job}}}
+        return sorted(self._scan("RunsTable", **({} if job is None else of_job)), key=lambda run: run.run)
+
+    def _busy_runs(self) -> list[Record]:
+        """A run is at rest once it can go no further by itself and its notices are sent, or SES has refused them."""
+        statuses = {f":{status}": {"S": status} for status in sorted(AT_REST)}
+        found = self._scan(
+            "RunsTable",
+            FilterExpression=f"NOT #status IN ({', '.join(statuses)}) OR attribute_exists(notices[0])",
+            ExpressionAttributeNames={"#status": "status"},
+            ExpressionAttributeValues=statuses,
+        )
+        return [run for run in found if run.status not in AT_REST or not run.get("notice_error")]
 
     def run(self, job: str, run: str | None = None) -> Record:
         """One record in RunsTable: the job's newest, unless `run` names another."""
@@ -114,8 +128,8 @@ class Tables(Deployment):
             raise LookupError(f"The App has no table {table!r}. Choose from: {', '.join(self._app.tables)}.")
         return self._app.tables[table]
 
-    def _scan(self, table: str) -> list[Record]:
-        pages = self.client("dynamodb").get_paginator("scan").paginate(TableName=self.table_name(table))
+    def _scan(self, table: str, **options: Any) -> list[Record]:
+        pages = self.client("dynamodb").get_paginator("scan").paginate(TableName=self.table_name(table), **options)
         return [as_record(codec.from_item(item)) for page in pages for item in page["Items"]]
 
 
