@@ -249,7 +249,7 @@ def test_threads_queued_past_the_deadline_do_not_starve_those_before_them(stack,
     monkeypatch.setattr(Runtime, "sleep_until", lambda _, when: threading.Event().wait(max(0, when - time.time())))
 
     @define
-    @job(timeout=4, max_turns=2)
+    @job(timeout=4, max_turns=1)
     def burst(data, ctx):
         def send(n):
             ctx.sdk.send_email("billing", to=f"a{n}@example.com", subject="Hi", body="Hi")

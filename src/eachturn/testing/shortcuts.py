@@ -3,22 +3,23 @@
 import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import FunctionType
 from typing import Any
 from unittest.mock import patch
 
+from botocore.compat import accepts_kwargs
 from botocore.hooks import EventAliaser
 from moto.core import responses
-from moto.core.serialize import ResponseSerializer
+from moto.core.serialize import BaseJSONSerializer
 from moto.dynamodb.models.dynamo_type import DynamoType, Item
 
-_WIRE_TYPES = frozenset({"S", "N", "B", "SS", "NS", "BS", "M", "L", "NULL", "BOOL"})
-
 _make_item = Item.__init__
-_serialize_member = ResponseSerializer._serialize_structure_member
+_serialize_structure = BaseJSONSerializer._serialize_type_structure
 # moto inspects its handler's class for each request.
 _method_names = functools.cache(responses.method_names_from_class)  # type: ignore[attr-defined]
 # Each session, so each cold start, works out the same several hundred names.
 _alias = functools.cache(EventAliaser(None)._alias_event_name)  # type: ignore[arg-type, attr-defined]
+_function_accepts_kwargs = functools.lru_cache(1024)(accepts_kwargs)
 
 
 def _weigh_once(item: Item, hash_key: Any, range_key: Any, attrs: dict[str, Any]) -> None:
@@ -30,18 +31,28 @@ def _weigh_once(item: Item, hash_key: Any, range_key: Any, attrs: dict[str, Any]
         item.attrs[name] = value
 
 
-def _skip_other_types(serializer: ResponseSerializer, serialized: Any, value: Any, shape: Any, key: str) -> None:
+def _skip_other_types(serializer: BaseJSONSerializer, serialized: Any, value: Any, shape: Any, key: str) -> None:
     """moto looks for each of DynamoDB's ten types in every value, under several spellings."""
-    if not (key in _WIRE_TYPES and type(value) is dict and key not in value):
-        _serialize_member(serializer, serialized, value, shape, key)
+    if shape.name != "AttributeValue" or type(value) is not dict or len(value) != 1 or None in value.values():
+        _serialize_structure(serializer, serialized, value, shape, key)
+        return
+    ((kind, inner),) = value.items()
+    serialized[key] = {}
+    serializer._serialize(serialized[key], inner, shape.members[kind], kind)
+
+
+def _accepts_kwargs(handler: Any) -> Any:
+    """Each session also inspects the same handlers. Methods are not remembered, as they would keep their clients."""
+    return (_function_accepts_kwargs if isinstance(handler, FunctionType) else accepts_kwargs)(handler)
 
 
 @contextmanager
 def shortcuts() -> Iterator[None]:
     with (
         patch.object(Item, "__init__", _weigh_once),
-        patch.object(ResponseSerializer, "_serialize_structure_member", _skip_other_types),
+        patch.object(BaseJSONSerializer, "_serialize_type_structure", _skip_other_types),
         patch.object(responses, "method_names_from_class", _method_names),
         patch.object(EventAliaser, "_alias_event_name", staticmethod(_alias)),
+        patch("botocore.hooks.accepts_kwargs", _accepts_kwargs),
     ):
         yield
