@@ -8,7 +8,7 @@ UV_INSTALLED := .tools/uv/installed-$(UV_VERSION)
 BIN := .venv/bin
 EXPORT := $(UV) export --locked --no-default-groups --no-emit-project --no-hashes --no-header --no-annotate
 
-.PHONY: help setup test test-postgres demo rehearse chaos bench lint requirements fill
+.PHONY: help setup test test-slow test-postgres demo rehearse chaos bench lint requirements fill
 
 help: ## List these commands
 	@sed -n 's/^\([a-z-]*\):.*## /make \1: /p' Makefile
@@ -22,8 +22,11 @@ $(UV_INSTALLED):
 setup: $(UV_INSTALLED) ## Install the locked dependencies into .venv
 	$(UV) sync --locked
 
-test: setup ## Run the tests
-	$(BIN)/pytest -n auto --dist worksteal
+test: setup ## Run the tests, but for the slow ones
+	$(BIN)/pytest -n auto --dist worksteal -m "not slow"
+
+test-slow: setup ## Kill runs at every call, search the state machine, and follow the tutorial
+	$(BIN)/pytest -n auto --dist worksteal -m slow
 
 test-postgres: setup ## Run the SQL tests on a throwaway PostgreSQL server (needs its initdb and pg_ctl)
 	tests/with_postgres.sh $(BIN)/pytest tests/on_postgres.py

@@ -43,6 +43,7 @@ def charges(stack, uid):
 
 
 @pytest.mark.parametrize("fault", ["kill_before", "kill_after", "lose_answer"])
+@pytest.mark.slow
 def test_each_order_gets_one_payment_and_one_charge_row_wherever_the_run_breaks(stack, fault):
     for name, uids, where in broken_runs(stack, fault, 1):
         stack.settle()
@@ -53,6 +54,7 @@ def test_each_order_gets_one_payment_and_one_charge_row_wherever_the_run_breaks(
     assert {order.status for order in stack.rows("orders")} == {"billed"}
 
 
+@pytest.mark.slow
 def test_after_a_resume_two_days_later_nobody_pays_twice_and_only_an_unanswered_call_is_in_doubt(stack):
     """Dying before a call leaves what dying after the one before it does."""
     doubts = resumes = 0

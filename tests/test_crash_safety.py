@@ -9,6 +9,8 @@ import pytest
 from eachturn import Add
 from invoicing import fill
 
+pytestmark = pytest.mark.slow
+
 
 def mail(ctx, invoice, subject="Overdue"):
     ctx.sdk.send_email("billing", to=invoice["billing_email"], subject=subject, body="Please pay.")

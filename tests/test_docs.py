@@ -44,6 +44,7 @@ def test_each_job_in_the_manual_runs(stack, define, name):
     assert (run.done, len(stack.emails), len(stack.stripe.payments)) == EXPECTED[name]
 
 
+@pytest.mark.slow
 def test_the_page_on_testing_works_in_a_project_of_ones_own(tmp_path):
     """With no conftest and no settings: another template, its code elsewhere, and a table that it does not make."""
     page = (ROOT / "docs/testing.md").read_text()

@@ -89,6 +89,7 @@ CASES = [
 
 
 @pytest.mark.parametrize(("job", "count", "fault", "where"), CASES)
+@pytest.mark.slow
 def test_a_fault_at_any_call_emails_nobody_twice_and_loses_no_row(stack, define, job, count, fault, where):
     define(leave_the_filter)
     define(summarise)

@@ -137,6 +137,7 @@ def test_a_try_takes_one_lane(stack, wide):
     assert (stack.try_job("wide").result, stack.runs()) == (2, [])
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_write_to_a_run_or_nudge_loses_no_lane_and_emails_nobody_twice(stack, define):
     everyone = Counter(row.billing_email for row in stack.fill("invoices", fill.invoices(2)))
 

@@ -237,6 +237,7 @@ class Runs(RuleBasedStateMachine):
 
 
 @pytest.mark.parametrize(("loop", "examples"), [("plain", 6), ("threads", 2), ("lanes", 3)])
+@pytest.mark.slow
 def test_one_worker_counts_no_cursor_goes_back_runs_come_to_rest_and_each_stop_is_told(stack, define, loop, examples):
     stack.fill("invoices", [{"number": number} for number in range(ROWS)])
     seen = Counter()

@@ -99,6 +99,7 @@ def test_a_row_is_not_abandoned_while_its_claimed_call_is_unsettled(stack, defin
 
 
 @pytest.mark.parametrize("kill", ["kill_before", "kill_after"])
+@pytest.mark.slow
 def test_a_kill_at_any_call_emails_nobody_twice_and_leaves_one_doubt_a_thread_at_most(stack, define, kill):
     everyone = {row.billing_email: row.uid for row in stack.fill("invoices", fill.invoices(3))}
 

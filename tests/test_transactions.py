@@ -88,6 +88,7 @@ def test_a_block_costs_one_read_and_one_transaction_and_its_marks_key_never_chan
 
 
 @pytest.mark.parametrize("kill", ["kill_before", "kill_after"])
+@pytest.mark.slow
 def test_a_block_happens_once_whichever_call_the_process_dies_at(stack, credit, kill):
     stack.run_to_end("credit")
     stack.calls.clear()

@@ -7,6 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from adopting import eachturn, edit
 
 DOCS = Path(__file__).parent.parent / "docs"
@@ -58,6 +60,7 @@ def run(command, monkeypatch):
     raise AssertionError(f"This test cannot follow {command}.")
 
 
+@pytest.mark.slow
 def test_the_tutorial_ends_with_a_tested_job_on_the_readers_own_table(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     start, declare, *rest = blocks("tutorial.md", 2, 7)
@@ -69,6 +72,7 @@ def test_the_tutorial_ends_with_a_tested_job_on_the_readers_own_table(tmp_path, 
     assert "AskForReview: ask_for_review" in eachturn("check").stdout
 
 
+@pytest.mark.slow
 def test_eachturn_joins_an_existing_template_and_its_table(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     start, *rest = blocks("existing-stack.md", 1, "Share")
