@@ -55,6 +55,19 @@ def test_run_follows_a_job_to_its_end_with_its_rate(stack, cli, walk):
     assert "completed  30 done, 0 failed, 3 turns" in result.stdout
 
 
+def test_no_rate_is_shown_before_any_row_is_counted(stack, cli, define):
+    @define
+    def idle(data, ctx):
+        stack.advance(10)
+        if (turn := ctx.job.position or 0) < 3:
+            return ctx.job.next(turn + 1)
+        return None
+
+    result = cli("run", "idle")
+    assert "0 done, 0 failed, 2 turns" in result.stdout
+    assert "rows a second" not in result.stdout
+
+
 def test_a_bad_night_is_repaired_by_the_command_that_show_suggests(stack, cli, walk):
     def broken(item, ctx):
         if item < 3:

@@ -127,7 +127,8 @@ class _Checks:
 
     def _sweep(self) -> Findings:
         beat, now = Ledger(self._runtime).last_beat(), self._runtime.now()
-        last = f"It last ran {span((now - beat).total_seconds())} ago." if beat else "It has not run yet."
+        never = "It has not run yet, which is normal for two minutes after the first deploy."
+        last = f"It last ran {span((now - beat).total_seconds())} ago." if beat else never
         if beat is None or now - beat > _SILENT:
             remedy = "It should run each minute: check that its schedule is enabled, and read the function's logs."
             yield "problem", f"{last} {remedy}"

@@ -40,7 +40,9 @@ class _Rate:
             seen.append((at, rows))
         while len(seen) > 2 and at - seen[0][0] > _RATE_OVER:
             seen.popleft()
-        return (rows - seen[0][1]) / (at - seen[0][0]).total_seconds() if len(seen) > 1 else None
+        if len(seen) < 2 or not rows:
+            return None
+        return (rows - seen[0][1]) / (at - seen[0][0]).total_seconds()
 
 
 def watch(deployed: Deployed, run: Run, *, timeout: float | None, as_json: bool) -> Exit:
