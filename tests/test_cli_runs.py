@@ -219,3 +219,20 @@ def test_the_csv_starts_no_formula(stack, cli, walk):
     stack.run_to_end("walk")
     rows = csv.DictReader(io.StringIO(cli("failures", "walk", "--csv").stdout))
     assert [row["uid"] for row in rows] == ["'=1+1", "'+1", "'-1", "'@SUM(A1)", "' =1", "a;'=1", 'plain, "é"']
+
+
+def test_watch_stays_with_a_paused_run_until_its_lanes_have_noticed(stack, cli, define):
+    stack.fill("invoices", fill.invoices(6))
+
+    @define
+    def wide(data, ctx):
+        ctx.job.each("invoices", {}, lambda row: mail(row["uid"], ctx), lanes=2)
+
+    cli.takes_turns = False
+    stack.fire("wide")
+    stack.faults.kill_after(operation="SendEmail")
+    stack.take_turn()
+    stack.pause("wide")
+    began = stack.now
+    cli("watch", "wide", "--timeout", "20")
+    assert stack.now - began >= timedelta(seconds=20)

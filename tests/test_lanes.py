@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from eachturn import BadEvent, FailTurn
+from eachturn import BadEvent, FailTurn, Hold
 from invoicing import fill
 
 
@@ -221,3 +221,71 @@ def test_a_cancelled_run_keeps_the_lock_until_its_lanes_have_stopped(stack, defi
     stack.faults.run_before(operator, operation="SendEmail")
     stack.run_to_end("mail", data={"lanes": lanes})
     assert max(Counter(stack.recipients).values()) == 1
+
+
+@pytest.mark.parametrize("trouble", [FailTurn("Down."), Hold(86_400, "Down.")], ids=["retrying", "held"])
+def test_resume_ends_the_wait_of_lanes(stack, wide, trouble):
+    def fail(row, ctx):
+        raise trouble
+
+    wide.act = fail
+    stack.fire("wide")
+    with pytest.raises(BadEvent, match="is waiting"):
+        stack.resume("wide")
+    while stack.take_turn():
+        pass
+    wide.act = lambda row, ctx: None
+    stack.resume("wide")
+    while stack.take_turn():
+        pass
+    assert (family(stack)[0].status, sorted(wide.seen)) == ("completed", wide.uids)
+
+
+def test_a_deploy_can_lift_max_failures_before_a_resume(stack, wide):
+    wide.act = lambda row, ctx: 1 / 0
+    wide.options["max_failures"] = 1
+    stack.fire("wide")
+    stack.settle()
+    assert family(stack)[0].error.code == "JOB_MAX_FAILURES"
+    wide.options["max_failures"] = None
+    stack.resume("wide")
+    stack.settle()
+    assert (family(stack)[0].status, family(stack)[0].failed) == ("partial", 12)
+
+
+def test_a_sweep_that_read_the_parent_before_a_cancel_does_not_withdraw_it(stack, wide):
+    def act(row, ctx):
+        if not wide.seen:
+            stack.advance(31)
+            stack.faults.run_before(
+                lambda: stack.cancel("wide"), operation="Query", where=lambda call: "#lane-" in str(call.params)
+            )
+            stack.sweep()
+
+    wide.act, wide.options = act, {"lanes": 2}
+    stack.fire("wide")
+    stack.settle()
+    assert (family(stack)[0].status, len(wide.seen)) == ("cancelled", 1)
+
+
+def test_lanes_under_a_rate_start_one_after_another(stack, wide):
+    starts = []
+    wide.act = lambda row, ctx: starts.append(time.time())
+    wide.options = {"lanes": 3, "rate": 0.01}
+    stack.fire("wide")
+    stack.settle()
+    assert len(starts) == 12
+    assert min(later - earlier for earlier, later in itertools.pairwise(starts)) > 50
+
+
+def test_a_handler_that_returns_early_once_no_rows_are_left_is_told_so(stack, define):
+    stack.fill("invoices", fill.invoices(2))
+
+    @define
+    def wide(data, ctx):
+        if list(ctx.sdk.read_list("invoices", {"status": "overdue"}, limit=1)):
+            ctx.job.each("invoices", {"status": "overdue"}, lambda row: ctx.sdk.delete("invoices", row), lanes=2)
+
+    stack.fire("wide")
+    stack.settle()
+    assert "must reach the loop even when no rows are left" in family(stack)[0].error.message

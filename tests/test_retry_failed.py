@@ -264,3 +264,34 @@ def test_a_retry_that_walks_its_positions_otherwise_makes_no_new_effect_outside_
     again = retry(stack, "walk")
     assert (again.done, again.status, "was not sent" in again.warnings[-1]) == (1, "stopped", True)
     assert (len(stack.stripe.payments), len(stack.emails)) == (1, 1)
+
+
+def test_a_retry_that_would_repeat_a_cancelled_retrys_rows_needs_force(stack, mailing):
+    mailing.broken, mailing.options = set(uids(stack, 3)), {"page_size": 1}
+    stack.run_to_end("mail")
+    mailing.broken = set()
+    stack.retry_failed("mail")
+    stack.take_turn()
+    assert stack.cancel("mail").done == 1
+    with pytest.raises(BadEvent, match="would repeat their writes"):
+        stack.retry_failed("mail")
+    stack.retry_failed("mail", force=True)
+    stack.settle()
+    assert (len(mailing.handled), max(Counter(stack.recipients).values())) == (4, 1)
+
+
+@pytest.mark.parametrize(("failing", "warned"), [("first", True), ("last", False)])
+def test_a_retry_warns_when_its_rows_do_not_go_on_through_later_steps(stack, define, failing, warned):
+    broken = [failing]
+
+    @define
+    def stages(data, ctx):
+        for name in ("first", "last"):
+            ctx.job.each_in(lambda c: sequence([1], cursor=c), lambda n, name=name: n / (name not in broken), name=name)
+
+    stack.run_to_end("stages")
+    broken.clear()
+    stack.retry_failed("stages")
+    stack.settle()
+    retry = stack.runs("stages")[-1]
+    assert (retry.summary, any("later steps" in warning for warning in retry.warnings)) == ("1 done, 0 failed", warned)

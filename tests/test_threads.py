@@ -244,10 +244,9 @@ def test_one_send_whose_share_is_longer_than_a_turn_is_made(stack, define):
     assert (run.status, len(stack.emails)) == ("completed", 1), run.error
 
 
+@pytest.mark.usefixtures("real_waits")
 def test_threads_queued_past_the_deadline_do_not_starve_those_before_them(stack, define, monkeypatch):
-    # The harness's sleep jumps the clock, which hides that threads wait side by side.
     monkeypatch.setenv("EACHTURN_SES_SEND_RATE", "1")
-    monkeypatch.setattr(Runtime, "sleep_until", lambda _, when: threading.Event().wait(max(0, when - time.time())))
 
     @define
     @job(timeout=4, max_turns=1)
@@ -259,3 +258,75 @@ def test_threads_queued_past_the_deadline_do_not_starve_those_before_them(stack,
 
     run = stack.run_to_end("burst")
     assert stack.emails, (run.summary, run.error)
+
+
+@pytest.fixture
+def real_waits(monkeypatch):
+    """The harness's sleep jumps the clock, which hides that threads wait side by side."""
+    monkeypatch.setattr(Runtime, "sleep_until", lambda _, when: threading.Event().wait(max(0, when - time.time())))
+
+
+def test_a_row_whose_send_falls_after_the_turn_is_not_timed_out_for_waiting(stack, define, monkeypatch):
+    both, jump = threading.Barrier(2), Runtime.sleep_until
+
+    def wait_together(_, when):
+        both.wait(PATIENCE)
+        jump(when)
+        # Long enough for the turn's own thread to look for overdue rows.
+        threading.Event().wait(0.3)
+
+    monkeypatch.setattr(Runtime, "sleep_until", wait_together)
+    monkeypatch.setenv("EACHTURN_SES_SEND_RATE", "0.005")
+
+    @define
+    @job(timeout=300, row_timeout=60, max_turns=1)
+    def burst(data, ctx):
+        def send(n):
+            ctx.sdk.send_email("billing", to=f"a{n}@example.com", subject="Hi", body="Hi")
+
+        ctx.job.each_in(numbers(2), send, concurrency=2)
+
+    run = stack.fire("burst")
+    assert (run.error.code, run.failures) == ("JOB_MAX_TURNS", [])
+
+
+@pytest.mark.usefixtures("real_waits")
+def test_a_row_waits_for_the_thread_that_is_sending_under_its_key(stack, define):
+    sending = threading.Event()
+    stack.faults.run_before(lambda: (sending.set(), threading.Event().wait(1)), operation="SendEmail")
+    answers = []
+
+    @define
+    def shared(data, ctx):
+        def send(n):
+            if n:
+                sending.wait(PATIENCE)
+            answers.append(ctx.sdk.send_email("billing", to="a@example.com", subject="Hi", body="Hi", key="one"))
+
+        ctx.job.each_in(numbers(2), send, concurrency=2)
+
+    assert stack.run_to_end("shared").summary == "2 done, 0 failed"
+    assert (stack.recipients, sorted(answer.duplicate for answer in answers)) == (["a@example.com"], [False, True])
+
+
+def test_a_row_that_has_left_the_filter_is_counted_though_another_holds_the_turn(stack, define):
+    first, _ = stack.fill("invoices", fill.invoices(2))
+    updated, held = threading.Event(), threading.Event()
+
+    @define
+    def suspend(data, ctx):
+        def handle(invoice):
+            if invoice["uid"] != first.uid and not held.is_set():
+                updated.wait(PATIENCE)
+                held.set()
+                raise Hold(5, "Busy.")
+            ctx.sdk.update("invoices", invoice["uid"], {"status": "suspended"})
+            updated.set()
+            held.wait(PATIENCE)
+            threading.Event().wait(0.3)
+            ctx.job.count("suspended")
+
+        ctx.job.each("invoices", {"status": "overdue"}, handle, concurrency=2)
+
+    run = stack.run_to_end("suspend")
+    assert (run.summary, run.counts, run.warnings) == ("2 done, 0 failed", {"suspended": 2}, [])

@@ -128,8 +128,9 @@ class Scope:
     def uid(self) -> str | None:
         return self.step.rows.describe(self.key)[0] if self.step else None
 
-    def check(self) -> None:
-        if self.turn.latched is not None:
+    def check(self, *, acts: bool = True) -> None:
+        """A call that `acts` on nothing but the row's own tally is not stopped by another row's ending the turn."""
+        if self.turn.latched is not None and (acts or self.halted or self.step is None):
             raise self.latch(self.turn.latched)
         if self.expired or self.turn.clock() > self.deadline:
             raise self.expire()
@@ -180,7 +181,7 @@ class Scope:
 CURRENT: ContextVar[Scope] = ContextVar("eachturn_scope")
 
 
-def current() -> Scope:
+def current(*, acts: bool = True) -> Scope:
     """The caller's scope, if it may still act."""
     scope = CURRENT.get(None)
     if scope is None:
@@ -188,14 +189,14 @@ def current() -> Scope:
             "eachturn was called outside a turn, or from a thread of the job's own, where it cannot tell which row "
             "the call is for. Call it from the handler or the row's function; for threads, give the loop concurrency=."
         )
-    scope.check()
+    scope.check(acts=acts)
     return scope
 
 
 @contextmanager
-def entered() -> Iterator[Scope]:
+def entered(*, acts: bool = True) -> Iterator[Scope]:
     """Wraps each call that a job makes, so that a mistake in the job fails the turn even if it is swallowed."""
-    scope = current()
+    scope = current(acts=acts)
     try:
         yield scope
     except SetupError as error:

@@ -19,7 +19,7 @@ from eachturn.runtime import Runtime
 
 _LISTED = 100
 _LANE = ("run", "lane", "status", "summary", "done", "failed", "turns", "attempt", "error")
-_RESUMABLE = frozenset({Status.STOPPED, Status.PAUSED, Status.RETRYING, Status.HELD})
+_RESUMABLE = frozenset({Status.STOPPED, Status.PAUSED, Status.RETRYING, Status.HELD, Status.CANCELLED})
 _APPLIES = {Request.PAUSE: ACTIVE, Request.CANCEL: ACTIVE | {Status.STOPPED}}
 
 
@@ -59,7 +59,7 @@ def ask(runtime: Runtime, request: Request, *, job: str, run: str | None) -> Run
 
 
 def resume(runtime: Runtime, *, job: str, run: str | None, force: bool, resend_in_doubt: bool) -> Run:
-    found = find(runtime, job, run, "resume", lambda other: other.status in _RESUMABLE | {Status.CANCELLED})
+    found = find(runtime, job, run, "resume", lambda other: _may_resume(runtime, other))
 
     def transition(stored: Run | None) -> Run:
         now = runtime.now()
@@ -69,9 +69,16 @@ def resume(runtime: Runtime, *, job: str, run: str | None, force: bool, resend_i
     return follow_up(runtime, Overlap(runtime).take(job, found.run, transition))
 
 
+def _may_resume(runtime: Runtime, run: Run) -> bool:
+    if run.status is Status.WAITING and run.awaits_lanes:
+        lanes = RunStore(runtime).starting_with(run.job, children.lane_prefix(run))
+        return any(lane.status in (Status.RETRYING, Status.HELD) for lane in lanes)
+    return run.status in _RESUMABLE
+
+
 def _refuse_resume(runtime: Runtime, run: Run, now: datetime, *, force: bool) -> None:
     subject = f"Run {run.run} of {run.job!r}"
-    if run.status not in _RESUMABLE | {Status.CANCELLED}:
+    if not _may_resume(runtime, run):
         raise BadEvent(f"{subject} is {run.status}. Resume is for a run that is stopped, paused, retrying or held.")
     if run.lapses_at <= now:
         raise BadEvent(f"{subject} could be resumed only until {run_key(run.lapses_at)}. Start a new run.")
@@ -111,6 +118,12 @@ def retry_failed(runtime: Runtime, *, job: str, run: str | None, force: bool, re
         raise BadEvent(f"{subject} began more than 90 days ago, and its log is no longer kept. Start a new run.")
     if not force:
         refuse_if_followed(runtime, parent, "retry")
+        if begun := next((retry for retry in reversed(retries) if retry.run > parent.run and retry.done), None):
+            raise BadEvent(
+                f"Run {begun.run} of {job!r} was cancelled with {begun.done:,} rows done. A new retry would repeat "
+                "their writes, though no email or payment. Resume that run, or retry all the same: both need "
+                '"force": true.'
+            )
     child = children.retry_of(parent, len(retries) + 1, now, resend_in_doubt=resend_in_doubt)
 
     def create(stored: Run | None) -> Run:

@@ -62,8 +62,11 @@ def _follow(deployed: Deployed, run: Run, timeout: float | None, *, quiet: bool)
     until = float("inf") if timeout is None else runtime.clock() + timeout
     spinner, display = Spinner("dots", style="cyan"), Live(console=out, transient=True, refresh_per_second=8)
     try:
-        while run.status in _GOING and runtime.clock() < until:
+        while runtime.clock() < until:
             summed, lanes = live(runtime, run)
+            # A lane notices its parent's pause, cancel or stop only at its next checkpoint.
+            if run.status not in _GOING and all(lane.status is not Status.RUNNING for lane in lanes):
+                break
             line = _progress(summed, rate.after(summed, lanes), runtime.now())
             if out.is_interactive and not quiet:
                 spinner.update(text=line)

@@ -14,7 +14,7 @@ from eachturn.effects import ses
 from eachturn.effects.keys import chosen_email_key, email_key
 from eachturn.effects.message import Message
 from eachturn.effects.protocol import Verdict, may_be_a_repeat, perform
-from eachturn.errors import EmailInDoubt, InvalidEmail
+from eachturn.errors import EmailInDoubt, Interrupted, InvalidEmail
 from eachturn.ledger import Entry, Kind, Ledger, State, log_unreachable, new_entry
 from eachturn.limits import DAY, KEEP_DAYS, MESSAGE_BYTES
 from eachturn.runtime import Runtime
@@ -22,6 +22,7 @@ from eachturn.scope import DryRun, Scope
 
 # A claim older than this has outlived its own call.
 _CALL_TIME = timedelta(seconds=30)
+_LOOK_AGAIN = 0.25
 
 
 @dataclass(frozen=True)
@@ -53,9 +54,7 @@ def send_once(
     if scope.turn.dry:
         settled, called = _on_paper(runtime, scope, scope.turn.dry, sending, entry)
     else:
-        settled, called = perform(runtime, scope, sending, entry)
-        if not called:
-            sending.give_back_share()
+        settled, called = _for_real(runtime, scope, sending, entry, shared=key is not None)
     if settled.unsettled:
         raise sending.doubt(settled)
     if settled.state is State.FAILED:
@@ -84,7 +83,9 @@ class _Sending(Struct):
                 turn.last_send = slot
         if slot >= turn.deadline:
             # This send ends the turn, but not before the threads with earlier slots have had theirs.
-            turn.sleep_until(min(before + 1, turn.deadline))
+            with self.scope.shielded():
+                turn.sleep_until(min(before + 1, turn.deadline))
+                raise self.scope.latch(Interrupted())
         self.scope.wait_until(slot)
 
     def give_back_share(self) -> None:
@@ -116,6 +117,18 @@ class _Sending(Struct):
             f"SES may or may not have accepted the email to {', '.join(entry.recipients)[:120]}, so it is not sent "
             f'again. `status` shows whether SES has confirmed it. To send it anyway: {action} with "resend_in_doubt".'
         )
+
+
+def _for_real(runtime: Runtime, scope: Scope, sending: _Sending, entry: Entry, *, shared: bool) -> tuple[Entry, bool]:
+    """A `shared` key may be in the hands of another thread or lane, whose send is no doubt until it is overdue."""
+    while True:
+        settled, called = perform(runtime, scope, sending, entry)
+        if not called:
+            sending.give_back_share()
+        if not (shared and settled.state is State.SENDING and runtime.now() - settled.at < _CALL_TIME):
+            return settled, called
+        scope.doubt(settled.key, None)
+        scope.wait_until(runtime.clock() + _LOOK_AGAIN)
 
 
 def _on_paper(runtime: Runtime, scope: Scope, dry: DryRun, sending: _Sending, entry: Entry) -> tuple[Entry, bool]:

@@ -194,7 +194,8 @@ class Job:
 
     def count(self, name: str, n: int | float | Decimal = 1) -> None:
         """Adds to a total of the run. What a row counted is dropped if the row fails."""
-        with entered() as scope:
+        # Another thread may have ended the turn, and this row, once out of the filter, would not be met again.
+        with entered(acts=False) as scope:
             self._turn.tally.admit_count(name)
             number = plain(n)
             if not isinstance(number, int | Decimal) or not Decimal(number).is_finite() or not -1e18 < number < 1e18:

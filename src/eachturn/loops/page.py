@@ -73,6 +73,8 @@ class Page:
         """A long wait is spent in the queue, not in the function."""
         turn, step = self.turn, self._step
         now = turn.scope.clock()
+        if turn.run.lane and not step.next_row_at:
+            step.next_row_at = turn.run.created_at.timestamp() + turn.run.lane / rate
         slot = max(now, step.next_row_at)
         if slot > now:
             if slot - now > STATE_FLUSH_INTERVAL or slot >= turn.last_call:

@@ -44,11 +44,17 @@ def account_for_failed_rows(turn: Turn) -> None:
             if step.failed and step.name not in turn.tally.steps:
                 raise StepChanged(
                     f"The handler returned without meeting step {step.name!r}, which has {step.failed:,} failed rows "
-                    f"to retry. If the loop was renamed, give it name={step.name!r}, deploy and resume."
+                    f"to retry. If an earlier loop's totals kept the handler from it, mind that they are the retry's "
+                    f"own. If the loop was renamed, give it name={step.name!r}. Deploy, and resume."
                 )
             if step.failed and (gone := step.failed - (own := turn.tally.steps[step.name]).done - own.failed) > 0:
                 turn.scope.warn(
                     f"{gone:,} failed rows of {step.name!r} are gone or no longer match, and were passed over."
+                )
+            if step.failed and own.done and step is not turn.parent.steps[-1]:
+                turn.scope.warn(
+                    f"{own.done:,} rows of {step.name!r} are now done, and the retry does not take them through the "
+                    "later steps. If those depend on this one, start a new run."
                 )
 
 

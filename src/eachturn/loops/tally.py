@@ -22,7 +22,6 @@ _DROPPED: dict[str, Any] = {
     "next_row_at": 0,
     "done_at_resume": 0,
     "failed_at_resume": 0,
-    "max_failures": None,
     "joined": False,
 }
 _REMEDY = "Deploy the handler as it was and resume, or cancel this run and start a new one."
@@ -138,7 +137,8 @@ class Tally:
             if not step.finished:
                 raise StepChanged(
                     f"The handler {found}, and step {step.name!r} was expected: it is unfinished, after "
-                    f"{step.done + step.failed} rows. {_REMEDY}"
+                    f"{step.done + step.failed} rows. The handler must reach the loop even when no rows are left. "
+                    f"If a deploy removed it: {_REMEDY}"
                 )
 
     def new_step(self, name: str, source: Source, *, lanes: int, nexts: int | None) -> Step:

@@ -94,13 +94,16 @@ def steered(lane: Run, parent: Run, now: datetime) -> Run | None:
         steered = transitions.requested(
             lane, Request.CANCEL if parent.status is Status.CANCELLED else Request.PAUSE, now
         )
+        if steered and lane.status is Status.RUNNING:
+            steered = replace(steered, resumes=parent.resumes)
     return None if steered == lane else steered
 
 
 def _going(lane: Run, parent: Run, now: datetime) -> Run:
     behind = lane.resumes < parent.resumes
     if lane.status is Status.RUNNING:
-        lane = replace(lane, request=None, cancelled_at=None)
+        # Only a Resume withdraws a request. Without one, `parent` was read before the pause or cancel.
+        lane = replace(lane, request=None, cancelled_at=None) if behind else lane
     elif behind or lane.status in (Status.PAUSED, Status.CANCELLED):
         lane = transitions.resumed(lane, now)
     return replace(lane, resumes=parent.resumes, resend_before=parent.resend_before)
@@ -121,10 +124,13 @@ def gathered(parent: Run, lanes: Sequence[Run], now: datetime) -> Run | None:
     summed = replace(parent, steps=(*earlier, total), failures=listed, warnings=tuple(warnings)[:MAX_WARNINGS])
     if parent.status is Status.WAITING:
         summed = replace(summed, checkpoint_at=max(run.checkpoint_at for run in (parent, *lanes)))
-        if theirs and (error := total.failing(step.max_failures, theirs[-1])):
+        # A deploy may have changed the limit, and the parent takes no turn in which to see that.
+        limit = max(lanes, key=lambda lane: lane.checkpoint_at).steps[-1].max_failures
+        if theirs and (error := total.failing(limit, theirs[-1])):
             return transitions.stopped(summed, error, now)
         if sum(lane.status in FINISHED for lane in lanes) == step.lanes:
-            return transitions.ready(replace(summed, steps=(*earlier, replace(total, joined=True))), Status.QUEUED, now)
+            joined = replace(total, joined=True, max_failures=None)
+            return transitions.ready(replace(summed, steps=(*earlier, joined)), Status.QUEUED, now)
         for lane in lanes:
             if lane.status is Status.STOPPED and lane.resumes >= parent.resumes and lane.error:
                 return transitions.stopped(
