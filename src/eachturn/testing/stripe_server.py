@@ -7,6 +7,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
@@ -195,8 +196,10 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header("Idempotent-Replayed", "true")
         if call.status == 500:
             self.send_header("Stripe-Should-Retry", "false")
-        self.end_headers()
-        self.wfile.write(body.encode())
+        # The caller may have been killed.
+        with suppress(ConnectionError):
+            self.end_headers()
+            self.wfile.write(body.encode())
 
     do_GET = do_DELETE = do_POST
 
