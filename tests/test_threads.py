@@ -261,7 +261,7 @@ def test_threads_queued_past_the_deadline_do_not_starve_those_before_them(stack,
 
 
 @pytest.fixture
-def real_waits(monkeypatch):
+def real_waits(stack, monkeypatch):
     """The harness's sleep jumps the clock, which hides that threads wait side by side."""
     monkeypatch.setattr(Runtime, "sleep_until", lambda _, when: threading.Event().wait(max(0, when - time.time())))
 
