@@ -115,8 +115,9 @@ class Runtime:
         client = self._session.create_client(service, config=config)
         for operation in _BULKY_READS.get(service, ()):
             client.meta.events.register(f"before-parse.{service}.{operation}", _parse_as_json)
-        client.meta.events.register("provide-client-params.dynamodb.PutItem", _keep_from_model)
-        client.meta.events.register("before-call.dynamodb.PutItem", _send_as_json)
+        if service == "dynamodb":
+            client.meta.events.register("provide-client-params.dynamodb.PutItem", _keep_from_model)
+            client.meta.events.register("before-call.dynamodb.PutItem", _send_as_json)
         return client
 
     def model(self, base: type[D], table: str) -> type[D]:

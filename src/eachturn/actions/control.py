@@ -70,9 +70,8 @@ def resume(runtime: Runtime, *, job: str, run: str | None, force: bool, resend_i
 
 
 def _may_resume(runtime: Runtime, run: Run) -> bool:
-    if run.status is Status.WAITING and run.awaits_lanes:
-        lanes = RunStore(runtime).starting_with(run.job, children.lane_prefix(run))
-        return any(lane.status in (Status.RETRYING, Status.HELD) for lane in lanes)
+    if run.status is Status.WAITING:
+        return any(lane.status in (Status.RETRYING, Status.HELD) for lane in RunStore(runtime).awaited_lanes(run))
     return run.status in _RESUMABLE
 
 

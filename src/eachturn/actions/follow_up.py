@@ -32,7 +32,7 @@ def follow_up(runtime: Runtime, run: Run) -> Run:
 def _tend_lanes(runtime: Runtime, parent: Run) -> Run:
     """Makes the lanes that are missing, brings each into line with the parent, and sums them into it."""
     store, now = RunStore(runtime), runtime.now()
-    found = {lane.lane: lane for lane in store.starting_with(parent.job, children.lane_prefix(parent))}
+    found = {lane.lane: lane for lane in store.awaited_lanes(parent)}
     for number in range(parent.steps[-1].lanes):
         if number in found:
             changed = store.change(found[number], lambda lane: children.steered(lane, parent, now))

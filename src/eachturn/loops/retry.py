@@ -41,17 +41,19 @@ def account_for_failed_rows(turn: Turn) -> None:
     """When the handler returns: a retry must not end as if it had met rows that it never did."""
     if turn.run.trigger is Trigger.RETRY_FAILED and turn.parent:
         for step in turn.parent.steps:
-            if step.failed and step.name not in turn.tally.steps:
+            if not step.failed:
+                continue
+            if (own := turn.tally.steps.get(step.name)) is None:
                 raise StepChanged(
                     f"The handler returned without meeting step {step.name!r}, which has {step.failed:,} failed rows "
                     f"to retry. If an earlier loop's totals kept the handler from it, mind that they are the retry's "
                     f"own. If the loop was renamed, give it name={step.name!r}. Deploy, and resume."
                 )
-            if step.failed and (gone := step.failed - (own := turn.tally.steps[step.name]).done - own.failed) > 0:
+            if (gone := step.failed - own.done - own.failed) > 0:
                 turn.scope.warn(
                     f"{gone:,} failed rows of {step.name!r} are gone or no longer match, and were passed over."
                 )
-            if step.failed and own.done and step is not turn.parent.steps[-1]:
+            if own.done and step is not turn.parent.steps[-1]:
                 turn.scope.warn(
                     f"{own.done:,} rows of {step.name!r} are now done, and the retry does not take them through the "
                     "later steps. If those depend on this one, start a new run."

@@ -38,12 +38,11 @@ def _run(turn: Turn, loop: Loop) -> LoopResult:
             raise LaneEnd
         return _result(record, tally.first_of(record), skipped=True)
     step = tally.begin(record or tally.new_step(loop.name, loop.source, lanes=loop.options.lanes, nexts=loop.nexts))
-    if step.record.lanes > 1 and not step.record.joined:
-        step.record = replace(step.record, max_failures=loop.options.max_failures)
-    if step.record.lanes > 1 and not is_lane:
-        if not step.record.joined:
-            raise AwaitLanes
-    else:
+    if not step.record.joined:
+        if step.record.lanes > 1:
+            step.record = replace(step.record, max_failures=loop.options.max_failures)
+            if not is_lane:
+                raise AwaitLanes
         if record is None:
             turn.checkpoint()
         _handle_page(turn, loop, step)

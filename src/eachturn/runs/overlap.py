@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from eachturn.document import AWS_ERRORS
 from eachturn.errors import BadEvent
 from eachturn.ledger import Ledger, Lock, new_id
-from eachturn.runs import children, nudges, transitions
+from eachturn.runs import nudges, transitions
 from eachturn.runs.record import ACTIVE, Run, Status
 from eachturn.runs.store import RunStore
 from eachturn.runtime import Runtime
@@ -75,8 +75,7 @@ class Overlap:
 
     def _has_a_running_lane(self, run: Run) -> bool:
         """A lane notices its parent's cancel or stop only at its next checkpoint."""
-        lanes = self._store.starting_with(run.job, children.lane_prefix(run)) if run.awaits_lanes else []
-        return any(lane.status is Status.RUNNING for lane in lanes)
+        return any(lane.status is Status.RUNNING for lane in self._store.awaited_lanes(run))
 
     def _waiter(self, lock: Lock | None) -> Run | None:
         waiter = self._store.read(lock.job, lock.waiter) if lock and lock.waiter else None

@@ -14,6 +14,7 @@ from pynamodb.indexes import GlobalSecondaryIndex, KeysOnlyProjection
 from eachturn.codec import Item, from_record, iso, to_item
 from eachturn.document import Document, cancellations, despite_conflicts
 from eachturn.ledger import new_id
+from eachturn.runs.children import lane_prefix
 from eachturn.runs.record import Run, Status
 from eachturn.runtime import Runtime
 
@@ -92,6 +93,10 @@ class RunStore:
 
     def starting_with(self, job: str, prefix: str) -> list[Run]:
         return list(self._query(job, self._model.run.startswith(prefix), forward=True))
+
+    def awaited_lanes(self, run: Run) -> list[Run]:
+        """The lanes of the step that the run awaits, if it awaits any."""
+        return self.starting_with(run.job, lane_prefix(run)) if run.awaits_lanes else []
 
     def _query(self, job: str, condition: Any, *, forward: bool) -> Iterator[Run]:
         found = self._model.query(job, condition, consistent_read=True, scan_index_forward=forward, page_size=_PAGE)
