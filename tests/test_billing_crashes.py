@@ -54,11 +54,11 @@ def test_each_order_gets_one_payment_and_one_charge_row_wherever_the_run_breaks(
     assert {order.status for order in stack.rows("orders")} == {"billed"}
 
 
+@pytest.mark.parametrize("fault", ["kill_before", "kill_after"])
 @pytest.mark.slow
-def test_after_a_resume_two_days_later_nobody_pays_twice_and_only_an_unanswered_call_is_in_doubt(stack):
-    """Dying before a call leaves what dying after the one before it does."""
+def test_after_a_resume_two_days_later_nobody_pays_twice_and_only_an_unanswered_call_is_in_doubt(stack, fault):
     doubts = resumes = 0
-    for name, uids, where in broken_runs(stack, "kill_after", 1):
+    for name, uids, where in broken_runs(stack, fault, 1):
         with suppress(BadEvent):
             stack.pause(name)
         stack.settle()

@@ -32,20 +32,10 @@ def summarise(data, ctx):
     ctx.sdk.send_email("billing", to=OWNER, subject="Summary", body=f"{result.done} reminded.")
 
 
-def any_call(call):
-    return True
-
-
-def any_write(call):
-    return call.operation not in ("GetItem", "Query", "DescribeTable")
-
-
-def lose_every_try(stack, nth, where):
+def lose_every_try(stack, nth):
     calls = []
 
     def repeats_the_nth(call):
-        if not where(call):
-            return False
         calls.append(call)
         return len(calls) >= nth and all(later == calls[nth - 1] for later in calls[nth:])
 
@@ -53,9 +43,9 @@ def lose_every_try(stack, nth, where):
 
 
 FAULTS = {
-    "killed before": lambda stack, nth, where: stack.faults.kill_before(nth, where=where),
-    "killed after": lambda stack, nth, where: stack.faults.kill_after(nth, where=where),
-    "answer lost": lambda stack, nth, where: stack.faults.lose_answer(nth, where=where),
+    "killed before": lambda stack, nth: stack.faults.kill_before(nth),
+    "killed after": lambda stack, nth: stack.faults.kill_after(nth),
+    "answer lost": lambda stack, nth: stack.faults.lose_answer(nth),
     "every answer lost": lose_every_try,
 }
 
@@ -78,19 +68,19 @@ def fire_as_the_scheduler_does(stack, job):
     stack.fire(job, when)
 
 
-# Dying anywhere leaves what dying after the last write does, so the variants try only that.
+# Dying before a call leaves what dying after the one before it does, so the variants try only the latter.
 CASES = [
-    *(("remind_overdue", 2, fault, any_call) for fault in FAULTS),
-    ("leave_the_filter", 3, "killed after", any_write),
-    ("leave_the_filter", 3, "every answer lost", any_write),
-    ("summarise", 1, "killed after", any_write),
-    ("summarise", 1, "every answer lost", any_write),
+    *(("remind_overdue", 2, fault) for fault in FAULTS),
+    ("leave_the_filter", 3, "killed after"),
+    ("leave_the_filter", 3, "every answer lost"),
+    ("summarise", 1, "killed after"),
+    ("summarise", 1, "every answer lost"),
 ]
 
 
-@pytest.mark.parametrize(("job", "count", "fault", "where"), CASES)
+@pytest.mark.parametrize(("job", "count", "fault"), CASES)
 @pytest.mark.slow
-def test_a_fault_at_any_call_emails_nobody_twice_and_loses_no_row(stack, define, job, count, fault, where):
+def test_a_fault_at_any_call_emails_nobody_twice_and_loses_no_row(stack, define, job, count, fault):
     define(leave_the_filter)
     define(summarise)
     rows = invoices(count)
@@ -101,7 +91,7 @@ def test_a_fault_at_any_call_emails_nobody_twice_and_loses_no_row(stack, define,
         # So that the calls are numbered alike each time: only a cold function describes its tables.
         stack.cold_start()
         earlier = len(stack.recipients)
-        armed = FAULTS[fault](stack, nth, where)
+        armed = FAULTS[fault](stack, nth)
         fire_as_the_scheduler_does(stack, job)
         stack.settle()
         stack.faults.clear()

@@ -52,8 +52,6 @@ def run(command, monkeypatch):
             return result.output
         case ["python", *arguments]:
             environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
-            # `make rehearse` runs the starter's slow test.
-            environment["PYTEST_ADDOPTS"] = "-k 'not test_a_crash_emails_nobody_twice'"
             done = subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
             assert done.returncode == 0, done.stdout + done.stderr
             return done.stdout
@@ -64,11 +62,10 @@ def run(command, monkeypatch):
 def test_the_tutorial_ends_with_a_tested_job_on_the_readers_own_table(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     start, declare, *rest = blocks("tutorial.md", 2, 7)
-    # The last step runs the starter's test too.
-    follow([(start[0], start[1].replace("python -m pytest\n", ""))], monkeypatch)
+    assert "2 passed" in follow([start], monkeypatch)
     follow([declare], monkeypatch)
     assert "Env('ORDERS_TABLE'), which is not set" in eachturn("check").stdout
-    assert "3 passed" in follow(rest, monkeypatch)
+    assert "4 passed" in follow(rest, monkeypatch)
     assert "AskForReview: ask_for_review" in eachturn("check").stdout
 
 
@@ -82,4 +79,4 @@ def test_eachturn_joins_an_existing_template_and_its_table(tmp_path, monkeypatch
     without_starter = re.sub(r"(?m)^  CustomersTable:.*\n(    .*\n)*", "", Path("template.yaml").read_text())
     existing = f"Globals:\n  Function:\n    Environment: {{Variables: {{STAGE: live}}}}\nResources:\n{USERS_TABLE}"
     Path("template.yaml").write_text(without_starter.replace("\nResources:\n", f"\n{existing}"))
-    assert "1 passed" in follow(rest, monkeypatch)
+    assert "2 passed" in follow(rest, monkeypatch)
