@@ -4,7 +4,7 @@ from typing import Any
 
 from boto3.dynamodb.types import TypeDeserializer, TypeSerializer
 
-from eachturn._template.reading import Template
+from eachturn._deploy.template import Template
 from proofs.chaos.workload import GOOD_CARD, OWNER, Item, Job, address
 from proofs.ministack import Ministack
 from proofs.tools import ROOT

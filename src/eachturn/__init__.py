@@ -57,12 +57,12 @@ if TYPE_CHECKING:
         SettlementReport,
         StepReport,
     )
+    from eachturn._commands.erase import Erasure
     from eachturn._effects.email.send import SentEmail
+    from eachturn._engine.loop import LoopResult
     from eachturn._model.definitions import ScheduleReport
-    from eachturn._service.finding import Finding, Findings
-    from eachturn._service.forgetting import Erasure
-    from eachturn._service.overview import Need
-    from eachturn._turn.loop import LoopResult
+    from eachturn._queries.effects import Finding, Findings
+    from eachturn._queries.overview import Need
 
 __all__ = [
     "CANCELLATION_PERIOD",
@@ -137,7 +137,7 @@ __all__ = [
 _LAZY = {
     "IterableJob": "_api.iterable",
     "Context": "_api.context",
-    "LoopResult": "_turn.loop",
+    "LoopResult": "_engine.loop",
     "Sdk": "_api.sdk",
     "SentEmail": "_effects.email.send",
     "BackfillReport": "_client.backfills",
@@ -157,10 +157,10 @@ _LAZY = {
     "Overview": "_client.reports",
     "ProgressReport": "_client.reports",
     "LogLine": "_client.logs",
-    "Finding": "_service.finding",
-    "Findings": "_service.finding",
-    "Erasure": "_service.forgetting",
-    "Need": "_service.overview",
+    "Finding": "_queries.effects",
+    "Findings": "_queries.effects",
+    "Erasure": "_commands.erase",
+    "Need": "_queries.overview",
 }
 
 if not TYPE_CHECKING:

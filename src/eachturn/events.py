@@ -8,8 +8,8 @@ from typing import Annotated, Any
 
 import msgspec
 
-from eachturn._effects.email.news import read_event
 from eachturn._effects.email.ses import KEY_TAG
+from eachturn._effects.email.ses_events import read_event
 from eachturn._model.limits import MAX_CHOSEN, MAX_FOUND, MAX_PAGE_SIZE
 from eachturn.errors import BadEvent, refusal
 

@@ -9,11 +9,12 @@ from typing import Any
 from msgspec.structs import asdict
 
 from eachturn import events
-from eachturn._effects.email.news import record_event
+from eachturn._commands import queue, start
+from eachturn._effects.email.ses_events import record_event
+from eachturn._engine.deadlines import Time
+from eachturn._maintenance import sweep
 from eachturn._model.codec import jsonable
 from eachturn._model.run import Run
-from eachturn._scope.control import Time
-from eachturn._service import queue, start, sweep
 from eachturn._store.runtime import Runtime
 from eachturn.errors import BadEvent
 from eachturn.settings import read_settings
@@ -58,6 +59,6 @@ def _dispatch(runtime: Runtime, time: Time, event: events.Action | events.Messag
         case events.Sweep():
             return sweep.sweep(runtime, time)
     # An operator's events are imported only when one comes, to keep them out of every job's cold start.
-    from eachturn._service.operating import answer
+    from eachturn._commands.dispatch import answer
 
     return answer(runtime, time, event)

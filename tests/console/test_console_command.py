@@ -11,7 +11,7 @@ import httpx2
 import pytest
 
 from command_line import CommandLine
-from eachturn.cli.vendor import library
+from eachturn._deploy.vendor import library
 
 
 @pytest.fixture

@@ -31,7 +31,7 @@ def test_a_row_crosses_the_eight_files_of_the_trace_on_its_way_to_ses(stack):
 def test_the_end_of_a_turn_the_deadlines_and_the_shield_are_assigned_in_one_file():
     assigns = re.compile(r"\.(end_signal|_?(row_)?deadline|last_row_start_at|shield)\b(, [\w.]+)* [-+|]?= ")
     engine = [path for path in PACKAGE.rglob("*.py") if "testing" not in path.parts]
-    assert [path.name for path in engine if assigns.search(path.read_text())] == ["control.py"]
+    assert [path.name for path in engine if assigns.search(path.read_text())] == ["deadlines.py"]
 
 
 def test_every_file_that_the_page_names_exists():

@@ -9,11 +9,11 @@ from msgspec.structs import replace
 
 from eachturn._api import loader
 from eachturn._effects.starts import JobStart, StartedRun
+from eachturn._engine.job_errors import explain
+from eachturn._engine.scope import RowScope
 from eachturn._model.params import to_data
 from eachturn._model.run import Run, Trigger
 from eachturn._model.starts import new_run, stored_data
-from eachturn._scope.blame import explain
-from eachturn._scope.row import RowScope
 from eachturn._tables.committing import in_transaction
 from eachturn.errors import BadEvent, InvalidValue, OutOfReach, SetupError
 

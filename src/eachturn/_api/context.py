@@ -16,6 +16,12 @@ from msgspec.structs import replace
 from eachturn._api.functions import captured_by, name_of, require_plain
 from eachturn._api.sdk import Sdk
 from eachturn._effects.starts import StartedRun
+from eachturn._engine import chosen_rows, retry
+from eachturn._engine.loop import Loop, LoopResult, Options
+from eachturn._engine.scope import CURRENT, RowScope, entered
+from eachturn._engine.sources import Items
+from eachturn._engine.step import run_loop
+from eachturn._engine.turn import Turn
 from eachturn._model.app import Row, check_range
 from eachturn._model.children import retry_prefix
 from eachturn._model.codec import from_json, jsonable, plain, to_json
@@ -23,18 +29,12 @@ from eachturn._model.firing_totals import firing_of
 from eachturn._model.limits import MAX_DELAY, MAX_PAGE_SIZE, PAGE_SIZE, POSITION_BYTES
 from eachturn._model.outcomes import More
 from eachturn._model.run import FINISHED, SUMS, Run, Trigger, added, run_key
-from eachturn._scope.row import CURRENT, RowScope, entered
 from eachturn._store import starts
 from eachturn._tables.committing import in_transaction
 from eachturn._tables.filters import Filters
 from eachturn._tables.paging import TableRows
 from eachturn._tables.plan import plan
 from eachturn._tables.target import target
-from eachturn._turn import chosen_rows, retry
-from eachturn._turn.loop import Loop, LoopResult, Options
-from eachturn._turn.sources import Items
-from eachturn._turn.step import run_loop
-from eachturn._turn.turn import Turn
 from eachturn.errors import InvalidCursor, InvalidValue, SetupError, StoreUnavailable
 
 T = TypeVar("T")

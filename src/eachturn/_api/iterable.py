@@ -11,16 +11,16 @@ from msgspec.structs import replace
 from eachturn._api.context import Context
 from eachturn._api.functions import require_plain
 from eachturn._api.sdk import Sdk
+from eachturn._engine import chosen_rows, retry
+from eachturn._engine.loop import Loop, Options
+from eachturn._engine.progress import OpenStep
+from eachturn._engine.scope import CURRENT, entered
+from eachturn._engine.sources import Items
+from eachturn._engine.step import run_loop
+from eachturn._engine.turn import Turn
 from eachturn._model import limits
 from eachturn._model.codec import from_json
 from eachturn._model.run import Request
-from eachturn._scope.row import CURRENT, entered
-from eachturn._turn import chosen_rows, retry
-from eachturn._turn.loop import Loop, Options
-from eachturn._turn.progress import OpenStep
-from eachturn._turn.sources import Items
-from eachturn._turn.step import run_loop
-from eachturn._turn.turn import Turn
 from eachturn.errors import SetupError, Signal, TurnEnd
 
 _HOOKS = ("on_start", "on_resume", "on_stop", "on_cancel", "on_complete")

@@ -8,8 +8,8 @@ from typing import Any
 from eachturn._api.context import Context
 from eachturn._effects.email.message import Message, configured
 from eachturn._effects.email.send import EmailSend
+from eachturn._engine.scope import entered
 from eachturn._model.jobs import job
-from eachturn._scope.row import entered
 from eachturn.errors import Vanish
 
 # No module can have this name.

@@ -15,10 +15,10 @@ from eachturn._effects.email.addresses import Addresses, address
 from eachturn._effects.email.message import compose, configured
 from eachturn._effects.email.send import EmailSend, SentEmail
 from eachturn._effects.once import Errors, Once
+from eachturn._engine.deadlines import TurnControl
+from eachturn._engine.scope import RowScope, entered
 from eachturn._model.app import Attachment, Row, check_range, declared, resolve
 from eachturn._model.limits import KEEP_DAYS, MAX_PAGE_SIZE
-from eachturn._scope.control import TurnControl
-from eachturn._scope.row import RowScope, entered
 from eachturn._tables import committing, recalling, writes
 from eachturn._tables.filters import Filters, Term, parse
 from eachturn._tables.plan import Plan, plan

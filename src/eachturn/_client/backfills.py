@@ -16,7 +16,7 @@ from eachturn._model.definitions import ScheduleReport
 from eachturn._model.firings import firings
 from eachturn._model.run import Run
 from eachturn._model.schedules import Cron, Every
-from eachturn._service.lookup import fired_between
+from eachturn._queries.lookup import fired_between
 from eachturn.errors import NotFound, Refused
 from eachturn.events import MAX_FIRINGS
 

@@ -31,13 +31,13 @@ from eachturn._client.reports import (
     report_of,
 )
 from eachturn._client.schedules import Schedules
+from eachturn._commands.erase import Erasure
 from eachturn._model.params import to_data
 from eachturn._model.run import Run, Status
 from eachturn._model.schedules import Cron, Every
-from eachturn._service import finding, overview
-from eachturn._service.finding import Finding, Findings
-from eachturn._service.forgetting import Erasure
-from eachturn._service.report import RunReport, recent
+from eachturn._queries import effects, overview
+from eachturn._queries.effects import Finding, Findings
+from eachturn._queries.runs import RunReport, recent
 from eachturn.errors import Refused, RequestError, SetupError, StillRunning
 
 _FIRST_POLL, _LONGEST_POLL = 0.25, 5
@@ -209,7 +209,7 @@ class Client:
         """Every effect and failure for an address, a row's uid, or an id from Stripe or SES, newest first."""
         with translated():
             event = events.parse({"action": "find", "term": term, "job": job, "org": org, "limit": limit})
-            return finding.find(self._connection.runtime, **asdict(event))
+            return effects.find(self._connection.runtime, **asdict(event))
 
     def unsettled(self, job: str | None = None, *, org: str | None = None) -> list[Finding]:
         """Every open doubt and unfinished payment of the job, or of the stack, oldest first."""

@@ -21,7 +21,7 @@ from botocore.session import Session
 
 from eachturn._client.failures import may_have_happened, refused, translated
 from eachturn._model.run import Run, Status
-from eachturn._service.report import RunReport
+from eachturn._queries.runs import RunReport
 from eachturn._store.aws_errors import AWS_ERRORS, aws_code
 from eachturn._store.runtime import Runtime
 from eachturn.errors import BadEvent, NoAnswer, Refusal, Refused, suggestion

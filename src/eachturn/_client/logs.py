@@ -14,7 +14,7 @@ from typing import Any
 
 from eachturn._client.connection import UPGRADE, Connection, is_moving
 from eachturn._client.failures import translated
-from eachturn._service.report import RunReport
+from eachturn._queries.runs import RunReport
 from eachturn.errors import NoAnswer
 
 _MARGIN = timedelta(minutes=1)

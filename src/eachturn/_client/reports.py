@@ -11,8 +11,8 @@ from msgspec.structs import asdict
 from eachturn._model.codec import from_json
 from eachturn._model.definitions import ScheduleReport
 from eachturn._model.run import ACTIVE, Failure, Run
-from eachturn._service.overview import JobState, Need
-from eachturn._service.report import RunReport
+from eachturn._queries.overview import JobState, Need
+from eachturn._queries.runs import RunReport
 
 RunStatus = Literal[
     "queued",

@@ -15,9 +15,9 @@ from types import ModuleType
 
 from eachturn._api import loader
 from eachturn._dev.stack import DevStack
+from eachturn._engine.job_errors import explain
 from eachturn._model.app import App
 from eachturn._model.jobs import Declaration, declaration_of, followers_setting
-from eachturn._scope.blame import explain
 from eachturn.errors import SetupError
 
 _NOT_THE_APPS = ("eachturn", "__pycache__", "node_modules")

@@ -11,7 +11,7 @@ from starlette.routing import Route
 
 from eachturn._dev.local_app import LocalApp
 from eachturn._dev.wire import SERVICES
-from eachturn._scope.blame import explain
+from eachturn._engine.job_errors import explain
 from eachturn.console._visit import Visit, page
 
 _STEPS = {

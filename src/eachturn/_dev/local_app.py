@@ -8,13 +8,13 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Self
 
+from eachturn._deploy.template import Template
+from eachturn._deploy.template_file import load
 from eachturn._dev import seeding
 from eachturn._dev.code import Code, problem_of
 from eachturn._dev.seed import SEED_NAME, Seed, read_seed
 from eachturn._dev.stack import DevStack
 from eachturn._dev.worker import Worker
-from eachturn._template.loading import load
-from eachturn._template.reading import Template
 from eachturn.errors import SetupError, suggestion
 
 # The engine's log would bury what the jobs print.

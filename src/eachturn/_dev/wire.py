@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from unittest.mock import patch
 
 from eachturn._effects.once import Once
-from eachturn._scope.row import CURRENT
+from eachturn._engine.scope import CURRENT
 from eachturn.testing.account import Account
 from eachturn.testing.faults import Call, is_effect
 from eachturn.testing.invocation import Invocation

@@ -8,15 +8,15 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from eachturn._effects import outside
+from eachturn._effects import socket_audit
 from eachturn._effects.kind import EffectKind
 from eachturn._effects.protocol import Executor, Writes
+from eachturn._engine.deadlines import TurnControl
+from eachturn._engine.scope import RowScope
 from eachturn._model.app import Row
 from eachturn._model.codec import cut, jsonable, size
 from eachturn._model.entries import Entry
 from eachturn._model.limits import MESSAGE_BYTES
-from eachturn._scope.control import TurnControl
-from eachturn._scope.row import RowScope
 from eachturn.errors import FailTurn
 
 # Lambda's answer holds 6 MB.
@@ -74,7 +74,7 @@ class DryExecutor(Executor):
                 remedy = "Make the call through sdk.http or sdk.once, or skip it when ctx.job.dry_run is true."
                 raise control.end_turn(FailTurn(f"{said} {remedy}", code="JOB_NOT_DRY"))
 
-        return outside.watching(saw)
+        return socket_audit.watching(saw)
 
     def answer(self) -> dict[str, Any]:
         own = [{"to": to, "at": line, "refused": self._strict} for line, to in self._own_connections.items()]

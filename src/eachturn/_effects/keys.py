@@ -5,8 +5,8 @@ from __future__ import annotations
 import uuid
 from collections.abc import Iterable
 
+from eachturn._engine.scope import RowScope
 from eachturn._model.codec import digest
-from eachturn._scope.row import RowScope
 
 
 def email_key(scope: RowScope, connection: str, recipients: Iterable[str], sender: str, subject: str) -> str:

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from msgspec import Struct
 from msgspec.structs import replace
 
+from eachturn._engine.scope import RowScope
 from eachturn._model.entries import Entry, State, log_expiry, new_id
 from eachturn._model.journal import Act
 from eachturn._model.limits import FORMAT
-from eachturn._scope.row import RowScope
 from eachturn._store.models import Put
 from eachturn._store.runtime import Runtime
 from eachturn.errors import EachturnError, Hold, Signal

@@ -15,13 +15,13 @@ from msgspec.structs import replace
 from eachturn._effects.calls import ServiceCall
 from eachturn._effects.dry import DryExecutor
 from eachturn._effects.kind import Verdict
+from eachturn._engine.job_errors import explain, raised_by_job, refuse_deferred
+from eachturn._engine.scope import RowScope
 from eachturn._model.codec import cut
 from eachturn._model.entries import Entry, State
 from eachturn._model.limits import MARK_RESULT_BYTES, NAME_BYTES
 from eachturn._model.run import added
 from eachturn._model.values import fingerprint, pack, unpack
-from eachturn._scope.blame import explain, raised_by_job, refuse_deferred
-from eachturn._scope.row import RowScope
 from eachturn._store.runtime import Runtime
 from eachturn.errors import InvalidValue, NotMade, SetupError, Signal, TimeUp
 

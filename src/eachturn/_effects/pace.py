@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from eachturn._scope.row import RowScope
+from eachturn._engine.scope import RowScope
 from eachturn.errors import Interrupted
 
 

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any, Protocol
 from msgspec.structs import replace
 
 from eachturn._effects.kind import EffectKind, Verdict, references
+from eachturn._engine.deadlines import TurnControl
+from eachturn._engine.job_errors import explain
+from eachturn._engine.scope import RowScope
 from eachturn._model.entries import MARK, Entry, State, new_id
 from eachturn._model.journal import Act, Ended, Result
-from eachturn._scope.blame import explain
-from eachturn._scope.control import TurnControl
-from eachturn._scope.row import RowScope
 from eachturn.errors import EachturnError, FailTurn, OutOfReach, StoreUnavailable
 
 if TYPE_CHECKING:

@@ -7,11 +7,11 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from eachturn._effects.kind import new_entry
+from eachturn._engine.scope import RowScope
 from eachturn._model.codec import digest
 from eachturn._model.entries import GUARD, Entry, State
 from eachturn._model.journal import Act
 from eachturn._model.limits import DAY
-from eachturn._scope.row import RowScope
 from eachturn._store.log import LogStore
 from eachturn._store.models import Put
 from eachturn.errors import RowUnfinished

@@ -8,16 +8,16 @@ from msgspec.structs import replace
 from eachturn import errors
 from eachturn._effects.dry import DryExecutor
 from eachturn._effects.kind import new_entry
+from eachturn._engine.scope import RowScope
 from eachturn._model.app import REMOVE, Add
 from eachturn._model.codec import cut
 from eachturn._model.entries import MARK, Entry, State, new_id
 from eachturn._model.journal import WRITE, Act, Ended, Result
 from eachturn._model.limits import MESSAGE_BYTES
 from eachturn._model.values import fingerprint
-from eachturn._scope.row import RowScope
 from eachturn._tables import sending
+from eachturn._tables.before_images import Known, identity
 from eachturn._tables.calls import may_have_written
-from eachturn._tables.known import Known, identity
 from eachturn._tables.paging import is_row_in_hand
 from eachturn._tables.reading import read_row
 from eachturn._tables.unmarked import UnmarkedTransaction

@@ -7,7 +7,7 @@ from typing import Any
 
 from botocore.exceptions import BotoCoreError, ClientError, ConnectTimeoutError, EndpointConnectionError
 
-from eachturn._scope.row import current
+from eachturn._engine.scope import current
 from eachturn._store.aws_errors import aws_code, cancellations, despite_conflicts, is_conflict
 from eachturn.errors import FailTurn, Hold, InvalidValue
 

@@ -11,15 +11,15 @@ from msgspec.structs import replace
 from eachturn._effects.kind import new_entry, references, refuse_if_forgotten
 from eachturn._effects.protocol import EXECUTOR
 from eachturn._effects.stripe.objects import stripe_maker
+from eachturn._engine.job_errors import refuse_deferred
+from eachturn._engine.scope import Block, RowScope, current
 from eachturn._model.app import check_range
 from eachturn._model.codec import digest, from_json, is_packed, key_text, to_json
 from eachturn._model.entries import MARK, Entry, State
 from eachturn._model.limits import DAY, MARK_RESULT_BYTES
 from eachturn._model.run import added
-from eachturn._scope.blame import refuse_deferred
-from eachturn._scope.row import Block, RowScope, current
 from eachturn._tables.batch import Batch
-from eachturn._tables.known import Known
+from eachturn._tables.before_images import Known
 from eachturn._tables.paging import refuse_reordering
 from eachturn._tables.writes import Write
 from eachturn.errors import InvalidTransaction, InvalidValue, OutOfReach, SetupError

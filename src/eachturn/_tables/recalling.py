@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import chain
 
-from eachturn._journal.row import RowJournal
+from eachturn._engine.history import RowJournal
+from eachturn._engine.scope import RowScope
 from eachturn._model.app import Row
 from eachturn._model.codec import Item, from_item, to_item
 from eachturn._model.journal import Change
 from eachturn._model.values import unpack
-from eachturn._scope.row import RowScope
+from eachturn._tables.before_images import Known, identity
 from eachturn._tables.filters import matches
-from eachturn._tables.known import Known, identity
 from eachturn._tables.plan import Plan
 from eachturn._tables.reading import read_row, read_rows, walk
 from eachturn._tables.target import Target

@@ -8,9 +8,9 @@ from typing import Any
 
 from msgspec import Struct
 
+from eachturn._engine.scope import current
 from eachturn._model.app import Row, Table, declared, resolve
 from eachturn._model.codec import plain
-from eachturn._scope.row import current
 from eachturn._tables.calls import call
 from eachturn._tables.filters import Term
 from eachturn.errors import InvalidValue, SetupError

@@ -9,9 +9,9 @@ from msgspec.structs import replace
 from eachturn._effects.kind import Verdict, new_entry
 from eachturn._effects.protocol import EXECUTOR
 from eachturn._effects.transactions import Transaction
+from eachturn._engine.scope import RowScope
 from eachturn._model.entries import Entry, State
 from eachturn._model.journal import Act
-from eachturn._scope.row import RowScope
 from eachturn._tables.calls import may_have_written
 from eachturn._tables.sending import send_together
 from eachturn._tables.writes import Write

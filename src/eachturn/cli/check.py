@@ -9,9 +9,9 @@ from pathlib import Path
 
 from yaml import YAMLError
 
-from eachturn.cli.checks.stack import examine
+from eachturn._deploy.checks.stack import examine
+from eachturn._deploy.sync.nodes import CannotSync
 from eachturn.cli.exits import Exit, fail, inert
-from eachturn.cli.generating.nodes import CannotSync
 from eachturn.errors import SetupError
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from eachturn._client.client import Client
 from eachturn._client.connection import open_session
 from eachturn._client.failures import no_answer, translated
-from eachturn._service.report import RunReport
+from eachturn._queries.runs import RunReport
 from eachturn._store.runtime import Runtime
 from eachturn.cli.exits import Exit, fail
 from eachturn.cli.target import Target, choose

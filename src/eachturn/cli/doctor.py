@@ -8,7 +8,7 @@ from typing import Any
 
 from botocore.exceptions import ClientError
 
-from eachturn._service import health
+from eachturn._queries import health
 from eachturn._store.aws_errors import AWS_ERRORS, aws_code
 from eachturn.cli.deployed import Deployed, trouble
 from eachturn.cli.exits import Exit

@@ -7,10 +7,10 @@ import sys
 from importlib.machinery import PathFinder
 from pathlib import Path
 
+from eachturn._deploy import vendor
+from eachturn._deploy.sync.planning import plan_for
 from eachturn._model.jobs import declaration_of
-from eachturn.cli import vendor
 from eachturn.cli.exits import fail, inert
-from eachturn.cli.generating.planning import plan_for
 
 _STARTER = Path(__file__).with_name("starter")
 

@@ -10,9 +10,9 @@ from eachturn._client.connection import check_names
 from eachturn._effects.email.send import EmailSend
 from eachturn._model.codec import attributes
 from eachturn._model.run import Failure, Status
-from eachturn._service.failure_pages import as_text
-from eachturn._service.report import effect_fields, fate, recent
-from eachturn._service.unsettled import LISTED
+from eachturn._queries.failed_rows import as_text
+from eachturn._queries.runs import effect_fields, fate, recent
+from eachturn._queries.unsettled import LISTED
 from eachturn.cli import progress
 from eachturn.cli.deployed import Deployed
 from eachturn.cli.exits import fail, inert

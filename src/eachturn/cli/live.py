@@ -12,7 +12,7 @@ from eachturn._api.probe import PROBE, SIMULATOR, TURNS
 from eachturn._client.connection import UPGRADE
 from eachturn._model.run import Run, Status, Trigger
 from eachturn._model.schedules import fire_input
-from eachturn._service.report import RunReport, recent
+from eachturn._queries.runs import RunReport, recent
 from eachturn._store.aws_errors import AWS_ERRORS
 from eachturn.cli.deployed import Deployed, trouble
 from eachturn.errors import Refused, RequestError

@@ -4,7 +4,7 @@ from typing import Any
 
 from eachturn._client.connection import check_names
 from eachturn._model.selection import Selection
-from eachturn._service.mending import Count, Mendable
+from eachturn._queries.retryable_rows import Count, Mendable
 from eachturn.cli import trial
 from eachturn.cli.asking import announce
 from eachturn.cli.changes import change

@@ -7,9 +7,9 @@ from rich.console import RenderableType
 from rich.padding import Padding
 from rich.text import Text
 
-from eachturn._service.advice import when
-from eachturn._service.finding import Finding
-from eachturn._service.forgetting import Erasure
+from eachturn._commands.erase import Erasure
+from eachturn._queries.effects import Finding
+from eachturn._queries.next_actions import when
 from eachturn.cli.asking import agrees, is_terminal
 from eachturn.cli.deployed import Deployed
 from eachturn.cli.exits import Exit, fail

@@ -8,10 +8,10 @@ from rich.text import Text
 from eachturn._effects.registry import KINDS, kind_of
 from eachturn._model.codec import attributes
 from eachturn._model.run import ACTIVE, Happening, Run, Status, Step
-from eachturn._service.advice import Advice, when
-from eachturn._service.causes import Cause
-from eachturn._service.report import RunReport, effect_fields, fate
-from eachturn._service.unsettled import LISTED
+from eachturn._queries.failure_causes import Cause
+from eachturn._queries.next_actions import Advice, when
+from eachturn._queries.runs import RunReport, effect_fields, fate
+from eachturn._queries.unsettled import LISTED
 from eachturn.cli import progress
 from eachturn.cli.deployed import Deployed
 from eachturn.cli.drawings import ALWAYS_NAMED

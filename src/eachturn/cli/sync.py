@@ -4,14 +4,14 @@ import os
 import sys
 from pathlib import Path
 
-from eachturn._template.reading import Template
-from eachturn.cli import vendor
+from eachturn._deploy import vendor
+from eachturn._deploy.checks.report import Report
+from eachturn._deploy.sync.nodes import Node, at, dump, put
+from eachturn._deploy.sync.planning import Plan
+from eachturn._deploy.sync.surveying import survey
+from eachturn._deploy.template import Template
 from eachturn.cli.check import reading
-from eachturn.cli.checks.report import Report
 from eachturn.cli.exits import Exit, fail, inert
-from eachturn.cli.generating.nodes import Node, at, dump, put
-from eachturn.cli.generating.planning import Plan
-from eachturn.cli.generating.surveying import survey
 
 # What cfn-lint says of a template whose includes it has not read.
 _FROM_INCLUDES = ("E1010", "E1020", "E3030", "E3031", "W8001")

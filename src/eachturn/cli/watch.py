@@ -9,8 +9,8 @@ from rich.spinner import Spinner
 from rich.text import Text
 
 from eachturn._model.run import Run, Status
-from eachturn._service.advice import when
-from eachturn._service.report import RunReport
+from eachturn._queries.next_actions import when
+from eachturn._queries.runs import RunReport
 from eachturn.cli import progress, show
 from eachturn.cli.deployed import Deployed
 from eachturn.cli.exits import Exit, inert

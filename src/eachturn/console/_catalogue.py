@@ -7,7 +7,7 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from eachturn._client.connection import check_names
-from eachturn._service import browsing
+from eachturn._queries import listing
 from eachturn.console._visit import Visit
 from eachturn.errors import NoAnswer, Refused
 
@@ -43,13 +43,13 @@ def followers(visit: Visit, job: str) -> list[str]:
 
 def schedules(
     visit: Visit, jobs: Collection[str], known: Collection[str], org: str | None, *, of_orgs: int = 0
-) -> tuple[browsing.Scheduled, str | None]:
+) -> tuple[listing.Scheduled, str | None]:
     """Returns the jobs' schedules, or why they cannot be listed."""
     try:
         group = visit.connection.outputs("ScheduleGroup", older="has no schedules that can be listed")["ScheduleGroup"]
     except Refused as error:
-        return browsing.Scheduled([], {}), str(error)
-    return browsing.schedules(visit.runtime, group, jobs, org, known=known, of_orgs=of_orgs), None
+        return listing.Scheduled([], {}), str(error)
+    return listing.schedules(visit.runtime, group, jobs, org, known=known, of_orgs=of_orgs), None
 
 
 def chosen_org(visit: Visit) -> str | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from starlette.responses import Response
 
 from eachturn._client.connection import check_names
-from eachturn._service import browsing, overview, particulars
+from eachturn._queries import effect_details, listing, overview
 from eachturn.console._templates import run_path
 from eachturn.console._visit import Visit
 from eachturn.errors import Refused
@@ -23,7 +23,7 @@ def find(visit: Visit) -> Response:
     return visit.render(
         "find.html",
         term=term,
-        found=particulars.of_findings(visit.runtime, findings.found) if findings else [],
+        found=effect_details.of_findings(visit.runtime, findings.found) if findings else [],
         has_more=bool(findings and findings.truncated),
     )
 
@@ -32,15 +32,15 @@ def unsettled(visit: Visit) -> Response:
     job, after = visit.query.get("job"), visit.query.get("after", "")
     if job:
         check_names(job=job)
-    jobs, following = browsing.page_of([job] if job else overview.job_names(visit.runtime), after)
-    doubts, has_more = particulars.unsettled(visit.runtime, jobs, visit.org)
+    jobs, following = listing.page_of([job] if job else overview.job_names(visit.runtime), after)
+    doubts, has_more = effect_details.unsettled(visit.runtime, jobs, visit.org)
     return visit.render("unsettled.html", job=job, after=after, doubts=doubts, has_more=has_more, following=following)
 
 
 def settle(visit: Visit, job: str, kind: str, key: str) -> Response:
     run = visit.given.get("run") or None
     check_names(job=job, run=run)
-    doubt, errors = particulars.doubt(visit.runtime, job, run, kind, key, visit.org), {}
+    doubt, errors = effect_details.doubt(visit.runtime, job, run, kind, key, visit.org), {}
     answer, made = visit.form.get("happened"), visit.form.get("id", "").strip()
     if not visit.is_asking and answer not in ("yes", "no"):
         errors["happened"] = "Say whether it happened."

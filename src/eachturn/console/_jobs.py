@@ -10,8 +10,8 @@ from starlette.responses import Response
 
 from eachturn._client.connection import check_names
 from eachturn._model.run import Run, Status
-from eachturn._service import browsing, overview
-from eachturn._service.overview import Need
+from eachturn._queries import listing, overview
+from eachturn._queries.overview import Need
 from eachturn.console._catalogue import catalogue, chosen_org, schedules
 from eachturn.console._templates import duration, job_path, number, run_path
 from eachturn.console._visit import Visit
@@ -32,7 +32,7 @@ def overview_page(visit: Visit) -> Response:
     runtime, known = visit.runtime, catalogue(visit)
     every = overview.job_names(runtime, known.described)
     named, after = visit.query.get("name", "").strip(), visit.query.get("after", "")
-    jobs, following = browsing.page_of([job for job in every if named.lower() in job.lower()], after)
+    jobs, following = listing.page_of([job for job in every if named.lower() in job.lower()], after)
     scheduled, note = schedules(visit, jobs, every, visit.org)
     return visit.render(
         "overview.html",
@@ -67,7 +67,7 @@ def job_page(visit: Visit, job: str) -> Response:
     runtime, known = visit.runtime, catalogue(visit)
     if job not in (every := overview.job_names(runtime, known.described)):
         raise HTTPException(404, f"The stack has no job {job!r:.80}. The overview lists those that it has.")
-    runs, older = browsing.runs(runtime, job, org=org, status=Status(status) if status else None, before=before)
+    runs, older = listing.runs(runtime, job, org=org, status=Status(status) if status else None, before=before)
     scheduled, note = schedules(visit, [job], every, org, of_orgs=_ORGS_SCHEDULES)
     ended = [run for run in reversed(runs) if run.ended_at and run.status is not Status.SKIPPED]
     charts = [

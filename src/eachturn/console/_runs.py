@@ -9,11 +9,11 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response, StreamingResponse
 
 from eachturn._model.limits import MAX_CHOSEN
-from eachturn._service import failure_pages, particulars
-from eachturn._service.advice import next_steps
-from eachturn._service.causes import cause_id
-from eachturn._service.offers import offers
-from eachturn._service.report import RunReport
+from eachturn._queries import effect_details, failed_rows
+from eachturn._queries.allowed_actions import offers
+from eachturn._queries.failure_causes import cause_id
+from eachturn._queries.next_actions import next_steps
+from eachturn._queries.runs import RunReport
 from eachturn.console._visit import Visit
 
 
@@ -30,7 +30,7 @@ def run_page(visit: Visit, job: str, run: str) -> Response:
         shown=report.run.attributes(),
         offers=offers(runtime, report.run),
         advice=next_steps(runtime, report.run),
-        notable=particulars.of_entries(runtime, report.run, report.notable_effects[:10]),
+        notable=effect_details.of_entries(runtime, report.run, report.notable_effects[:10]),
         failed=report.causes(with_dismissed=False),
         cause_id=cause_id,
         # The quota is the whole account's.
@@ -42,7 +42,7 @@ def failures_page(visit: Visit, job: str, run: str) -> Response:
     report, cause = report_on(visit, job, run), visit.query.get("cause") or None
     if not (start := re.fullmatch(r"(\d{1,9})\.(\d{1,9})", visit.query.get("from", "0.0"))):
         raise HTTPException(400, "This link does not name a page of the failed rows. Open them from the run again.")
-    rows, following = failure_pages.page(visit.runtime, report, (int(start[1]), int(start[2])), cause)
+    rows, following = failed_rows.page(visit.runtime, report, (int(start[1]), int(start[2])), cause)
     return visit.render(
         "failures.html",
         run=report.run,
@@ -56,7 +56,7 @@ def failures_page(visit: Visit, job: str, run: str) -> Response:
 
 def failures_csv(visit: Visit, job: str, run: str) -> Response:
     report = report_on(visit, job, run)
-    pieces = failure_pages.as_csv(report, visit.query.get("cause") or None)
+    pieces = failed_rows.as_csv(report, visit.query.get("cause") or None)
     # The first piece is read now, while trouble can still be answered with a page. The mark tells Excel it is UTF-8.
     body = (piece.encode(errors="backslashreplace") for piece in chain(["\ufeff" + next(pieces)], pieces))
     name = re.sub(r"[^A-Za-z0-9_-]+", "-", f"{job}-{report.run.run}-failures")
@@ -67,5 +67,5 @@ def failures_csv(visit: Visit, job: str, run: str) -> Response:
 
 def effects_page(visit: Visit, job: str, run: str) -> Response:
     report = report_on(visit, job, run)
-    effects, has_more = particulars.of_run(visit.runtime, report.run)
+    effects, has_more = effect_details.of_run(visit.runtime, report.run)
     return visit.render("effects.html", run=report.run, effects=effects, has_more=has_more)

@@ -13,7 +13,7 @@ from eachturn._effects.registry import KINDS
 from eachturn._model import money
 from eachturn._model.limits import MAX_CHOSEN
 from eachturn._model.run import ACTIVE, FINISHED
-from eachturn._service import browsing
+from eachturn._queries import listing
 from eachturn.console._catalogue import followers
 from eachturn.console._start_form import StartForm
 from eachturn.console._templates import run_path
@@ -82,7 +82,7 @@ def start(visit: Visit, job: str) -> Response:
 
 
 def _ask(visit: Visit, form: StartForm) -> Response:
-    earlier, _ = browsing.runs(visit.runtime, form.job, org=form.org)
+    earlier, _ = listing.runs(visit.runtime, form.job, org=form.org)
     whole = (one for one in earlier if one.org == form.org and not (one.parent or one.only))
     met = visit.query.get("met", "")
     return visit.render(

@@ -9,8 +9,8 @@ from starlette.responses import Response
 
 from eachturn._model.limits import MAX_CHOSEN
 from eachturn._model.selection import Selection
-from eachturn._service.offers import Offers, offers, resendable, rows_chosen, rows_left
-from eachturn._service.report import RunReport
+from eachturn._queries.allowed_actions import Offers, offers, resendable, rows_chosen, rows_left
+from eachturn._queries.runs import RunReport
 from eachturn.console._catalogue import followers
 from eachturn.console._runs import report_on
 from eachturn.console._starting import previewed

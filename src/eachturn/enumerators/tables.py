@@ -18,7 +18,7 @@ def table_rows(
     descending: bool = False,
 ) -> Iterator[tuple[Row, Any]]:
     """The rows that `ctx.job.each` would give, in the same order and under the same seal. Works only in a turn."""
-    from eachturn._scope.row import entered
+    from eachturn._engine.scope import entered
     from eachturn._tables.paging import table_pairs
 
     with entered():

@@ -20,7 +20,7 @@ from moto.core.base_backend import BackendDict
 from moto.core.botocore_stubber import BotocoreStubber, MockRawResponse
 from moto.core.model_instances import reset_model_data
 
-from eachturn._template.reading import REGION
+from eachturn._deploy.template import REGION
 from eachturn.testing.faults import Call, Refusal, is_effect, table_parts
 from eachturn.testing.mailbox import Mailbox
 from eachturn.testing.transactions import Malformed, Transactions

@@ -18,8 +18,8 @@ from moto.core.botocore_stubber import MockRawResponse
 
 from eachturn._client.client import Client
 from eachturn._client.connection import USER_AGENT, Connection, open_session
+from eachturn._deploy.template import REGION, STACK_NAME
 from eachturn._model.run import Run
-from eachturn._template.reading import REGION, STACK_NAME
 from eachturn.errors import BadEvent
 from eachturn.testing.driver import Driver
 

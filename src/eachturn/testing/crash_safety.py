@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 from unittest.mock import patch
 
-from eachturn._effects import outside
+from eachturn._effects import socket_audit
 from eachturn._effects.http.writes import HttpWrite
 from eachturn._effects.kind import Verdict
 from eachturn._effects.once import Once
@@ -83,7 +83,7 @@ class CrashCheck:
     def report(self) -> str | None:
         """What is wrong with the job, if anything is."""
         with patch.object(self._stack._wire, "faults", Faults()), self._noting(Once), self._noting(HttpWrite):
-            with outside.watching(self._saw_connection):
+            with socket_audit.watching(self._saw_connection):
                 clean = self._play()
             if clean.run.status not in ("completed", "partial"):
                 why = clean.run.get("error") or clean.run.summary

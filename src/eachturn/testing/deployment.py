@@ -17,11 +17,11 @@ from types import ModuleType, SimpleNamespace
 from typing import Any, Self, TypeVar, overload
 from unittest.mock import patch
 
+from eachturn._deploy.template import REGION, STACK_NAME, Template, as_text
 from eachturn._model.app import App, Env, Table
 from eachturn._model.http import Http
 from eachturn._model.jobs import declaration_of
 from eachturn._store import runtime
-from eachturn._template.reading import REGION, STACK_NAME, Template, as_text
 from eachturn.testing.account import Account
 from eachturn.testing.clock import Clock
 from eachturn.testing.faults import UnstruckFaultWarning

@@ -10,8 +10,8 @@ from eachturn._effects.email.send import EmailSend
 from eachturn._effects.kind import EffectKind
 from eachturn._effects.protocol import Executor
 from eachturn._effects.stripe.writes import StripeWrite
+from eachturn._engine.scope import RowScope
 from eachturn._model.entries import Entry
-from eachturn._scope.row import RowScope
 from eachturn._tables.batch import Batch
 from eachturn.testing.traces import Trace, changed_fields
 

@@ -11,10 +11,10 @@ from datetime import UTC, datetime
 from email.utils import parseaddr
 from typing import Any
 
+from eachturn._deploy.template import ACCOUNT, REGION
 from eachturn._effects.email.addresses import MAX_ENCODED
 from eachturn._effects.email.attachments import UTF_8, type_by_name
 from eachturn._model.app import Attachment
-from eachturn._template.reading import ACCOUNT, REGION
 from eachturn.testing.clock import iso
 from eachturn.testing.faults import Refusal
 

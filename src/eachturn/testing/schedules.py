@@ -6,9 +6,9 @@ from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 
+from eachturn._deploy.template import Template
 from eachturn._model.firings import firings
 from eachturn._model.schedules import DECLARED, SCHEDULED_TIME, Schedule, fire_input, named
-from eachturn._template.reading import Template
 from eachturn.testing.account import Account
 
 _TICK = timedelta(microseconds=1)

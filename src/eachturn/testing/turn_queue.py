@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from eachturn._template.reading import REGION, Template
+from eachturn._deploy.template import REGION, Template
 
 LONGEST_CHAIN = 16
 

@@ -14,13 +14,13 @@ import requests
 from botocore.endpoint import Endpoint
 from botocore.exceptions import EndpointConnectionError, ReadTimeoutError
 
-from eachturn._effects import outside
+from eachturn._effects import socket_audit
 from eachturn._effects.http import addresses, transport
 from eachturn._effects.http.answers import Answer, NoAnswer
 from eachturn._effects.once import Once
+from eachturn._engine import scope as scope
 from eachturn._model.app import Table
 from eachturn._model.codec import to_wire
-from eachturn._scope import row as scope
 from eachturn.errors import NotMade
 from eachturn.testing.account import OWN_CLIENT, Account, error_response
 from eachturn.testing.faults import Armed, Call, Faults, Kind, Refusal, table_parts
@@ -96,7 +96,7 @@ class Wire:
         call = Call(model.service_name, request.operation.name, tables, _row_uid(), params, _is_claimed())
         invocation = None if request.is_own else self.invocation
         if invocation:
-            outside.saw(f"{model.service_name} (AWS)")
+            socket_audit.saw(f"{model.service_name} (AWS)")
         return self._cross(
             invocation,
             call,

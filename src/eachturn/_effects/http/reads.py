@@ -14,7 +14,7 @@ from eachturn._effects.http.answers import (
     throttled,
 )
 from eachturn._effects.protocol import count_unanswered
-from eachturn._scope.row import RowScope
+from eachturn._engine.scope import RowScope
 
 _TRIES = 3
 

@@ -17,8 +17,8 @@ from eachturn._effects.http import addresses, transport
 from eachturn._effects.http.answers import Answer, NoAnswer
 from eachturn._effects.http.credentials import Credentials, signature_headers
 from eachturn._effects.http.transport import Adapter, Route
+from eachturn._engine.scope import RowScope
 from eachturn._model.http import Http, Webhooks
-from eachturn._scope.row import RowScope
 from eachturn.errors import NotMade
 
 _MOST_REDIRECTS = 5

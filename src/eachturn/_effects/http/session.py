@@ -23,10 +23,10 @@ from eachturn._effects.http.responses import Response
 from eachturn._effects.http.sending import Sender, origin_of
 from eachturn._effects.http.writes import HttpWrite
 from eachturn._effects.secrets import forget_secrets
+from eachturn._engine.scope import RowScope, entered
 from eachturn._model.app import declared, resolve
 from eachturn._model.codec import digest, jsonable
 from eachturn._model.http import Http, Webhooks
-from eachturn._scope.row import RowScope, entered
 from eachturn.errors import InvalidValue, NotMade, SetupError, Signal
 
 _READS = ("GET", "HEAD", "OPTIONS")

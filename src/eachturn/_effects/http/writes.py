@@ -21,9 +21,9 @@ from eachturn._effects.http.answers import (
 )
 from eachturn._effects.keys import call_token
 from eachturn._effects.kind import Verdict
+from eachturn._engine.scope import RowScope
 from eachturn._model.codec import cut
 from eachturn._model.entries import Entry, State
-from eachturn._scope.row import RowScope
 from eachturn._store.runtime import Runtime
 from eachturn.errors import NotMade
 

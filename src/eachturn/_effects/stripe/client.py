@@ -16,10 +16,10 @@ from eachturn._effects.secrets import forget_secrets, read_secret
 from eachturn._effects.stripe.answers import Answer, NoAnswer, Request
 from eachturn._effects.stripe.reads import read
 from eachturn._effects.stripe.writes import write
+from eachturn._engine.deadlines import TurnControl
+from eachturn._engine.scope import RowScope, entered
 from eachturn._model.app import declared, resolve
 from eachturn._model.codec import digest
-from eachturn._scope.control import TurnControl
-from eachturn._scope.row import RowScope, entered
 from eachturn._store.runtime import Runtime
 from eachturn.errors import BadEvent, SetupError, Signal
 

@@ -11,7 +11,7 @@ from typing import Any
 from eachturn._effects.stripe import invoices
 from eachturn._effects.stripe.answers import DRY_ID, Answer, Request
 from eachturn._effects.stripe.invoices import Fields
-from eachturn._scope.row import RowScope
+from eachturn._engine.scope import RowScope
 
 _INVOICE = re.compile(r"/v1/invoices/(?!create_preview)([^/]+)(?:/(\w+))?")
 _STATUS_AFTER = {

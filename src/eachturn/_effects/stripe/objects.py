@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from eachturn._engine.scope import RowScope
 from eachturn._model.values import StripeMaker
-from eachturn._scope.row import RowScope
 
 
 def stripe_maker(scope: RowScope) -> StripeMaker:

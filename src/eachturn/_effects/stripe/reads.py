@@ -10,7 +10,7 @@ from typing import Any
 from eachturn._effects.protocol import EXECUTOR
 from eachturn._effects.stripe import dry_answers
 from eachturn._effects.stripe.answers import Answer, NoAnswer, Request, service_trouble
-from eachturn._scope.row import RowScope
+from eachturn._engine.scope import RowScope
 from eachturn.errors import FailTurn
 
 

@@ -1,0 +1,1 @@
+"""What changes a run: start, take a turn, pause, cancel, retry, settle and erase."""

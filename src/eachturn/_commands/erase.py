@@ -1,0 +1,275 @@
+"""`forget`: erasing what eachturn's tables hold about one person. The hashes that prevent duplicates stay."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, partial
+
+from msgspec.structs import replace
+
+from eachturn._commands.dismiss import recount
+from eachturn._effects.email.send import EmailSend
+from eachturn._effects.registry import kind_of
+from eachturn._engine.deadlines import Time
+from eachturn._model.children import retry_prefix
+from eachturn._model.codec import digest, to_json
+from eachturn._model.entries import FAILURE, GUARD, MARK, Entry, FailedRow, Reference
+from eachturn._model.run import ACTIVE, Failure, JournalState, Run, Status
+from eachturn._model.scrubbing import FORGOTTEN, blank_failure, quoting, scrubbed
+from eachturn._queries.effects import LedTo, Search
+from eachturn._queries.next_actions import when
+from eachturn._store import failures
+from eachturn._store.runtime import Runtime
+
+_LISTED = 100
+
+
+@dataclass(frozen=True, kw_only=True)
+class Erasure:
+    """What `forget` erased or, in a dry one, would. `kept` says what it left and why. With `more`, send it again."""
+
+    dry_run: bool
+    effects: int
+    failures: int
+    runs: int
+    rows: tuple[str, ...]
+    kept: tuple[str, ...]
+    more: bool
+
+
+def forget(runtime: Runtime, time: Time, *, term: str, job: str | None, org: str | None, dry: bool) -> Erasure:
+    return _Eraser(runtime, time, Search(runtime, term, job, org), dry=dry).erase(job, org)
+
+
+class _OutOfTime(Exception):
+    pass
+
+
+class _Eraser:
+    def __init__(self, runtime: Runtime, time: Time, search: Search, *, dry: bool) -> None:
+        self._runtime, self._time, self._search, self._dry = runtime, time, search, dry
+        self._effects = self._failures = 0
+        self._runs: set[tuple[str, str]] = set()
+        self._kept: dict[str, None] = {}
+        self._wrote_to_others = cache(self._writes_to_others)
+        self._followed: set[LedTo] = set()
+        self._scrubbed: set[tuple[str, str, str | None]] = set()
+        self._rows: dict[str, None] = {}
+
+    def erase(self, job: str | None, org: str | None) -> Erasure:
+        more = False
+        try:
+            self._erase_under(None)
+            # An earlier release left no references, so the records of a job that is named are all read.
+            for run in self._runtime.stores.runs.newest_first(job) if job else ():
+                if org in (None, run.org):
+                    self._scrub_listed(run)
+            if self._search.passed_runs_for_all:
+                self._keep("Runs for all organisations hold more. To erase that, leave the organisation out.")
+        except _OutOfTime:
+            more = True
+        self._runtime.log.info("person.forgotten", effects=self._effects, failures=self._failures, dry=self._dry)
+        return Erasure(
+            dry_run=self._dry,
+            effects=self._effects,
+            failures=self._failures,
+            runs=len(self._runs),
+            rows=tuple(self._rows)[:_LISTED],
+            kept=tuple(self._kept)[:_LISTED],
+            more=more,
+        )
+
+    def _check_time(self) -> None:
+        if self._runtime.clock() >= self._time.until:
+            raise _OutOfTime
+
+    def _erase_under(self, row: LedTo | None) -> bool:
+        """Returns whether nothing had to be kept. What leads to a thing is erased after it, so a repeat can finish."""
+        all_gone, term = True, row.uid if row else self._search.term
+        for spelling, reference in self._search.references(row):
+            self._check_time()
+            is_gone = (
+                self._erase_failure(reference, term) if reference.kind == FAILURE else self._erase_entry(reference)
+            )
+            if is_gone and not self._dry:
+                self._runtime.stores.references.expire(reference, spelling, self._runtime.clock())
+            all_gone &= bool(is_gone is not False)
+        return all_gone
+
+    def _erase_entry(self, reference: Reference) -> bool | None:
+        """None means that the entry is not this person's, or has been seen to."""
+        search, log = self._search, self._runtime.stores.log
+        if (entry := search.entry(reference)) is None:
+            return None
+        if not self._may_erase(reference, entry):
+            return False
+        row = LedTo.by(reference, entry.row or "")
+        is_their_row = search.is_term(entry.row) or (row in search.rows and not self._wrote_to_others(row))
+        if is_their_row and row in search.rows and row not in self._followed:
+            self._followed.add(row)
+            if not self._erase_under(row):
+                return False
+        is_to_them = [one.lower() for one in entry.recipients[:1]] == [search.address]
+        self._effects += 1
+        self._rows |= dict.fromkeys([entry.row] if is_their_row and entry.row else [])
+        if reference.run:
+            self._scrub_firing(entry.job, reference.run, entry.row if is_their_row else None)
+        seen: Entry | None = entry
+        while seen and not self._dry:
+            erased = (
+                _erased(seen) if is_their_row or is_to_them or not search.address else _without(seen, search.address)
+            )
+            saved = log.save_if_unchanged(erased, seen)
+            seen = None if saved else log.read(entry.kind, entry.key)
+            if seen and seen.unsettled:
+                return self._keep(f"A call of {entry.job} began just now. Send forget again once its run has ended.")
+        return True
+
+    def _writes_to_others(self, row: LedTo) -> bool:
+        """Such a row may be someone else's, of which this person was only told."""
+        address, log = self._search.address, self._runtime.stores.log
+        emails = (log.read(one.kind, one.key) for _, one in self._search.references(row) if one.kind == EmailSend.name)
+        if address and any(one and not one.forgotten and one.recipients[0].lower() != address for one in emails):
+            return not self._keep(
+                f"The row {row.uid} of {row.job} also wrote to others. If it is theirs, forget it too."
+            )
+        return False
+
+    def _may_erase(self, reference: Reference, entry: Entry) -> bool:
+        if entry.unsettled:
+            return self._keep(f"A call of {entry.job} is in doubt. Settle it first: its key is {entry.key[:12]}.")
+        return self._has_come_to_rest(reference) and self._has_no_open_payment(entry.job, entry.row)
+
+    def _has_come_to_rest(self, reference: Reference) -> bool:
+        """A row of an unfinished run may be replayed, and then needs its stored answers."""
+        for run in self._firing(reference.job, reference.run):
+            if (run.status in ACTIVE or run.status is Status.STOPPED) and run.lapses_at > self._runtime.now():
+                return self._keep(f"Run {run.run} of {run.job} is {run.status}. Let it end, or cancel it.")
+            if run.status is Status.CANCELLED and any(
+                one.in_hand or one.journal is JournalState.KILLED for one in failures.holders(self._runtime, run)
+            ):
+                until = when(run.journal_needed_until)
+                return self._keep(
+                    f"Run {run.run} of {run.job} was cancelled with rows in hand, which it keeps until {until}."
+                )
+        return True
+
+    def _has_no_open_payment(self, job: str, uid: str | None) -> bool:
+        if uid and any(guard.row == uid for guard in self._runtime.stores.log.open_in_job(job, GUARD)):
+            return self._keep(f"A payment of {job} is unfinished. Finish or settle it: see `eachturn unsettled`.")
+        return True
+
+    def _keep(self, why: str) -> bool:
+        self._kept[why] = None
+        return False
+
+    def _firing(self, job: str, key: str | None) -> list[Run]:
+        """The first run and its retries, without lanes."""
+        first = self._search.run(job, key.partition("#")[0]) if key else None
+        retries = self._runtime.stores.runs.starting_with(job, retry_prefix(first)) if first and first.failed else []
+        return [first, *retries] if first else []
+
+    def _erase_failure(self, reference: Reference, uid: str) -> bool:
+        runtime, holder = self._runtime, self._search.run(reference.job, str(reference.run))
+        if holder is None:
+            return True
+        if not (self._has_come_to_rest(reference) and self._has_no_open_payment(holder.job, uid)):
+            return False
+        self._scrub_firing(holder.job, holder.run, uid)
+        self._erase_in_batch(holder, int(reference.key), uid)
+        if not self._dry and (run := runtime.stores.runs.read(holder.job, holder.run.partition("#lane-")[0])):
+            recount(runtime, run)
+        return True
+
+    def _erase_in_batch(self, holder: Run, number: int, uid: str) -> None:
+        runtime, log = self._runtime, self._runtime.stores.log
+
+        def is_meant(row: FailedRow) -> bool:
+            return not row.forgotten and self._search.is_term(row.failure.uid, uid)
+
+        batch = log.failures(holder.run_uid, number)
+        meant = [row for row in batch.rows if is_meant(row)] if batch else []
+        self._failures += len(meant)
+        self._rows |= dict.fromkeys(row.failure.uid for row in meant)
+        if batch and not self._dry:
+            for part in (part for row in meant if row.journal for part in row.journal.tape.parts):
+                log.write([runtime.stores.journals.put_part(part, "", batch.expires)])
+            failures.rewrite(runtime, holder, number, lambda row: _blank(row) if is_meant(row) else row)
+
+    def _scrub_listed(self, run: Run) -> None:
+        self._check_time()
+        listed = (*run.failures, *(failure for step in run.steps for failure in step.failures))
+        for uid in dict.fromkeys([self._search.term, *self._rows]):
+            is_listed = any(self._search.is_term(failure.uid, uid) for failure in listed)
+            if (is_listed or run.failed > len(listed)) and run.status not in ACTIVE | {Status.STOPPED}:
+                found = self._failures
+                for number in range(run.failure_batches if self._has_no_open_payment(run.job, uid) else 0):
+                    self._erase_in_batch(run, number, uid)
+                if self._failures > found and not self._dry:
+                    recount(self._runtime, self._search.run(run.job, run.run.partition("#lane-")[0]) or run)
+            self._scrub(run, uid)
+
+    def _scrub_firing(self, job: str, key: str, uid: str | None) -> None:
+        for run in self._firing(job, key):
+            for one in failures.holders(self._runtime, run):
+                self._scrub(one, uid)
+
+    def _scrub(self, run: Run, uid: str | None) -> None:
+        if (run.job, run.run, uid) in self._scrubbed:
+            return
+        self._scrubbed.add((run.job, run.run, uid))
+        terms = [term for term in (uid, self._search.address, self._search.term) if term]
+        self._scrub_messages(run, terms)
+        change: Callable[[Run], Run] = partial(scrubbed, terms=terms)
+        if change(run) is not run:
+            self._runs.add((run.job, run.run))
+            if not self._dry:
+                self._runtime.stores.runs.change(run, change)
+
+    def _scrub_messages(self, run: Run, terms: list[str]) -> None:
+        """Another row's failure may quote this person."""
+        quotes, log = quoting(terms), self._runtime.stores.log
+
+        def change(row: FailedRow) -> FailedRow:
+            return replace(row, failure=replace(row.failure, message=FORGOTTEN)) if quotes(row.failure.message) else row
+
+        batches = log.first_failures(run.run_uid, run.failure_batches) if run.failure_batches and not self._dry else ()
+        for number in [n for n, batch in enumerate(batches) if any(quotes(row.failure.message) for row in batch.rows)]:
+            failures.rewrite(self._runtime, run, number, change)
+
+
+def _without(entry: Entry, address: str) -> Entry:
+    """The email is another person's, and loses just this address."""
+    recipients = tuple(FORGOTTEN if one.lower() == address else one for one in entry.recipients)
+    reports = tuple(one for one in entry.reports if address not in one.lower())
+    return replace(entry, recipients=recipients, reports=reports, error=None)
+
+
+def _erased(entry: Entry) -> Entry:
+    if entry.kind == MARK:
+        # Other rows may share a block whose key and result do not name this one.
+        is_its_own = entry.names_row or quoting([str(entry.row)])(entry.answer or "") or "@" in (entry.answer or "")
+        is_erased = is_its_own and entry.answer != "null"
+        return replace(entry, row=None, forgotten=is_erased, answer=None if is_erased else entry.answer)
+    return replace(
+        entry,
+        forgotten=True,
+        row=None,
+        recipients=(FORGOTTEN,) * bool(entry.recipients),
+        subject=entry.subject and FORGOTTEN,
+        request=entry.request and FORGOTTEN,
+        message_id=None,
+        reports=(),
+        error=None,
+        checks={},
+        amount=None,
+        answer=kind_of(entry).forgotten_answer(entry),
+        settled=entry.settled and replace(entry.settled, row=None, why=None),
+    )
+
+
+def _blank(row: FailedRow) -> FailedRow:
+    """Without its key and its acts the row cannot be retried, so it is dismissed too."""
+    failure: Failure = blank_failure(row.failure)
+    return FailedRow(to_json({"forgotten": digest(row.row)[:24]}), failure, at=row.at, dismissed=True, forgotten=True)

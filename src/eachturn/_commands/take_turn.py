@@ -1,0 +1,240 @@
+"""A turn from end to end: claim the run, call its handler from the top, release it."""
+
+from __future__ import annotations
+
+import hashlib
+from contextlib import suppress
+from datetime import UTC, datetime
+from importlib.util import find_spec
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from eachturn._api import iterable, loader
+from eachturn._api.context import Context
+from eachturn._effects.protocol import Executor
+from eachturn._engine import chosen_rows, retry
+from eachturn._engine.checkpoints import Checkpointer, NoCheckpoints
+from eachturn._engine.deadlines import Time, classify
+from eachturn._engine.job_errors import frames, line_in_job, refuse_deferred
+from eachturn._engine.turn import Turn, begin_turn
+from eachturn._model import transitions
+from eachturn._model.codec import cut, from_json, jsonable, size, to_wire
+from eachturn._model.entries import new_id
+from eachturn._model.limits import HOLD_INTERVAL, RESULT_BYTES
+from eachturn._model.outcomes import Failed, More, Outcome, Returned
+from eachturn._model.run import Error, Run
+from eachturn._store import starts
+from eachturn._store.overlap import Overlap
+from eachturn._store.runtime import Runtime
+from eachturn.errors import (
+    BadEvent,
+    Hold,
+    Interrupted,
+    LeaseLost,
+    SetupError,
+    Signal,
+    StopRun,
+    StoreUnavailable,
+    TurnEnd,
+    Vanish,
+)
+
+# Keeps the cold start short in a large package. The jobs' own files come first.
+_MOST_FILES = 300
+
+
+def code_version(runtime: Runtime) -> str:
+    """EACHTURN_VERSION, or else a digest of the package's source. Lambda's own version is nearly always $LATEST."""
+    return runtime.once("code version", lambda: cut(runtime.settings.version or _digest(runtime.settings.app), 64))
+
+
+def _digest(package: str) -> str:
+    try:
+        folders = [Path(one) for one in getattr(find_spec(package), "submodule_search_locations", None) or ()]
+        files = (
+            file for folder in folders for where in ("jobs/*.py", "**/*.py") for file in sorted(folder.glob(where))
+        )
+        return hashlib.sha256(b"\0".join(file.read_bytes() for file in islice(files, _MOST_FILES))).hexdigest()[:8]
+    except Exception:
+        # The turn itself reports a package that cannot be imported.
+        return "unknown"
+
+
+def take_turn(runtime: Runtime, run: Run, seq: int, time: Time) -> Run | None:
+    """Returns the run as this turn left it, or None if the turn was not this caller's to take or to end."""
+    if run.gated and transitions.is_due(run, seq, runtime.now()):
+        try:
+            passed = Overlap(runtime).through_gate(run if run.began_at else as_declared(runtime, run, time))
+        except BadEvent as refused:
+            return _stop(runtime, run, Error.of(refused.refusal.code, refused.refusal.reason))
+        if passed is None:
+            return None
+        run = passed
+    elif run.gated:
+        runtime.log.info("nudge.dropped", job=run.job, run=run.run, seq=seq)
+        return None
+    store, lease, now = runtime.stores.runs, new_id(), runtime.now()
+    facts = {
+        "announces": starts.announces(runtime, run),
+        "code_version": code_version(runtime),
+        "request_id": runtime.request_id,
+    }
+    deadline = datetime.fromtimestamp(min(now.timestamp() + run.policy.timeout, time.until), UTC)
+    claimed = store.change(run, lambda stored: transitions.claimed(replace(stored, **facts), seq, lease, deadline, now))
+    if claimed is None:
+        runtime.log.info("nudge.dropped", job=run.job, run=run.run, seq=seq)
+        return None
+    turn = begin_turn(runtime, claimed, time, Checkpointer, Executor())
+    with turn.running_job_code():
+        with turn.handler_scope.shielded():
+            turn.progress.recover()
+        turn.checkpoints.follow_parent()
+        if parent := turn.checkpoints.parent:
+            turn.journal.inherit(parent)
+        _count_turn(runtime)
+    outcome = run_handler(turn)
+    if isinstance(turn.control.end_signal, Vanish):
+        turn.journal.close(superseded=True)
+        return None
+    try:
+        with suppress(LeaseLost):
+            turn.journal.close(superseded=isinstance(turn.control.end_signal, LeaseLost))
+        progress = turn.checkpoints.progress_to_save()
+    except StoreUnavailable as error:
+        outcome, now = _outcome(turn, error), runtime.now()
+        released = store.change(turn.run, lambda stored: transitions.abandoned(stored, lease, outcome, now))
+    else:
+        now = runtime.now()
+        released = store.change(turn.run, lambda stored: transitions.released(stored, lease, progress, outcome, now))
+    if released is None:
+        runtime.log.warning("turn.superseded", job=run.job, run=run.run, seq=seq)
+        return None
+    done, failed, number = released.done - claimed.done, released.failed - claimed.failed, turn.scope.info.turn
+    runtime.log.info(
+        "turn.ended", job=run.job, run=run.run, turn=number, status=released.status, done=done, failed=failed
+    )
+    runtime.measure(run.job, Turns=1, TurnsFailed=int(isinstance(outcome, Failed)), RowsDone=done, RowsFailed=failed)
+    return released
+
+
+def _count_turn(runtime: Runtime) -> None:
+    if (limit := runtime.settings.turns_per_day) and not runtime.stores.log.count_turn_if_under(limit, runtime.now()):
+        reason = f"The stack has taken its {limit:,} turns for today (UTC). Raise TurnsPerDay to go on sooner."
+        raise Hold(HOLD_INTERVAL, reason, code="TURNS_PER_DAY")
+
+
+def _stop(runtime: Runtime, run: Run, error: Error) -> Run | None:
+    now = runtime.now()
+    return runtime.stores.runs.change(
+        run, lambda one: transitions.stopped(one, error, now) if one.seq == run.seq else None
+    )
+
+
+def as_declared(runtime: Runtime, run: Run, time: Time) -> Run:
+    """Gives a new run its handler's policy and scope, or refuses its parameters.
+
+    If the handler cannot be imported, the defaults stand, and the turns report why.
+    """
+    refused = None
+    with begin_turn(runtime, run, time, NoCheckpoints, Executor()).running_job_code():
+        spec = loader.load(runtime, run.handler)
+        try:
+            return spec.applied_to(run)
+        except BadEvent as error:
+            refused = error
+    if refused:
+        raise refused
+    return run
+
+
+def run_handler(turn: Turn) -> Outcome:
+    outcome = None
+    with turn.running_job_code():
+        turn.control.raise_if_ended()
+        spec = loader.load(turn.runtime, turn.run.handler)
+        turn.checkpoints.adopt(spec.policy)
+    # Entered again, so that the alarm is set by the handler's own limits.
+    with turn.running_job_code():
+        turn.control.raise_if_ended()
+        outcome = _call(turn, spec)
+    if turn.control.end_signal is not None:
+        outcome = None
+    # This also closes the turn to any thread that the job has left running.
+    signal = turn.handler_scope.end_turn(Interrupted())
+    _end_outside_code(turn, None if outcome else signal)
+    if outcome is not None or (isinstance(signal, TurnEnd) and not turn.checkpoints.request):
+        # Any other ending, a pause too, means one more turn that runs the same code and would count it again.
+        turn.progress.count_outside_rows(turn.handler_scope.counts or {})
+    for doubt in (turn.handler_scope.doubts or {}).values():
+        turn.scope.warn(f"Outside any row: {doubt}")
+    turn.progress.doubts += bool(
+        turn.handler_scope.doubts or turn.handler_scope.journal.failure or turn.scope.left_something_open
+    )
+    return outcome or _outcome(turn, signal)
+
+
+def _end_outside_code(turn: Turn, signal: Signal | None) -> None:
+    """Decides how the next turn meets what the handler did outside its loops. None means that the handler returned."""
+    # A hold is not counted as a turn.
+    number = turn.run.turns + (not isinstance(signal, Hold))
+    by_job = signal is not None and turn.handler_scope.ended_turn_itself
+    is_idle = turn.journal.outside.resumed and not (turn.journal.outside.acted or turn.progress.progressed)
+    if by_job and (isinstance(signal, Interrupted) or (is_idle and isinstance(signal, Hold))):
+        # The handler may keep its own place with its writes. It must see them, and if need be repeat them, to go on.
+        if is_idle and isinstance(signal, Interrupted):
+            turn.journal.forget_outside()
+        signal, by_job = None, False
+    completed = signal is None or (isinstance(signal, TurnEnd) and not turn.checkpoints.request)
+    turn.journal.end_outside(completed_turn=number if completed else None, afresh=by_job and not completed)
+
+
+def _outcome(turn: Turn, error: BaseException) -> Outcome:
+    outcome, info = classify(error, progressed=turn.progress.progressed), turn.scope.info
+    if isinstance(outcome, Failed):
+        at = frames(error.__cause__ or error)
+        turn.runtime.log.error("turn.failed", job=info.job, run=info.run, code=outcome.error.code, at=at)
+        return replace(outcome, at=line_in_job(error.__cause__ or error, turn.runtime.settings.app))
+    return outcome
+
+
+def _call(turn: Turn, spec: loader.JobSpec) -> Outcome:
+    handler, ctx = spec.handler, Context(turn)
+    try:
+        data = spec.parameters(from_json(turn.run.data), turn.run.job)
+    except BadEvent as error:
+        remedy = "Deploy a version of the job that takes this run's parameters and resume, or cancel the run."
+        raise StopRun(f"{error.refusal.reason} {remedy}", code=error.refusal.code) from None
+    if isinstance(handler, type) and issubclass(handler, iterable.IterableJob):
+        returned = iterable.execute(handler, turn, ctx, data)
+    else:
+        returned = refuse_deferred(handler({} if data is None else data, ctx), "The handler")
+    turn.control.raise_if_ended()
+    turn.progress.refuse_unfinished("returned")
+    if isinstance(returned, More):
+        return returned
+    if turn.progress.gave_position:
+        raise SetupError("The handler called ctx.job.next and did not return it. Write `return ctx.job.next(...)`.")
+    retry.account_for_failed_rows(turn)
+    chosen_rows.warn_of_missing_rows(turn)
+    return Returned(_storable(turn, returned))
+
+
+def _storable(turn: Turn, returned: Any) -> Any:
+    """Returns the handler's result in a form that can be stored. The work is done, so this never fails the turn."""
+    with suppress(Exception):
+        as_text: list[str] = []
+        result = jsonable(returned, exact=True, as_text=as_text)
+        to_wire({"result": result})
+        if size(result) <= RESULT_BYTES:
+            if as_text:
+                turn.scope.warn(f"The handler's result holds a {as_text[0]}, which is kept as text. Return plain data.")
+            return result
+    turn.scope.warn(
+        f"The handler's result is past {RESULT_BYTES:,} bytes or cannot be stored. Its start is kept as text."
+    )
+    with suppress(Exception):
+        return cut(repr(returned), 1_000)
+    return cut(f"<{type(returned).__name__}>", 1_000)

@@ -1,0 +1,189 @@
+"""The resources, variables, conditions and outputs that a stack needs, less those that its template declares."""
+
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from eachturn._deploy.sync.connections import Connections, arn, grant
+from eachturn._deploy.sync.nodes import CannotSync, Node, at, long_form, of_function, pascal, replaced
+from eachturn._deploy.template_file import load
+from eachturn._model.app import App
+from eachturn._model.jobs import Declaration, followers_setting
+from eachturn._model.schedules import DECLARED, Schedule, fire_input, named
+
+_ENGINE = Path(__file__).with_name("engine.yaml")
+# What SAM adds to an event's logical id for the second resource that it makes of it.
+_MADE_FOR_AN_EVENT = ("", "Role", "Permission")
+
+
+class Sections:
+    def __init__(self, own: Node, package: str, app: App, jobs: Mapping[str, Declaration]) -> None:
+        self._own = own = long_form(own)
+        self._has_alias = of_function(own, "AutoPublishAlias") is not None
+        self._target = {"Ref": "JobsFunction.Alias"} if self._has_alias else {"Fn::GetAtt": ["JobsFunction", "Arn"]}
+        engine = replaced(long_form(load(_ENGINE)), {"Ref": "JobsTarget"}, self._target)
+        _refuse_clashes(own, engine)
+        self._connections = Connections(app, own, engine["Resources"])
+        self.parameters = self._connections.parameters
+        self.conditions: Node = {}
+        self.resources: Node = engine["Resources"]
+        self.outputs: Node = engine["Outputs"] | self._connections.outputs()
+        self.variables: Node = {"EACHTURN_APP": package} | engine["Variables"] | self._connections.variables
+        if followers := followers_setting(jobs):
+            self.variables["EACHTURN_FOLLOWERS"] = followers
+        if app.keep_runs_days:
+            _require_expiry(at(own, "Resources", "RunsTable"))
+            self._properties("RunsTable")["TimeToLiveSpecification"] = {"AttributeName": "expires", "Enabled": True}
+            self.variables["EACHTURN_KEEP_RUNS_DAYS"] = str(app.keep_runs_days)
+        if app.publish_notices:
+            self.variables["EACHTURN_NOTICE_TOPIC"] = topic = {"Ref": "AlarmTopic"}
+            engine["Grants"].append(grant("PublishNotices", ["sns:Publish"], [topic]))
+        self._wire_the_function()
+        self._grant([self._logging(), *engine["Grants"]], list(self._connections.grants()))
+        for job, declaration in sorted(jobs.items()):
+            for name, schedule in named(job, declaration.schedules).items():
+                self._schedule(job, name, schedule)
+        self._leave_out_what_is_declared()
+
+    def _properties(self, logical_id: str) -> Any:
+        return self.resources[logical_id]["Properties"]
+
+    def _wire_the_function(self) -> None:
+        tags = self._properties("JobsFunctionEmailEvents")["EventPattern"]["detail"]["mail"]["tags"]
+        tags["ses:configuration-set"] = self._connections.configuration_sets()
+        if self._has_alias:
+            self._properties("JobsFunctionNudges")["FunctionName"] = self._target
+            self._properties("JobsFunctionEmailEventsPermission")["FunctionName"] = self._target
+            alias = {"Fn::Select": [7, {"Fn::Split": [":", self._target]}]}
+            self._properties("JobsFunctionEventInvokeConfig")["Qualifier"] = alias
+
+    def _logging(self) -> Node:
+        group = of_function(self._own, "LoggingConfig", "LogGroup")
+        if group == {"Ref": "JobsLogGroup"}:
+            resource: Node = {"Fn::GetAtt": ["JobsLogGroup", "Arn"]}
+        else:
+            resource = arn("logs", "log-group:%s:*", group)
+            del self.resources["JobsLogGroup"]
+            self.outputs["JobsLogGroupName"] = {"Value": group}
+            for policy in ("ReaderPolicy", "OperatorPolicy"):
+                statements = self._properties(policy)["PolicyDocument"]["Statement"]
+                statements[:] = [
+                    one | {"Resource": resource} if one["Sid"] == "ReadLogs" else one for one in statements
+                ]
+            self.resources["SilentSweepAlarm"] = _without_the_log_group(self.resources["SilentSweepAlarm"])
+        return grant("Logs", ["logs:CreateLogStream", "logs:PutLogEvents"], [resource])
+
+    def _grant(self, engine: list[Node], app: list[Node]) -> None:
+        """The grants go in JobsRole or, where the role is the user's, in policies that are attached to it."""
+        role = of_function(self._own, "Role") or {"Fn::GetAtt": ["JobsFunctionRole", "Arn"]}
+        role_id = (at(role, "Fn::GetAtt") or [None])[0]
+        if role_id == "JobsRole" and not at(self._own, "Resources", role_id):
+            self._properties("JobsRole")["Policies"] = [
+                {"PolicyName": name, "PolicyDocument": _document(statements)}
+                for name, statements in {"eachturn": engine, "app": app}.items()
+                if statements
+            ]
+            return
+        del self.resources["JobsRole"]
+        is_here = role_id == "JobsFunctionRole" or at(self._own, "Resources", role_id, "Type") == "AWS::IAM::Role"
+        # Managed, and two of them, as a role's inline policies share one limit on their size.
+        for logical_id, statements in {"JobsPolicy": engine, "JobsAppPolicy": app}.items():
+            if statements:
+                roles = [{"Ref": role_id} if is_here else _role_name(role)]
+                properties = {"Roles": roles, "PolicyDocument": _document(statements)}
+                self.resources[logical_id] = {"Type": "AWS::IAM::ManagedPolicy", "Properties": properties}
+        # Lambda checks the role's grants as it makes these two.
+        for logical_id in ("JobsFunctionNudges", "JobsFunctionEventInvokeConfig"):
+            self.resources[logical_id]["DependsOn"] = "JobsPolicy"
+
+    def _schedule(self, job: str, name: str, schedule: Schedule) -> None:
+        # The digest keeps apart names that differ only in their punctuation.
+        self.resources[f"{pascal(name)}Schedule{_digest(name)}"] = {
+            "Type": "AWS::Scheduler::Schedule",
+            "Properties": {
+                "Name": name,
+                "GroupName": {"Ref": "ScheduleGroup"},
+                "Description": DECLARED,
+                "ScheduleExpression": schedule.aws_expression,
+                "ScheduleExpressionTimezone": schedule.tz,
+                "FlexibleTimeWindow": {"Mode": "OFF"},
+                "State": self._state(schedule),
+                "Target": {
+                    "Arn": self._target,
+                    "RoleArn": {"Fn::GetAtt": ["SchedulerRole", "Arn"]},
+                    "Input": fire_input(job, schedule.data),
+                },
+            },
+        }
+
+    def _state(self, schedule: Schedule) -> Any:
+        if isinstance(schedule.enabled, bool):
+            return "ENABLED" if schedule.enabled else "DISABLED"
+        state: Any = "DISABLED"
+        for stage in sorted(set(schedule.enabled)):
+            condition = f"StageIs{pascal(stage)}{_digest(stage)}"
+            self.conditions[condition] = {"Fn::Equals": [{"Ref": "Stage"}, stage]}
+            state = {"Fn::If": [condition, "ENABLED", state]}
+        return state
+
+    def _leave_out_what_is_declared(self) -> None:
+        own = self._own
+        events = of_function(own, "Events") or ()
+        made_by_sam = [f"JobsFunction{event}{part}" for event in events for part in _MADE_FOR_AN_EVENT]
+        made_by_sam += ["JobsFunctionEventInvokeConfig"] * (of_function(own, "EventInvokeConfig") is not None)
+        for section, declared in (
+            (self.resources, [*own["Resources"], *made_by_sam]),
+            (self.outputs, own.get("Outputs") or ()),
+            (self.conditions, own.get("Conditions") or ()),
+            (self.variables, [name for name in self.variables if _is_set(own, name)]),
+        ):
+            for name in declared:
+                section.pop(name, None)
+
+
+def _is_set(own: Node, variable: str) -> bool:
+    return of_function(own, "Environment", "Variables", variable) is not None
+
+
+def _refuse_clashes(own: Node, engine: Node) -> None:
+    """A template may declare one of eachturn's resources itself, but not something else under its name."""
+    for name, resource in engine["Resources"].items():
+        theirs, keys = at(own, "Resources", name), at(resource, "Properties", "KeySchema")
+        is_other = theirs and (theirs.get("Type") != resource["Type"] or at(theirs, "Properties", "KeySchema") != keys)
+        if is_other or at(own, "Parameters", name):
+            raise CannotSync(
+                f"The template's {name} is not the one that eachturn needs under that name. Rename it if it has not "
+                "been deployed, or else give the jobs a stack of their own with eachturn init."
+            )
+    for name, output in engine["Outputs"].items():
+        if (theirs := at(own, "Outputs", name)) and theirs.get("Value") != output["Value"]:
+            raise CannotSync(f"eachturn finds the stack's parts by its outputs, and needs {name}. Rename yours.")
+
+
+def _require_expiry(own_table: Node | None) -> None:
+    if own_table and at(own_table, "Properties", "TimeToLiveSpecification", "AttributeName") != "expires":
+        raise CannotSync(
+            "keep_runs_days would delete nothing, since the template declares RunsTable with no expiry. Give it "
+            "`TimeToLiveSpecification: {AttributeName: expires, Enabled: true}`, or leave the table to sync."
+        )
+
+
+def _without_the_log_group(alarm: Node) -> Node:
+    text = alarm["Properties"]["AlarmDescription"]["Fn::Sub"].replace("log group ${JobsLogGroup}", "function's logs.")
+    return alarm | {"Properties": alarm["Properties"] | {"AlarmDescription": text}}
+
+
+def _role_name(role: Any) -> Any:
+    """Of an ARN that is not known until the deploy, this can take only a role with no path."""
+    if isinstance(role, str):
+        return role.rpartition("/")[2]
+    return {"Fn::Select": [1, {"Fn::Split": ["/", role]}]}
+
+
+def _document(statements: list[Node]) -> Node:
+    return {"Version": "2012-10-17", "Statement": statements}
+
+
+def _digest(name: str) -> str:
+    return hashlib.sha256(name.encode()).hexdigest()[:6].upper()

@@ -1,0 +1,1 @@
+"""One turn of a run: its loops, threads, deadlines, checkpoints and journal."""

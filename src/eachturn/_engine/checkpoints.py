@@ -1,0 +1,172 @@
+"""Saving a turn's progress in its run, and noticing a pause or a cancel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from datetime import UTC, datetime
+from functools import cached_property
+
+from msgspec.structs import replace
+
+from eachturn._engine.loop import Options
+from eachturn._engine.meter import memory_nearly_full
+from eachturn._engine.progress import ProgressTracker
+from eachturn._engine.scope import RowScope
+from eachturn._model import children, transitions
+from eachturn._model.jobs import Policy
+from eachturn._model.limits import PAGE_SIZE, STATE_FLUSH_INTERVAL
+from eachturn._model.run import Progress, Request, Run, Status
+from eachturn._store import failures
+from eachturn.errors import Interrupted, LeaseLost, NewerFormat, SetupError, StoreUnavailable, TurnEnd
+
+
+class Checkpointer:
+    """Owns the turn's copy of the run, and makes every write to it between the claim and the release."""
+
+    def __init__(self, run: Run, handler_scope: RowScope, progress: ProgressTracker) -> None:
+        self.run = run
+        self.request = run.request
+        self._lease = run.lease or ""
+        self._scope = handler_scope
+        self._runtime = handler_scope.runtime
+        self._control = handler_scope.control
+        self._progress = progress
+        self._saved_at = self._looked_at = self._control.started
+        self._plan_next_check()
+
+    def _plan_next_check(self) -> None:
+        """Sets the time from which the loop must call `may_go_on` before each row."""
+        due = min(self._saved_at + STATE_FLUSH_INTERVAL, self._control.last_row_start_at)
+        self.next_check_at = 0 if self.request else due
+
+    def _store(self, transition: Callable[[Run], Run | None]) -> None:
+        with self._scope.shielded():
+            try:
+                saved = self._runtime.stores.runs.change(
+                    self.run, lambda run: transition(run) if run.lease == self._lease else None
+                )
+            except (StoreUnavailable, NewerFormat) as error:
+                raise self._scope.end_turn(error) from error
+            if saved is None:
+                raise self._scope.end_turn(LeaseLost())
+            self.run, self.request, self._looked_at = saved, saved.request, self._runtime.clock()
+            self._plan_next_check()
+
+    def adopt(self, policy: Policy) -> None:
+        """Takes on the handler's policy. The lease was taken before the import, under the one that the run stored."""
+        if policy != self.run.policy:
+            self._control.set_limits(policy)
+            deadline = datetime.fromtimestamp(self._control.deadline, UTC)
+            self._store(lambda run: transitions.with_policy(run, self._lease, policy, deadline))
+
+    def progress_to_save(self) -> Progress:
+        """Stores outcomes and failed rows first, so that a checkpoint never counts a row that the log lacks."""
+        progress = self._progress
+        self._scope.turn.journal.writer.flush()
+        progress.failure_batches = failures.save(self._runtime, self.run, progress.failure_batches, progress.unsaved)
+        progress.unsaved = []
+        if progress.open:
+            progress.open.take_reading()
+        return replace(progress.snapshot(), memory_used=memory_nearly_full())
+
+    def save(self) -> None:
+        now = self._runtime.now()
+        self._store(lambda run: transitions.checkpointed(run, self._lease, self.progress_to_save(), now))
+        self._scope.turn.journal.checkpoint_saved()
+        self._saved_at = self._runtime.clock()
+        self._plan_next_check()
+        if self.run.lane is not None and not self.request:
+            # A pause or a cancel may have reached the parent and not this lane.
+            self._store(lambda run: self._halted_with_parent(run) or run)
+
+    def _halted_with_parent(self, lane: Run) -> Run | None:
+        parent = self._runtime.stores.runs.read(lane.job, str(lane.parent))
+        if parent is None or parent.status is Status.WAITING:
+            return None
+        return children.lane_synced_to_parent(lane, parent, self._runtime.now())
+
+    @cached_property
+    def parent(self) -> Run | None:
+        run = self.run
+        parent = self._runtime.stores.runs.read(run.job, run.parent) if run.parent else None
+        if run.parent and parent is None:
+            raise SetupError(f"Run {run.parent}, which this run belongs to, has been deleted. Cancel this one.")
+        return parent
+
+    def follow_parent(self) -> None:
+        """Halts a lane whose parent is paused, cancelled or stopped, in case that was cut short before reaching it."""
+        if self.run.lane is not None and (parent := self.parent) and parent.status is not Status.WAITING:
+            now = self._runtime.now()
+            self._store(lambda run: children.lane_synced_to_parent(run, parent, now) or run)
+            if self.request:
+                raise Interrupted
+
+    def cancel(self) -> datetime:
+        """Cancels the run at the job's own wish. It is stored at once, so that a crash cannot undo it."""
+        now = self._runtime.now()
+        self._store(lambda run: transitions.requested(run, Request.CANCEL, now))
+        self.request, self.next_check_at = Request.CANCEL, 0
+        return self.run.cancelled_at or now
+
+    def may_go_on(self) -> bool:
+        """Saves a checkpoint if one is due, and says whether another row may start."""
+        now = self._runtime.clock()
+        if not self._must_end(now) and now >= self._saved_at + STATE_FLUSH_INTERVAL:
+            self.save()
+        return not self._must_end(now)
+
+    def _must_end(self, now: float) -> bool:
+        # A turn that has finished no row goes on, so that every turn makes some progress.
+        return self.request is not None or (now >= self._control.last_row_start_at and self._progress.progressed)
+
+    def look_for_request(self) -> None:
+        """Reads the run to see whether a pause or a cancel was asked for, once in a flush interval at most."""
+        now = self._runtime.clock()
+        if not self.request and now >= self._looked_at + STATE_FLUSH_INTERVAL:
+            self._looked_at = now
+            stored = self._runtime.stores.runs.read(self.run.job, self.run.run)
+            if stored and stored.lane is not None:
+                stored = self._halted_with_parent(stored) or stored
+            if stored and stored.request:
+                self.request, self.next_check_at = stored.request, 0
+
+    def adapt(self, options: Options) -> Options:
+        """Returns the options that a loop has in this turn."""
+        return replace(options, lanes=1) if self.run.parent or self.run.only or options.limit is not None else options
+
+    def end_page(self, delay: float) -> None:
+        """Leaves a step's other rows to the next turn."""
+        raise TurnEnd(delay)
+
+
+class NoCheckpoints(Checkpointer):
+    """For a try: each loop handles its first page, or `limit` rows, and returns."""
+
+    def __init__(
+        self,
+        run: Run,
+        handler_scope: RowScope,
+        progress: ProgressTracker,
+        *,
+        limit: int | None = None,
+        paced: bool = True,
+    ) -> None:
+        super().__init__(run, handler_scope, progress)
+        self._limit = limit
+        self._paced = paced
+
+    def _store(self, transition: Callable[[Run], Run | None]) -> None:
+        pass
+
+    def may_go_on(self) -> bool:
+        return self.request is None
+
+    def look_for_request(self) -> None:
+        pass
+
+    def adapt(self, options: Options) -> Options:
+        page_size, rate = self._limit or options.page_size or PAGE_SIZE, options.rate if self._paced else None
+        return replace(options, page_size=page_size, lanes=1, max_failures=None, rate=rate)
+
+    def end_page(self, delay: float) -> None:
+        pass

@@ -1,0 +1,172 @@
+"""One turn's share of a step: which rows it starts, and when."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from contextlib import closing
+from typing import Any
+
+from msgspec.structs import replace
+
+from eachturn._engine import recovery
+from eachturn._engine.counting import RowCounter
+from eachturn._engine.history import RowJournal
+from eachturn._engine.loop import Loop
+from eachturn._engine.meter import ROW_RATE
+from eachturn._engine.progress import OpenStep
+from eachturn._engine.recovery import Resumed
+from eachturn._engine.scope import RowScope, StepScope
+from eachturn._engine.sources import BadItem, Entry, Items, LeftFailed, circling
+from eachturn._engine.turn import Turn
+from eachturn._model.codec import mark_of
+from eachturn._model.limits import STATE_FLUSH_INTERVAL
+from eachturn._model.run import JournalState, PassedOver
+from eachturn.errors import EachturnError
+
+_LANDMARK_BYTES = 2_000
+
+# Scope, key, value and cursor. With no scope there is no row to run. With no cursor the row came from the journal.
+PageEntry = tuple[RowScope | None, str | None, Any, str | None]
+
+
+class Page:
+    def __init__(self, turn: Turn, loop: Loop, step: OpenStep) -> None:
+        self.turn = turn
+        self.counter = RowCounter(turn, loop, step)
+        self.exhausted = False
+        self.delay: float = 0
+        # After two killed turns in a row, rows run one at a time, and the journal names each before it starts.
+        self.names_each_row = turn.run.attempt >= 2 and turn.run.journal is JournalState.KILLED
+        self._loop = loop
+        self._step = step
+        rows = loop.rows or loop.source
+        is_keyed = isinstance(rows, Items) and rows.is_keyed
+        self._place = StepScope(loop.name, step.record.nexts, rows, loop.options.repeatable, is_keyed)
+
+    def entries(self) -> Generator[PageEntry, None, None]:
+        """Yields the page's entries. It looks one row past the page, so that a last full page ends the step."""
+        turn, step, options = self.turn, self._step, self._loop.options
+        control, checkpoints, handler_scope = turn.control, turn.checkpoints, turn.handler_scope
+        room, rate, clock, counted = options.page_size or -1, options.rate, control.clock, set(step.ahead)
+        # The rows that an earlier turn left in hand have their places under the limit already.
+        in_hand = set(turn.journal.unfinished)
+        allowed = float("inf") if options.limit is None else options.limit - step.done - step.failed - len(in_hand)
+        landmark, first = self._landmark(), step.first
+        with closing(self._source()) as entries:
+            while clock() < checkpoints.next_check_at or checkpoints.may_go_on():
+                if self.names_each_row:
+                    # Takes back the last row's name, or it would be blamed if the source killed the process.
+                    turn.journal.store()
+                try:
+                    handler_scope.lower_shield()
+                    entry = next(entries, None) if allowed > 0 or in_hand else None
+                finally:
+                    handler_scope.raise_shield()
+                control.raise_if_ended()
+                if entry is None:
+                    self.exhausted = True
+                    return
+                key, value, cursor = entry
+                if key is None:
+                    yield None, key, None, cursor
+                    continue
+                if cursor == landmark or (first and cursor and mark_of(cursor) == first):
+                    raise circling(self._loop.name)
+                first = None if cursor else first
+                if in_hand and mark_of(key) in in_hand:
+                    in_hand.remove(mark_of(key))
+                    allowed += 1
+                elif allowed <= 0:
+                    continue
+                if cursor is None:
+                    # If the source gives this row too, it is not to run again.
+                    counted.add(mark_of(key))
+                elif counted and mark_of(key) in counted:
+                    # It takes its place in the page, so that no more than a page is ever ahead of the cursor.
+                    room -= room > 0
+                    self.counter.stay_ahead(key)
+                    yield None, key, None, cursor
+                    continue
+                elif not room or (rate and type(value) is not LeftFailed and not self._wait_for_slot(rate)):
+                    return
+                else:
+                    room -= 1
+                if (now := clock()) >= checkpoints.next_check_at and not checkpoints.may_go_on():
+                    return
+                if options.fresh and cursor is not None:
+                    value = recovery.read_again(turn, self._place.rows, key, value, cursor)
+                allowed -= type(value) is not PassedOver
+                if step.stuck_row or self.names_each_row:
+                    value = self._unless_skipped(key, value)
+                if type(value) in (Resumed, PassedOver, BadItem, LeftFailed):
+                    yield self._unusual(key, value, cursor, now)
+                else:
+                    yield self._scope(key, value, cursor or "", now), key, value, cursor
+
+    def _landmark(self) -> str:
+        """Moves the landmark up after 1, 2, 4, 8... pages, so that a circle of any length comes to it in the end."""
+        step, pages = self._step, self._step.record.pages
+        if step.cursor and len(step.cursor) <= _LANDMARK_BYTES and pages & (pages - 1) == 0:
+            step.record = replace(step.record, landmark=step.cursor)
+        return step.record.landmark or ""
+
+    def _unless_skipped(self, key: str, value: Any) -> Any:
+        run, stuck = self.turn.run, self._step.stuck_row
+        if stuck and run.skip_row and stuck.resumes < run.resumes and stuck.mark == mark_of(key):
+            error = EachturnError("The run was stuck on this row, and was resumed with skip_row.", code="ROW_SKIPPED")
+            return replace(value, failure=error) if type(value) is Resumed else BadItem(error)
+        if self.names_each_row:
+            self.counter.note_stuck(key)
+            self.turn.journal.store()
+        return value
+
+    def _source(self) -> Generator[Entry, None, None]:
+        with closing(self._loop.source.entries(self._step.cursor)) as entries:
+            if self.turn.journal.unfinished:
+                yield from recovery.with_unfinished(self.turn, self._place.rows, entries)
+            yield from entries
+
+    def _scope(self, key: str, value: Any, cursor: str, now: float) -> RowScope:
+        scope = RowScope(self.turn.scope, self.turn.control, now, self._place, key, cursor, value)
+        if not self.turn.progress.progressed:
+            scope.first_at = now
+        return scope
+
+    def _unusual(
+        self, key: str, value: Resumed | PassedOver | BadItem | LeftFailed, cursor: str | None, now: float
+    ) -> PageEntry:
+        if isinstance(value, LeftFailed):
+            self.counter.leave_failed(key, value.row)
+            return None, key, None, cursor
+        if isinstance(value, PassedOver):
+            self.counter.pass_over(key, value)
+            return None, key, None, cursor
+        if isinstance(value, BadItem):
+            scope = self._scope(key, None, cursor or "", now)
+            scope.fail(value.error)
+        else:
+            scope = self._scope(key, value.value, value.start.cursor or cursor or "", now)
+            scope.take_up(RowJournal(value.start if value.replays else scope.start(value.start.home), value.events))
+            scope.journal.left_filter = value.left_filter
+            if value.failure is None:
+                return scope, key, value.value, cursor
+            scope.fail(value.failure)
+        if self.counter.count(scope, None, ahead=True):
+            self.counter.stop_if_failing()
+        return None, key, None, cursor
+
+    def _wait_for_slot(self, rate: float) -> bool:
+        """Waits until `rate` lets the next row start. False means that the wait is long, and is for the queue."""
+        run, control, step = self.turn.run, self.turn.control, self._step
+        now = control.clock()
+        if run.lane and not step.next_row_at:
+            step.next_row_at = run.created_at.timestamp() + run.lane / rate
+        slot = max(now, step.next_row_at)
+        if slot > now:
+            self.turn.scope.waited[ROW_RATE] += slot - now
+            if slot - now > STATE_FLUSH_INTERVAL or slot >= control.last_row_start_at:
+                self.delay = slot - now
+                return False
+            control.sleep_until(slot)
+        step.next_row_at = slot + self.turn.scope.info.lanes / rate
+        return True

@@ -1,0 +1,229 @@
+"""Where a step's rows come from."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Generator, Iterable
+from contextlib import suppress
+from itertools import chain, islice
+from typing import Any, Protocol
+
+import msgspec
+
+from eachturn._engine.job_errors import explain, raised_by_job
+from eachturn._engine.scope import Rows, current
+from eachturn._model.codec import from_json, is_packed, jsonable, to_json, to_wire
+from eachturn._model.cursors import ID, SKIP, identity, is_index
+from eachturn._model.entries import FailedRow
+from eachturn._model.gauge import Gauge, asking
+from eachturn._model.limits import CURSOR_BYTES, TABLE_CURSOR_BYTES
+from eachturn._model.values import as_key, fingerprint
+from eachturn._tables.paging import OpenedTables, TableRows
+from eachturn.errors import EachturnError, InvalidCursor, InvalidValue, SetupError, Signal, StopRun
+
+# A row's key, its value and the cursor after it. With no key, the source only moved on without finding a row.
+# With no cursor, the row comes from the journal.
+Entry = tuple[str | None, Any, str | None]
+Enumerator = Callable[[Any], Iterable[tuple[Any, Any]]]
+
+_MAX_KEY_PARTS = 20
+_REMEMBERED = 20_000
+
+
+class BadItem(msgspec.Struct, frozen=True):
+    """Stands in an entry for an item that fails before its function is called."""
+
+    error: Exception
+
+
+class LeftFailed(msgspec.Struct, frozen=True):
+    """Stands in a retry's entry for a failed row that was not chosen. It stays failed, for a later retry to find."""
+
+    row: FailedRow
+
+
+class Source(Rows, Protocol):
+    """Keys and cursors are JSON text."""
+
+    gauge: Gauge
+
+    @property
+    def identity(self) -> str:
+        """What a cursor is bound to."""
+
+    @property
+    def filters(self) -> str | None: ...
+
+    @property
+    def order(self) -> str | None: ...
+
+    def begin(self) -> str | None:
+        """The cursor before the first row."""
+
+    def entries(self, cursor: str | None) -> Generator[Entry, None, None]: ...
+
+
+def circling(step: str) -> StopRun:
+    """Stops the run at once, since each retry would run the circle's items again."""
+    return StopRun(
+        f"Step {step!r} yielded the cursor it already had, so its source is going round in a circle or ignores the "
+        "cursor that it is given. Start after that cursor, and yield a new one for each item. Then resume.",
+        code=InvalidCursor.code,
+    )
+
+
+def place_key(cursor: str) -> str:
+    """Stands for the key of an item that has none. It is wrapped, or it could be the key of another item."""
+    return to_json({"at": identity(from_json(cursor))}, sort_keys=True)
+
+
+class _Recent:
+    """Remembers the last 20,000 texts at least, in memory that does not grow with the step."""
+
+    def __init__(self, first: list[str | None]) -> None:
+        self._new: set[int] = set(map(hash, first))
+        self._old: set[int] = set()
+
+    def has_seen(self, text: str) -> bool:
+        if (mark := hash(text)) in self._new or mark in self._old:
+            return True
+        if len(self._new) == _REMEMBERED:
+            self._old, self._new = self._new, set()
+        self._new.add(mark)
+        return False
+
+
+class Items:
+    """A source of the job's own: `enumerator(cursor)` yields `(item, new_cursor)`."""
+
+    identity = "the job's own source"
+    filters = None
+    order = None
+
+    def __init__(self, step: str, enumerator: Enumerator, key: Callable[[Any], Any] | None) -> None:
+        self.label = f"step {step}"
+        self.gauge = Gauge()
+        self._step = step
+        self._enumerator = enumerator
+        self._key = key
+        self.is_keyed = key is not None
+        # Whether the items are the very rows that `table_rows` gave, so that each can be read again by its key.
+        self._gives_table_rows = False
+        self._tables: dict[str, TableRows] = {}
+
+    def begin(self) -> str | None:
+        return None
+
+    def entries(self, cursor: str | None) -> Generator[Entry, None, None]:
+        opened = current().turn.state(OpenedTables)
+        self._tables = opened.by_identity = {}
+        opened.given.clear()
+        pairs = self._enumerator(from_json(cursor))
+        if hasattr(pairs, "fetchone"):
+            raise SetupError(
+                f"The source of step {self._step!r} returned a query's result, which has no cursor to resume from. "
+                "Return sql_rows(connection, query, key=..., cursor=cursor) instead."
+            )
+        if not isinstance(pairs, Iterable):
+            raise SetupError(
+                f"The source of step {self._step!r} returned a {type(pairs).__name__}. "
+                "Return an enumerator, or yield (item, new_cursor) pairs."
+            )
+        encode, met, keys = self._encode, _Recent([cursor]), _Recent([])
+        with asking(rest := iter(pairs), self.gauge):
+            first = list(islice(rest, 1))
+        for pair in chain(first, rest):
+            if not isinstance(pair, tuple) or len(pair) != 2:
+                raise SetupError(
+                    f"The source of step {self._step!r} yielded a {type(pair).__name__}. "
+                    "Yield a tuple of two: (item, new_cursor)."
+                )
+            item, after = pair
+            text = encode(after, "cursor")
+            if after is None or text == cursor:
+                raise InvalidCursor(
+                    f"Step {self._step!r} yielded the cursor {'None' if after is None else 'it already had'}, so it "
+                    "could never resume after that item. Start after the cursor given, and yield a new one each time."
+                )
+            if met.has_seen(cursor := text):
+                raise circling(self._step)
+            if item is SKIP:
+                yield None, None, text
+                continue
+            self._gives_table_rows = item is opened.last_row and item is not None
+            if self._key is not None:
+                yield self._keyed(self._key, item, text, keys)
+            elif identity(after) is None:
+                raise InvalidCursor(
+                    f'Step {self._step!r} yielded a cursor whose "$id" is None. Give each item its own.'
+                )
+            else:
+                yield encode(identity(after), "key") if isinstance(after, dict) else text, item, text
+
+    def _keyed(self, identify: Callable[[Any], Any], item: Any, cursor: str, keys: _Recent) -> Entry:
+        """An item with no key of its own would be taken for another, so it fails, under its place in the source."""
+        try:
+            key = identify(item)
+        except BaseException as error:
+            if isinstance(error, Signal | SetupError) or not raised_by_job(error):
+                raise
+            code, message = explain(error)
+            return place_key(cursor), BadItem(EachturnError(message, code=code)), cursor
+        try:
+            text = self._encode(key, "key")
+            text = self._encode(as_key(key), "key") if is_packed(text) else text
+        except InvalidCursor as error:
+            return place_key(cursor), BadItem(EachturnError(str(error), code="JOB_ITEM_KEY")), cursor
+        with suppress(ValueError):
+            if key is not None and keys.has_seen(f"{text} {fingerprint(item)}"):
+                current().turn.warn(f"The source of step {self._step!r} gave the same item twice. It was run once.")
+                return None, None, cursor
+        if key is not None and not keys.has_seen(text):
+            return text, item, cursor
+        fault = "is None" if key is None else "is also an earlier item's"
+        said = f"The item's key {fault}, so its emails and payments could not be told apart. Give a key that is unique."
+        return place_key(cursor), BadItem(EachturnError(said, code="JOB_ITEM_KEY")), cursor
+
+    def home(self, key: str, cursor: str) -> tuple[str, str] | None:
+        place = from_json(cursor) if self._gives_table_rows else None
+        if not isinstance(place, dict) or "at" not in place or not (table := self._tables.get(place.get("source", ""))):
+            return None
+        return table.identity, table.key_at(place["at"])
+
+    def is_only_a_place(self, key: str, cursor: str, value: object) -> bool:
+        after = from_json(cursor)
+        if self._key is not None or (isinstance(after, dict) and ID in after and not is_index(after)):
+            return False
+        if is_index(after) or type(after) is int:
+            # Any small number in the item could equal its index by chance.
+            fields = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+            ids = [inner for name, inner in fields.items() if str(name).lower().endswith(("id", "pk", "number"))]
+            return after not in (value, *ids, *(value[:1] if isinstance(value, tuple | list) else ()))
+        parts = value.values() if isinstance(value, dict) else getattr(value, "__dict__", {}).values()
+        return after not in (value, *parts, *(value if isinstance(value, tuple | list) else ()))
+
+    def _encode(self, value: Any, what: str) -> str:
+        """Effect keys hash this text, so it must never change."""
+        try:
+            if type(value) is int or (type(value) is str and len(value) < 1_000 and value.isascii()):
+                return _encode_plain(value).decode()
+            return to_json(value, TABLE_CURSOR_BYTES if self._tables else CURSOR_BYTES, sort_keys=True)
+        except ValueError as error:
+            raise InvalidCursor(
+                f"Step {self._step!r} gave a {what} that cannot be stored: {error}. Use an id, a date or the like."
+            ) from None
+
+    def describe(self, key: str) -> tuple[str, Any]:
+        whole = jsonable(from_json(key))
+        try:
+            to_wire(whole)
+        except InvalidValue:
+            whole = key
+        if isinstance(whole, str):
+            return whole, whole
+        # A key of many parts stays text: DynamoDB limits depth, and counts more bytes for a part than JSON does.
+        key = json.dumps(whole) if is_packed(key) else key
+        return key, whole if sum(map(key.count, ",[{")) <= _MAX_KEY_PARTS else key
+
+
+_encode_plain = msgspec.json.Encoder().encode

@@ -1,0 +1,120 @@
+"""The one loop: find the step in the run's record, run its next page of rows, and end the turn or return."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import closing
+from functools import partial
+from threading import get_ident
+from typing import Any
+
+from msgspec.structs import asdict, replace
+
+from eachturn._engine.alarm import take_back
+from eachturn._engine.job_errors import refuse_deferred
+from eachturn._engine.loop import FiringTotals, Loop, LoopResult
+from eachturn._engine.meter import Meter
+from eachturn._engine.page import Page
+from eachturn._engine.progress import OpenStep
+from eachturn._engine.scope import CURRENT, RowScope
+from eachturn._engine.threads import RowPool
+from eachturn._engine.turn import Turn
+from eachturn._model.run import Failure, PassedOver, Step, added
+from eachturn.errors import AwaitLanes, LaneEnd, TurnEnd
+
+
+def run_loop(turn: Turn, loop: Loop) -> LoopResult:
+    """Returns only once the step is finished. Anything else ends the turn, so that a handler cannot swallow it."""
+    with turn.handler_scope.shielded(), turn.handler_scope.journalled(False):
+        try:
+            result = _run_step(turn, loop)
+        except BaseException as error:
+            signal = turn.handler_scope.end_turn(error)
+            raise signal from signal.__cause__
+    turn.journal.outside.loops += 1
+    return result
+
+
+def _run_step(turn: Turn, loop: Loop) -> LoopResult:
+    progress, is_lane = turn.progress, turn.run.lane is not None
+    record = progress.recorded(loop.name, loop.source, named=loop.named, captured=loop.captured)
+    if record is not None and record.finished:
+        if is_lane and record.name == turn.run.steps[-1].name:
+            raise LaneEnd
+        return _result(record, progress.first_of(record), skipped=True)
+    step = progress.begin(record or progress.new_step(loop))
+    if not step.record.joined:
+        if step.record.lanes > 1:
+            step.record = replace(step.record, max_failures=loop.options.max_failures)
+            if not is_lane:
+                raise AwaitLanes
+        if record is None:
+            turn.checkpoints.save()
+        meter = Meter(turn.scope, turn.run, loop, step)
+        step.take_reading = meter.read
+        _run_page(turn, loop, step)
+        meter.read(is_last=True)
+    retried = None if turn.executor.is_dry else loop.retried
+    if retried and (gone := retried.failed - step.done - step.failed - sum(step.passed_over.values())) > 0:
+        step.passed_over = added(step.passed_over, {PassedOver.NOT_IN_SOURCE.value: gone})
+    result = _result(step.snapshot(), progress.first_of(step.record), skipped=False)
+    progress.finish(step)
+    if is_lane:
+        raise LaneEnd
+    turn.checkpoints.save()
+    if not turn.checkpoints.may_go_on():
+        raise TurnEnd
+    return result
+
+
+def _run_page(turn: Turn, loop: Loop, step: OpenStep) -> None:
+    page, before = Page(turn, loop, step), step.done + step.failed
+    with closing(page.entries()) as entries:
+        if loop.options.concurrency > 1 and not page.names_each_row:
+            RowPool(page, partial(_call_row, loop.fn), loop.options.concurrency).run(entries)
+        else:
+            counter, fn = page.counter, loop.fn
+            for scope, key, value, cursor in entries:
+                take_back(turn.control)
+                failed = scope is not None and counter.count(
+                    scope, _call_row(fn, scope, value), ahead=cursor is None or scope.has_journal
+                )
+                counter.move_cursor(key, cursor)
+                if failed:
+                    counter.stop_if_failing()
+    take_back(turn.control)
+    if step.done + step.failed > before:
+        step.record = replace(step.record, pages=step.record.pages + 1)
+    if not page.exhausted:
+        turn.checkpoints.end_page(page.delay)
+
+
+def _call_row(fn: Callable[[Any], Any], scope: RowScope, value: Any) -> BaseException | None:
+    """Calls the job's function on one row, and returns what it raised, if anything."""
+    token, scope.thread = CURRENT.set(scope), get_ident()
+    try:
+        try:
+            scope.lower_shield()
+            if (returned := fn(value)) is not None:
+                refuse_deferred(returned, "The row's function")
+        finally:
+            scope.raise_shield()
+    except BaseException as raised:
+        return raised
+    finally:
+        CURRENT.reset(token)
+    return None
+
+
+def _result(step: Step, failures: list[Failure], *, skipped: bool) -> LoopResult:
+    return LoopResult(
+        done=step.done,
+        failed=step.failed,
+        pages=step.pages,
+        failures=failures,
+        failures_truncated=step.failed > len(failures),
+        counts=dict(step.counts),
+        skipped=skipped,
+        passed_over=dict(step.passed_over),
+        firing=FiringTotals(failed=step.failed, **asdict(step.whole)),
+    )

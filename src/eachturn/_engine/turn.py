@@ -1,0 +1,98 @@
+"""The parts of one turn, put together. Each part owns its own state."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from msgspec import Struct
+
+from eachturn._effects.protocol import EXECUTOR, Executor
+from eachturn._engine.alarm import alarm
+from eachturn._engine.checkpoints import Checkpointer
+from eachturn._engine.deadlines import Time, TurnControl
+from eachturn._engine.journal import TurnJournal
+from eachturn._engine.progress import ProgressTracker
+from eachturn._engine.scope import CURRENT, RowScope, RunInfo, TurnScope
+from eachturn._model.run import Run, Trigger
+from eachturn._store.runtime import Runtime
+
+
+class Turn(Struct, frozen=True):
+    scope: TurnScope
+    control: TurnControl
+    handler_scope: RowScope
+    progress: ProgressTracker
+    checkpoints: Checkpointer
+    executor: Executor
+
+    @property
+    def run(self) -> Run:
+        return self.checkpoints.run
+
+    @property
+    def runtime(self) -> Runtime:
+        return self.scope.runtime
+
+    @property
+    def journal(self) -> TurnJournal:
+        return self.scope.journal
+
+    @contextmanager
+    def running_job_code(self) -> Iterator[None]:
+        """Puts the code inside under the turn's limits. Whatever it raises ends the turn, and goes no further."""
+        scope = self.handler_scope
+        scope_token, executor_token = CURRENT.set(scope), EXECUTOR.set(self.executor)
+        try:
+            with alarm(self.control):
+                try:
+                    scope.lower_shield()
+                    yield
+                finally:
+                    scope.raise_shield()
+        except BaseException as error:
+            scope.ended_turn_itself |= not scope.halted
+            scope.end_turn(error)
+        finally:
+            CURRENT.reset(scope_token)
+            EXECUTOR.reset(executor_token)
+
+
+def begin_turn(
+    runtime: Runtime,
+    run: Run,
+    time: Time,
+    checkpointer: Callable[[Run, RowScope, ProgressTracker], Checkpointer],
+    executor: Executor,
+) -> Turn:
+    info = RunInfo(
+        job=run.job,
+        run=None if run.trigger is Trigger.TRY else run.run,
+        first_run=run.first_run,
+        run_uid=run.run_uid if run.lane is None else run.origin,
+        origin=run.origin,
+        org=run.org,
+        turn=run.turns + 1,
+        nexts=run.nexts,
+        lanes=1 if run.lane is None else run.steps[-1].lanes,
+        expires_at=run.expires_at,
+        resend_before=run.resend_before,
+        replays_only=run.replays_only,
+        is_dry=executor.is_dry,
+    )
+    journal = TurnJournal(runtime, run, recording=info.run is not None, dry=executor.is_dry)
+    scope = TurnScope(runtime, info, journal, list(run.warnings), run.unanswered)
+    control = TurnControl(runtime, time, run.policy)
+    handler_scope, progress = RowScope(scope, control), ProgressTracker(run, scope)
+    runtime.log.addFilter(_name_the_row)
+    return Turn(scope, control, handler_scope, progress, checkpointer(run, handler_scope, progress), executor)
+
+
+def _name_the_row(record: logging.LogRecord) -> bool:
+    if (scope := CURRENT.get(None)) is not None:
+        info = scope.turn.info
+        record.__dict__.update(job=info.job, run=info.run, turn=info.turn, request_id=scope.runtime.request_id)
+        if scope.step:
+            record.__dict__.update(step=scope.step.name, row=scope.uid)
+    return True

@@ -1,0 +1,1 @@
+"""What eachturn does unasked: the sweep, the scan for missed firings, and notices to the owner."""

@@ -1,0 +1,127 @@
+"""Noticing firings that never arrived. The sweep looks at a page of the stack's schedules at a time."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from itertools import islice
+
+from msgspec.structs import replace
+
+from eachturn._maintenance import notices
+from eachturn._model.codec import to_json
+from eachturn._model.definitions import Definition, fire_event
+from eachturn._model.entries import MissedFiring, MissedFirings, Patrol
+from eachturn._model.firings import firings
+from eachturn._model.run import Trigger, run_key
+from eachturn._model.starts import firing_key, new_run
+from eachturn._store import starts
+from eachturn._store.aws_errors import AWS_ERRORS, aws_code
+from eachturn._store.runtime import Runtime
+
+# Scheduler and Lambda both retry, so a firing may be minutes late and still come.
+GRACE = timedelta(minutes=15)
+_PAGE = 100
+_FIRINGS_OF_ONE = 20
+_KEPT = 1_000
+
+
+def patrol(runtime: Runtime, until: float) -> None:
+    """Goes on with the present round of the schedules, or begins one every quarter of an hour."""
+    log, group, now = runtime.stores.log, runtime.settings.schedule_group, runtime.now()
+    if not group:
+        return
+    if (last := log.patrol()) is None:
+        log.save_patrol(Patrol(since=now - GRACE, until=now - GRACE))
+        return
+    if last.page is None and now - GRACE < last.until + GRACE:
+        return
+    round_ = last if last.page else Patrol(since=last.until, until=now - GRACE)
+    scheduler, missed = runtime.client("scheduler"), defaultdict(list)
+    try:
+        page = {"NextToken": round_.page} if round_.page else {}
+        listed = scheduler.list_schedules(GroupName=group, State="ENABLED", MaxResults=_PAGE, **page)
+    except scheduler.exceptions.ValidationException:
+        # The page's token has expired, so the next round covers this one's time too.
+        log.save_patrol(Patrol(since=round_.since, until=round_.since))
+        return
+    for one in listed["Schedules"]:
+        if runtime.clock() >= until:
+            return
+        with suppress(scheduler.exceptions.ResourceNotFoundException):
+            definition = scheduler.get_schedule(GroupName=group, Name=one["Name"])
+            if (event := fire_event(definition)) and (time := _first_missed(runtime, definition, round_)):
+                missed[event["job"]].append(MissedFiring(one["Name"], event.get("org"), time))
+    # Every job is told, even if one cannot be. Until all are, the page is looked at again.
+    if all([_tell(runtime, job, found) for job, found in missed.items()]):  # noqa: C419
+        log.save_patrol(replace(round_, page=listed.get("NextToken")))
+
+
+def patrol_or_log(runtime: Runtime, until: float) -> bool:
+    """Returns whether it went well. Trouble here must not fail the sweep, which recovers runs."""
+    try:
+        patrol(runtime, until)
+    except AWS_ERRORS as error:
+        runtime.log.error("patrol.failed", code=aws_code(error))
+        return False
+    return True
+
+
+def still_missed(runtime: Runtime, job: str, firing: MissedFiring) -> bool:
+    """False once the firing has been made up for, or the job has fired since."""
+    since = starts.newest_first(runtime, job, firing.org, after=run_key(firing.time - timedelta(milliseconds=1)))
+    return not any(run.trigger is Trigger.SCHEDULE or run.window_start == firing.time for run in islice(since, 20))
+
+
+def _first_missed(runtime: Runtime, definition: Definition, round_: Patrol) -> datetime | None:
+    event, expression = fire_event(definition) or {}, definition["ScheduleExpression"]
+    job, org, changed = event["job"], event.get("org"), definition["LastModificationDate"]
+    start, zone = definition.get("StartDate"), definition.get("ScheduleExpressionTimezone") or "UTC"
+    times = firings(
+        expression,
+        zone,
+        # What a schedule did before it was last changed or turned on cannot be known.
+        after=max(round_.since, changed),
+        until=min(round_.until, definition.get("EndDate") or round_.until),
+        start=start or changed,
+    )
+    data = None if event.get("data") is None else to_json(event["data"])
+    for time in (one.astimezone(UTC) for one in islice(times, _FIRINGS_OF_ONE)):
+        if expression.startswith("rate("):
+            # A rate's times are known only roughly, so any firing in its last interval will do.
+            interval = next(firings(expression, "UTC", after=time, start=time)) - time
+            has_run = not still_missed(runtime, job, MissedFiring("", org, time - interval))
+        else:
+            wanted = new_run(Trigger.SCHEDULE, time, time, job=job, handler=event.get("handler"), data=data, org=org)
+            at_that_time = runtime.stores.runs.starting_with(job, firing_key(time, org))
+            has_run = any(run.inputs == wanted.inputs for run in at_that_time)
+        if not has_run:
+            return time
+    return None
+
+
+def _tell(runtime: Runtime, job: str, found: list[MissedFiring]) -> bool:
+    """Tells the owner of each schedule once, until it has fired again. Returns False if that must be tried again."""
+    log = runtime.stores.log
+    told = {one.schedule: one for one in log.missed(job).firings}
+    new = [
+        one for one in found if one.schedule not in told or not _is_same_cause(runtime, job, told[one.schedule], one)
+    ]
+    if not new:
+        return True
+    runtime.log.error("firing.missed", job=job, run=run_key(new[0].time), schedules=len(new))
+    # A firing that arrived and was refused has had its own notice.
+    refused = log.last_refusal_told(job)
+    is_told = refused is not None and refused.at >= min(one.time for one in new) - notices.BETWEEN_REFUSALS
+    if not (is_told or notices.send_missed_firings(runtime, job, new)):
+        return False
+    kept = sorted((told | {one.schedule: one for one in new}).values(), key=lambda one: one.time)
+    log.save_missed(job, MissedFirings(firings=tuple(kept[-_KEPT:])))
+    return True
+
+
+def _is_same_cause(runtime: Runtime, job: str, told: MissedFiring, new: MissedFiring) -> bool:
+    """Whether the schedule has not fired between the two."""
+    between = starts.newest_first(runtime, job, told.org, after=run_key(told.time), before=run_key(new.time) + "~")
+    return told.time >= new.time or not any(run.trigger is Trigger.SCHEDULE for run in islice(between, 20))

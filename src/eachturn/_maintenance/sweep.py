@@ -1,0 +1,66 @@
+"""The sweep: all that is needed to recover from a crash."""
+
+from __future__ import annotations
+
+from datetime import datetime, timedelta
+
+from eachturn._engine.deadlines import Time
+from eachturn._engine.job_errors import explain
+from eachturn._maintenance import missed_firings, notices
+from eachturn._maintenance.follow_up import follow_up, tend_lanes, tidy_up
+from eachturn._model import transitions
+from eachturn._model.entries import Beat
+from eachturn._model.run import Status
+from eachturn._model.stuck import STUCK_AFTER
+from eachturn._store.overlap import Overlap
+from eachturn._store.runtime import Runtime
+
+# The next sweep starts in a minute, and takes what this one left.
+_LONGEST_SWEEP = 50
+
+
+def sweep(runtime: Runtime, time: Time) -> dict[str, int]:
+    until = min(time.until, runtime.clock() + _LONGEST_SWEEP)
+    looked, failed = 0, {}
+    for job, run in runtime.stores.runs.due(runtime.now()):
+        if runtime.clock() >= until:
+            break
+        looked += 1
+        try:
+            _look_at(runtime, job, run)
+        except Exception as error:
+            failed[job, run] = code = explain(error)[0]
+            runtime.log.error("sweep.failed", job=job, run=run, code=code)
+    told_at = _tell_of_failures(runtime, failed) if failed else None
+    runtime.stores.log.beat(Beat(at=runtime.now(), told_at=told_at))
+    patrolled = missed_firings.patrol_or_log(runtime, until)
+    runtime.measure(Sweeps=1, SweepErrors=len(failed) + (not patrolled))
+    return {"looked_at": looked, "errors": len(failed)}
+
+
+def _tell_of_failures(runtime: Runtime, failed: dict[tuple[str, str], str]) -> datetime | None:
+    """Tells the owner, once a day, of runs whose records cannot be read or written and so cannot hold a notice."""
+    now, beat = runtime.now(), runtime.stores.log.last_beat()
+    if beat and beat.told_at and now < beat.told_at + timedelta(days=1):
+        return beat.told_at
+    if not (stuck := {key: failed[key] for key in runtime.stores.runs.due(now - STUCK_AFTER) if key in failed}):
+        return None
+    runtime.measure(RunsStopped=len(stuck))
+    return now if notices.send_sweep_failures(runtime, stuck) else None
+
+
+def _look_at(runtime: Runtime, job: str, key: str) -> None:
+    store, now = runtime.stores.runs, runtime.now()
+    if (run := store.read(job, key)) is None:
+        return
+    changed = None
+    if run.status is Status.WAITING and run.behind and run.lapses_at > now:
+        changed = Overlap(runtime).start_if_free(run)
+    changed = changed or store.change(run, lambda stored: transitions.swept(stored, now))
+    if changed and changed.awaits_lanes and changed.status is run.status and run.status is not Status.WAITING:
+        # Its pause, stop or cancel was logged and measured when it happened. Only its lanes are left to see to.
+        tidy_up(runtime, tend_lanes(runtime, changed))
+    elif changed:
+        follow_up(runtime, changed)
+    else:
+        tidy_up(runtime, run)

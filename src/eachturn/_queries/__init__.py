@@ -1,0 +1,1 @@
+"""What people read: runs, failed rows, effects and what to do next."""

@@ -1,1 +1,0 @@
-"""Reading a SAM template, for the test harness and the command line."""
