@@ -13,7 +13,7 @@ from eachturn._commands import queue, start
 from eachturn._effects.email.ses_events import record_event
 from eachturn._engine.deadlines import Time
 from eachturn._maintenance import sweep
-from eachturn._model.codec import jsonable
+from eachturn._model.encoding.codec import jsonable
 from eachturn._model.run import Run
 from eachturn._store.runtime import Runtime
 from eachturn.errors import BadEvent

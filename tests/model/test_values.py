@@ -14,7 +14,7 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from eachturn import Add
-from eachturn._model.codec import from_json, from_wire, key_text, to_json, to_wire
+from eachturn._model.encoding.codec import from_json, from_wire, key_text, to_json, to_wire
 from eachturn.enumerators import batches, nested, table_rows, throttle
 from lending import codes, fine, go_on, listed, mail, run, shop  # noqa: F401
 

@@ -23,12 +23,11 @@ from eachturn._engine.sources import Items
 from eachturn._engine.step import run_loop
 from eachturn._engine.turn import Turn
 from eachturn._model.app import Row, check_range
-from eachturn._model.children import retry_prefix
-from eachturn._model.codec import from_json, jsonable, plain, to_json
-from eachturn._model.firing_totals import firing_of
+from eachturn._model.children import firing_of, retry_prefix
+from eachturn._model.encoding.codec import from_json, jsonable, plain, to_json
 from eachturn._model.limits import MAX_DELAY, MAX_PAGE_SIZE, PAGE_SIZE, POSITION_BYTES
-from eachturn._model.outcomes import More
 from eachturn._model.run import FINISHED, SUMS, Run, Trigger, added, run_key
+from eachturn._model.transitions import More
 from eachturn._store import starts
 from eachturn._tables.committing import in_transaction
 from eachturn._tables.filters import Filters

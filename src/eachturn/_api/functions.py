@@ -8,7 +8,7 @@ from datetime import date
 from typing import Any
 from uuid import UUID
 
-from eachturn._model.values import fingerprint
+from eachturn._model.encoding.values import fingerprint
 from eachturn.errors import SetupError
 
 

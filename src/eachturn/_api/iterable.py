@@ -19,8 +19,8 @@ from eachturn._engine.sources import Items
 from eachturn._engine.step import run_loop
 from eachturn._engine.turn import Turn
 from eachturn._model import limits
-from eachturn._model.codec import from_json
-from eachturn._model.run import Request
+from eachturn._model.encoding.codec import from_json
+from eachturn._model.run import HaltRequest
 from eachturn.errors import SetupError, Signal, TurnEnd
 
 _HOOKS = ("on_start", "on_resume", "on_stop", "on_cancel", "on_complete")
@@ -100,7 +100,7 @@ class IterableJob:
     @property
     def cancelled(self) -> bool:
         """A cancel from elsewhere is looked for once in a flush interval at most."""
-        return self.ctx.job.interrupted and self._execution.turn.checkpoints.request is Request.CANCEL
+        return self.ctx.job.interrupted and self._execution.turn.checkpoints.request is HaltRequest.CANCEL
 
     def cancel(self) -> int:
         """Ends the run after the item in hand, and returns the epoch seconds that it recorded."""
@@ -210,7 +210,7 @@ class _Execution:
             scope = self.turn.handler_scope
             with self.turn.control.reopened(signal):
                 try:
-                    if self.turn.checkpoints.request is Request.CANCEL:
+                    if self.turn.checkpoints.request is HaltRequest.CANCEL:
                         with scope.journalled(False, "on_cancel"):
                             self._job.on_cancel()
                 finally:

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from eachturn._api import iterable, probe
 from eachturn._api.functions import require_plain
 from eachturn._engine.job_errors import explain
-from eachturn._model.codec import from_json
+from eachturn._model.encoding.codec import from_json
 from eachturn._model.jobs import Declaration, Policy, declaration_of, policy_of
 from eachturn._model.run import Run
 from eachturn._model.starts import tag

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import uuid6
 
-from eachturn._effects.email.addresses import Addresses, address
+from eachturn._effects.email.headers import Addresses, address
 from eachturn._effects.email.message import compose, configured
 from eachturn._effects.email.send import EmailSend, SentEmail
 from eachturn._effects.once import Errors, Once

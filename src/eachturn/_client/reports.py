@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 from msgspec.structs import asdict
 
-from eachturn._model.codec import from_json
 from eachturn._model.definitions import ScheduleReport
+from eachturn._model.encoding.codec import from_json
 from eachturn._model.run import ACTIVE, Failure, Run
 from eachturn._queries.overview import JobState, Need
 from eachturn._queries.runs import RunReport

@@ -13,7 +13,6 @@ from typing import Any
 
 from eachturn._client.connection import Connection, check_names
 from eachturn._client.failures import may_have_happened, no_answer, translated
-from eachturn._model.codec import digest
 from eachturn._model.definitions import (
     DEFAULT,
     RUN_TIME,
@@ -23,6 +22,7 @@ from eachturn._model.definitions import (
     fire_event,
     schedule_report,
 )
+from eachturn._model.encoding.codec import digest
 from eachturn._model.firings import firings, first_meeting
 from eachturn._model.schedules import Cron, Every, fire_input
 from eachturn._store.aws_errors import AWS_ERRORS

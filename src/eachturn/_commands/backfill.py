@@ -16,9 +16,9 @@ from eachturn._commands import control
 from eachturn._commands.start import locate, wanted_run
 from eachturn._commands.take_turn import as_declared
 from eachturn._engine.deadlines import Time
-from eachturn._model.codec import from_json, iso, size
+from eachturn._model.encoding.codec import from_json, iso, size
 from eachturn._model.entries import Backfill, Missing, new_id
-from eachturn._model.run import ACTIVE, Request, Run, Status, Trigger
+from eachturn._model.run import ACTIVE, HaltRequest, Run, Status, Trigger
 from eachturn._model.starts import deferred, firing_key, new_run
 from eachturn._store import nudges, starts
 from eachturn._store.runtime import Runtime
@@ -28,7 +28,7 @@ _PENDING_BYTES = 300_000
 _UNFINISHED = ACTIVE | {Status.STOPPED}
 
 
-class Firing(Protocol):
+class ScheduledFiring(Protocol):
     @property
     def time(self) -> datetime: ...
     @property
@@ -42,7 +42,7 @@ def backfill(
     job: str,
     handler: str | None,
     org: str | None,
-    firings: Sequence[Firing],
+    firings: Sequence[ScheduledFiring],
     dry_run: bool,
 ) -> dict[str, Any]:
     wanted: dict[datetime, Run] = {}
@@ -97,7 +97,7 @@ def cancel_backfill(runtime: Runtime, *, job: str, org: str | None) -> dict[str,
     current = _current(runtime, stored)
     if current is not None and current.status in _UNFINISHED:
         try:
-            control.ask(runtime, Request.CANCEL, job=job, run=current.run, org=org)
+            control.ask(runtime, HaltRequest.CANCEL, job=job, run=current.run, org=org)
             return {"job": job, "org": org, "dropped": dropped, "cancelled": current.run}
         except BadEvent as error:
             # It has ended in the meantime.
@@ -121,7 +121,7 @@ def _add(runtime: Runtime, job: str, org: str | None, missing: list[Missing]) ->
     while missing:
         stored = runtime.stores.locks.backfill(job, org)
         current = _current(runtime, stored)
-        if current and current.request is Request.CANCEL:
+        if current and current.request is HaltRequest.CANCEL:
             raise refusal("UNDER_WAY", f"Run {current.run} of {job!r} is being cancelled. Try again once it has ended.")
         # A cancelled run has ended its backfill, so what was left of that one is not taken up.
         kept = stored.pending if stored and not (current and current.status is Status.CANCELLED) else ()

@@ -13,22 +13,21 @@ from eachturn._effects.registry import KINDS
 from eachturn._engine.deadlines import Time
 from eachturn._maintenance.follow_up import follow_up
 from eachturn._model import children, transitions
-from eachturn._model.history import with_happening
 from eachturn._model.limits import CANCELLATION_PERIOD
-from eachturn._model.run import ACTIVE, Request, Run, Status, Trigger, run_key
-from eachturn._model.selection import Selection
+from eachturn._model.run import ACTIVE, HaltRequest, Run, Selection, Status, Trigger, run_key
+from eachturn._model.timeline import with_happening
 from eachturn._queries.lookup import find, follower, may_resume
 from eachturn._queries.retryable_rows import Mendable
 from eachturn._store.overlap import Overlap
 from eachturn._store.runtime import Runtime
 from eachturn.errors import BadEvent, refusal
 
-APPLIES = {Request.PAUSE: ACTIVE, Request.CANCEL: ACTIVE | {Status.STOPPED}}
+APPLIES = {HaltRequest.PAUSE: ACTIVE, HaltRequest.CANCEL: ACTIVE | {Status.STOPPED}}
 
 
 def ask(
     runtime: Runtime,
-    request: Request,
+    request: HaltRequest,
     *,
     job: str,
     run: str | None,

@@ -7,9 +7,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from eachturn._maintenance import run_end
-from eachturn._model.history import with_happening
-from eachturn._model.run import Run
-from eachturn._model.selection import Selection
+from eachturn._model.run import Run, Selection
+from eachturn._model.timeline import with_happening
 from eachturn._model.transitions import LOOK_AGAIN
 from eachturn._queries.retryable_rows import Mendable
 from eachturn._store import failures
@@ -39,7 +38,7 @@ def dismiss(
     for holder in failures.holders(runtime, mendable.run):
         for number in range(holder.failure_batches):
             failures.rewrite(
-                runtime, holder, number, lambda row: replace(row, dismissed=True) if only.takes(row) else row
+                runtime, holder, number, lambda row: replace(row, dismissed=True) if row.is_in(only) else row
             )
     what, now = f"dismissed {chosen:,} failed {'row' if chosen == 1 else 'rows'}", runtime.now()
     counted = recount(runtime, mendable.run)

@@ -10,8 +10,8 @@ from msgspec.structs import asdict
 from eachturn import events
 from eachturn._commands import backfill, control, dismiss, erase, settle, try_run
 from eachturn._engine.deadlines import Time
-from eachturn._model.codec import attributes
-from eachturn._model.run import Request
+from eachturn._model.encoding.codec import attributes
+from eachturn._model.run import HaltRequest
 from eachturn._queries import effects, overview, runs
 from eachturn._queries.describe import describe
 from eachturn._store.runtime import Runtime
@@ -27,9 +27,9 @@ def answer(runtime: Runtime, time: Time, event: events.Action) -> Any:
         case events.RetryFailed():
             return control.retry_failed(runtime, time, **fields)
         case events.Pause():
-            return control.ask(runtime, Request.PAUSE, **fields)
+            return control.ask(runtime, HaltRequest.PAUSE, **fields)
         case events.Cancel():
-            return control.ask(runtime, Request.CANCEL, **fields)
+            return control.ask(runtime, HaltRequest.CANCEL, **fields)
         case events.Settle():
             return settle.settle(runtime, **fields)
         case events.Status():

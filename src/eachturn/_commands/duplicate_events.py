@@ -16,7 +16,7 @@ from eachturn._effects.kind import EffectKind
 from eachturn._effects.protocol import Executor, Writes
 from eachturn._engine.deadlines import Time
 from eachturn._engine.scope import RowScope
-from eachturn._model.codec import digest
+from eachturn._model.encoding.codec import digest
 from eachturn._model.entries import Entry, LiveTry, log_expiry
 from eachturn._model.run import Run, run_key
 from eachturn._store import starts

@@ -15,12 +15,11 @@ from eachturn._commands.take_turn import as_declared, take_turn
 from eachturn._engine.deadlines import Time
 from eachturn._maintenance import notices
 from eachturn._maintenance.follow_up import follow_up
-from eachturn._model.codec import digest, iso
+from eachturn._model.encoding.codec import digest, iso
 from eachturn._model.entries import StartKey
-from eachturn._model.history import with_happening
-from eachturn._model.run import Run, Status, Trigger, run_key
-from eachturn._model.selection import Selection
+from eachturn._model.run import Run, Selection, Status, Trigger, run_key
 from eachturn._model.starts import deferred, firing_key, new_run, set_apart, stored_data
+from eachturn._model.timeline import with_happening
 from eachturn._store import starts
 from eachturn._store.models import Put
 from eachturn._store.overlap import Overlap

@@ -21,11 +21,11 @@ from eachturn._engine.deadlines import Time, classify
 from eachturn._engine.job_errors import frames, line_in_job, refuse_deferred
 from eachturn._engine.turn import Turn, begin_turn
 from eachturn._model import transitions
-from eachturn._model.codec import cut, from_json, jsonable, size, to_wire
+from eachturn._model.encoding.codec import cut, from_json, jsonable, size, to_wire
 from eachturn._model.entries import new_id
 from eachturn._model.limits import HOLD_INTERVAL, RESULT_BYTES
-from eachturn._model.outcomes import Failed, More, Outcome, Returned
 from eachturn._model.run import Error, Run
+from eachturn._model.transitions import Failed, More, Outcome, Returned
 from eachturn._store import starts
 from eachturn._store.overlap import Overlap
 from eachturn._store.runtime import Runtime

@@ -17,11 +17,10 @@ from eachturn._effects.registry import KINDS
 from eachturn._engine.checkpoints import NoCheckpoints
 from eachturn._engine.deadlines import Time
 from eachturn._engine.turn import begin_turn
-from eachturn._model.codec import from_json
+from eachturn._model.encoding.codec import from_json
 from eachturn._model.entries import State
-from eachturn._model.outcomes import Failed, Held, More, Returned
-from eachturn._model.run import Run, Trigger
-from eachturn._model.selection import Selection
+from eachturn._model.run import Run, Selection, Trigger
+from eachturn._model.transitions import Failed, Held, More, Returned
 from eachturn._queries import unsettled
 from eachturn._store.overlap import Overlap
 from eachturn._store.runtime import Runtime

@@ -9,7 +9,7 @@ from botocore.exceptions import BotoCoreError, ClientError
 
 from eachturn._dev.seed import Seed, SeedRun, SeedTable
 from eachturn._dev.stack import DevStack
-from eachturn._model import codec
+from eachturn._model.encoding import codec
 from eachturn.errors import InvalidValue, RequestError, suggestion
 
 _MAX_ROW_BYTES = 400_000

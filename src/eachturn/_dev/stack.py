@@ -16,7 +16,7 @@ from unittest.mock import patch
 
 from eachturn._dev.wire import DevWire
 from eachturn._model.app import App
-from eachturn._model.codec import to_item
+from eachturn._model.encoding.codec import to_item
 from eachturn._model.schedules import Schedule
 from eachturn._store.runtime import Runtime
 from eachturn.errors import SetupError

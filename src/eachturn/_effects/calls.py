@@ -14,11 +14,11 @@ from eachturn._effects.keys import call_key, call_token, chosen_call_key, stretc
 from eachturn._effects.kind import EffectKind, Verdict, mark_followed, may_be_a_repeat, new_entry
 from eachturn._effects.protocol import EXECUTOR
 from eachturn._engine.scope import RowScope
-from eachturn._model.codec import cut, key_text
+from eachturn._model.encoding.codec import cut, key_text
+from eachturn._model.encoding.values import fingerprint
 from eachturn._model.entries import Entry, State
 from eachturn._model.journal import Act, Result
 from eachturn._model.limits import DAY, KEEP_DAYS, MESSAGE_BYTES
-from eachturn._model.values import fingerprint
 from eachturn.errors import EffectInDoubt, InvalidValue, NotMade, SetupError
 
 # How often a call that carries a token is tried while its outcome is unknown.

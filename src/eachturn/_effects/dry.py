@@ -14,7 +14,7 @@ from eachturn._effects.protocol import Executor, Writes
 from eachturn._engine.deadlines import TurnControl
 from eachturn._engine.scope import RowScope
 from eachturn._model.app import Row
-from eachturn._model.codec import cut, jsonable, size
+from eachturn._model.encoding.codec import cut, jsonable, size
 from eachturn._model.entries import Entry
 from eachturn._model.limits import MESSAGE_BYTES
 from eachturn.errors import FailTurn

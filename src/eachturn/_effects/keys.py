@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Iterable
 
 from eachturn._engine.scope import RowScope
-from eachturn._model.codec import digest
+from eachturn._model.encoding.codec import digest
 
 
 def email_key(scope: RowScope, connection: str, recipients: Iterable[str], sender: str, subject: str) -> str:

@@ -17,11 +17,11 @@ from eachturn._effects.dry import DryExecutor
 from eachturn._effects.kind import Verdict
 from eachturn._engine.job_errors import explain, raised_by_job, refuse_deferred
 from eachturn._engine.scope import RowScope
-from eachturn._model.codec import cut
+from eachturn._model.encoding.codec import cut
+from eachturn._model.encoding.values import fingerprint, pack, unpack
 from eachturn._model.entries import Entry, State
 from eachturn._model.limits import MARK_RESULT_BYTES, NAME_BYTES
 from eachturn._model.run import added
-from eachturn._model.values import fingerprint, pack, unpack
 from eachturn._store.runtime import Runtime
 from eachturn.errors import InvalidValue, NotMade, SetupError, Signal, TimeUp
 

@@ -12,7 +12,7 @@ from eachturn._effects.keys import place_of, stretch_of
 from eachturn._effects.kind import EffectKind, Verdict, may_be_a_repeat, new_entry
 from eachturn._effects.protocol import EXECUTOR
 from eachturn._engine.scope import RowScope
-from eachturn._model.codec import digest, from_json
+from eachturn._model.encoding.codec import digest, from_json
 from eachturn._model.entries import Entry, State
 from eachturn._model.journal import START, Act
 from eachturn._model.run import Run

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from eachturn._effects.kind import new_entry
 from eachturn._engine.scope import RowScope
-from eachturn._model.codec import digest
+from eachturn._model.encoding.codec import digest
 from eachturn._model.entries import GUARD, Entry, State
 from eachturn._model.journal import Act
 from eachturn._model.limits import DAY

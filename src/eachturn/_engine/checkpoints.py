@@ -15,7 +15,7 @@ from eachturn._engine.scope import RowScope
 from eachturn._model import children, transitions
 from eachturn._model.jobs import Policy
 from eachturn._model.limits import PAGE_SIZE, STATE_FLUSH_INTERVAL
-from eachturn._model.run import Progress, Request, Run, Status
+from eachturn._model.run import HaltRequest, Progress, Run, Status
 from eachturn._store import failures
 from eachturn.errors import Interrupted, LeaseLost, NewerFormat, SetupError, StoreUnavailable, TurnEnd
 
@@ -104,8 +104,8 @@ class Checkpointer:
     def cancel(self) -> datetime:
         """Cancels the run at the job's own wish. It is stored at once, so that a crash cannot undo it."""
         now = self._runtime.now()
-        self._store(lambda run: transitions.requested(run, Request.CANCEL, now))
-        self.request, self.next_check_at = Request.CANCEL, 0
+        self._store(lambda run: transitions.requested(run, HaltRequest.CANCEL, now))
+        self.request, self.next_check_at = HaltRequest.CANCEL, 0
         return self.run.cancelled_at or now
 
     def may_go_on(self) -> bool:

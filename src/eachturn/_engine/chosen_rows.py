@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from eachturn._engine.loop import Loop
 from eachturn._engine.sources import Entry, Source
 from eachturn._engine.turn import Turn
-from eachturn._model.gauge import Gauge
+from eachturn._model.sources import Gauge
 from eachturn._tables.paging import TableRows
 
 

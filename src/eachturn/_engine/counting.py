@@ -9,7 +9,7 @@ from eachturn._engine.progress import OpenStep
 from eachturn._engine.review import review
 from eachturn._engine.scope import RowScope
 from eachturn._engine.turn import Turn
-from eachturn._model.codec import cut, mark_of
+from eachturn._model.encoding.codec import cut, mark_of
 from eachturn._model.entries import FailedRow
 from eachturn._model.journal import Result
 from eachturn._model.limits import MESSAGE_BYTES

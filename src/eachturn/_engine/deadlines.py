@@ -9,8 +9,8 @@ from msgspec import Struct
 
 from eachturn._engine.job_errors import explain, raised_by_job
 from eachturn._model.jobs import Policy
-from eachturn._model.outcomes import Failed, Held, More, Outcome, Returned, Split
 from eachturn._model.run import Error
+from eachturn._model.transitions import Failed, Held, More, Outcome, Returned, Split
 from eachturn._store.runtime import Runtime
 from eachturn.errors import (
     AwaitLanes,

@@ -12,10 +12,10 @@ from msgspec.structs import replace
 from eachturn._engine.matching import CannotTell, Earlier, without_changes
 from eachturn._engine.tape import Tape, ended, line
 from eachturn._model.app import Row
+from eachturn._model.encoding.values import fingerprint, pack, unpack
 from eachturn._model.entries import new_id
 from eachturn._model.journal import WRITE, Act, Change, Ended, Read, Result, Start
 from eachturn._model.limits import JOURNAL_DIGESTS, JOURNAL_ROW_BYTES
-from eachturn._model.values import fingerprint, pack, unpack
 from eachturn.errors import EachturnError, RowDiverged
 
 T = TypeVar("T")

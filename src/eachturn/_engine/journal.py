@@ -11,7 +11,7 @@ from eachturn._engine import loading
 from eachturn._engine.history import RowJournal
 from eachturn._engine.tape import Tape
 from eachturn._engine.writer import DryWriter, Writer
-from eachturn._model.codec import attributes, from_json, mark_of, to_json
+from eachturn._model.encoding.codec import attributes, from_json, mark_of, to_json
 from eachturn._model.entries import FailedRow, log_expiry, new_id
 from eachturn._model.journal import WRITE, Act, Journal, Start, StoredRow, StoredStep, StoredTape
 from eachturn._model.run import JournalState, Run, Trigger

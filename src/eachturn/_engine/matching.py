@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from eachturn._model.app import Row
+from eachturn._model.encoding.values import unpack
 from eachturn._model.journal import WRITE, Act, Change
-from eachturn._model.values import unpack
 
 _ABSENT = object()
 

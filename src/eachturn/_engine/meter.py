@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from eachturn._engine.loop import Loop
 from eachturn._engine.progress import OpenStep
 from eachturn._engine.scope import TurnScope
-from eachturn._model.codec import from_json
+from eachturn._model.encoding.codec import from_json
 from eachturn._model.measures import Basis, Measure, Reading
 from eachturn._model.run import Run, rows_finished
 from eachturn._store import starts

@@ -18,7 +18,7 @@ from eachturn._engine.recovery import Resumed
 from eachturn._engine.scope import RowScope, StepScope
 from eachturn._engine.sources import BadItem, Entry, Items, LeftFailed, circling
 from eachturn._engine.turn import Turn
-from eachturn._model.codec import mark_of
+from eachturn._model.encoding.codec import mark_of
 from eachturn._model.limits import STATE_FLUSH_INTERVAL
 from eachturn._model.run import JournalState, PassedOver
 from eachturn.errors import EachturnError

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from eachturn._engine.loop import Loop
 from eachturn._engine.scope import TurnScope
 from eachturn._engine.sources import Source
-from eachturn._model.codec import cut, digest, size
+from eachturn._model.encoding.codec import cut, digest, size
 from eachturn._model.entries import FailedRow
 from eachturn._model.journal import StoredStep
 from eachturn._model.limits import MAX_COUNTS, MAX_FAILURES_LISTED, MAX_PAGE_SIZE, MAX_STEPS, NAME_BYTES, STEPS_BYTES

@@ -15,9 +15,9 @@ from eachturn._engine.scope import Rows
 from eachturn._engine.sources import BadItem, Entry
 from eachturn._engine.turn import Turn
 from eachturn._model.app import Row
+from eachturn._model.encoding.values import fingerprint, unpack
 from eachturn._model.journal import Act, Read, Start, StoredRow
 from eachturn._model.run import PassedOver
-from eachturn._model.values import fingerprint, unpack
 from eachturn._tables.before_images import identity, still_matches
 from eachturn._tables.filters import matches
 from eachturn._tables.paging import TableRows, table_at

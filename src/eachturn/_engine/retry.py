@@ -14,11 +14,11 @@ from eachturn._engine.loop import Loop
 from eachturn._engine.recovery import Resumed, read_afresh
 from eachturn._engine.sources import BadItem, Entry, LeftFailed, Source, place_key
 from eachturn._engine.turn import Turn
+from eachturn._model.encoding.values import item_mark
 from eachturn._model.entries import FailedRow
-from eachturn._model.gauge import Gauge
 from eachturn._model.journal import Start
 from eachturn._model.run import PassedOver, Run, Step, Trigger
-from eachturn._model.values import item_mark
+from eachturn._model.sources import Gauge
 from eachturn._store import failures
 from eachturn._tables.paging import TableRows, table_at
 from eachturn.errors import StepChanged
@@ -125,7 +125,7 @@ class _FailedRows:
 
     def _is_in_source(self, row: FailedRow) -> bool:
         """Whether the row must be looked for by walking the source."""
-        return not row.home and self._turn.run.only.takes(row)
+        return not row.home and row.is_in(self._turn.run.only)
 
     def _batch(self, holder: int, number: int) -> list[FailedRow]:
         if self._last_batch[0] != (holder, number):
@@ -163,7 +163,7 @@ class _FailedRows:
         return Resumed(item, start or Start(row.row, ""), events)
 
     def _by_key(self, listed: Iterator[tuple[Place, FailedRow]], prefix: str) -> Iterator[Entry]:
-        for is_chosen, rows in groupby(listed, lambda one: self._turn.run.only.takes(one[1])):
+        for is_chosen, rows in groupby(listed, lambda one: one[1].is_in(self._turn.run.only)):
             if is_chosen:
                 yield from self._read(rows, prefix)
             elif not self._turn.executor.is_dry:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from eachturn._engine.job_errors import explain, frames, raised_by_job
 from eachturn._engine.loop import Loop
 from eachturn._engine.scope import RowScope
-from eachturn._model.codec import cut
+from eachturn._model.encoding.codec import cut
 from eachturn._model.limits import MESSAGE_BYTES, NAME_BYTES
 from eachturn._model.run import Failure
 from eachturn.errors import (

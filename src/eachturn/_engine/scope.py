@@ -16,12 +16,12 @@ from msgspec import Struct, field
 from eachturn._engine.deadlines import Guard, TurnControl
 from eachturn._engine.history import RowJournal
 from eachturn._engine.journal import TurnJournal
-from eachturn._model.codec import cut, from_json
-from eachturn._model.cursors import is_index
+from eachturn._model.encoding.codec import cut, from_json
+from eachturn._model.encoding.values import copied, fingerprint, item_mark, pack
 from eachturn._model.entries import Entry
 from eachturn._model.journal import Act, Result, Start
 from eachturn._model.limits import JOURNAL_ROW_BYTES, MAX_WARNINGS, MESSAGE_BYTES
-from eachturn._model.values import copied, fingerprint, item_mark, pack
+from eachturn._model.sources import is_index
 from eachturn._store.runtime import Runtime
 from eachturn.errors import EachturnError, LeaseLost, SetupError, StoreUnavailable
 

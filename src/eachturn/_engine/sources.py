@@ -12,12 +12,11 @@ import msgspec
 
 from eachturn._engine.job_errors import explain, raised_by_job
 from eachturn._engine.scope import Rows, current
-from eachturn._model.codec import from_json, is_packed, jsonable, to_json, to_wire
-from eachturn._model.cursors import ID, SKIP, identity, is_index
+from eachturn._model.encoding.codec import from_json, is_packed, jsonable, to_json, to_wire
+from eachturn._model.encoding.values import as_key, fingerprint
 from eachturn._model.entries import FailedRow
-from eachturn._model.gauge import Gauge, asking
 from eachturn._model.limits import CURSOR_BYTES, TABLE_CURSOR_BYTES
-from eachturn._model.values import as_key, fingerprint
+from eachturn._model.sources import ID, SKIP, Gauge, asking, identity, is_index
 from eachturn._tables.paging import OpenedTables, TableRows
 from eachturn.errors import EachturnError, InvalidCursor, InvalidValue, SetupError, Signal, StopRun
 

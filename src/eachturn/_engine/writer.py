@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from msgspec import Struct
 
-from eachturn._model.codec import size
+from eachturn._model.encoding.codec import size
 from eachturn._store.models import Put
 from eachturn._store.runtime import Runtime
 from eachturn.errors import LeaseLost

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from eachturn._maintenance import alerts, notices, run_end
 from eachturn._maintenance.journal_cleanup import tidy_journal
-from eachturn._model import children, stuck
+from eachturn._model import children
 from eachturn._model.run import ACTIVE, FINISHED, READY, Run, Status
 from eachturn._queries import unsettled
 from eachturn._store import nudges
@@ -62,7 +62,7 @@ def _notice_if_stuck(runtime: Runtime, run: Run, lanes: Sequence[Run] = ()) -> R
     if holder and holder.status is Status.PAUSED and not run.stuck and not Overlap(runtime).is_first_to_wait(run):
         holder = None
     changed = store.change(
-        run, lambda stored: stuck.noticed(stored, now, lanes=lanes, holder=holder) if stored.seq == run.seq else None
+        run, lambda stored: alerts.noticed(stored, now, lanes=lanes, holder=holder) if stored.seq == run.seq else None
     )
     if changed and changed.stuck and not run.stuck and run.lane is None:
         runtime.log.error("run.stuck", job=run.job, run=run.run, status=run.status)

@@ -10,8 +10,8 @@ from itertools import islice
 from msgspec.structs import replace
 
 from eachturn._maintenance import notices
-from eachturn._model.codec import to_json
 from eachturn._model.definitions import Definition, fire_event
+from eachturn._model.encoding.codec import to_json
 from eachturn._model.entries import MissedFiring, MissedFirings, Patrol
 from eachturn._model.firings import firings
 from eachturn._model.run import Trigger, run_key

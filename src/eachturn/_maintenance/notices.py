@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from eachturn._effects.email import ses
 from eachturn._effects.email.message import Message, configured
-from eachturn._model.codec import cut, iso
+from eachturn._model.encoding.codec import cut, iso
 from eachturn._model.entries import Beat, MissedFiring, new_id
 from eachturn._model.limits import ERROR_BYTES, MESSAGE_BYTES, RUN_LIFETIME
 from eachturn._model.run import Notice, Run, Status

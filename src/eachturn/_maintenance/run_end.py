@@ -13,7 +13,7 @@ from botocore.exceptions import BotoCoreError, ClientError
 from msgspec.structs import replace
 
 from eachturn._maintenance import alerts
-from eachturn._model.codec import iso
+from eachturn._model.encoding.codec import iso
 from eachturn._model.run import FINISHED, Run, Status, Trigger
 from eachturn._model.starts import deferred, new_run, set_apart
 from eachturn._store import starts

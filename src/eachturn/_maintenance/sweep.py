@@ -7,11 +7,11 @@ from datetime import datetime, timedelta
 from eachturn._engine.deadlines import Time
 from eachturn._engine.job_errors import explain
 from eachturn._maintenance import missed_firings, notices
+from eachturn._maintenance.alerts import STUCK_AFTER
 from eachturn._maintenance.follow_up import follow_up, tend_lanes, tidy_up
 from eachturn._model import transitions
 from eachturn._model.entries import Beat
 from eachturn._model.run import Status
-from eachturn._model.stuck import STUCK_AFTER
 from eachturn._store.overlap import Overlap
 from eachturn._store.runtime import Runtime
 

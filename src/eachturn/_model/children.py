@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
+import msgspec
 import uuid6
 from msgspec.structs import replace
 
@@ -14,7 +15,7 @@ from eachturn._model.limits import MAX_COUNTS, MAX_WARNINGS
 from eachturn._model.run import (
     FINISHED,
     Error,
-    Request,
+    HaltRequest,
     Run,
     Status,
     Step,
@@ -108,7 +109,7 @@ def lane_synced_to_parent(lane: Run, parent: Run, now: datetime) -> Run | None:
         synced = _going(lane, parent, now)
     else:
         synced = transitions.requested(
-            lane, Request.CANCEL if parent.status is Status.CANCELLED else Request.PAUSE, now
+            lane, HaltRequest.CANCEL if parent.status is Status.CANCELLED else HaltRequest.PAUSE, now
         )
         if synced and lane.status is Status.RUNNING:
             synced = replace(synced, resumes=parent.resumes)
@@ -194,4 +195,39 @@ def summed_step(step: Step, parts: Sequence[Step]) -> Step:
         rt=max(part.rt for part in parts),
         measure=measures.summed([(part.measure, part.finished) for part in parts if part.measure]),
         counts=counts,
+    )
+
+
+class FiringTotals(msgspec.Struct, frozen=True, kw_only=True):
+    """`retried` of the rows that are `done` were done by a retry. `failed` counts those that are still failed."""
+
+    status: Status
+    summary: str
+    done: int
+    failed: int
+    retried: int
+    passed_over: dict[str, int]
+    counts: dict[str, Any]
+
+
+def firing_of(first: Run, retries: Sequence[Run]) -> FiringTotals:
+    # A retry after a cancelled one takes the same rows again, so the cancelled one counts only while it is the last.
+    counted = [retry for retry in retries if retry.status is not Status.CANCELLED or retry is retries[-1]]
+    retried, later = sum(retry.done for retry in counted), added(*(retry.passed_over for retry in counted))
+    done, failed = first.done + retried, first.failed - retried - sum(later.values())
+    passed_over = added(first.passed_over, later)
+    parts = [
+        f"{done} done",
+        f"{retried} of them on retry" * bool(retried),
+        f"{failed} failed" * bool(failed or not retried),
+    ]
+    parts.append(f"{sum(passed_over.values())} passed over" * bool(passed_over))
+    return FiringTotals(
+        status=next((one.status for one in reversed(retries) if one.status is not Status.CANCELLED), first.status),
+        summary=first.summary if first.status is Status.SKIPPED else ", ".join(filter(None, parts)),
+        done=done,
+        failed=failed,
+        retried=retried,
+        passed_over=passed_over,
+        counts=added(first.attributes()["counts"], *(step.counts for retry in counted for step in retry.steps)),
     )

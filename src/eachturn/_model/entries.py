@@ -11,7 +11,7 @@ import msgspec
 
 from eachturn._model.journal import StoredRow
 from eachturn._model.limits import DAY, FORMAT
-from eachturn._model.run import Failure, Settlement
+from eachturn._model.run import Failure, Selection, Settlement
 
 # The kinds of entry that are not effects.
 # A with_idempotency result, or the proof that a transaction was made.
@@ -195,6 +195,12 @@ class FailedRow(msgspec.Struct, frozen=True, omit_defaults=True):
     @classmethod
     def of(cls, attributes: Any) -> FailedRow:
         return msgspec.convert(attributes, cls)
+
+    def is_in(self, only: Selection) -> bool:
+        """Whether this row is selected. A dismissed row must be named by its uid. A forgotten one never is."""
+        if self.forgotten or (only.codes and self.failure.code not in only.codes):
+            return False
+        return self.failure.uid in only.rows if only.rows else not self.dismissed
 
 
 class FailedRows(msgspec.Struct, frozen=True, kw_only=True):

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from eachturn._model import measures
-from eachturn._model.codec import attributes, cut, from_json, iso, size
+from eachturn._model.encoding.codec import attributes, cut, from_json, iso, size
 from eachturn._model.jobs import Policy
 from eachturn._model.limits import (
     CANCELLATION_PERIOD,
@@ -22,7 +22,20 @@ from eachturn._model.limits import (
     NAME_BYTES,
     STATE_TTL,
 )
-from eachturn._model.selection import Selection
+
+
+class Selection(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The rows with one of these uids and one of these codes. With neither, all that have not been dismissed."""
+
+    rows: tuple[str, ...] = ()
+    codes: tuple[str, ...] = ()
+
+    def __bool__(self) -> bool:
+        return bool(self.rows or self.codes)
+
+    def __str__(self) -> str:
+        return ", ".join([*(f"code {code}" for code in self.codes), *(f"row {row}" for row in self.rows)])
+
 
 # Fewer rows than this say too little about a fraction.
 _SAMPLE = 50
@@ -53,7 +66,7 @@ ACTIVE = READY | {Status.RUNNING, Status.WAITING, Status.PAUSED}
 FINISHED = frozenset({Status.COMPLETED, Status.PARTIAL})
 
 
-class Request(StrEnum):
+class HaltRequest(StrEnum):
     PAUSE = "pause"
     CANCEL = "cancel"
 
@@ -283,7 +296,7 @@ class Run(Progress, frozen=True, kw_only=True):
     nexts: int = 0
     error: Error | None = None
     result: Any = None
-    request: Request | None = None
+    request: HaltRequest | None = None
     # The unfinished run that this one was skipped for, or is waiting behind.
     behind: str | None = None
     # Before its next turn, it must make sure of its lock and look at the other locks.

@@ -10,7 +10,7 @@ import uuid6
 from msgspec.structs import replace
 
 from eachturn._model import transitions
-from eachturn._model.codec import digest, to_json
+from eachturn._model.encoding.codec import digest, to_json
 from eachturn._model.limits import DATA_BYTES, RUN_LIFETIME
 from eachturn._model.run import Run, Status, Trigger, run_key
 from eachturn.errors import BadEvent

@@ -6,14 +6,58 @@ Each takes a run and returns the changed run, or None if the change does not app
 from __future__ import annotations
 
 from datetime import datetime, timedelta
+from typing import Any
 
+from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from eachturn._model.codec import cut
+from eachturn._model.encoding.codec import cut
 from eachturn._model.jobs import Policy
 from eachturn._model.limits import MAX_DELAY, MESSAGE_BYTES
-from eachturn._model.outcomes import Failed, Held, More, Outcome, Returned, Split
-from eachturn._model.run import ACTIVE, INDEX_LAG, READY, Error, JournalState, Notice, Progress, Request, Run, Status
+from eachturn._model.run import (
+    ACTIVE,
+    INDEX_LAG,
+    READY,
+    Error,
+    HaltRequest,
+    JournalState,
+    Notice,
+    Progress,
+    Run,
+    Status,
+)
+
+
+class Returned(Struct, frozen=True):
+    result: Any
+
+
+class More(Struct, frozen=True):
+    """There is more to do. `position` is JSON, if the handler gave a new one."""
+
+    delay: float = 0
+    position: str | None = None
+
+
+class Split(Struct, frozen=True):
+    """The last step is for lanes to do."""
+
+
+class Held(Struct, frozen=True):
+    seconds: float
+    reason: Error
+    progressed: bool = False
+
+
+class Failed(Struct, frozen=True):
+    error: Error
+    final: bool = False
+    # The file and line of the job's code.
+    at: str | None = None
+
+
+Outcome = Returned | More | Split | Held | Failed
+
 
 RETRY_WAITS = (60, 300, 900)
 LONGEST_NUDGE = 900
@@ -183,16 +227,16 @@ def _out_of_turns(run: Run) -> Error:
     )
 
 
-def _honour(run: Run, request: Request | None, now: datetime) -> Run:
+def _honour(run: Run, request: HaltRequest | None, now: datetime) -> Run:
     return run if request is None else requested(run, request, now) or run
 
 
-def requested(run: Run, request: Request, now: datetime) -> Run | None:
+def requested(run: Run, request: HaltRequest, now: datetime) -> Run | None:
     """Pauses or cancels the run. If a turn is running, only records the request, for that turn to act on."""
     if run.status is Status.RUNNING:
-        cancelled_at = now if request is Request.CANCEL else None
-        return run if run.request is Request.CANCEL else replace(run, request=request, cancelled_at=cancelled_at)
-    if request is Request.PAUSE:
+        cancelled_at = now if request is HaltRequest.CANCEL else None
+        return run if run.request is HaltRequest.CANCEL else replace(run, request=request, cancelled_at=cancelled_at)
+    if request is HaltRequest.PAUSE:
         if run.status is Status.PAUSED:
             return run
         return at_rest(run, Status.PAUSED, now) if run.status in ACTIVE else None

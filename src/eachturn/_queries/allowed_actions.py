@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 from eachturn._commands.control import APPLIES
 from eachturn._effects.registry import kind_of
-from eachturn._model.run import Request, Run, Status
-from eachturn._model.selection import Selection
+from eachturn._model.run import HaltRequest, Run, Selection, Status
 from eachturn._queries.lookup import may_resume
 from eachturn._queries.next_actions import next_steps
 from eachturn._queries.retryable_rows import Mendable
@@ -37,9 +36,11 @@ def offers(runtime: Runtime, run: Run) -> Offers:
     if run.lane is not None:
         return Offers()
     advised = {one.action: one for one in next_steps(runtime, run) if one.run == run.run}
-    actions = {request.value for request in Request if run.status in APPLIES[request] and run.request is not request}
+    actions = {
+        request.value for request in HaltRequest if run.status in APPLIES[request] and run.request is not request
+    }
     if run.status is Status.PAUSED or run.request:
-        actions.discard(Request.PAUSE.value)
+        actions.discard(HaltRequest.PAUSE.value)
     # A run that stopped in doubt is first to be settled, but can also be resumed with `resend_in_doubt`.
     is_in_doubt = run.status is Status.STOPPED and "settle" in advised
     if "resume" in advised or is_in_doubt or (run.status is Status.WAITING and may_resume(runtime, run)):

@@ -10,7 +10,7 @@ from eachturn._effects.registry import KINDS, kind_of
 from eachturn._effects.stripe.answers import Answer
 from eachturn._effects.stripe.writes import StripeWrite
 from eachturn._effects.unfinished import payments
-from eachturn._model import money
+from eachturn._model.encoding import values
 from eachturn._model.entries import GUARD, Entry
 from eachturn._model.run import Run
 from eachturn._queries import overview
@@ -93,9 +93,9 @@ def _of(runtime: Runtime, entry: Entry, found: Finding) -> Particulars:
     if kind is not StripeWrite:
         return plain._replace(idempotency_key=entry.token)
     answer = Answer(200, entry.answer or "{}").parsed()
-    amount = money.amount_of(answer) or entry.amount
+    amount = values.amount_of(answer) or entry.amount
     return plain._replace(
-        amount=amount and money.in_words(*amount),
+        amount=amount and values.in_words(*amount),
         outcome=status if isinstance(status := answer.get("status"), str) else None,
         is_test=not answer["livemode"] if "livemode" in answer else None,
         idempotency_key=idempotency_key(entry.key, entry.generation),

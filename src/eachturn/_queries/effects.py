@@ -10,7 +10,7 @@ from functools import cache
 from itertools import islice
 from typing import Any, NamedTuple
 
-from eachturn._effects.email.addresses import address
+from eachturn._effects.email.headers import address
 from eachturn._effects.registry import kind_of
 from eachturn._model.children import retry_prefix
 from eachturn._model.entries import FAILURE, GUARD, MARK, Entry, FailedRow, Reference

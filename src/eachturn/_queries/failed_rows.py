@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator
 from itertools import islice
 
-from eachturn._model.codec import attributes
+from eachturn._model.encoding.codec import attributes
 from eachturn._model.entries import FailedRow
 from eachturn._queries.failure_causes import MOST_BATCHES, MOST_ROWS, cause_id
 from eachturn._queries.runs import RunReport

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from eachturn._model.codec import digest
+from eachturn._model.encoding.codec import digest
 from eachturn._model.entries import FailedRow
 from eachturn._model.run import Failure, Run
 from eachturn._store import failures

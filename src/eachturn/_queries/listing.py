@@ -6,8 +6,8 @@ from collections.abc import Collection, Sequence
 from itertools import chain
 from typing import NamedTuple
 
-from eachturn._model.codec import digest
 from eachturn._model.definitions import RUN_TIME_ID, ScheduleReport
+from eachturn._model.encoding.codec import digest
 from eachturn._model.run import Run, Status
 from eachturn._queries import overview
 from eachturn._queries.runs import RunReport

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from eachturn._effects.registry import KINDS, kind_of
 from eachturn._model.children import retry_prefix
-from eachturn._model.codec import from_json
+from eachturn._model.encoding.codec import from_json
 from eachturn._model.entries import GUARD, Entry
 from eachturn._model.limits import CANCELLATION_PERIOD
 from eachturn._model.run import ACTIVE, Run, Status, Trigger

@@ -14,8 +14,8 @@ from eachturn._api.probe import PROBE
 from eachturn._effects.unfinished import payments
 from eachturn._maintenance.missed_firings import still_missed
 from eachturn._maintenance.notices import making_up_for
-from eachturn._model.codec import attributes, digest
 from eachturn._model.definitions import RUN_TIME_ID, ScheduleReport, fire_event, schedule_report
+from eachturn._model.encoding.codec import attributes, digest
 from eachturn._model.entries import GUARD, POINTER, MissedFirings, Rank
 from eachturn._model.limits import MAX_FOUND
 from eachturn._model.run import ACTIVE, Run, Status

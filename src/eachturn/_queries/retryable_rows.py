@@ -6,8 +6,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from eachturn._model.children import retry_prefix
-from eachturn._model.run import Run, Status
-from eachturn._model.selection import Selection
+from eachturn._model.run import Run, Selection, Status
 from eachturn._queries.lookup import find
 from eachturn._store import failures
 from eachturn._store.runtime import Runtime
@@ -46,7 +45,7 @@ class Mendable:
         unmet = {*only.rows, *only.codes}
         for row in failures.every(self._runtime, self.run):
             codes[row.failure.code] += not row.dismissed
-            if only.takes(row):
+            if row.is_in(only):
                 chosen, in_doubt = chosen + 1, in_doubt + row.failure.code.endswith("IN_DOUBT")
                 unmet -= {row.failure.uid, row.failure.code}
             else:

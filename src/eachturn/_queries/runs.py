@@ -11,12 +11,11 @@ from typing import Any
 from msgspec.structs import replace
 
 from eachturn._effects.registry import KINDS, kind_of
-from eachturn._model.children import retry_prefix, summed_step
-from eachturn._model.codec import attributes
+from eachturn._model.children import FiringTotals, firing_of, retry_prefix, summed_step
+from eachturn._model.encoding.codec import attributes
 from eachturn._model.entries import Entry, FailedRow, Rank
-from eachturn._model.firing_totals import Firing, firing_of
-from eachturn._model.history import MAX_HISTORY
 from eachturn._model.run import Happening, Run, Status, Step
+from eachturn._model.timeline import MAX_HISTORY
 from eachturn._queries import quota, unsettled
 from eachturn._queries.failure_causes import Causes, causes_of
 from eachturn._queries.lookup import find, may_resume, runs_of
@@ -53,7 +52,7 @@ class RunReport:
         return replace(self._stored, steps=tuple(_summed(step, self.lanes) for step in self._stored.steps))
 
     @cached_property
-    def firing(self) -> Firing:
+    def firing(self) -> FiringTotals:
         run, store = self.run, self._runtime.stores.runs
         first = run if run.parent is None else store.read(run.job, run.first_run) or run
         return firing_of(first, store.starting_with(run.job, retry_prefix(run)) if first.failed else [])

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from eachturn._effects.registry import kind_of
 from eachturn._effects.unfinished import payments
 from eachturn._model import transitions
-from eachturn._model.codec import digest
+from eachturn._model.encoding.codec import digest
 from eachturn._model.entries import GUARD, POINTER, Entry, Rank, State, log_expiry, new_id
 from eachturn._model.limits import FORMAT
 from eachturn._model.run import Run

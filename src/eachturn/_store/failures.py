@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from msgspec.structs import replace
 
 from eachturn._model.children import lane_prefix
-from eachturn._model.codec import size
+from eachturn._model.encoding.codec import size
 from eachturn._model.entries import FAILURE, FailedRow, FailedRows, Reference, log_expiry
 from eachturn._model.limits import FORMAT
 from eachturn._model.run import Run

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from eachturn._model.codec import attributes
+from eachturn._model.encoding.codec import attributes
 from eachturn._model.journal import Journal, JournalPage, StoredTape
 from eachturn._store.aws_errors import aws_code, despite_conflicts
 from eachturn._store.models import JournalItem, Put, translating_errors

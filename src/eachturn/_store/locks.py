@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import Any
 
-from eachturn._model.codec import attributes, digest, iso
+from eachturn._model.encoding.codec import attributes, digest, iso
 from eachturn._model.entries import Backfill, Lock, StartKey, log_expiry
 from eachturn._model.run import Run
 from eachturn._model.starts import tag

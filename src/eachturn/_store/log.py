@@ -9,7 +9,7 @@ from typing import Any
 from pynamodb.expressions.condition import Condition
 from pynamodb.expressions.operand import Path
 
-from eachturn._model.codec import attributes
+from eachturn._model.encoding.codec import attributes
 from eachturn._model.entries import (
     ALIAS,
     GUARD,

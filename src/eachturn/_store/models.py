@@ -15,7 +15,7 @@ from pynamodb.expressions.operand import Path
 from pynamodb.indexes import AllProjection, GlobalSecondaryIndex, KeysOnlyProjection
 from pynamodb.models import Model
 
-from eachturn._model.codec import Item, from_wire, to_item, to_wire
+from eachturn._model.encoding.codec import Item, from_wire, to_item, to_wire
 from eachturn._model.entries import (
     Backfill,
     Beat,

@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from eachturn._model.codec import attributes, cut, digest, iso
+from eachturn._model.encoding.codec import attributes, cut, digest, iso
 from eachturn._model.entries import Reference
 from eachturn._model.limits import MESSAGE_BYTES
 from eachturn._store.models import Put, ReferenceItem, write

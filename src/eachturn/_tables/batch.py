@@ -10,11 +10,11 @@ from eachturn._effects.dry import DryExecutor
 from eachturn._effects.kind import new_entry
 from eachturn._engine.scope import RowScope
 from eachturn._model.app import REMOVE, Add
-from eachturn._model.codec import cut
+from eachturn._model.encoding.codec import cut
+from eachturn._model.encoding.values import fingerprint
 from eachturn._model.entries import MARK, Entry, State, new_id
 from eachturn._model.journal import WRITE, Act, Ended, Result
 from eachturn._model.limits import MESSAGE_BYTES
-from eachturn._model.values import fingerprint
 from eachturn._tables import sending
 from eachturn._tables.before_images import Known, identity
 from eachturn._tables.calls import may_have_written

@@ -11,10 +11,10 @@ from msgspec.structs import replace
 
 from eachturn._engine.scope import RowScope
 from eachturn._model.app import REMOVE, Add, Row
-from eachturn._model.codec import added_exactly
+from eachturn._model.encoding.codec import added_exactly
+from eachturn._model.encoding.values import copied, fingerprint, pack, unpack
 from eachturn._model.journal import Act, Change
 from eachturn._model.limits import JOURNAL_ROW_BYTES
-from eachturn._model.values import copied, fingerprint, pack, unpack
 from eachturn._tables.filters import MISSING, Term, matches
 from eachturn._tables.paging import paged_table
 from eachturn._tables.target import Target

@@ -14,7 +14,7 @@ from eachturn._effects.stripe.objects import stripe_maker
 from eachturn._engine.job_errors import refuse_deferred
 from eachturn._engine.scope import Block, RowScope, current
 from eachturn._model.app import check_range
-from eachturn._model.codec import digest, from_json, is_packed, key_text, to_json
+from eachturn._model.encoding.codec import digest, from_json, is_packed, key_text, to_json
 from eachturn._model.entries import MARK, Entry, State
 from eachturn._model.limits import DAY, MARK_RESULT_BYTES
 from eachturn._model.run import added

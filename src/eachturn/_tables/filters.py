@@ -10,7 +10,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from eachturn._model.codec import plain, to_wire
+from eachturn._model.encoding.codec import plain, to_wire
 from eachturn.errors import SetupError
 
 Filters = Mapping[str, Any]

@@ -15,10 +15,19 @@ import msgspec
 
 from eachturn._engine.scope import Rows, RowScope, TurnScope, current
 from eachturn._model.app import REMOVE, Add, Row
-from eachturn._model.codec import Item, digest, from_item, from_json, from_wire, jsonable, plain, to_item, to_wire
-from eachturn._model.cursors import ID, SKIP
-from eachturn._model.gauge import Gauge, gauge_of
+from eachturn._model.encoding.codec import (
+    Item,
+    digest,
+    from_item,
+    from_json,
+    from_wire,
+    jsonable,
+    plain,
+    to_item,
+    to_wire,
+)
 from eachturn._model.limits import MAX_PAGE_SIZE, PAGE_SIZE
+from eachturn._model.sources import ID, SKIP, Gauge, gauge_of
 from eachturn._tables.filters import MISSING, Filters, matches
 from eachturn._tables.plan import Plan, plan
 from eachturn._tables.reading import newest, read_rows, walk

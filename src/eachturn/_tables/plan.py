@@ -9,7 +9,7 @@ from typing import Any
 from msgspec import Struct
 
 from eachturn._model.app import Row
-from eachturn._model.codec import to_wire
+from eachturn._model.encoding.codec import to_wire
 from eachturn._tables.filters import Expression, Filters, Term, parse
 from eachturn._tables.target import Index, Target
 from eachturn.errors import SetupError

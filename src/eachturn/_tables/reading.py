@@ -8,8 +8,8 @@ from typing import Any
 
 from eachturn._engine.scope import current
 from eachturn._model.app import Row
-from eachturn._model.codec import Item, from_item, from_wire, to_item
-from eachturn._model.gauge import Gauge
+from eachturn._model.encoding.codec import Item, from_item, from_wire, to_item
+from eachturn._model.sources import Gauge
 from eachturn._tables.calls import call, throttled
 from eachturn._tables.filters import Expression, matches
 from eachturn._tables.plan import Plan

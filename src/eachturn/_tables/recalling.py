@@ -8,9 +8,9 @@ from itertools import chain
 from eachturn._engine.history import RowJournal
 from eachturn._engine.scope import RowScope
 from eachturn._model.app import Row
-from eachturn._model.codec import Item, from_item, to_item
+from eachturn._model.encoding.codec import Item, from_item, to_item
+from eachturn._model.encoding.values import unpack
 from eachturn._model.journal import Change
-from eachturn._model.values import unpack
 from eachturn._tables.before_images import Known, identity
 from eachturn._tables.filters import matches
 from eachturn._tables.plan import Plan

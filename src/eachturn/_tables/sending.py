@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from eachturn._engine.scope import RowScope
-from eachturn._model.codec import from_item
+from eachturn._model.encoding.codec import from_item
+from eachturn._model.encoding.values import unpack
 from eachturn._model.entries import MARK, Entry, new_id
 from eachturn._model.journal import Change
-from eachturn._model.values import unpack
 from eachturn._tables import writes
 from eachturn._tables.calls import Unmet, call
 from eachturn._tables.filters import MISSING, matches

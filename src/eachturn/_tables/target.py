@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from eachturn._engine.scope import current
 from eachturn._model.app import Row, Table, declared, resolve
-from eachturn._model.codec import plain
+from eachturn._model.encoding.codec import plain
 from eachturn._tables.calls import call
 from eachturn._tables.filters import Term
 from eachturn.errors import InvalidValue, SetupError

@@ -11,7 +11,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from eachturn._model.app import REMOVE, Add, Row
-from eachturn._model.codec import added_exactly, cut, iso, plain, to_item
+from eachturn._model.encoding.codec import added_exactly, cut, iso, plain, to_item
 from eachturn._tables.filters import MAX_IN, Expression, Term, matches
 from eachturn._tables.target import Target
 from eachturn.errors import ConditionFailed, InvalidValue, OutOfReach, SetupError

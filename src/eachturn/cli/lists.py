@@ -8,7 +8,7 @@ from itertools import islice
 
 from eachturn._client.connection import check_names
 from eachturn._effects.email.send import EmailSend
-from eachturn._model.codec import attributes
+from eachturn._model.encoding.codec import attributes
 from eachturn._model.run import Failure, Status
 from eachturn._queries.failed_rows import as_text
 from eachturn._queries.runs import effect_fields, fate, recent

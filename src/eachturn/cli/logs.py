@@ -5,7 +5,7 @@ import sys
 from dataclasses import asdict
 from itertools import islice
 
-from eachturn._model.codec import jsonable
+from eachturn._model.encoding.codec import jsonable
 from eachturn.cli.deployed import Deployed
 from eachturn.cli.exits import Exit
 from eachturn.cli.terminal import compact, console, text

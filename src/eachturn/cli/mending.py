@@ -3,7 +3,7 @@
 from typing import Any
 
 from eachturn._client.connection import check_names
-from eachturn._model.selection import Selection
+from eachturn._model.run import Selection
 from eachturn._queries.retryable_rows import Count, Mendable
 from eachturn.cli import trial
 from eachturn.cli.asking import announce

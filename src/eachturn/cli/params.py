@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
-from eachturn._model.param_fields import Schema, from_text, kinds_of, spelled
+from eachturn._model.params import Schema, from_text, kinds_of, spelled
 from eachturn.cli.deployed import Deployed, reach
 from eachturn.cli.exits import fail, inert
 

@@ -6,7 +6,7 @@ from rich.console import Console, RenderableType
 from rich.text import Text
 
 from eachturn._effects.registry import KINDS, kind_of
-from eachturn._model.codec import attributes
+from eachturn._model.encoding.codec import attributes
 from eachturn._model.run import ACTIVE, Happening, Run, Status, Step
 from eachturn._queries.failure_causes import Cause
 from eachturn._queries.next_actions import Advice, when

@@ -11,7 +11,7 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from eachturn._model.codec import jsonable
+from eachturn._model.encoding.codec import jsonable
 from eachturn.cli.exits import inert
 
 _UNWRAPPED = 10_000

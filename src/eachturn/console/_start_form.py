@@ -7,7 +7,7 @@ from typing import Any
 
 from eachturn._client.connection import check_names
 from eachturn._model.limits import MAX_CHOSEN
-from eachturn._model.param_fields import Field, fields_of, from_text
+from eachturn._model.params import Field, fields_of, from_text
 from eachturn.console._catalogue import chosen_org
 from eachturn.console._visit import Visit
 from eachturn.errors import Refused

@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from eachturn._effects.registry import KINDS
-from eachturn._model import money
+from eachturn._model.encoding import values
 from eachturn._model.limits import MAX_CHOSEN
 from eachturn._model.run import ACTIVE, FINISHED
 from eachturn._queries import listing
@@ -46,7 +46,7 @@ def preview(visit: Visit, job: str) -> Response:
 def previewed(answer: dict[str, Any]) -> dict[str, Any]:
     """A dry try's answer, with what `previewed.html` needs beside it."""
     totals: Counter[tuple[str, str]] = Counter()
-    amounts = [money.amount_of(call["params"]) for call in answer["stripe_calls"]]
+    amounts = [values.amount_of(call["params"]) for call in answer["stripe_calls"]]
     for call, amount in zip(answer["stripe_calls"], amounts, strict=True):
         if amount:
             totals[call["path"], amount[1]] += amount[0]
@@ -56,9 +56,9 @@ def previewed(answer: dict[str, Any]) -> dict[str, Any]:
     rows = dict.fromkeys(one.get("row") for kind in KINDS for one in answer.get(kind.try_list, ()))
     return {
         "answer": answer,
-        "amounts": [amount and money.in_words(*amount) for amount in amounts],
+        "amounts": [amount and values.in_words(*amount) for amount in amounts],
         "totals": [
-            (path, money.in_words(total, unit), unpriced.pop(path, 0)) for (path, unit), total in totals.items()
+            (path, values.in_words(total, unit), unpriced.pop(path, 0)) for (path, unit), total in totals.items()
         ],
         "others": [(noun, calls) for noun, calls in others if calls],
         "uids": [uid for uid in rows if uid][:MAX_CHOSEN],

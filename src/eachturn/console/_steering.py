@@ -8,7 +8,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from eachturn._model.limits import MAX_CHOSEN
-from eachturn._model.selection import Selection
+from eachturn._model.run import Selection
 from eachturn._queries.allowed_actions import Offers, offers, resendable, rows_chosen, rows_left
 from eachturn._queries.runs import RunReport
 from eachturn.console._catalogue import followers

@@ -14,7 +14,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup, escape
 
 from eachturn._model import schedule_words
-from eachturn._model.codec import from_json
+from eachturn._model.encoding.codec import from_json
 from eachturn.console._visit import Visit
 
 _EMAIL_HEAD = (

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from eachturn._model.cursors import SKIP
+from eachturn._model.sources import SKIP
 from eachturn.enumerators.aws import paginate, s3_objects
 from eachturn.enumerators.combining import batches, nested, throttle
 from eachturn.enumerators.sequences import date_range, sequence

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from operator import index
 from typing import Any
 
-from eachturn._model.codec import digest
-from eachturn._model.cursors import ID, SKIP
+from eachturn._model.encoding.codec import digest
+from eachturn._model.sources import ID, SKIP
 from eachturn.enumerators.arguments import reading_cursor, require_flag
 from eachturn.enumerators.keys import Key, key_of
 from eachturn.errors import InvalidCursor, SetupError

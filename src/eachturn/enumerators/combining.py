@@ -7,9 +7,9 @@ from copy import deepcopy
 from functools import partial
 from typing import Any, TypeVar
 
-from eachturn._model.codec import to_json
-from eachturn._model.cursors import ID, SKIP, identity
+from eachturn._model.encoding.codec import to_json
 from eachturn._model.limits import MAX_DELAY
+from eachturn._model.sources import ID, SKIP, identity
 from eachturn.enumerators.arguments import reading_cursor, require_count, require_function
 from eachturn.errors import Hold, InvalidCursor, SetupError
 

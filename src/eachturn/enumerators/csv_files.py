@@ -8,7 +8,7 @@ from itertools import chain
 from typing import Any, Literal
 
 from eachturn._model.app import check_range
-from eachturn._model.gauge import gauge_of
+from eachturn._model.sources import gauge_of
 from eachturn.enumerators.csv_header import Header
 from eachturn.enumerators.csv_layout import Layout, find_layout, quote_mode
 from eachturn.enumerators.files import File, FileInvalid, Location

@@ -7,7 +7,7 @@ import math
 from collections.abc import Generator
 from typing import Any
 
-from eachturn._model.gauge import gauge_of
+from eachturn._model.sources import gauge_of
 from eachturn.enumerators.files import Location
 from eachturn.enumerators.lines import RECORD_BYTES, Lines, Place
 

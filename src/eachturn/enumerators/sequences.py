@@ -10,8 +10,7 @@ from itertools import pairwise
 from operator import index, itemgetter
 from typing import Any, TypeVar
 
-from eachturn._model.cursors import ID, SKIP
-from eachturn._model.gauge import gauge_of
+from eachturn._model.sources import ID, SKIP, gauge_of
 from eachturn.enumerators.arguments import reading_cursor, require_same_direction
 from eachturn.enumerators.keys import Key, key_of, unpack
 from eachturn.errors import InvalidCursor, SetupError, StepChanged

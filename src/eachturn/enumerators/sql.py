@@ -6,8 +6,7 @@ from collections.abc import Iterator, Sequence
 from operator import index
 from typing import Any, NamedTuple
 
-from eachturn._model.cursors import ID
-from eachturn._model.gauge import gauge_of
+from eachturn._model.sources import ID, gauge_of
 from eachturn.enumerators.arguments import reading_cursor, require_count, require_same_direction
 from eachturn.enumerators.keys import pack, unpack
 from eachturn.enumerators.sql_reader import Params, Reader, RowKey

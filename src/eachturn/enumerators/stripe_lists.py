@@ -14,7 +14,7 @@ from itertools import islice, pairwise
 from operator import index
 from typing import Any
 
-from eachturn._model.cursors import ID
+from eachturn._model.sources import ID
 from eachturn.enumerators.arguments import reading_cursor, require_count, require_function
 from eachturn.errors import InvalidCursor, SetupError
 

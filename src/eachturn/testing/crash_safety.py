@@ -14,7 +14,7 @@ from eachturn._effects import socket_audit
 from eachturn._effects.http.writes import HttpWrite
 from eachturn._effects.kind import Verdict
 from eachturn._effects.once import Once
-from eachturn._model import codec
+from eachturn._model.encoding import codec
 from eachturn._model.entries import Entry
 from eachturn.errors import RowDiverged
 from eachturn.testing.determinism import Replays

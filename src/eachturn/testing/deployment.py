@@ -18,8 +18,7 @@ from typing import Any, Self, TypeVar, overload
 from unittest.mock import patch
 
 from eachturn._deploy.template import REGION, STACK_NAME, Template, as_text
-from eachturn._model.app import App, Env, Table
-from eachturn._model.http import Http
+from eachturn._model.app import App, Env, Http, Table
 from eachturn._model.jobs import declaration_of
 from eachturn._store import runtime
 from eachturn.testing.account import Account

@@ -11,7 +11,7 @@ from urllib.parse import parse_qsl
 from requests.structures import CaseInsensitiveDict
 
 from eachturn._effects.http.answers import Answer
-from eachturn._model.http import Http, Webhooks
+from eachturn._model.app import Http, Webhooks
 from eachturn.testing.record import as_record
 
 # Stands for any public address. Nothing dials it.

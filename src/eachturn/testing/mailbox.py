@@ -12,8 +12,8 @@ from email.utils import parseaddr
 from typing import Any
 
 from eachturn._deploy.template import ACCOUNT, REGION
-from eachturn._effects.email.addresses import MAX_ENCODED
-from eachturn._effects.email.attachments import UTF_8, type_by_name
+from eachturn._effects.email.headers import MAX_ENCODED
+from eachturn._effects.email.message import UTF_8, type_by_name
 from eachturn._model.app import Attachment
 from eachturn.testing.clock import iso
 from eachturn.testing.faults import Refusal

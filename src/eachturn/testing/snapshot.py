@@ -4,7 +4,7 @@ import copy
 import time
 from typing import Any
 
-from eachturn._model import codec
+from eachturn._model.encoding import codec
 from eachturn.testing.deployment import Deployment
 
 Key = tuple[tuple[str, Any], ...]

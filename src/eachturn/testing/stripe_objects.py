@@ -7,7 +7,7 @@ import time
 from typing import Any
 from urllib.parse import urlencode
 
-from eachturn._effects.stripe import invoices
+from eachturn._effects.stripe import dry_answers
 from eachturn.testing.record import Record, as_record
 
 Answer = tuple[int, dict[str, Any]]
@@ -64,7 +64,7 @@ class StripeObjects:
         )
         if resource in _FIRST_STATUS:
             made["status"] = _FIRST_STATUS[resource]
-        made.update(as_record((invoices.draft() if resource == "invoices" else {}) | fields))
+        made.update(as_record((dry_answers.draft() if resource == "invoices" else {}) | fields))
         if resource == "payment_intents":
             made["client_secret"] = f"{made.id}_secret_test"
         self.by_resource.setdefault(resource, {})[made.id] = made
@@ -120,7 +120,7 @@ class StripeObjects:
     def _move(self, target: Record, status: str) -> Answer:
         target["status"] = status
         if target.object == "invoice":
-            invoices.move(target, status)
+            dry_answers.move(target, status)
         return 200, target
 
     def _create(self, resource: str, params: dict[str, Any]) -> Answer:
@@ -148,12 +148,12 @@ class StripeObjects:
     def _sum_up(self, made: Record) -> None:
         invoice: Record | None = made
         if made.object == "invoice":
-            invoices.take_pending(made, self.by_resource.get("invoiceitems", {}).values())
+            dry_answers.take_pending(made, self.by_resource.get("invoiceitems", {}).values())
         else:
             price = self.by_resource.get("prices", {}).get(made.get("pricing", made).get("price"))
-            made["amount"] = invoices.item_amount(made, price)
+            made["amount"] = dry_answers.item_amount(made, price)
             if invoice := self.by_resource.get("invoices", {}).get(made.get("invoice", "")):
-                invoices.add_line(invoice, made)
+                dry_answers.add_line(invoice, made)
         if invoice:
             invoice.update(as_record(invoice))
 

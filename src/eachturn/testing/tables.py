@@ -5,8 +5,8 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from eachturn._model import codec
 from eachturn._model.app import Table
+from eachturn._model.encoding import codec
 from eachturn._model.jobs import declaration_of, followers_setting
 from eachturn.testing.clock import iso
 from eachturn.testing.deployment import Deployment

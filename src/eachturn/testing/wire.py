@@ -15,12 +15,12 @@ from botocore.endpoint import Endpoint
 from botocore.exceptions import EndpointConnectionError, ReadTimeoutError
 
 from eachturn._effects import socket_audit
-from eachturn._effects.http import addresses, transport
+from eachturn._effects.http import transport
 from eachturn._effects.http.answers import Answer, NoAnswer
 from eachturn._effects.once import Once
 from eachturn._engine import scope as scope
 from eachturn._model.app import Table
-from eachturn._model.codec import to_wire
+from eachturn._model.encoding.codec import to_wire
 from eachturn.errors import NotMade
 from eachturn.testing.account import OWN_CLIENT, Account, error_response
 from eachturn.testing.faults import Armed, Call, Faults, Kind, Refusal, table_parts
@@ -82,7 +82,7 @@ class Wire:
 
         with ExitStack() as patches:
             patches.enter_context(patch.object(Once, "invoke", call_once))
-            patches.enter_context(patch.object(addresses, "resolve", self.http._resolve))
+            patches.enter_context(patch.object(transport, "resolve", self.http._resolve))
             patches.enter_context(patch.object(transport, "deliver", functools.partial(self._send_http, deliver_http)))
             patches.enter_context(patch.object(Endpoint, "_do_get_response", name_operation))
             patches.enter_context(patch.object(Endpoint, "_send", self._send_aws))

@@ -2,23 +2,121 @@
 
 from __future__ import annotations
 
+import email.message
 import html as markup
-from collections.abc import Mapping, Sequence
+import mimetypes
+import re
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from hashlib import sha256
+from string import Formatter
 from typing import Any
 
 import msgspec
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from eachturn._effects.email.addresses import MAX_RECIPIENTS, Address, Addresses, address, addresses
-from eachturn._effects.email.attachments import attachment
-from eachturn._effects.email.headers import MAX_HEADER, header_value
-from eachturn._effects.email.placeholders import fill
-from eachturn._effects.email.words import CONTROLS, encoded_words
+from eachturn._effects.email.headers import (
+    CONTROLS,
+    MAX_HEADER,
+    MAX_RECIPIENTS,
+    Address,
+    Addresses,
+    address,
+    addresses,
+    encoded_words,
+    header_value,
+    is_line,
+)
 from eachturn._model.app import Attachment
 from eachturn.errors import InvalidEmail, SetupError
+
+_LITERAL_BRACES = "For a literal brace, as in CSS, write it twice: {{ and }}."
+
+
+def fill(template: str, data: Mapping[str, Any] | None, part: str, escape: Callable[[str], str] = str) -> str:
+    if not isinstance(template, str):
+        raise InvalidEmail(f"The email's {part} is a {type(template).__name__}. Give text.")
+    if data is None:
+        return template
+    try:
+        pieces = list(Formatter().parse(template))
+    except ValueError as error:
+        raise InvalidEmail(f"The email's {part} cannot be filled in: {error}. {_LITERAL_BRACES}") from None
+    return "".join(
+        text + ("" if name is None else escape(_value(name, spec or "", conversion, data, part)))
+        for text, name, spec, conversion in pieces
+    )
+
+
+def _value(name: str, spec: str, conversion: str | None, data: Mapping[str, Any], part: str) -> str:
+    if not name.isidentifier() or conversion or "{" in spec:
+        raise InvalidEmail(
+            f"The email's {part} has the placeholder {{{name}}}. Write {{name}} or {{name:spec}}, and work the value "
+            f"out in data. {_LITERAL_BRACES}"
+        )
+    if data.get(name) is None:
+        raise InvalidEmail(
+            f"The email's {part} needs {{{name}}}, which is missing from data or None. Give it a value. "
+            f"{_LITERAL_BRACES}",
+            code="EMAIL_PLACEHOLDER_MISSING",
+        )
+    try:
+        return format(data[name], spec)
+    except (TypeError, ValueError):
+        raise InvalidEmail(
+            f"The email's {part} has {{{name}:{spec}}}, and that format does not fit a {type(data[name]).__name__}. "
+            "Change the format or convert the value."
+        ) from None
+
+
+UTF_8 = "; charset=utf-8"
+
+_CONTENT_TYPE = re.compile(r"[ -~]{1,78}")
+
+
+def attachment(given: Attachment | Mapping[str, Any]) -> Attachment:
+    try:
+        file = given if isinstance(given, Attachment) else Attachment(**given)
+    except TypeError:
+        raise InvalidEmail("An attachment is malformed. Give Attachment(filename, content, content_type).") from None
+    if not is_line(file.filename, 255):
+        raise InvalidEmail(f"An attachment has the name {file.filename!r:.80}. Give one line of 1 to 255 characters.")
+    _check_type(file.content_type)
+    if not isinstance(file.content, str | bytes):
+        raise InvalidEmail(f"The attachment {file.filename!r} holds a {type(file.content).__name__}. Give bytes.")
+    return _encoded(file.filename, file.content, file.content_type) if isinstance(file.content, str) else file
+
+
+def type_by_name(filename: str) -> str:
+    """The type of a file that is known to hold text."""
+    # Python knows the calendar's type only where the system has a list of types, and Lambda has none.
+    return "text/calendar" if filename.lower().endswith(".ics") else mimetypes.guess_type(filename)[0] or "text/plain"
+
+
+def _check_type(kind: object) -> None:
+    if kind is not None and not (isinstance(kind, str) and _CONTENT_TYPE.fullmatch(kind)):
+        raise InvalidEmail(f"An attachment has the type {kind!r:.100}. Give 1 to 78 ASCII characters, as in text/csv.")
+
+
+def _encoded(filename: str, text: str, kind: str | None) -> Attachment:
+    part, stated = email.message.Message(), kind or type_by_name(filename)
+    part["Content-Type"] = stated
+    charset = part.get_content_charset()
+    # A text part that names no charset is read as ASCII.
+    if not charset and part.get_content_maintype() == "text" and not text.isascii():
+        kind = stated.rstrip("; ") + UTF_8
+        _check_type(kind)
+    try:
+        return Attachment(filename, text.encode(charset or "utf-8"), kind)
+    except (LookupError, UnicodeError):
+        if text.isascii():
+            return Attachment(filename, text.encode(), kind)
+        raise InvalidEmail(
+            f"The text of the attachment {filename!r} cannot be written in {charset or 'utf-8'}. "
+            "Name a charset that holds it in content_type, or give bytes."
+        ) from None
+
 
 _MAX_SUBJECT = 900
 _MAX_HEADERS = 15

@@ -17,11 +17,11 @@ from eachturn._effects.keys import chosen_email_key, email_key, further_email_ke
 from eachturn._effects.kind import EffectKind, Verdict, may_be_a_repeat, new_entry
 from eachturn._effects.protocol import EXECUTOR
 from eachturn._engine.scope import RowScope
-from eachturn._model.codec import cut, key_text
+from eachturn._model.encoding.codec import cut, key_text
+from eachturn._model.encoding.values import fingerprint
 from eachturn._model.entries import Entry, State
 from eachturn._model.journal import Act
 from eachturn._model.limits import DAY, KEEP_DAYS, MESSAGE_BYTES
-from eachturn._model.values import fingerprint
 from eachturn.errors import EmailInDoubt, InvalidEmail
 
 # What a clock or a total puts into a subject: a number with the word after it, a month or a weekday.

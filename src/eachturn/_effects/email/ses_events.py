@@ -9,8 +9,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from eachturn._effects.email.addresses import MAX_RECIPIENTS
-from eachturn._model.codec import cut
+from eachturn._effects.email.headers import MAX_RECIPIENTS
+from eachturn._model.encoding.codec import cut
 from eachturn._model.entries import Entry, State
 from eachturn._model.limits import MESSAGE_BYTES
 from eachturn._store.runtime import Runtime

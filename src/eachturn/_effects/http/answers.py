@@ -7,8 +7,8 @@ from typing import Any
 
 from msgspec import Struct, field
 
+from eachturn._model.encoding.values import pack, unpack
 from eachturn._model.limits import DAY, MARK_RESULT_BYTES
-from eachturn._model.values import pack, unpack
 from eachturn.errors import FailTurn, Hold, Signal
 
 # A longer `Retry-After` holds the run at once, so that the function is not paid to sleep.

@@ -12,8 +12,7 @@ from msgspec.structs import replace
 
 from eachturn._effects.http.answers import Answer
 from eachturn._effects.secrets import forget_secrets, read_secret
-from eachturn._model.app import resolve
-from eachturn._model.http import Http, Webhooks
+from eachturn._model.app import Http, Webhooks, resolve
 from eachturn._store.runtime import Runtime
 from eachturn.errors import SetupError
 

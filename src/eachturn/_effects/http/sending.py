@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import io
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from http.client import responses
 from typing import Any
 from urllib.parse import urljoin, urlsplit
 
@@ -13,13 +16,13 @@ from requests.structures import CaseInsensitiveDict
 from urllib3.exceptions import InvalidHeader
 from urllib3.util import Retry, parse_url
 
-from eachturn._effects.http import addresses, transport
+from eachturn._effects.http import transport
 from eachturn._effects.http.answers import Answer, NoAnswer
 from eachturn._effects.http.credentials import Credentials, signature_headers
 from eachturn._effects.http.transport import Adapter, Route
 from eachturn._engine.scope import RowScope
-from eachturn._model.http import Http, Webhooks
-from eachturn.errors import NotMade
+from eachturn._model.app import Http, Webhooks
+from eachturn.errors import InvalidValue, NotMade
 
 _MOST_REDIRECTS = 5
 # Only these say that a write was not acted on, and is to be sent on as it is.
@@ -97,9 +100,9 @@ class Sender:
             pool = self.scope.turn.state(_Pooled).adapter if self.is_read or has_token else None
             return transport.deliver(request, replace(route, pool=pool))
         _, host, port = origin
-        found = addresses.resolve(host, port)
+        found = transport.resolve(host, port)
         allow = self.connection.allow if isinstance(self.connection, Webhooks) else ()
-        if not all(addresses.is_allowed(address, allow) for address in found):
+        if not all(transport.is_allowed(address, allow) for address in found):
             return NoAnswer("it leads to an address that is not public", left=False, code="HTTP_REFUSED")
         request.headers["Host"] = urlsplit(request.url or "").netloc.rpartition("@")[2]
         # A proxy would look the name up again.
@@ -127,3 +130,35 @@ class _Pooled:
 
     def __init__(self) -> None:
         self.adapter = Adapter()
+
+
+class Response(requests.Response):
+    """Calls `on_look` when the job first reads the status, as `ok`, `raise_for_status` and the body all do."""
+
+    def __init__(self, request: requests.PreparedRequest, answer: Answer, on_look: Callable[[], None] | None) -> None:
+        super().__init__()
+        self._status, self._on_look = answer.status, on_look
+        self.request, self.url = request, request.url or ""
+        self.reason = responses.get(answer.status, "")
+        self.headers = CaseInsensitiveDict(answer.headers)
+        self.encoding = requests.utils.get_encoding_from_headers(self.headers)
+        self.raw = _Missing() if answer.body is None else io.BytesIO(answer.body)
+
+    @property
+    def status_code(self) -> int:
+        if self._on_look:
+            self._on_look()
+            self._on_look = None
+        return self._status
+
+    @status_code.setter
+    def status_code(self, status: int) -> None:
+        self._status = status
+
+
+class _Missing(io.RawIOBase):
+    def read(self, *_: Any) -> bytes:
+        raise InvalidValue(
+            "The answer's body is not there: it broke off, passed the connection's max_bytes, or was too large to keep "
+            "for a row that runs again. Its status is known. Ask the service for less, or raise max_bytes."
+        )

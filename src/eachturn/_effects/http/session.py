@@ -19,14 +19,12 @@ from requests.hooks import dispatch_hook
 from eachturn._effects.http.answers import Answer, NoAnswer, Request
 from eachturn._effects.http.credentials import Credentials, bad_secret, credentials, secret_of, secrets_in, signing_keys
 from eachturn._effects.http.reads import read
-from eachturn._effects.http.responses import Response
-from eachturn._effects.http.sending import Sender, origin_of
+from eachturn._effects.http.sending import Response, Sender, origin_of
 from eachturn._effects.http.writes import HttpWrite
 from eachturn._effects.secrets import forget_secrets
 from eachturn._engine.scope import RowScope, entered
-from eachturn._model.app import declared, resolve
-from eachturn._model.codec import digest, jsonable
-from eachturn._model.http import Http, Webhooks
+from eachturn._model.app import Http, Webhooks, declared, resolve
+from eachturn._model.encoding.codec import digest, jsonable
 from eachturn.errors import InvalidValue, NotMade, SetupError, Signal
 
 _READS = ("GET", "HEAD", "OPTIONS")

@@ -6,9 +6,11 @@ import logging
 import socket
 import ssl
 import threading
+from collections.abc import Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import cache
+from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 from typing import Any
 
 import requests
@@ -156,3 +158,31 @@ def _cause(error: BaseException, watch: _Watch, route: Route) -> str:
     if isinstance(getattr(next(iter(error.args), None), "reason", None), NameResolutionError):
         return "its name does not resolve"
     return "no connection was made"
+
+
+# Through a NAT64 gateway, these reach the IPv4 address in their last four bytes.
+_NAT64 = ip_network("64:ff9b::/96")
+
+
+def resolve(host: str, port: int) -> list[str]:
+    """Returns the host's addresses, or none if its name does not resolve."""
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        return []
+    return list(dict.fromkeys(str(place[4][0]) for place in found))
+
+
+def is_allowed(address: str, allow: Sequence[str]) -> bool:
+    reached = _reached(ip_address(address))
+    is_site_local = isinstance(reached, IPv6Address) and reached.is_site_local
+    is_public = reached.is_global and not (reached.is_multicast or reached.is_reserved or is_site_local)
+    return is_public or any(reached in ip_network(network) for network in allow)
+
+
+def _reached(address: IPv4Address | IPv6Address) -> IPv4Address | IPv6Address:
+    if isinstance(address, IPv4Address):
+        return address
+    if address in _NAT64:
+        return IPv4Address(address.packed[-4:])
+    return address.ipv4_mapped or address.sixtofour or address

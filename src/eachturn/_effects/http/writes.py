@@ -22,7 +22,7 @@ from eachturn._effects.http.answers import (
 from eachturn._effects.keys import call_token
 from eachturn._effects.kind import Verdict
 from eachturn._engine.scope import RowScope
-from eachturn._model.codec import cut
+from eachturn._model.encoding.codec import cut
 from eachturn._model.entries import Entry, State
 from eachturn._store.runtime import Runtime
 from eachturn.errors import NotMade

@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec import Struct, field
 
-from eachturn._model.values import without_secrets
+from eachturn._model.encoding.values import without_secrets
 from eachturn.errors import FailTurn, Hold, Signal
 
 DRY_ID = "dry_run_"

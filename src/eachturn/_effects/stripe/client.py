@@ -19,7 +19,7 @@ from eachturn._effects.stripe.writes import write
 from eachturn._engine.deadlines import TurnControl
 from eachturn._engine.scope import RowScope, entered
 from eachturn._model.app import declared, resolve
-from eachturn._model.codec import digest
+from eachturn._model.encoding.codec import digest
 from eachturn._store.runtime import Runtime
 from eachturn.errors import BadEvent, SetupError, Signal
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from eachturn._effects.kind import new_entry
 from eachturn._effects.stripe.answers import Request
 from eachturn._engine.scope import RowScope
-from eachturn._model.codec import digest
+from eachturn._model.encoding.codec import digest
 from eachturn._model.entries import ALIAS, Entry, State
 from eachturn._model.limits import DAY
 from eachturn._store.models import Put

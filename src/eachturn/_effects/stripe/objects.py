@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from eachturn._engine.scope import RowScope
-from eachturn._model.values import StripeMaker
+from eachturn._model.encoding.values import StripeMaker
 
 
 def stripe_maker(scope: RowScope) -> StripeMaker:

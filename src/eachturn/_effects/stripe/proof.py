@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from eachturn._effects.stripe.answers import Answer
-from eachturn._model.codec import digest
+from eachturn._model.encoding.codec import digest
 from eachturn._model.entries import Entry
 from eachturn._store.runtime import Runtime
 from eachturn.errors import refusal

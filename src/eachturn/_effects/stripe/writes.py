@@ -18,11 +18,11 @@ from eachturn._effects.stripe.answers import Answer, NoAnswer, Request, is_misma
 from eachturn._effects.stripe.given_keys import GivenKey
 from eachturn._effects.unfinished import Guard
 from eachturn._engine.scope import RowScope
-from eachturn._model.codec import cut
+from eachturn._model.encoding.codec import cut
+from eachturn._model.encoding.values import amount_of
 from eachturn._model.entries import Entry, State
 from eachturn._model.journal import Act
 from eachturn._model.limits import MESSAGE_BYTES
-from eachturn._model.money import amount_of
 from eachturn._store.models import Put
 from eachturn._store.runtime import Runtime
 from eachturn.errors import EachturnError, RowDiverged, SetupError, StripeInDoubt, StripeMismatch

@@ -17,7 +17,7 @@ from uuid import UUID
 import msgspec
 
 from eachturn._model.app import Add
-from eachturn._model.values import StripeMaker, as_key, is_stripe_object, pack, stripe_fields, unpack
+from eachturn._model.encoding.values import StripeMaker, as_key, is_stripe_object, pack, stripe_fields, unpack
 from eachturn.errors import InvalidValue
 
 Item = dict[str, Any]

@@ -247,3 +247,23 @@ def _instance_copy(value: Any) -> Any:
     for field in dataclasses.fields(value):
         object.__setattr__(copy, field.name, _copied(getattr(value, field.name)))
     return copy
+
+
+# Stripe counts in hundredths, but for these. It keeps hundredths for ISK and UGX, which have no smaller unit.
+_WHOLE = "BIF CLP DJF GNF JPY KMF KRW MGA PYG RWF VND VUV XAF XOF XPF"
+_THOUSANDTHS = "BHD JOD KWD OMR TND"
+_DECIMALS = dict.fromkeys(_WHOLE.split(), 0) | dict.fromkeys(_THOUSANDTHS.split(), 3)
+
+
+def amount_of(fields: Mapping[str, Any]) -> tuple[int, str] | None:
+    """The amount and currency in a Stripe object, or in a call's parameters. A refund's currency is left empty."""
+    amount, currency = str(fields.get("amount")), fields.get("currency", "")
+    if isinstance(currency, str) and amount.removeprefix("-").isdecimal() and len(amount) < 20:
+        return int(amount), currency.upper()[:3]
+    return None
+
+
+def in_words(amount: int, currency: str) -> str:
+    if not currency:
+        return f"{amount:,} in the smallest unit"
+    return f"{Decimal(amount).scaleb(-_DECIMALS.get(currency, 2)):,f} {currency}"

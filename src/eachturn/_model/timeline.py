@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from eachturn._model.codec import cut
+from eachturn._model.encoding.codec import cut
 from eachturn._model.run import Happening, Run, Status
 
 MAX_HISTORY = 30
