@@ -54,18 +54,18 @@ class Action(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     pass
 
 
-class _Start(Action, frozen=True, kw_only=True):
+class Start(Action, frozen=True, kw_only=True):
     job: _Name
     handler: _Name | None = None
     data: Any = None
     org: _Text | None = None
 
 
-class Fire(_Start, frozen=True, kw_only=True, tag="fire"):
+class Fire(Start, frozen=True, kw_only=True, tag="fire"):
     scheduled_time: _Moment
 
 
-class RunNow(_Start, frozen=True, kw_only=True, tag="run_now"):
+class RunNow(Start, frozen=True, kw_only=True, tag="run_now"):
     wait: bool = True
     window_start: _Moment | None = None
     key: _Text | None = None
@@ -75,7 +75,7 @@ class RunNow(_Start, frozen=True, kw_only=True, tag="run_now"):
     why: _Text | None = None
 
 
-class Try(_Start, frozen=True, kw_only=True, tag="try"):
+class Try(Start, frozen=True, kw_only=True, tag="try"):
     live: bool = False
     strict: bool = False
     limit: Annotated[int, msgspec.Meta(ge=1, le=MAX_PAGE_SIZE)] | None = None
@@ -83,24 +83,24 @@ class Try(_Start, frozen=True, kw_only=True, tag="try"):
     rows: _Some = []
 
 
-class _OnRun(Action, frozen=True, kw_only=True):
+class OnRun(Action, frozen=True, kw_only=True):
     job: _Name
     run: _Text | None = None
     org: _Text | None = None
 
 
-class _Change(_OnRun, frozen=True, kw_only=True):
+class Change(OnRun, frozen=True, kw_only=True):
     by: _Text | None = None
     why: _Text | None = None
 
 
-class Resume(_Change, frozen=True, kw_only=True, tag="resume"):
+class Resume(Change, frozen=True, kw_only=True, tag="resume"):
     force: bool = False
     resend_in_doubt: bool = False
     skip_row: bool = False
 
 
-class RetryFailed(_Change, frozen=True, kw_only=True, tag="retry_failed"):
+class RetryFailed(Change, frozen=True, kw_only=True, tag="retry_failed"):
     force: bool = False
     resend_in_doubt: bool = False
     rows: _Some = []
@@ -108,24 +108,24 @@ class RetryFailed(_Change, frozen=True, kw_only=True, tag="retry_failed"):
     dry: bool = False
 
 
-class Dismiss(_Change, frozen=True, kw_only=True, tag="dismiss"):
+class Dismiss(Change, frozen=True, kw_only=True, tag="dismiss"):
     rows: _Some = []
     codes: _Some = []
 
 
-class Pause(_Change, frozen=True, kw_only=True, tag="pause"):
+class Pause(Change, frozen=True, kw_only=True, tag="pause"):
     pass
 
 
-class Cancel(_Change, frozen=True, kw_only=True, tag="cancel"):
+class Cancel(Change, frozen=True, kw_only=True, tag="cancel"):
     pass
 
 
-class Status(_OnRun, frozen=True, kw_only=True, tag="status"):
+class Status(OnRun, frozen=True, kw_only=True, tag="status"):
     pass
 
 
-class Settle(_Change, frozen=True, kw_only=True, tag="settle"):
+class Settle(Change, frozen=True, kw_only=True, tag="settle"):
     happened: bool
     row: str | None = None
     key: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{8,64}\Z")] | None = None
@@ -161,7 +161,7 @@ class Describe(Action, frozen=True, kw_only=True, tag="describe"):
     data: Any = msgspec.UNSET
 
 
-class _Firing(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class BackfillFiring(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     time: _Moment
     data: Any = None
 
@@ -173,7 +173,7 @@ class Backfill(Action, frozen=True, kw_only=True, tag="backfill"):
     job: _Name
     handler: _Name | None = None
     org: _Text | None = None
-    firings: Annotated[list[_Firing], msgspec.Meta(max_length=MAX_FIRINGS)]
+    firings: Annotated[list[BackfillFiring], msgspec.Meta(max_length=MAX_FIRINGS)]
     dry_run: bool = False
 
 
@@ -195,7 +195,7 @@ class Messages(msgspec.Struct, frozen=True, rename="pascal"):
     records: list[_Message]
 
 
-class MailNews(msgspec.Struct, frozen=True):
+class SesEvent(msgspec.Struct, frozen=True):
     """What SES says of an email. `key` is None for one that is not in the log, such as a notice."""
 
     key: str | None
@@ -222,13 +222,13 @@ _ACTIONS = {
 }
 
 
-def parse(event: Any) -> Action | Messages | MailNews:
+def parse(event: Any) -> Action | Messages | SesEvent:
     fields = event if isinstance(event, Mapping) else {}
     try:
         if "Records" in fields:
             return msgspec.convert(fields, Messages)
         if fields.get("source") == "aws.ses":
-            return _mail_news(msgspec.convert(fields.get("detail"), _SesDetail))
+            return _ses_event(msgspec.convert(fields.get("detail"), _SesDetail))
     except msgspec.ValidationError as error:
         raise BadEvent(f"The event is not from eachturn's queue or from SES: {error}. Remove its trigger.") from None
     action = fields.get("action")
@@ -267,6 +267,6 @@ def _check_year(value: object) -> None:
         raise ValueError("Its time in UTC may be out of range.")
 
 
-def _mail_news(detail: _SesDetail) -> MailNews:
+def _ses_event(detail: _SesDetail) -> SesEvent:
     note, about = read_event(detail.event_type, detail.bounce, detail.complaint)
-    return MailNews(next(iter(detail.mail.tags.get(KEY_TAG, [])), None), detail.mail.message_id, note, about)
+    return SesEvent(next(iter(detail.mail.tags.get(KEY_TAG, [])), None), detail.mail.message_id, note, about)

@@ -6,10 +6,8 @@ import os
 from functools import cache
 from typing import Any
 
-from msgspec.structs import asdict
-
 from eachturn import events
-from eachturn._commands import queue, start
+from eachturn._commands import start, take_turn
 from eachturn._effects.email.ses_events import record_event
 from eachturn._engine.deadlines import Time
 from eachturn._maintenance import sweep
@@ -44,18 +42,17 @@ def handle(event: Any, context: Any) -> Any:
     return jsonable(answer.attributes() if isinstance(answer, Run) else answer)
 
 
-def _dispatch(runtime: Runtime, time: Time, event: events.Action | events.Messages | events.MailNews) -> Any:
-    fields = asdict(event)
+def _dispatch(runtime: Runtime, time: Time, event: events.Action | events.Messages | events.SesEvent) -> Any:
     match event:
         case events.Messages(records):
-            refused = queue.take_nudges(runtime, time, {record.message_id: record.body for record in records})
+            refused = take_turn.take_nudges(runtime, time, {record.message_id: record.body for record in records})
             return {"batchItemFailures": [{"itemIdentifier": message_id} for message_id in refused]}
-        case events.MailNews(key, message_id, note, about):
+        case events.SesEvent(key, message_id, note, about):
             return {"recorded": key is not None and record_event(runtime, key, message_id, note, about)}
         case events.Fire():
-            return start.fire(runtime, time, **fields)
+            return start.fire(runtime, time, event)
         case events.RunNow():
-            return start.run_now(runtime, time, **fields)
+            return start.run_now(runtime, time, event)
         case events.Sweep():
             return sweep.sweep(runtime, time)
     # An operator's events are imported only when one comes, to keep them out of every job's cold start.

@@ -1,4 +1,4 @@
-"""Handing each of an operator's events to the function that carries it out."""
+"""Routes each operator's event to the command or query that carries it out."""
 
 from __future__ import annotations
 
@@ -8,10 +8,9 @@ from msgspec import UNSET
 from msgspec.structs import asdict
 
 from eachturn import events
-from eachturn._commands import backfill, control, dismiss, erase, settle, try_run
+from eachturn._commands import backfill, control, erase, retry, settle, try_run
 from eachturn._engine.deadlines import Time
 from eachturn._model.encoding.codec import attributes
-from eachturn._model.run import HaltRequest
 from eachturn._queries import effects, overview, runs
 from eachturn._queries.describe import describe
 from eachturn._store.runtime import Runtime
@@ -21,31 +20,29 @@ def answer(runtime: Runtime, time: Time, event: events.Action) -> Any:
     fields = asdict(event)
     match event:
         case events.Try():
-            return try_run.try_once(runtime, time, **fields)
+            return try_run.try_once(runtime, time, event)
         case events.Resume():
-            return control.resume(runtime, **fields)
+            return control.resume(runtime, event)
         case events.RetryFailed():
-            return control.retry_failed(runtime, time, **fields)
-        case events.Pause():
-            return control.ask(runtime, HaltRequest.PAUSE, **fields)
-        case events.Cancel():
-            return control.ask(runtime, HaltRequest.CANCEL, **fields)
+            return retry.retry_failed(runtime, time, event)
+        case events.Pause() | events.Cancel():
+            return control.pause_or_cancel(runtime, event)
         case events.Settle():
-            return settle.settle(runtime, **fields)
+            return settle.settle(runtime, event)
         case events.Status():
             return runs.status(runtime, **fields)
         case events.Describe():
             return describe(runtime, **fields)
         case events.Backfill():
-            return backfill.backfill(runtime, time, **fields)
+            return backfill.backfill(runtime, time, event)
         case events.CancelBackfill():
-            return backfill.cancel_backfill(runtime, **fields)
+            return backfill.cancel_backfill(runtime, event.job, event.org)
         case events.Dismiss():
-            return dismiss.dismiss(runtime, **fields)
+            return retry.dismiss(runtime, event)
         case events.Find():
             return attributes(effects.find(runtime, **fields))
         case events.Forget():
-            return attributes(erase.forget(runtime, time, **fields))
+            return attributes(erase.forget(runtime, time, event))
         case events.Unsettled():
             return overview.unsettled_answer(runtime, **fields)
         case events.Jobs():

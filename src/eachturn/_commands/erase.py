@@ -9,7 +9,8 @@ from functools import cache, partial
 
 from msgspec.structs import replace
 
-from eachturn._commands.dismiss import recount
+from eachturn import events
+from eachturn._commands.retry import recount
 from eachturn._effects.email.send import EmailSend
 from eachturn._effects.registry import kind_of
 from eachturn._engine.deadlines import Time
@@ -23,71 +24,12 @@ from eachturn._store import failures
 from eachturn._store.runtime import Runtime
 
 FORGOTTEN = "(forgotten)"
-
-
-def blank_failure(failure: Failure) -> Failure:
-    return replace(failure, uid=FORGOTTEN, key=FORGOTTEN, message=FORGOTTEN)
-
-
-def _pattern(term: str) -> str:
-    """An address is the same in any case of letters, and a uid is not."""
-    return rf"(?<![\w@.-])(?{'i' if '@' in term else ''}:{re.escape(term)})(?![\w@-]|\.\w)"
-
-
-def quoting(terms: Sequence[str]) -> Callable[[str], bool]:
-    """Whether a text names one of the terms. A uid such as 7 is a number in many a text that is not about its row."""
-    found = re.compile("|".join(_pattern(term) for term in terms if not term.isdecimal()) or "(?!)")
-    return lambda text: found.search(text) is not None
-
-
-def scrubbed(run: Run, terms: Sequence[str]) -> Run:
-    """Blanks the failures of the rows with these uids, and each text that names one of the terms.
-
-    `data` and `result` are the job's own, and later runs may depend on them, so they are left.
-    """
-    named, quotes = re.compile("|".join(map(_pattern, terms))), quoting(terms)
-
-    def text(said: str) -> str:
-        return FORGOTTEN if quotes(said) else said
-
-    def is_row(uid: str | None) -> bool:
-        return uid is not None and named.fullmatch(uid) is not None
-
-    def failure(one: Failure) -> Failure:
-        return blank_failure(one) if is_row(one.uid) else replace(one, message=text(one.message))
-
-    def error(one: Error | None) -> Error | None:
-        return one and replace(one, message=text(one.message))
-
-    changed = replace(
-        run,
-        failures=tuple(map(failure, run.failures)),
-        steps=tuple(
-            replace(
-                step,
-                failures=tuple(map(failure, step.failures)),
-                stuck_row=None if step.stuck_row and is_row(step.stuck_row.uid) else step.stuck_row,
-            )
-            for step in run.steps
-        ),
-        error=error(run.error),
-        warnings=tuple(map(text, run.warnings)),
-        notices=tuple(
-            replace(one, error=error(one.error), unsettled=tuple(map(text, one.unsettled))) for one in run.notices
-        ),
-        settlements=tuple(replace(one, row=FORGOTTEN, why=None) if is_row(one.row) else one for one in run.settlements),
-        history=tuple(replace(one, note=one.note and text(one.note)) for one in run.history),
-        only=replace(run.only, rows=tuple(FORGOTTEN if is_row(uid) else uid for uid in run.only.rows)),
-    )
-    return run if changed == run else changed
-
-
 _LISTED = 100
 
 
 @dataclass(frozen=True, kw_only=True)
 class Erasure:
-    """What `forget` erased or, in a dry one, would. `kept` says what it left and why. With `more`, send it again."""
+    """What `forget` erased, or would in a dry run. `kept` says what it left and why. With `more`, send it again."""
 
     dry_run: bool
     effects: int
@@ -98,8 +40,9 @@ class Erasure:
     more: bool
 
 
-def forget(runtime: Runtime, time: Time, *, term: str, job: str | None, org: str | None, dry: bool) -> Erasure:
-    return _Eraser(runtime, time, Search(runtime, term, job, org), dry=dry).erase(job, org)
+def forget(runtime: Runtime, time: Time, event: events.Forget) -> Erasure:
+    search = Search(runtime, event.term, event.job, event.org)
+    return _Eraser(runtime, time, search, dry=event.dry).erase(event.job, event.org)
 
 
 class _OutOfTime(Exception):
@@ -145,20 +88,21 @@ class _Eraser:
             raise _OutOfTime
 
     def _erase_under(self, row: LedTo | None) -> bool:
-        """Returns whether nothing had to be kept. What leads to a thing is erased after it, so a repeat can finish."""
+        """Erases what the references of the term, or of `row`, lead to. Returns False if something had to be kept."""
         all_gone, term = True, row.uid if row else self._search.term
         for spelling, reference in self._search.references(row):
             self._check_time()
             is_gone = (
                 self._erase_failure(reference, term) if reference.kind == FAILURE else self._erase_entry(reference)
             )
+            # Expire the reference last, so that a repeat after a crash can still find the entry.
             if is_gone and not self._dry:
                 self._runtime.stores.references.expire(reference, spelling, self._runtime.clock())
             all_gone &= bool(is_gone is not False)
         return all_gone
 
     def _erase_entry(self, reference: Reference) -> bool | None:
-        """None means that the entry is not this person's, or has been seen to."""
+        """True if erased and False if kept. None if the entry is not this person's, or was erased before."""
         search, log = self._search, self._runtime.stores.log
         if (entry := search.entry(reference)) is None:
             return None
@@ -187,7 +131,7 @@ class _Eraser:
         return True
 
     def _writes_to_others(self, row: LedTo) -> bool:
-        """Such a row may be someone else's, of which this person was only told."""
+        """Whether the row also emailed other people. If so it may be someone else's row, and is kept."""
         address, log = self._search.address, self._runtime.stores.log
         emails = (log.read(one.kind, one.key) for _, one in self._search.references(row) if one.kind == EmailSend.name)
         if address and any(one and not one.forgotten and one.recipients[0].lower() != address for one in emails):
@@ -202,7 +146,7 @@ class _Eraser:
         return self._has_come_to_rest(reference) and self._has_no_open_payment(entry.job, entry.row)
 
     def _has_come_to_rest(self, reference: Reference) -> bool:
-        """A row of an unfinished run may be replayed, and then needs its stored answers."""
+        """Whether the firing is over. Until it is, a row may be replayed, and needs its stored answers."""
         for run in self._firing(reference.job, reference.run):
             if (run.status in ACTIVE or run.status is Status.STOPPED) and run.lapses_at > self._runtime.now():
                 return self._keep(f"Run {run.run} of {run.job} is {run.status}. Let it end, or cancel it.")
@@ -221,6 +165,7 @@ class _Eraser:
         return True
 
     def _keep(self, why: str) -> bool:
+        """Reports why something was not erased, and returns False."""
         self._kept[why] = None
         return False
 
@@ -281,15 +226,15 @@ class _Eraser:
         self._scrubbed.add((run.job, run.run, uid))
         terms = [term for term in (uid, self._search.address, self._search.term) if term]
         self._scrub_messages(run, terms)
-        change: Callable[[Run], Run] = partial(scrubbed, terms=terms)
+        change: Callable[[Run], Run] = partial(_scrubbed, terms=terms)
         if change(run) is not run:
             self._runs.add((run.job, run.run))
             if not self._dry:
                 self._runtime.stores.runs.change(run, change)
 
     def _scrub_messages(self, run: Run, terms: list[str]) -> None:
-        """Another row's failure may quote this person."""
-        quotes, log = quoting(terms), self._runtime.stores.log
+        """Blanks the messages of other rows' failures that mention this person."""
+        quotes, log = _quoting(terms), self._runtime.stores.log
 
         def change(row: FailedRow) -> FailedRow:
             return replace(row, failure=replace(row.failure, message=FORGOTTEN)) if quotes(row.failure.message) else row
@@ -300,7 +245,7 @@ class _Eraser:
 
 
 def _without(entry: Entry, address: str) -> Entry:
-    """The email is another person's, and loses just this address."""
+    """Removes this address from an email that was sent to someone else."""
     recipients = tuple(FORGOTTEN if one.lower() == address else one for one in entry.recipients)
     reports = tuple(one for one in entry.reports if address not in one.lower())
     return replace(entry, recipients=recipients, reports=reports, error=None)
@@ -309,7 +254,7 @@ def _without(entry: Entry, address: str) -> Entry:
 def _erased(entry: Entry) -> Entry:
     if entry.kind == MARK:
         # Other rows may share a block whose key and result do not name this one.
-        is_its_own = entry.names_row or quoting([str(entry.row)])(entry.answer or "") or "@" in (entry.answer or "")
+        is_its_own = entry.names_row or _quoting([str(entry.row)])(entry.answer or "") or "@" in (entry.answer or "")
         is_erased = is_its_own and entry.answer != "null"
         return replace(entry, row=None, forgotten=is_erased, answer=None if is_erased else entry.answer)
     return replace(
@@ -330,6 +275,63 @@ def _erased(entry: Entry) -> Entry:
 
 
 def _blank(row: FailedRow) -> FailedRow:
-    """Without its key and its acts the row cannot be retried, so it is dismissed too."""
-    failure: Failure = blank_failure(row.failure)
+    """Erases a failed row. Without its key and its acts it cannot be retried, so it is dismissed too."""
+    failure = _blank_failure(row.failure)
     return FailedRow(to_json({"forgotten": digest(row.row)[:24]}), failure, at=row.at, dismissed=True, forgotten=True)
+
+
+def _scrubbed(run: Run, terms: Sequence[str]) -> Run:
+    """Blanks the failures of the rows with these uids, and each text that names one of the terms.
+
+    `data` and `result` are the job's own, and later runs may depend on them, so they are left.
+    """
+    named, quotes = re.compile("|".join(map(_pattern, terms))), _quoting(terms)
+
+    def text(said: str) -> str:
+        return FORGOTTEN if quotes(said) else said
+
+    def is_row(uid: str | None) -> bool:
+        return uid is not None and named.fullmatch(uid) is not None
+
+    def failure(one: Failure) -> Failure:
+        return _blank_failure(one) if is_row(one.uid) else replace(one, message=text(one.message))
+
+    def error(one: Error | None) -> Error | None:
+        return one and replace(one, message=text(one.message))
+
+    changed = replace(
+        run,
+        failures=tuple(map(failure, run.failures)),
+        steps=tuple(
+            replace(
+                step,
+                failures=tuple(map(failure, step.failures)),
+                stuck_row=None if step.stuck_row and is_row(step.stuck_row.uid) else step.stuck_row,
+            )
+            for step in run.steps
+        ),
+        error=error(run.error),
+        warnings=tuple(map(text, run.warnings)),
+        notices=tuple(
+            replace(one, error=error(one.error), unsettled=tuple(map(text, one.unsettled))) for one in run.notices
+        ),
+        settlements=tuple(replace(one, row=FORGOTTEN, why=None) if is_row(one.row) else one for one in run.settlements),
+        history=tuple(replace(one, note=one.note and text(one.note)) for one in run.history),
+        only=replace(run.only, rows=tuple(FORGOTTEN if is_row(uid) else uid for uid in run.only.rows)),
+    )
+    return run if changed == run else changed
+
+
+def _quoting(terms: Sequence[str]) -> Callable[[str], bool]:
+    """Returns a test of whether a text mentions a term. Numeric uids are ignored: a 7 in a text may mean anything."""
+    found = re.compile("|".join(_pattern(term) for term in terms if not term.isdecimal()) or "(?!)")
+    return lambda text: found.search(text) is not None
+
+
+def _pattern(term: str) -> str:
+    """A regular expression for the term as a whole word. An address matches in any case, and a uid only in its own."""
+    return rf"(?<![\w@.-])(?{'i' if '@' in term else ''}:{re.escape(term)})(?![\w@-]|\.\w)"
+
+
+def _blank_failure(failure: Failure) -> Failure:
+    return replace(failure, uid=FORGOTTEN, key=FORGOTTEN, message=FORGOTTEN)

@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from eachturn import events
 from eachturn._effects.registry import kind_of
 from eachturn._effects.unfinished import payments
 from eachturn._model.encoding.codec import attributes, cut
@@ -22,21 +23,9 @@ from eachturn.errors import refusal
 _KEPT_IN_A_RUN = 20
 
 
-def settle(
-    runtime: Runtime,
-    *,
-    job: str,
-    run: str | None,
-    org: str | None,
-    row: str | None,
-    key: str | None,
-    happened: bool,
-    id: str | None,
-    by: str | None,
-    why: str | None,
-) -> dict[str, Any]:
-    log = runtime.stores.log
-    entry = _choose(runtime, job, run, org, row, key)
+def settle(runtime: Runtime, event: events.Settle) -> dict[str, Any]:
+    log, job, happened = runtime.stores.log, event.job, event.happened
+    entry = _choose(runtime, event)
     first = next((one for one in starts.newest_first(runtime, job, entry.org) if one.run_uid == entry.origin), None)
     latest = first and [first, *runtime.stores.runs.starting_with(job, f"{first.run}#")]
     if any(one.is_going for one in latest or ()) and runtime.now() - entry.at < unsettled.UNDER_WAY:
@@ -45,26 +34,26 @@ def settle(
     if entry.kind == GUARD and (open_keys := [one.key for one in effects if one.unsettled]):
         reason = "A payment of this row is in doubt, and must be settled first."
         raise refusal("AMBIGUOUS", reason, f"Send settle with the `key` {open_keys[0]}.", open_keys)
-    word = Settlement(
-        key=entry.key, row=entry.row, happened=happened, by=by, why=why and cut(why, MESSAGE_BYTES), at=runtime.now()
-    )
+    why = event.why and cut(event.why, MESSAGE_BYTES)
+    verdict = Settlement(key=entry.key, row=entry.row, happened=happened, by=event.by, why=why, at=runtime.now())
     for effect in effects[-1:]:
-        settled = kind_of(effect).settled(runtime, effect, happened=happened, service_id=id)
-        _save(runtime, replace(settled, settled=word, error=None), effect)
+        settled = kind_of(effect).settled(runtime, effect, happened=happened, service_id=event.id)
+        _save(runtime, replace(settled, settled=verdict, error=None), effect)
         if made := kind_of(effect).service_id(settled):
             log.write(runtime.stores.references.puts(settled.reference(first.run if first else None), [made]))
-    # If only the row's last payment is denied, the ones before it still stand.
+    # `happened=False` denies only the row's last payment. If there were earlier ones, the guard stays open for them.
     if entry.kind == GUARD and (happened or len(effects) < 2):
-        _save(runtime, replace(entry, state=State.SENT, settled=word), entry)
+        _save(runtime, replace(entry, state=State.SENT, settled=verdict), entry)
     if first:
-        _note_in_run(runtime, first, word)
+        _note_in_run(runtime, first, verdict)
     runtime.log.info("effect.settled", job=job, run=first and first.run, key=entry.key, happened=happened)
-    said: dict[str, Any] = attributes(word)
+    said: dict[str, Any] = attributes(verdict)
     return said | {"job": job, "run": first and first.run, "next": _next(entry, happened=happened)}
 
 
-def _choose(runtime: Runtime, job: str, run: str | None, org: str | None, row: str | None, key: str | None) -> Entry:
-    """Returns the one unsettled entry that the event means. Of a row's doubt and its guard, it means the doubt."""
+def _choose(runtime: Runtime, event: events.Settle) -> Entry:
+    """The one unsettled entry that the event refers to. If a row has both a doubt and a guard, that is the doubt."""
+    job, run, org, row, key = event.job, event.run, event.org, event.row, event.key
     log, pointers = runtime.stores.log, [] if run else list(runtime.stores.log.open_in_job(job, POINTER))
     # A live try can leave a doubt in a job that has had no run.
     has_only_tries = pointers and next(runs_of(runtime, job, org), None) is None
@@ -88,7 +77,7 @@ def _choose(runtime: Runtime, job: str, run: str | None, org: str | None, row: s
         said = "; ".join(f"{one.key[:12]} ({one.row or 'outside any row'})" for one in found[:10])
         raise refusal("AMBIGUOUS", f"Say which is meant: {said}.", "Give its `key`, or its `row`.", keys)
     (entry,) = found
-    # The same event sent twice would otherwise settle the doubt, and then free the row to be paid again.
+    # Require the guard's key, or an event sent twice would settle the doubt and then free the row to be paid again.
     if entry.kind == GUARD and not key and any(one.settled for one in payments(log, entry)):
         reason = "This row's payment has been settled, and the row is still unfinished. Finish it with retry_failed."
         raise refusal("AMBIGUOUS", reason, f"If you have finished it by hand, give the `key` {entry.key[:12]}.", keys)
@@ -101,16 +90,16 @@ def _save(runtime: Runtime, entry: Entry, seen: Entry) -> None:
         raise refusal("UNDER_WAY", "That call's record changed just now. Look at `status` again.")
 
 
-def _note_in_run(runtime: Runtime, run: Run, word: Settlement) -> None:
-    """Keeps the word in the run too, since asking again replaces the effect's entry."""
-    what = f"settled call {word.key[:12]} as {'made' if word.happened else 'not made'}"
+def _note_in_run(runtime: Runtime, run: Run, verdict: Settlement) -> None:
+    """Copies the settlement into the run, because making the call again replaces the effect's log entry."""
+    what = f"settled call {verdict.key[:12]} as {'made' if verdict.happened else 'not made'}"
 
     def note(stored: Run) -> Run:
-        kept = replace(stored, settlements=(*stored.settlements, word)[-_KEPT_IN_A_RUN:])
-        return with_happening(kept, what, word.at, by=word.by)
+        kept = replace(stored, settlements=(*stored.settlements, verdict)[-_KEPT_IN_A_RUN:])
+        return with_happening(kept, what, verdict.at, by=verdict.by)
 
     runtime.stores.runs.change(run, note)
-    if not any(entry.key != word.key for entry in unsettled.doubts(runtime, run.origin)):
+    if not any(entry.key != verdict.key for entry in unsettled.doubts(runtime, run.origin)):
         runtime.stores.log.save(unsettled.pointer(runtime, run, State.SENT))
 
 

@@ -1,16 +1,16 @@
-"""`fire` and `run_now`."""
+"""`fire` and `run_now`: creating a run exactly once, however often its event arrives."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from functools import partial
-from typing import Any
 
 from msgspec.structs import replace
 
+from eachturn import events
 from eachturn._api import loader
-from eachturn._commands import duplicate_events
 from eachturn._commands.take_turn import as_declared, take_turn
 from eachturn._engine.deadlines import Time
 from eachturn._maintenance import notices
@@ -24,43 +24,42 @@ from eachturn._store import starts
 from eachturn._store.models import Put
 from eachturn._store.overlap import Overlap
 from eachturn._store.runtime import Runtime
-from eachturn.errors import BadEvent, refusal
+from eachturn.errors import BadEvent, StoreUnavailable, refusal
 
 _TURNS_WHILE_WAITING = 20
+# An answer this slow may be repeated. It is under the caller's 60 seconds, which include the function's cold start.
+_SLOW = timedelta(seconds=45)
+# A caller that gave up just before the answer backs off for up to 20 seconds, and may meet another cold start.
+_LATE = timedelta(seconds=60)
+# Lambda's longest timeout, with time to spare.
+_LOOK_BACK = timedelta(minutes=35)
+_TAKEN_AS_A_REPEAT = (
+    "This run_now started nothing: it was taken for a repeat of the slow one that started this run. "
+    "To start another run, give a key or a window_start."
+)
 
 
-def fire(runtime: Runtime, time: Time, *, scheduled_time: datetime, **what: Any) -> Run:
+def fire(runtime: Runtime, time: Time, event: events.Fire) -> Run:
     try:
-        wanted = wanted_run(runtime, Trigger.SCHEDULE, scheduled_time, **what)
+        wanted = wanted_run(runtime, Trigger.SCHEDULE, event.scheduled_time, event)
         try:
             wanted = as_declared(runtime, wanted, time)
         except BadEvent:
-            # A firing that has its run is no refusal, even if the job has since changed its parameters.
+            # If the firing already has a run, accept its repeat, even though the job's parameters have changed since.
             if locate(runtime, wanted)[1] is None:
                 raise
         run = _admit(runtime, wanted)
     except BadEvent as error:
-        # Nobody reads the answer to a schedule's event.
-        notices.send_refused_firing(runtime, what["job"], firing_key(scheduled_time, what["org"]), error.refusal)
+        # Nobody reads the answer to a schedule's event, so tell the owner.
+        notices.send_refused_firing(runtime, event.job, firing_key(event.scheduled_time, event.org), error.refusal)
         raise
     return run_first_turns(runtime, time, run, turns=1)
 
 
-def run_now(
-    runtime: Runtime,
-    time: Time,
-    *,
-    wait: bool,
-    window_start: datetime | None,
-    key: str | None,
-    at: datetime | None,
-    rows: list[str],
-    by: str | None,
-    why: str | None,
-    **what: Any,
-) -> Run:
-    wanted = wanted_run(runtime, Trigger.RUN_NOW, window_start or at or runtime.now(), **what)
-    wanted = with_happening(_for_rows(wanted, rows), "started", runtime.now(), by=by, note=why)
+def run_now(runtime: Runtime, time: Time, event: events.RunNow) -> Run:
+    wait, window_start, key, at = event.wait, event.window_start, event.key, event.at
+    wanted = wanted_run(runtime, Trigger.RUN_NOW, window_start or at or runtime.now(), event)
+    wanted = with_happening(_for_rows(wanted, event.rows), "started", runtime.now(), by=event.by, note=event.why)
     turns, is_for_now = _TURNS_WHILE_WAITING if wait else 0, not (window_start or at)
     keyed = _Keyed(runtime, wanted, key, [iso(moment) if moment else None for moment in (window_start, at)])
     if earlier := keyed.run():
@@ -71,17 +70,17 @@ def run_now(
         wanted = deferred(wanted if window_start else set_apart(wanted, key or wanted.inputs), at)
     if key or not is_for_now:
         return run_first_turns(runtime, time, _admit(runtime, wanted, keyed, own_key=is_for_now), turns=turns)
-    if earlier := duplicate_events.repeated_run(runtime, wanted):
+    if earlier := _repeated_run(runtime, wanted):
         return earlier
     answered_at = datetime.fromtimestamp(int(time.until), UTC) if wait else runtime.now()
     run = run_first_turns(
         runtime, time, _admit(runtime, replace(wanted, answered_at=answered_at), own_key=True), turns=turns
     )
-    return duplicate_events.answered(runtime, run) if wait else run
+    return _record_answer(runtime, run) if wait else run
 
 
 def _for_rows(run: Run, rows: Sequence[str]) -> Run:
-    """A run for some rows has a key of its own, so that it never stands in the place of the firing at its time."""
+    """Limits the run to these rows, and gives it its own key so that it is never taken for the scheduled firing."""
     return set_apart(replace(run, only=Selection(tuple(rows))), sorted(rows)) if rows else run
 
 
@@ -133,16 +132,16 @@ def run_first_turns(runtime: Runtime, time: Time, run: Run, *, turns: int) -> Ru
     return follow_up(runtime, run)
 
 
-def wanted_run(
-    runtime: Runtime, trigger: Trigger, due: datetime, *, job: str, handler: str | None, data: Any, org: str | None
-) -> Run:
+def wanted_run(runtime: Runtime, trigger: Trigger, due: datetime, event: events.Start) -> Run:
+    """The run that the event asks for, not yet stored."""
+    job, handler = event.job, event.handler
     loader.require(runtime, handler or job)
-    run = new_run(trigger, due, runtime.now(), job=job, handler=handler, data=stored_data(data), org=org)
+    run = new_run(trigger, due, runtime.now(), job=job, handler=handler, data=stored_data(event.data), org=event.org)
     return replace(run, announces=starts.announces(runtime, run))
 
 
 def locate(runtime: Runtime, wanted: Run) -> tuple[Run, Run | None]:
-    """Returns the run under the key that its firing has, and the stored run that already has that key."""
+    """Returns `wanted` with the key that it must be stored under, and the run that already has that key, if any."""
     read: Callable[[str], Run | None] = partial(runtime.stores.runs.read, wanted.job)
     stored = read(wanted.run)
     if stored is None and wanted.org is not None and wanted.run == firing_key(wanted.window_start, wanted.org):
@@ -150,15 +149,18 @@ def locate(runtime: Runtime, wanted: Run) -> tuple[Run, Run | None]:
         older = read(run_key(wanted.window_start))
         stored = older if older and older.org == wanted.org else None
     elif stored and stored.inputs != wanted.inputs:
-        is_other_scope = None not in (stored.scope, wanted.scope) and stored.scope != wanted.scope
-        if stored.org != wanted.org or is_other_scope:
+        is_other_lock = None not in (stored.scope, wanted.scope) and stored.scope != wanted.scope
+        if stored.org != wanted.org or is_other_lock:
             wanted = set_apart(wanted, wanted.scope)
             stored = read(wanted.run)
     return replace(wanted, run=stored.run) if stored else wanted, stored
 
 
 def _admit(runtime: Runtime, wanted: Run, keyed: _Keyed | None = None, *, own_key: bool = False) -> Run:
-    """Creates the run, or finds it if its event came twice. With `own_key`, it takes the next free millisecond."""
+    """Creates the run, or returns the stored one if its event came twice.
+
+    With `own_key`, a key that is taken means another run, so this one moves to the next free millisecond.
+    """
     while True:
         placed, stored = locate(runtime, wanted)
         if keyed and (earlier := keyed.run()):
@@ -183,3 +185,30 @@ def _admit(runtime: Runtime, wanted: Run, keyed: _Keyed | None = None, *, own_ke
             )
         elif not (others and runtime.stores.log.write(others)):
             return stored
+
+
+def is_repeat(began: datetime, answered: datetime, now: datetime) -> bool:
+    """Whether an event that arrives `now` is probably the caller's repeat of an equal, slow one.
+
+    boto3 and the AWS CLI give up on an invocation after 60 seconds and repeat it, while the first goes on running.
+    Nothing in the repeat marks it as one, so it is known by its fields and its timing.
+    """
+    return began + _SLOW <= min(now, answered) and now <= answered + _LATE
+
+
+def _repeated_run(runtime: Runtime, wanted: Run) -> Run | None:
+    """The run that an earlier copy of this `run_now` started, with a warning for the answer."""
+    for run in starts.newest_first(runtime, wanted.job, wanted.org, after=run_key(wanted.created_at - _LOOK_BACK)):
+        if run.answered_at and run.inputs == wanted.inputs:
+            answered = min(run.answered_at, run.ended_at or run.answered_at)
+            if is_repeat(run.created_at, answered, wanted.created_at):
+                return replace(run, warnings=(*run.warnings, _TAKEN_AS_A_REPEAT))
+    return None
+
+
+def _record_answer(runtime: Runtime, run: Run) -> Run:
+    """Records when the caller got its answer, for `is_repeat`. A run that has ended has `ended_at` for that."""
+    if run.ended_at is None:
+        with suppress(StoreUnavailable):
+            return runtime.stores.runs.change(run, lambda stored: replace(stored, answered_at=runtime.now())) or run
+    return run

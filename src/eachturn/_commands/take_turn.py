@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 from importlib.util import find_spec
@@ -18,19 +19,21 @@ from eachturn._effects.protocol import Executor
 from eachturn._engine import chosen_rows, retry
 from eachturn._engine.checkpoints import Checkpointer, NoCheckpoints
 from eachturn._engine.deadlines import Time, classify
-from eachturn._engine.job_errors import frames, line_in_job, refuse_deferred
+from eachturn._engine.job_errors import explain, frames, line_in_job, refuse_deferred
 from eachturn._engine.turn import Turn, begin_turn
+from eachturn._maintenance.follow_up import follow_up
 from eachturn._model import transitions
 from eachturn._model.encoding.codec import cut, from_json, jsonable, size, to_wire
 from eachturn._model.entries import new_id
 from eachturn._model.limits import HOLD_INTERVAL, RESULT_BYTES
 from eachturn._model.run import Error, Run
 from eachturn._model.transitions import Failed, More, Outcome, Returned
-from eachturn._store import starts
+from eachturn._store import nudges, starts
 from eachturn._store.overlap import Overlap
 from eachturn._store.runtime import Runtime
 from eachturn.errors import (
     BadEvent,
+    EachturnError,
     Hold,
     Interrupted,
     LeaseLost,
@@ -42,7 +45,7 @@ from eachturn.errors import (
     Vanish,
 )
 
-# Keeps the cold start short in a large package. The jobs' own files come first.
+# The most files that the code version hashes, to keep the cold start short. The jobs' own files come first.
 _MOST_FILES = 300
 
 
@@ -64,7 +67,7 @@ def _digest(package: str) -> str:
 
 
 def take_turn(runtime: Runtime, run: Run, seq: int, time: Time) -> Run | None:
-    """Returns the run as this turn left it, or None if the turn was not this caller's to take or to end."""
+    """Takes one turn and returns the run as it left it. None if the turn was not due, or another has taken over."""
     if run.gated and transitions.is_due(run, seq, runtime.now()):
         try:
             passed = Overlap(runtime).through_gate(run if run.began_at else as_declared(runtime, run, time))
@@ -134,9 +137,9 @@ def _stop(runtime: Runtime, run: Run, error: Error) -> Run | None:
 
 
 def as_declared(runtime: Runtime, run: Run, time: Time) -> Run:
-    """Gives a new run its handler's policy and scope, or refuses its parameters.
+    """Gives a new run its handler's policy and lock, or refuses its parameters.
 
-    If the handler cannot be imported, the defaults stand, and the turns report why.
+    If the handler cannot be imported, the run keeps the defaults, and its first turn reports the error.
     """
     refused = None
     with begin_turn(runtime, run, time, NoCheckpoints, Executor()).running_job_code():
@@ -238,3 +241,25 @@ def _storable(turn: Turn, returned: Any) -> Any:
     with suppress(Exception):
         return cut(repr(returned), 1_000)
     return cut(f"<{type(returned).__name__}>", 1_000)
+
+
+def take_nudges(runtime: Runtime, time: Time, bodies: Mapping[str, str]) -> list[str]:
+    """Takes the turn that each SQS message asks for. Returns the ids of the messages that failed, for SQS to retry."""
+    refused = []
+    for taken, (message_id, body) in enumerate(bodies.items()):
+        try:
+            _take_nudge(runtime, Time(time.until, spare=taken > 0), nudges.parse(body))
+        except Exception as error:
+            code, message = explain(error)
+            reason = message if isinstance(error, EachturnError) else None
+            runtime.log.error("nudge.refused", message_id=message_id, code=code, reason=reason)
+            refused.append(message_id)
+    return refused
+
+
+def _take_nudge(runtime: Runtime, time: Time, nudge: nudges.Nudge) -> None:
+    run = runtime.stores.runs.read(nudge.job, nudge.run)
+    if run is None:
+        runtime.log.warning("nudge.dropped", job=nudge.job, run=nudge.run, seq=nudge.seq)
+    elif released := take_turn(runtime, run, nudge.seq, time):
+        follow_up(runtime, released)

@@ -2,50 +2,47 @@
 
 from __future__ import annotations
 
-from datetime import datetime
+from contextlib import suppress
+from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
 from msgspec.structs import asdict, replace
 
-from eachturn._commands import duplicate_events
-from eachturn._commands.start import wanted_run
+from eachturn import events
+from eachturn._commands.start import is_repeat, wanted_run
 from eachturn._commands.take_turn import as_declared, run_handler
 from eachturn._effects.dry import DryExecutor
-from eachturn._effects.protocol import Executor
+from eachturn._effects.kind import EffectKind
+from eachturn._effects.protocol import Executor, Writes
 from eachturn._effects.registry import KINDS
 from eachturn._engine.checkpoints import NoCheckpoints
 from eachturn._engine.deadlines import Time
+from eachturn._engine.scope import RowScope
 from eachturn._engine.turn import begin_turn
-from eachturn._model.encoding.codec import from_json
-from eachturn._model.entries import State
+from eachturn._model.encoding.codec import digest, from_json
+from eachturn._model.entries import Entry, LiveTry, State, log_expiry
 from eachturn._model.run import Run, Selection, Trigger
 from eachturn._model.transitions import Failed, Held, More, Returned
 from eachturn._queries import unsettled
 from eachturn._store.overlap import Overlap
 from eachturn._store.runtime import Runtime
-from eachturn.errors import BadEvent
+from eachturn.errors import BadEvent, FailTurn, StoreUnavailable
 
 _TRY_ANSWER = ("job", "window_start", "summary", "done", "failed", "counts", "failures", "steps", "warnings")
+_REPEATED_TRY = (
+    "This live try sent and wrote nothing: it was taken for a repeat of a slow one with the same fields. "
+    "To try again, wait until a minute after that one has ended."
+)
 
 
-def try_once(
-    runtime: Runtime,
-    time: Time,
-    *,
-    live: bool,
-    strict: bool,
-    limit: int | None,
-    window_start: datetime | None,
-    rows: list[str],
-    **what: Any,
-) -> dict[str, Any]:
-    if live and strict:
+def try_once(runtime: Runtime, time: Time, event: events.Try) -> dict[str, Any]:
+    if event.live and event.strict:
         raise BadEvent("A try is either live or strict, since `strict` is about what a dry one holds back. Drop one.")
-    run = as_declared(runtime, wanted_run(runtime, Trigger.TRY, window_start or runtime.now(), **what), time)
-    run = replace(run, only=Selection(tuple(rows)))
-    executor = duplicate_events.LiveTryExecutor(runtime, time, run) if live else DryExecutor(KINDS, strict=strict)
-    return take(runtime, time, run, executor, limit)
+    run = as_declared(runtime, wanted_run(runtime, Trigger.TRY, event.window_start or runtime.now(), event), time)
+    run = replace(run, only=Selection(tuple(event.rows)))
+    executor = LiveTryExecutor(runtime, time, run) if event.live else DryExecutor(KINDS, strict=event.strict)
+    return take(runtime, time, run, executor, event.limit)
 
 
 def take(runtime: Runtime, time: Time, run: Run, executor: Executor, limit: int | None) -> dict[str, Any]:
@@ -72,3 +69,44 @@ def take(runtime: Runtime, time: Time, run: Run, executor: Executor, limit: int 
         case Held(reason=error) | Failed(error=error):
             answer |= {"status": "held" if isinstance(outcome, Held) else "failed", "error": error}
     return answer | executor.answer()
+
+
+class LiveTryExecutor(Executor):
+    """Makes a live try's effects and writes, unless its event is the caller's repeat of a slow one.
+
+    A try has no run record, so it stores its times in the log before its first effect or write.
+    """
+
+    def __init__(self, runtime: Runtime, time: Time, run: Run) -> None:
+        self._runtime = runtime
+        self._key = digest(run.job, *run.inputs)
+        until = datetime.fromtimestamp(int(time.until), UTC)
+        self._times = LiveTry(at=run.created_at, answered_at=until, expires=log_expiry(run.created_at))
+        self._logged = False
+
+    def perform(self, effect: EffectKind, entry: Entry) -> tuple[Entry, bool]:
+        self._log_once(effect.scope)
+        return super().perform(effect, entry)
+
+    def commit(self, scope: RowScope, writes: Writes) -> bool:
+        self._log_once(scope)
+        return super().commit(scope, writes)
+
+    def answer(self) -> dict[str, Any]:
+        if self._logged:
+            with suppress(StoreUnavailable):
+                self._runtime.stores.log.save_live_try(self._key, replace(self._times, answered_at=self._runtime.now()))
+        return super().answer()
+
+    def _log_once(self, scope: RowScope) -> None:
+        # A with_idempotency block is safe to repeat, so it needs no check.
+        if self._logged or scope.journal.blocks:
+            return
+        log = self._runtime.stores.log
+        try:
+            if (last := log.live_try(self._key)) and is_repeat(last.at, last.answered_at, self._times.at):
+                raise scope.end_turn(FailTurn(_REPEATED_TRY, code="JOB_TRY_REPEATED"))
+            log.save_live_try(self._key, self._times)
+        except StoreUnavailable as error:
+            raise scope.end_turn(error) from error
+        self._logged = True

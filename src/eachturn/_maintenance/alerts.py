@@ -1,51 +1,60 @@
-"""Noticing that a run needs its owner though it has not stopped, and adding one notice for each cause."""
+"""Notices that a run needs its owner without having stopped: it is late, stuck, empty or has left doubts."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from datetime import datetime, timedelta
-from functools import partial
 from itertools import islice
 
 from msgspec.structs import replace
 
+from eachturn._effects.registry import kind_of
+from eachturn._effects.unfinished import payments
 from eachturn._maintenance import notices
+from eachturn._model import transitions
+from eachturn._model.entries import GUARD, Entry, State
 from eachturn._model.run import LEFT_TOO_LONG, READY, Error, Notice, Run, Status
 from eachturn._model.transitions import MAX_NOTICES
+from eachturn._queries import unsettled
 from eachturn._queries.next_actions import when
 from eachturn._store import starts
+from eachturn._store.overlap import Overlap
 from eachturn._store.runtime import Runtime
 
 # A job that usually finds fewer rows than this may well find none.
 _USUAL_ROWS = 100
 _USUAL_OVER = 7
+STUCK_AFTER = timedelta(hours=2)
 
 
 def review(runtime: Runtime, run: Run) -> Run:
+    """Adds a notice for each of the run's alerts that has fallen due."""
     for code, at in run.alerts_due.items():
         if at <= runtime.now():
-            run = _raise(runtime, run, code, _CAUSES[code](runtime, run))
+            run = _add_alert(runtime, run, code, _CAUSES[code](runtime, run))
     return run
 
 
-def skipped(runtime: Runtime, run: Run) -> None:
-    """Tells the owner of a run that has been in the way of its job's firings for too long."""
+def firing_skipped(runtime: Runtime, run: Run) -> None:
+    """Called for a skipped run. Alerts the owner if the run in its way has been unfinished for too long."""
     holder = runtime.stores.runs.read(run.job, str(run.behind))
     if holder and runtime.now() - (holder.began_at or holder.created_at) >= LEFT_TOO_LONG and not holder.stuck:
         said = f"It began at {when(holder.began_at or holder.created_at)}, and firings are skipped until it ends."
-        if (told := _raise(runtime, holder, "JOB_LEFT_WAITING", f"{said} The last was {run.run}.")) is not holder:
+        if (told := _add_alert(runtime, holder, "JOB_LEFT_WAITING", f"{said} The last was {run.run}.")) is not holder:
             notices.send_owed(runtime, told)
 
 
-def holding_up(runtime: Runtime, run: Run, followers: Sequence[str]) -> Run:
+def followers_waiting(runtime: Runtime, run: Run, followers: Sequence[str]) -> Run:
     """Tells the owner that a partial run keeps its job's followers from starting."""
     said = f"{', '.join(followers)} will start only once its failed rows have been retried or dismissed."
-    return notices.send_owed(runtime, _raise(runtime, run, code="JOB_FOLLOWERS_WAIT", message=said))
+    return notices.send_owed(runtime, _add_alert(runtime, run, code="JOB_FOLLOWERS_WAIT", message=said))
 
 
-def _raise(runtime: Runtime, run: Run, code: str, message: str | None) -> Run:
-    def add(seen: Run, stored: Run) -> Run | None:
-        if code in stored.alerts or stored.status is not seen.status:
+def _add_alert(runtime: Runtime, run: Run, code: str, message: str | None) -> Run:
+    """Records the alert, once for each code. With no `message` it is recorded without a notice."""
+
+    def add(stored: Run) -> Run | None:
+        if code in stored.alerts or stored.status is not run.status:
             return None
         error = Error.of(code, message or "")
         notice = Notice(id=-stored.version, status=stored.status, summary=stored.summary, error=error, due_at=now)
@@ -53,7 +62,7 @@ def _raise(runtime: Runtime, run: Run, code: str, message: str | None) -> Run:
         return replace(stored, alerts=(*stored.alerts, code), notices=owed)
 
     now = runtime.now()
-    return runtime.stores.runs.change(run, partial(add, run)) or run
+    return runtime.stores.runs.change(run, add) or run
 
 
 def _late(runtime: Runtime, run: Run) -> str:
@@ -77,7 +86,7 @@ def _all_failed(runtime: Runtime, run: Run) -> str:
 
 
 def _empty(runtime: Runtime, run: Run) -> str | None:
-    """If the last firing was empty too, the owner has heard."""
+    """Returns None, for no notice, if the job usually finds few rows or its last firing was empty too."""
     sizes = [one.rows_finished for one in islice(starts.earlier_firings(runtime, run), _USUAL_OVER)]
     if not sizes or not sizes[0] or (usual := sorted(sizes)[len(sizes) // 2]) < _USUAL_ROWS:
         return None
@@ -94,14 +103,22 @@ _CAUSES: dict[str, Callable[[Runtime, Run], str | None]] = {
 }
 
 
-STUCK_AFTER = timedelta(hours=2)
+def review_stuck(runtime: Runtime, run: Run, lanes: Sequence[Run] = ()) -> Run:
+    """Marks a run that cannot move as stuck and adds a notice, once. Clears the mark when the run moves again."""
+    store, now = runtime.stores.runs, runtime.now()
+    holder = store.read(run.job, run.behind) if run.status is Status.WAITING and run.behind else None
+    # Of the runs in the wait queue behind a paused run, only the first sends the alert.
+    if holder and holder.status is Status.PAUSED and not run.stuck and not Overlap(runtime).is_first_to_wait(run):
+        holder = None
+    changed = store.change(run, lambda stored: _marked(stored, now, lanes, holder) if stored.seq == run.seq else None)
+    if changed and changed.stuck and not run.stuck and run.lane is None:
+        runtime.log.error("run.stuck", job=run.job, run=run.run, status=run.status)
+        # The alarm on this metric goes by SNS, and so arrives even if SES is what holds the run.
+        runtime.measure(RunsStopped=1)
+    return changed or run
 
 
-def noticed(run: Run, now: datetime, *, lanes: Sequence[Run] = (), holder: Run | None = None) -> Run:
-    """Records why the run cannot move and adds a notice, once. Clears the record when the run moves again.
-
-    A waiting run depends on others: give its `lanes`, or the `holder` that it is queued behind.
-    """
+def _marked(run: Run, now: datetime, lanes: Sequence[Run], holder: Run | None) -> Run:
     why = _why_waiting(run, now, lanes, holder) if run.status is Status.WAITING else _why_not_moving(run, now)
     if (why is None) == (run.stuck is None):
         return run
@@ -110,7 +127,7 @@ def noticed(run: Run, now: datetime, *, lanes: Sequence[Run] = (), holder: Run |
     stuck = Error.of("JOB_STUCK", why)
     if run.lane is not None:
         return replace(run, stuck=stuck)
-    # Any other notice takes its id from a `seq` that ended or stopped the run, which this one did not.
+    # `seq` is free to use as the id: other notices take theirs only from a `seq` that ended or stopped the run.
     others = [other for other in run.notices if other.id != run.seq]
     notice = Notice(id=run.seq, status=run.status, summary=run.summary, error=stuck, due_at=now)
     return replace(run, stuck=stuck, notices=(*others, notice)[-MAX_NOTICES:])
@@ -123,7 +140,7 @@ def _why_not_moving(run: Run, now: datetime) -> str | None:
             "Its next turn is hours overdue, and sending its nudge again has not helped. Check that the function may "
             "send to TurnQueue, that the queue's trigger is enabled, and that Lambda is not throttling the function."
         )
-    # Measured to its last turn, so that one long wait that the job asked for is not reported.
+    # Measure up to the last checkpoint, not to now, so that one long hold that the job asked for is not reported.
     if run.status is Status.HELD and run.held_since and run.error and run.checkpoint_at - run.held_since >= STUCK_AFTER:
         return f"It has been held for hours with no progress, and stops after 48. {run.error.code}: {run.error.message}"
     return None
@@ -135,3 +152,34 @@ def _why_waiting(run: Run, now: datetime, lanes: Sequence[Run], holder: Run | No
     if run.awaits_lanes and len(lanes) < run.steps[-1].lanes and now - run.checkpoint_at >= STUCK_AFTER:
         return "Some of its lanes have not been created after hours. See run.left_to_sweep in the function's logs."
     return next((f"Lane {lane.lane}: {lane.stuck.message}" for lane in lanes if lane.stuck), None)
+
+
+def review_doubts(runtime: Runtime, run: Run) -> Run:
+    """Adds a notice if the run has left a doubt or an unfinished payment. It is sent whatever `notify` says."""
+    now, store = runtime.now(), runtime.stores.runs
+    if run.doubted_at is None or (run.is_going and run.review_at and run.review_at > now):
+        return run
+    if run.lane is not None:
+        if parent := store.read(run.job, str(run.parent)):
+            store.change(parent, lambda stored: transitions.doubted(stored, now, tell_by=run.tell_by))
+        return store.change(run, lambda stored: transitions.reviewed(stored, run, [], now, certain=True)) or run
+    log = runtime.stores.log
+    guards = (guard for guard in log.open_in_job(run.job, GUARD) if guard.origin == run.origin and payments(log, guard))
+    listed = [*unsettled.doubts(runtime, run.origin), *islice(guards, unsettled.LISTED)]
+    # The index can lag, so each entry that the notice would name is read again.
+    stored = (
+        log.read(entry.kind, entry.key) for entry in listed if not run.is_going or now - entry.at > unsettled.UNDER_WAY
+    )
+    found = list(islice((entry for entry in stored if entry and entry.unsettled), transitions.MAX_NAMED + 1))
+    if any(entry.kind != GUARD for entry in found):
+        log.save(unsettled.pointer(runtime, run, State.SENDING))
+    lines = [f"{entry.row or 'Outside any row'}: {_describe_doubt(entry)}" for entry in found]
+    certain = not (run.is_going and listed)
+    return store.change(run, lambda stored: transitions.reviewed(stored, run, lines, now, certain=certain)) or run
+
+
+def _describe_doubt(entry: Entry) -> str:
+    if entry.kind == GUARD:
+        return f"the row is unfinished after {entry.request}"
+    kind = kind_of(entry)
+    return f"this {kind.noun} may or may not have been made: {kind.describe(entry)}"

@@ -1,21 +1,37 @@
-"""What follows a change to a run. The sweep does all of it again if this is cut short."""
+"""What follows a change to a run: its next nudge, its lanes, its notices, and whatever its end starts.
+
+If this is cut short, the sweep does it again.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import json
+from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 
-from msgspec.structs import replace
+from botocore.exceptions import BotoCoreError, ClientError
+from msgspec.structs import asdict, replace
 
-from eachturn._maintenance import alerts, notices, run_end
-from eachturn._maintenance.journal_cleanup import tidy_journal
+from eachturn._effects.protocol import Executor
+from eachturn._engine.checkpoints import Checkpointer
+from eachturn._engine.deadlines import Time
+from eachturn._engine.journal import TurnJournal
+from eachturn._engine.turn import begin_turn
+from eachturn._maintenance import alerts, notices
 from eachturn._model import children
-from eachturn._model.run import ACTIVE, FINISHED, READY, Run, Status
-from eachturn._queries import unsettled
-from eachturn._store import nudges
+from eachturn._model.encoding.codec import iso
+from eachturn._model.run import ACTIVE, FINISHED, READY, JournalState, Run, Status, Trigger
+from eachturn._model.starts import deferred, new_run, set_apart
+from eachturn._store import backfills, nudges, starts
 from eachturn._store.aws_errors import AWS_ERRORS, aws_code
 from eachturn._store.overlap import Overlap
 from eachturn._store.runtime import Runtime
+from eachturn.errors import LeaseLost
+
+_TRANSIENT = ("ThrottlingException", "InternalException", "InternalFailure")
+_SEND_AGAIN = timedelta(minutes=5)
+_SEND_WITHIN = timedelta(hours=1)
 
 
 def follow_up(runtime: Runtime, run: Run) -> Run:
@@ -23,18 +39,18 @@ def follow_up(runtime: Runtime, run: Run) -> Run:
         runtime.log.info(f"run.{run.status}", job=run.job, run=run.run, done=run.done, failed=run.failed)
     if run.status is Status.STOPPED and run.lane is None:
         runtime.measure(RunsStopped=1)
-    # Each part is tried even if an earlier one fails: a queue that refuses nudges is what the owner must hear of.
+    # Each block runs even if an earlier one fails, so that the owner still gets a notice when the queue refuses nudges.
     with _or_left_to_sweep(runtime, run):
         nudges.send(runtime, run)
         if run.status not in ACTIVE and run.status is not Status.SKIPPED and run.lane is None:
             Overlap(runtime).hand_over(run)
     with _or_left_to_sweep(runtime, run):
         if run.status is not Status.WAITING or run.behind:
-            run = _notice_if_stuck(runtime, run)
+            run = alerts.review_stuck(runtime, run)
         run = tidy_up(runtime, run)
     with _or_left_to_sweep(runtime, run):
         if run.status is Status.SKIPPED:
-            alerts.skipped(runtime, run)
+            alerts.firing_skipped(runtime, run)
         if run.awaits_lanes:
             return tend_lanes(runtime, run)
         if run.lane is not None and run.status not in READY:
@@ -43,36 +59,22 @@ def follow_up(runtime: Runtime, run: Run) -> Run:
 
 
 def tidy_up(runtime: Runtime, run: Run) -> Run:
-    """Does what the run is owed whatever its status: its journal, the look for doubts, its notices and its end."""
-    reviewed = alerts.review(runtime, unsettled.review(runtime, tidy_journal(runtime, run)))
-    return run_end.announce(runtime, notices.send_owed(runtime, reviewed))
+    """Whatever the run's status: cleans up its journal, raises alerts, sends notices and announces its end."""
+    reviewed = alerts.review(runtime, alerts.review_doubts(runtime, _clean_up_journal(runtime, run)))
+    return announce(runtime, notices.send_owed(runtime, reviewed))
 
 
 @contextmanager
 def _or_left_to_sweep(runtime: Runtime, run: Run) -> Iterator[None]:
+    """Logs an AWS error and goes on, since the sweep will repeat the work."""
     try:
         yield
     except AWS_ERRORS as error:
         runtime.log.warning("run.left_to_sweep", job=run.job, run=run.run, code=aws_code(error))
 
 
-def _notice_if_stuck(runtime: Runtime, run: Run, lanes: Sequence[Run] = ()) -> Run:
-    store, now = runtime.stores.runs, runtime.now()
-    holder = store.read(run.job, run.behind) if run.status is Status.WAITING and run.behind else None
-    if holder and holder.status is Status.PAUSED and not run.stuck and not Overlap(runtime).is_first_to_wait(run):
-        holder = None
-    changed = store.change(
-        run, lambda stored: alerts.noticed(stored, now, lanes=lanes, holder=holder) if stored.seq == run.seq else None
-    )
-    if changed and changed.stuck and not run.stuck and run.lane is None:
-        runtime.log.error("run.stuck", job=run.job, run=run.run, status=run.status)
-        # The alarm on this metric goes by SNS, and so arrives even if SES is what holds the run.
-        runtime.measure(RunsStopped=1)
-    return changed or run
-
-
 def _report_to_parent(runtime: Runtime, lane: Run) -> None:
-    """Only the last lane to finish reads the others, so that the cost of lanes grows with their number."""
+    """Records a lane's end in its parent. Only the last lane to finish reads the others, to keep the cost linear."""
     store = runtime.stores.runs
     parent = store.read(lane.job, str(lane.parent))
     if parent and parent.status is Status.WAITING and lane.status in FINISHED:
@@ -84,10 +86,10 @@ def _report_to_parent(runtime: Runtime, lane: Run) -> None:
 
 
 def tend_lanes(runtime: Runtime, parent: Run) -> Run:
-    """Makes the lanes that are missing, brings each into line with the parent, and sums them into it."""
+    """Creates any missing lanes, pauses, cancels or resumes each to match the parent, and adds up their totals."""
     store, now = runtime.stores.runs, runtime.now()
     if parent.status is Status.WAITING and (parent.gated or parent.behind):
-        # It has been resumed, and has no turn before its lanes do, so its gate is here.
+        # A resumed parent takes no turn before its lanes do, so it must get its lock here.
         passed = None if parent.behind else Overlap(runtime).through_gate(parent)
         opened = passed and store.change(
             passed, lambda one: replace(one, gated=False) if one.seq == passed.seq else None
@@ -111,6 +113,91 @@ def tend_lanes(runtime: Runtime, parent: Run) -> Run:
     if summed.status is not parent.status:
         return follow_up(runtime, summed)
     if parent.status is Status.WAITING:
-        checked = _notice_if_stuck(runtime, summed, lanes)
+        checked = alerts.review_stuck(runtime, summed, lanes)
         return notices.send_owed(runtime, checked) if checked.stuck else checked
     return store.change(summed, lambda stored: children.parent_unwatched(stored, parent, lanes, now)) or summed
+
+
+def _clean_up_journal(runtime: Runtime, run: Run) -> Run:
+    """For a run at rest: counts the rows that a killed turn finished, and blanks the journal once it is not needed."""
+    if run.is_going or run.journal is None:
+        return run
+    try:
+        if run.journal is JournalState.KILLED:
+            turn = begin_turn(runtime, run, Time(runtime.clock()), Checkpointer, Executor())
+            turn.progress.recover()
+            run = _if_still_at_rest(runtime, run, asdict(turn.checkpoints.progress_to_save()))
+        if run.journal and not run.is_going and run.journal_needed_until <= runtime.now():
+            TurnJournal(runtime, run, recording=True).blank()
+            run = _if_still_at_rest(runtime, run, {"journal": None, "in_hand": ()})
+    except LeaseLost:
+        runtime.log.info("journal.taken_over", job=run.job, run=run.run)
+    return run
+
+
+def _if_still_at_rest(runtime: Runtime, run: Run, changes: dict[str, object]) -> Run:
+    return runtime.stores.runs.change(run, lambda now: replace(now, **changes) if now.seq == run.seq else None) or run
+
+
+def announce(runtime: Runtime, run: Run) -> Run:
+    """Starts the run's followers and its backfill's next run, and sends an event to EventBridge.
+
+    The write that ends a run sets `announce_at`, so the sweep finishes this after a crash. Each run started here has a
+    fixed key, and so starts once. The event can be sent twice.
+    """
+    if run.announce_at is None:
+        return run
+    if run.status in FINISHED and _is_whole_firing(runtime, run):
+        if run.status is Status.COMPLETED or run.dismissed >= run.failed:
+            _start_followers(runtime, run)
+        elif run.parent is None and (waiting := runtime.settings.followers_of(run.job)):
+            run = alerts.followers_waiting(runtime, run, waiting)
+    if run.trigger is Trigger.BACKFILL and run.status in FINISHED:
+        backfills.start_next_if_due(runtime, run.job, run.org)
+    now = runtime.now()
+    is_done = _send_event(runtime, run) or now >= (run.ended_at or now) + _SEND_WITHIN
+    again = None if is_done else now + _SEND_AGAIN
+    return (
+        runtime.stores.runs.change(run, lambda one: replace(one, announce_at=again) if one.seq == run.seq else None)
+        or run
+    )
+
+
+def _is_whole_firing(runtime: Runtime, run: Run) -> bool:
+    """False if the firing was started for only some rows. No job follows such a firing."""
+    is_followed_retry = run.parent and runtime.settings.followers_of(run.job)
+    first = runtime.stores.runs.read(run.job, run.first_run) if is_followed_retry else None
+    return not (first or run).is_for_some_rows
+
+
+def _start_followers(runtime: Runtime, run: Run) -> None:
+    chain = (*run.chain, run.job)
+    for job in runtime.settings.followers_of(run.job):
+        if job in chain:
+            runtime.log.error("follower.cycle", job=run.job, run=run.run, follower=job)
+            continue
+        # The key comes from the firing, so the follower starts once, whichever of the firing's retries completes.
+        follower = new_run(Trigger.AFTER, run.window_start, runtime.now(), job=job, org=run.org)
+        follower = replace(set_apart(follower, run.job, run.first_run), started_by=(run.job, run.run), chain=chain)
+        starts.start_once(runtime, deferred(follower))
+
+
+def _send_event(runtime: Runtime, run: Run) -> bool:
+    """Sends the Run Ended event. Returns False after a transient error, when it should be tried again."""
+    if not (bus := runtime.settings.event_bus):
+        return True
+    names = ("job", "run", "run_uid", "first_run", "org", "trigger", "status", "done", "failed")
+    detail = {"stack": runtime.settings.stack} | {name: getattr(run, name) for name in names}
+    detail |= {"window_start": iso(run.window_start), "error": run.error and run.error.code}
+    entry = {"EventBusName": bus, "Source": "eachturn", "DetailType": "Run Ended", "Detail": json.dumps(detail)}
+    try:
+        code = runtime.client("events").put_events(Entries=[entry])["Entries"][0].get("ErrorCode")
+        is_transient = code in _TRANSIENT
+    except ClientError as error:
+        code = aws_code(error)
+        is_transient = code in _TRANSIENT or error.response["ResponseMetadata"]["HTTPStatusCode"] >= 500
+    except BotoCoreError as error:
+        code, is_transient = aws_code(error), True
+    if code:
+        runtime.log.warning("event.refused", job=run.job, run=run.run, code=code)
+    return not is_transient

@@ -1,4 +1,4 @@
-"""Noticing firings that never arrived. The sweep looks at a page of the stack's schedules at a time."""
+"""The missed-firing scan: finds the times at which a schedule should have fired and no run was started."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from eachturn._model.entries import MissedFiring, MissedFirings, Patrol
 from eachturn._model.firings import firings
 from eachturn._model.run import Trigger, run_key
 from eachturn._model.starts import firing_key, new_run
+from eachturn._queries.lookup import still_missed
 from eachturn._store import starts
 from eachturn._store.aws_errors import AWS_ERRORS, aws_code
 from eachturn._store.runtime import Runtime
@@ -27,8 +28,18 @@ _FIRINGS_OF_ONE = 20
 _KEPT = 1_000
 
 
-def patrol(runtime: Runtime, until: float) -> None:
-    """Goes on with the present round of the schedules, or begins one every quarter of an hour."""
+def scan(runtime: Runtime, until: float) -> bool:
+    """Scans one page of schedules. Returns False after an AWS error, which must not fail the rest of the sweep."""
+    try:
+        _scan_page(runtime, until)
+    except AWS_ERRORS as error:
+        runtime.log.error("patrol.failed", code=aws_code(error))
+        return False
+    return True
+
+
+def _scan_page(runtime: Runtime, until: float) -> None:
+    """Continues the scan that is in progress, or begins a new one every quarter of an hour."""
     log, group, now = runtime.stores.log, runtime.settings.schedule_group, runtime.now()
     if not group:
         return
@@ -37,53 +48,37 @@ def patrol(runtime: Runtime, until: float) -> None:
         return
     if last.page is None and now - GRACE < last.until + GRACE:
         return
-    round_ = last if last.page else Patrol(since=last.until, until=now - GRACE)
+    period = last if last.page else Patrol(since=last.until, until=now - GRACE)
     scheduler, missed = runtime.client("scheduler"), defaultdict(list)
     try:
-        page = {"NextToken": round_.page} if round_.page else {}
+        page = {"NextToken": period.page} if period.page else {}
         listed = scheduler.list_schedules(GroupName=group, State="ENABLED", MaxResults=_PAGE, **page)
     except scheduler.exceptions.ValidationException:
-        # The page's token has expired, so the next round covers this one's time too.
-        log.save_patrol(Patrol(since=round_.since, until=round_.since))
+        # The page's token has expired, so leave this period to the next scan.
+        log.save_patrol(Patrol(since=period.since, until=period.since))
         return
     for one in listed["Schedules"]:
         if runtime.clock() >= until:
             return
         with suppress(scheduler.exceptions.ResourceNotFoundException):
             definition = scheduler.get_schedule(GroupName=group, Name=one["Name"])
-            if (event := fire_event(definition)) and (time := _first_missed(runtime, definition, round_)):
+            if (event := fire_event(definition)) and (time := _first_missed(runtime, definition, period)):
                 missed[event["job"]].append(MissedFiring(one["Name"], event.get("org"), time))
-    # Every job is told, even if one cannot be. Until all are, the page is looked at again.
+    # Try every job's notice, even if one fails. The page is scanned again until all have been sent.
     if all([_tell(runtime, job, found) for job, found in missed.items()]):  # noqa: C419
-        log.save_patrol(replace(round_, page=listed.get("NextToken")))
+        log.save_patrol(replace(period, page=listed.get("NextToken")))
 
 
-def patrol_or_log(runtime: Runtime, until: float) -> bool:
-    """Returns whether it went well. Trouble here must not fail the sweep, which recovers runs."""
-    try:
-        patrol(runtime, until)
-    except AWS_ERRORS as error:
-        runtime.log.error("patrol.failed", code=aws_code(error))
-        return False
-    return True
-
-
-def still_missed(runtime: Runtime, job: str, firing: MissedFiring) -> bool:
-    """False once the firing has been made up for, or the job has fired since."""
-    since = starts.newest_first(runtime, job, firing.org, after=run_key(firing.time - timedelta(milliseconds=1)))
-    return not any(run.trigger is Trigger.SCHEDULE or run.window_start == firing.time for run in islice(since, 20))
-
-
-def _first_missed(runtime: Runtime, definition: Definition, round_: Patrol) -> datetime | None:
+def _first_missed(runtime: Runtime, definition: Definition, period: Patrol) -> datetime | None:
     event, expression = fire_event(definition) or {}, definition["ScheduleExpression"]
     job, org, changed = event["job"], event.get("org"), definition["LastModificationDate"]
     start, zone = definition.get("StartDate"), definition.get("ScheduleExpressionTimezone") or "UTC"
     times = firings(
         expression,
         zone,
-        # What a schedule did before it was last changed or turned on cannot be known.
-        after=max(round_.since, changed),
-        until=min(round_.until, definition.get("EndDate") or round_.until),
+        # Scheduler keeps no earlier versions, so firings before the schedule's last change cannot be checked.
+        after=max(period.since, changed),
+        until=min(period.until, definition.get("EndDate") or period.until),
         start=start or changed,
     )
     data = None if event.get("data") is None else to_json(event["data"])
@@ -106,7 +101,7 @@ def _tell(runtime: Runtime, job: str, found: list[MissedFiring]) -> bool:
     log = runtime.stores.log
     told = {one.schedule: one for one in log.missed(job).firings}
     new = [
-        one for one in found if one.schedule not in told or not _is_same_cause(runtime, job, told[one.schedule], one)
+        one for one in found if one.schedule not in told or _has_fired_between(runtime, job, told[one.schedule], one)
     ]
     if not new:
         return True
@@ -121,7 +116,6 @@ def _tell(runtime: Runtime, job: str, found: list[MissedFiring]) -> bool:
     return True
 
 
-def _is_same_cause(runtime: Runtime, job: str, told: MissedFiring, new: MissedFiring) -> bool:
-    """Whether the schedule has not fired between the two."""
+def _has_fired_between(runtime: Runtime, job: str, told: MissedFiring, new: MissedFiring) -> bool:
     between = starts.newest_first(runtime, job, told.org, after=run_key(told.time), before=run_key(new.time) + "~")
-    return told.time >= new.time or not any(run.trigger is Trigger.SCHEDULE for run in islice(between, 20))
+    return told.time < new.time and any(run.trigger is Trigger.SCHEDULE for run in islice(between, 20))

@@ -1,4 +1,7 @@
-"""Telling the owner. A notice is leased, sent, then cleared, so it is never lost and repeats only after a crash."""
+"""Sends notices to the owner, by email and to the stack's SNS topic.
+
+A run's notice is leased, sent, then cleared, so it is never lost and repeats only after a crash.
+"""
 
 from __future__ import annotations
 
@@ -11,12 +14,12 @@ from msgspec.structs import replace
 
 from eachturn._effects.email import ses
 from eachturn._effects.email.message import Message, configured
-from eachturn._model.encoding.codec import cut, iso
+from eachturn._model.encoding.codec import cut
 from eachturn._model.entries import Beat, MissedFiring, new_id
 from eachturn._model.limits import ERROR_BYTES, MESSAGE_BYTES, RUN_LIFETIME
 from eachturn._model.run import Notice, Run, Status
 from eachturn._model.transitions import MAX_NAMED
-from eachturn._queries.next_actions import SETTLING, Advice, next_steps, when
+from eachturn._queries.next_actions import SETTLING, Advice, backfill_advice, next_steps
 from eachturn._store.aws_errors import AWS_ERRORS
 from eachturn._store.runtime import Runtime
 from eachturn.errors import Refusal, SetupError
@@ -69,15 +72,16 @@ def _leased(run: Run, number: int, lease: str, now: datetime) -> Run | None:
 
 
 def _settled(run: Run, number: int, sent_to: tuple[str, ...] | None, error: str | None) -> Run:
-    """Notes where the notice has gone so far or, with None, clears it."""
-    kept = (
-        one if one.id != number else None if sent_to is None else replace(one, sent_to=sent_to) for one in run.notices
-    )
-    return replace(run, notices=tuple(filter(None, kept)), notice_error=error)
+    """Records the channels that the notice has gone to. With `sent_to` None, removes the notice."""
+    if sent_to is None:
+        kept = tuple(one for one in run.notices if one.id != number)
+    else:
+        kept = tuple(replace(one, sent_to=sent_to) if one.id == number else one for one in run.notices)
+    return replace(run, notices=kept, notice_error=error)
 
 
 def _worded(runtime: Runtime, run: Run, notice: Notice) -> tuple[str, list[str]]:
-    """The word for what has happened, and the paragraphs that tell of it."""
+    """Returns the word for the notice's subject, such as "stopped", and the paragraphs of its body."""
     alert, settings = _ALERTS.get(notice.error.code if notice.error else ""), runtime.settings
     paragraphs = [f"Run {run.run} of {run.job}, in the stack {settings.stack}, is {notice.status}: {notice.summary}."]
     if (alert or notice.status is Status.STOPPED) and notice.error:
@@ -94,7 +98,7 @@ def _worded(runtime: Runtime, run: Run, notice: Notice) -> tuple[str, list[str]]
     if alert == "empty":
         steps = [Advice("See what its loops would meet now.", "try", run.job)]
     paragraphs += [_as_command(runtime, advice) for advice in steps if advice.action or advice is steps[0]]
-    # A pasted event must never start a run or answer a doubt, and the console can neither watch nor doctor.
+    # Offer only resume and retry_failed as events to paste. One that starts a run or settles a doubt is too risky.
     first = steps[0]
     acts = first.action in ("resume", "retry_failed")
     event = {"action": first.action if acts else "status", "job": run.job, "run": run.run}
@@ -110,20 +114,14 @@ def _as_command(runtime: Runtime, advice: Advice) -> str:
     return f"{advice.said}\n{command}" if advice.action else advice.said
 
 
-def making_up_for(job: str, firing: MissedFiring) -> Advice:
-    whose = {"org": firing.org} if firing.org else {}
-    said = f"The firing for {when(firing.time)}{f' of {firing.org}' if firing.org else ''} never arrived."
-    return Advice(said, "backfill", job, fields={"from": iso(firing.time)} | whose)
-
-
 def send_missed_firings(runtime: Runtime, job: str, missed: list[MissedFiring]) -> bool:
-    """Returns whether the owner has been told, in one way at least."""
+    """Tells the owner of missed firings. Returns whether the email or the topic took the notice."""
     # The alarm on this metric goes by SNS, and so arrives even if the email does not.
     runtime.measure(RunsStopped=1)
     paragraphs = [
         f"FIRING_MISSED: In the stack {runtime.settings.stack}, {len(missed):,} of the schedules of {job} should have "
         "fired, and no run was started. `eachturn doctor` looks for the cause. Each command runs what was missed.",
-        *(_as_command(runtime, making_up_for(job, one)) for one in missed[:MAX_NAMED]),
+        *(_as_command(runtime, backfill_advice(job, one)) for one in missed[:MAX_NAMED]),
         "You will not be told of these schedules again until they have fired.",
     ]
     return bool(_tell_owner(runtime, job, "missed", paragraphs)[0])
@@ -163,7 +161,7 @@ def send_refused_firing(runtime: Runtime, job: str, firing: str, refused: Refusa
 def _tell_owner(
     runtime: Runtime, about: str, word: str, paragraphs: list[str], *, skip: tuple[str, ...] = ()
 ) -> tuple[tuple[str, ...], list[Exception]]:
-    """Sends by email and to the stack's topic, if it has one. Returns the ways that have worked, and the errors."""
+    """Sends by email, and to the stack's topic if it has one. Returns the channels that worked, and the errors."""
     subject, text = f"[{runtime.settings.stack}] {about} {word}", "\n\n".join(paragraphs)
     ways = {"email": _email} | ({"topic": _publish} if runtime.settings.notice_topic else {})
     sent_to, errors = skip, list[Exception]()

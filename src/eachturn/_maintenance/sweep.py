@@ -1,4 +1,4 @@
-"""The sweep: all that is needed to recover from a crash."""
+"""The sweep: runs every minute, recovers runs after a crash, and scans for missed firings."""
 
 from __future__ import annotations
 
@@ -33,13 +33,16 @@ def sweep(runtime: Runtime, time: Time) -> dict[str, int]:
             runtime.log.error("sweep.failed", job=job, run=run, code=code)
     told_at = _tell_of_failures(runtime, failed) if failed else None
     runtime.stores.log.beat(Beat(at=runtime.now(), told_at=told_at))
-    patrolled = missed_firings.patrol_or_log(runtime, until)
-    runtime.measure(Sweeps=1, SweepErrors=len(failed) + (not patrolled))
+    scanned = missed_firings.scan(runtime, until)
+    runtime.measure(Sweeps=1, SweepErrors=len(failed) + (not scanned))
     return {"looked_at": looked, "errors": len(failed)}
 
 
 def _tell_of_failures(runtime: Runtime, failed: dict[tuple[str, str], str]) -> datetime | None:
-    """Tells the owner, once a day, of runs whose records cannot be read or written and so cannot hold a notice."""
+    """Tells the owner, once a day, of the runs that the sweep keeps failing on. Returns when they were last told.
+
+    These runs' records cannot be read or written, so they cannot hold an ordinary notice.
+    """
     now, beat = runtime.now(), runtime.stores.log.last_beat()
     if beat and beat.told_at and now < beat.told_at + timedelta(days=1):
         return beat.told_at
@@ -58,7 +61,7 @@ def _look_at(runtime: Runtime, job: str, key: str) -> None:
         changed = Overlap(runtime).start_if_free(run)
     changed = changed or store.change(run, lambda stored: transitions.swept(stored, now))
     if changed and changed.awaits_lanes and changed.status is run.status and run.status is not Status.WAITING:
-        # Its pause, stop or cancel was logged and measured when it happened. Only its lanes are left to see to.
+        # Skip follow_up, which would log and count the parent's pause, stop or cancel a second time.
         tidy_up(runtime, tend_lanes(runtime, changed))
     elif changed:
         follow_up(runtime, changed)

@@ -43,3 +43,9 @@ def noted(before: Run | None, run: Run, now: datetime) -> Run:
     if run.status is not before.status and run.status in _NOTED and not is_explained:
         run = with_happening(run, run.status, now, code=run.error and run.error.code)
     return run
+
+
+def with_options(what: str, **options: bool) -> str:
+    """Words an entry with the options that were set, as in "resumed with force and skip_row"."""
+    given = [name for name, is_given in options.items() if is_given]
+    return f"{what} with {' and '.join(given)}" if given else what

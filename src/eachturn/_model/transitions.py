@@ -75,6 +75,9 @@ _TELL_WITHIN = timedelta(hours=1)
 _LOOK_FOR_DOUBTS_AGAIN = timedelta(minutes=5)
 MAX_NAMED = 10
 
+# The statuses in which a run can be paused, and those in which it can be cancelled.
+HALTS_FROM = {HaltRequest.PAUSE: ACTIVE, HaltRequest.CANCEL: ACTIVE | {Status.STOPPED}}
+
 
 def ready(run: Run, status: Status, now: datetime, wait: float = 0) -> Run:
     """Schedules the run's next turn for `wait` seconds from now. Raising `seq` invalidates every earlier nudge."""
@@ -236,14 +239,12 @@ def requested(run: Run, request: HaltRequest, now: datetime) -> Run | None:
     if run.status is Status.RUNNING:
         cancelled_at = now if request is HaltRequest.CANCEL else None
         return run if run.request is HaltRequest.CANCEL else replace(run, request=request, cancelled_at=cancelled_at)
-    if request is HaltRequest.PAUSE:
-        if run.status is Status.PAUSED:
-            return run
-        return at_rest(run, Status.PAUSED, now) if run.status in ACTIVE else None
-    if run.status is Status.CANCELLED:
+    if run.status is (Status.PAUSED if request is HaltRequest.PAUSE else Status.CANCELLED):
         return run
-    if run.status not in ACTIVE | {Status.STOPPED}:
+    if run.status not in HALTS_FROM[request]:
         return None
+    if request is HaltRequest.PAUSE:
+        return at_rest(run, Status.PAUSED, now)
     return at_rest(_cancelled_at(run, run.cancelled_at or now), Status.CANCELLED, now)
 
 

@@ -1,4 +1,4 @@
-"""Finding the run that an operator means."""
+"""Finds runs: the one that an operator's event refers to, and the later ones that affect what may be done to it."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from contextlib import suppress
 from datetime import datetime, timedelta
 from itertools import islice
 
-from eachturn._model.entries import NOBODY, Lock
+from eachturn._model.entries import NOBODY, Lock, MissedFiring
 from eachturn._model.limits import RUN_LIFETIME
 from eachturn._model.run import ACTIVE, Run, Status, Trigger, run_key
 from eachturn._model.starts import firing_key, tag
@@ -25,9 +25,9 @@ Applies = Callable[[Run], bool]
 def find(
     runtime: Runtime, job: str, key: str | None, action: str, applies: Applies = lambda _: True, *, org: str | None
 ) -> Run:
-    """The run with this key or uid or, with neither, the one that the action is most likely meant for.
+    """The run with this key or uid. With no key, the run that the action is most likely meant for.
 
-    With `org`, only that organisation's runs are found.
+    `applies` says whether the action suits a run. With `org`, only that organisation's runs are found.
     """
     found = _meant(runtime, job, org, action, applies) if key is None else _named(runtime, job, org, key, action)
     if found is None:
@@ -39,6 +39,7 @@ def find(
 
 
 def may_resume(runtime: Runtime, run: Run) -> bool:
+    """Whether `resume` suits the run's status. A parent of lanes qualifies if a lane is retrying or held."""
     if run.status is Status.WAITING:
         return any(lane.status in (Status.RETRYING, Status.HELD) for lane in runtime.stores.runs.awaited_lanes(run))
     return run.status in _RESUMABLE
@@ -94,7 +95,7 @@ def _meant(runtime: Runtime, job: str, org: str | None, action: str, applies: Ap
 
 
 def _unfinished(runtime: Runtime, job: str, org: str | None) -> list[Run]:
-    """The job's unfinished runs, newest first. The locks name those that are too new to be in the index."""
+    """The job's unfinished runs, newest first. The locks are read too, since the index lacks the newest runs."""
     store, locks = runtime.stores.runs, runtime.stores.locks
     keys: set[str | None] = {*store.watched(job)}
     whole = locks.read(job)
@@ -109,7 +110,7 @@ def _unfinished(runtime: Runtime, job: str, org: str | None) -> list[Run]:
 
 
 def _newest(runs: Iterator[Run], applies: Applies) -> Run | None:
-    """Goes by when a run was due or, if it was started ahead of that time, by when it was started."""
+    """The newest run that `applies`. A run is dated by when it was due, or by its start if that was earlier."""
     best: Run | None = None
     for run in runs:
         if best and run.window_start <= _dated(best):
@@ -129,7 +130,7 @@ def _first_started(run: Run) -> datetime:
 
 
 def _rival(runtime: Runtime, run: Run, org: str | None, applies: Applies) -> Run | None:
-    """Another run that is as likely to be meant: another organisation's, or the job's last scheduled one."""
+    """Another run that is just as likely to be meant: another organisation's, or the job's last scheduled one."""
     if org is None and run.org is not None:
         recent = islice(runs_of(runtime, run.job, None), _CHOICES)
         if other := next((one for one in recent if one.org != run.org and applies(one)), None):
@@ -177,10 +178,11 @@ def follower(runtime: Runtime, run: Run) -> Run | None:
         later = next(locks.begun_since(run.job, began), None) if whole and whole.split_at else None
     if later and later.latest:
         return store.read(run.job, later.latest[-1])
-    return _follower_in_scope(runtime, run, whole if run.scope is None else locks.read(run.job, run.scope))
+    return _follower_under_lock(runtime, run, whole if run.scope is None else locks.read(run.job, run.scope))
 
 
-def _follower_in_scope(runtime: Runtime, run: Run, lock: Lock | None) -> Run | None:
+def _follower_under_lock(runtime: Runtime, run: Run, lock: Lock | None) -> Run | None:
+    """A later run that took the same lock as this one."""
     store, began = runtime.stores.runs, _first_started(run)
     latest = [other for key in (lock.latest if lock else ()) if (other := store.read(run.job, key))]
     if [other.origin == run.origin for other in latest] == [True, False]:
@@ -189,3 +191,9 @@ def _follower_in_scope(runtime: Runtime, run: Run, lock: Lock | None) -> Run | N
     known = run.scope is not None or len(latest) > 1 or any(other.created_at <= began for other in latest)
     others = reversed(latest) if known else runs_of(runtime, run.job, None)
     return next((one for one in others if one.origin != run.origin and not one.behind and one.created_at > began), None)
+
+
+def still_missed(runtime: Runtime, job: str, firing: MissedFiring) -> bool:
+    """False once the firing has been backfilled, or the job has fired since."""
+    since = starts.newest_first(runtime, job, firing.org, after=run_key(firing.time - timedelta(milliseconds=1)))
+    return not any(run.trigger is Trigger.SCHEDULE or run.window_start == firing.time for run in islice(since, 20))

@@ -1,25 +1,30 @@
-"""What to do about a run. The command line shows it as commands, and the owner's notice as commands and events."""
+"""What may be done to a run now, and what to advise its operator.
+
+The commands refuse by these rules, the console offers what they allow, and the command line and the notices show the
+advice.
+"""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Iterator
-from datetime import datetime, timedelta
-from typing import Any
+from datetime import datetime
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
 from eachturn._effects.registry import KINDS, kind_of
 from eachturn._model.children import retry_prefix
-from eachturn._model.encoding.codec import from_json
-from eachturn._model.entries import GUARD, Entry
-from eachturn._model.limits import CANCELLATION_PERIOD
-from eachturn._model.run import ACTIVE, Run, Status, Trigger
+from eachturn._model.encoding.codec import from_json, iso
+from eachturn._model.entries import GUARD, Entry, MissedFiring
+from eachturn._model.run import ACTIVE, HaltRequest, Run, Status, Trigger
+from eachturn._model.transitions import HALTS_FROM
 from eachturn._queries import unsettled
 from eachturn._queries.health import OVERDUE
-from eachturn._queries.lookup import follower
+from eachturn._queries.lookup import follower, may_resume
 from eachturn._store.runtime import Runtime
+from eachturn.errors import BadEvent, refusal
 
 SETTLING = (
     "What is in doubt or unfinished stays listed by `eachturn unsettled` until its row is finished or you settle it. "
@@ -27,14 +32,24 @@ SETTLING = (
 )
 
 _COMMANDS = {"status": "show", "run_now": "run", "retry_failed": "retry-failed"}
-# The run's place is lost, or it can hold no more, so no resume could help.
+# A resume cannot help with these errors: the run's place in its file is lost, or its record is full.
 _CANNOT_GO_ON = ("FILE_CHANGED", "JOB_TOO_MANY_STEPS")
 
 
-class Advice(msgspec.Struct, frozen=True):
-    """`action` is an event's action or a command's name, and `job`, `run`, `force` and `fields` go with it.
+class AllowedActions(NamedTuple):
+    """`actions` are the names of events, such as "resume". `warning` says why going on needs `force`, if it does."""
 
-    `unless` names a field that would change what `text` says. Each reader spells it in its own way.
+    actions: frozenset[str] = frozenset()
+    warning: str | None = None
+    # Changes with each resume and each retry, so that a confirmation given before one is not accepted after it.
+    state: str = ""
+
+
+class Advice(msgspec.Struct, frozen=True):
+    """One suggested step. `action` is an event or a command, and `job`, `run`, `force` and `fields` its arguments.
+
+    `unless` names an option that would make `text` untrue, such as `resend_in_doubt`. The caller spells it as a flag or
+    as an event's field.
     """
 
     text: str
@@ -44,17 +59,17 @@ class Advice(msgspec.Struct, frozen=True):
     force: bool = False
     fields: dict[str, Any] = {}
     unless: str | None = None
-    # The row that a stopped run had in hand.
+    # The row that was in flight when the run stopped.
     stuck_on: str | None = None
 
     def about_skipping(self, option: str) -> str:
-        """Names that row, if there is one. `option` is the reader's spelling of `skip_row`."""
+        """A sentence on how to skip the stuck row, if there is one. `option` is how the caller spells `skip_row`."""
         said = f"The row in hand was {self.stuck_on}. To list it as failed and go on, resume with {option}. "
         return "" if self.stuck_on is None else said
 
     @property
     def said(self) -> str:
-        """The text, for a reader of the command line."""
+        """The whole text, with options spelled as command-line flags."""
         said = self.about_skipping("--skip-row") + self.text
         return f"{said} unless you add --{self.unless.replace('_', '-')}." if self.unless else said
 
@@ -78,7 +93,112 @@ def when(moment: datetime) -> str:
     return f"{moment:%Y-%m-%d %H:%M:%S} UTC"
 
 
+def allowed_actions(runtime: Runtime, run: Run) -> AllowedActions:
+    """The events that the run would accept now, without those that would achieve nothing, such as a second pause."""
+    if run.lane is not None:
+        return AllowedActions()
+    actions = {request.value for request, statuses in HALTS_FROM.items() if run.status in statuses}
+    if run.status is Status.PAUSED or run.request:
+        actions -= {HaltRequest.PAUSE, run.request}
+    retries = _retries(runtime, run)
+    if not _why_no_retry(runtime, run, "retry", retries):
+        actions |= {"retry_failed", "dismiss"}
+    is_resumable = not (_why_no_resume(runtime, run, retries) or _cannot_go_on(run))
+    if is_resumable and not _blocks(_newer_run(runtime, run), run):
+        actions.add("resume")
+    warning = next((one.text for one in next_steps(runtime, run) if one.force and one.run == run.run), None)
+    retried = len(retries) if run.status is Status.PARTIAL else 0
+    return AllowedActions(frozenset(actions), warning, f"{run.resumes}.{retried}")
+
+
+def require_allowed(runtime: Runtime, run: Run, action: str, *, force: bool) -> None:
+    """Raises the refusal, if the run does not accept `resume`, `retry_failed` or `dismiss` now."""
+    retries = _retries(runtime, run)
+    if action == "resume":
+        refused = _why_no_resume(runtime, run, retries)
+    else:
+        refused = _why_no_retry(runtime, run, action.partition("_")[0], retries)
+    if refused := refused or (None if force else _why_force_is_needed(runtime, run, retries)):
+        raise refused
+
+
+def refusal_for(run: Run, code: str, why: str, remedy: str = "", choices: Iterable[str] = ()) -> BadEvent:
+    return refusal(code, f"Run {run.run} of {run.job!r} {why}", remedy, choices)
+
+
+def _why_no_resume(runtime: Runtime, run: Run, retries: list[Run]) -> BadEvent | None:
+    if not may_resume(runtime, run):
+        why = f"is {run.status}. Resume is for a stopped, paused, retrying or held run."
+        return refusal_for(run, "WRONG_STATUS", why)
+    if run.lapses_at <= runtime.now():
+        return refusal_for(run, "TOO_OLD", f"could be resumed only until {iso(run.lapses_at)}. Start a new run.")
+    if run.status is Status.CANCELLED and _undo_until(run) <= runtime.now():
+        why = "was cancelled more than 3 days ago and cannot be resumed. Start a new run."
+        return refusal_for(run, "TOO_OLD", why)
+    if run.trigger is Trigger.RETRY_FAILED and retries[-1].run != run.run:
+        return _replaced_by(run, retries[-1])
+    return None
+
+
+def _why_no_retry(runtime: Runtime, run: Run, verb: str, retries: list[Run]) -> BadEvent | None:
+    """Why the run's failed rows cannot be retried or dismissed."""
+    if run.status is Status.COMPLETED:
+        return refusal_for(run, "WRONG_STATUS", f"completed, so no failed rows are left to {verb}. Start a new run.")
+    if run.status is not Status.PARTIAL:
+        return refusal_for(run, "WRONG_STATUS", f"is {run.status}. Let it end, resuming it if need be; then {verb}.")
+    if run.expires_at <= runtime.now():
+        return refusal_for(run, "TOO_OLD", "began more than 90 days ago, so its log is gone. Start a new run.")
+    later = _later_retry(run, retries)
+    return _replaced_by(run, later) if later else None
+
+
+def _why_force_is_needed(runtime: Runtime, run: Run, retries: list[Run]) -> BadEvent | None:
+    remedy = 'To go ahead all the same, add "force": true.'
+    if run.status is Status.CANCELLED:
+        return refusal_for(run, "NEEDS_FORCE", "was cancelled.", remedy)
+    if newer := _newer_run(runtime, run):
+        risk = "which may have handled the same rows: they would be emailed or billed again."
+        return refusal_for(run, "NEEDS_FORCE", f"was followed by run {newer.run}, {risk}", remedy)
+    if begun := next((retry for retry in reversed(retries) if retry.run > run.run and retry.done), None):
+        risk = "A new retry would repeat their writes, though no email or payment. You can resume that run instead."
+        return refusal_for(begun, "NEEDS_FORCE", f"was cancelled with {begun.done:,} rows done. {risk}", remedy)
+    return None
+
+
+def _replaced_by(run: Run, retry: Run) -> BadEvent:
+    return refusal_for(run, "ALREADY_RETRIED", f"has been replaced by the retry {retry.run}. Act on that one.")
+
+
+def _retries(runtime: Runtime, run: Run) -> list[Run]:
+    """The retries of the run's firing, oldest first. A first run has none until it has ended as partial."""
+    may_have_any = run.status is Status.PARTIAL or run.trigger is Trigger.RETRY_FAILED
+    return runtime.stores.runs.starting_with(run.job, retry_prefix(run)) if may_have_any else []
+
+
+def _later_retry(run: Run, retries: list[Run]) -> Run | None:
+    return next((one for one in reversed(retries) if one.run > run.run and one.status is not Status.CANCELLED), None)
+
+
+def _newer_run(runtime: Runtime, run: Run) -> Run | None:
+    """A later run that may have handled this one's rows. A run that has yet to get its lock has no rows to repeat."""
+    return None if run.patient and run.gated and run.began_at is None else follower(runtime, run)
+
+
+def _blocks(newer: Run | None, run: Run) -> bool:
+    """Whether `newer` holds the lock that `run` needs."""
+    return newer is not None and newer.status in ACTIVE and run.policy.overlap != "allow"
+
+
+def _cannot_go_on(run: Run) -> bool:
+    return run.status in (Status.STOPPED, Status.PAUSED) and run.error is not None and run.error.code in _CANNOT_GO_ON
+
+
+def _undo_until(cancelled: Run) -> datetime:
+    return min(cancelled.lapses_at, cancelled.journal_needed_until)
+
+
 def about_doubts(run: Run, effects: Iterable[Entry]) -> Iterator[Advice]:
+    """Advice for each kind of effect that the run has in doubt."""
     if run.lane is None and run.status not in (Status.RUNNING, Status.WAITING):
         kinds = {entry.kind for entry in effects if entry.unsettled}
         for kind in KINDS:
@@ -92,12 +212,9 @@ def next_steps(runtime: Runtime, run: Run) -> list[Advice]:
     job, now = run.job, runtime.now()
     if run.lane is not None:
         return [Advice("A lane follows its parent.", "status", job, run.parent)]
-    if run.status in (Status.PARTIAL, Status.STOPPED, Status.CANCELLED):
-        retries = runtime.stores.runs.starting_with(job, retry_prefix(run))
-        if later := [retry for retry in retries if retry.run > run.run and retry.status is not Status.CANCELLED]:
-            said = f"Its failed rows were retried. The last retry is {later[-1].status}: {later[-1].summary}."
-            return [Advice(said, "status", job, later[-1].run)]
-    undo_until = min(run.lapses_at, (run.ended_at or now) + timedelta(seconds=CANCELLATION_PERIOD))
+    if not run.is_going and (later := _later_retry(run, _retries(runtime, run))):
+        said = f"Its failed rows were retried. The last retry is {later.status}: {later.summary}."
+        return [Advice(said, "status", job, later.run)]
     match run.status:
         case Status.SKIPPED:
             return [Advice("See the run that was in its way.", "status", job, run.behind)]
@@ -108,10 +225,10 @@ def next_steps(runtime: Runtime, run: Run) -> list[Advice]:
         case Status.STOPPED | Status.PAUSED if run.lapses_at > now:
             return _for_halted(runtime, run)
         case Status.PARTIAL | Status.STOPPED | Status.PAUSED:
-            return [_anew(runtime, run, "It is too old to go on. Start a new run.")]
-        case Status.CANCELLED if undo_until > now:
-            said = f"Nothing to do. If the cancel was a mistake, it can be undone until {when(undo_until)}."
-            return [_unless_followed(runtime, run, said, "resume")]
+            return [_start_again(runtime, run, "It is too old to go on. Start a new run.")]
+        case Status.CANCELLED if _undo_until(run) > now:
+            said = f"Nothing to do. If the cancel was a mistake, it can be undone until {when(_undo_until(run))}."
+            return [_go_on(runtime, run, said, "resume")]
         case Status.COMPLETED | Status.CANCELLED:
             return [Advice("Nothing to do.")]
     return [_for_going(runtime, run)]
@@ -123,7 +240,7 @@ def _for_going(runtime: Runtime, run: Run) -> Advice:
         return Advice(f"It should have moved on at {when(run.due_at)}. Check the stack.", "doctor")
     if run.status in (Status.RETRYING, Status.HELD) and run.due_at:
         said = f"It goes on by itself at {when(run.due_at)}. If the cause is fixed, it need not wait."
-        return _unless_followed(runtime, run, said, "resume")
+        return _go_on(runtime, run, said, "resume")
     if run.behind:
         return Advice("It starts when the run before it ends.", "status", job, run.behind)
     if run.status is Status.QUEUED and run.due_at and run.due_at > now:
@@ -133,12 +250,12 @@ def _for_going(runtime: Runtime, run: Run) -> Advice:
 
 def _for_failed_rows(runtime: Runtime, run: Run) -> list[Advice]:
     said = "Fix the causes, then retry the failed rows. No email or payment is repeated."
-    retry = _unless_followed(runtime, run, said, "retry_failed")
+    retry = _go_on(runtime, run, said, "retry_failed")
     codes = {failure.code for failure in run.failures}
-    if doubts := _for_a_person(runtime, run, codes):
+    if doubts := _doubts_to_settle(runtime, run, codes):
         others = run.failed - run.dismissed > len({entry.row for entry in doubts})
         said = "A retry cannot finish a row in doubt, but takes the other failed rows once their causes are fixed."
-        return [*settling(run, doubts), *([replace(retry, text=retry.text if retry.force else said)] * others)]
+        return [*_how_to_settle(run, doubts), *([replace(retry, text=retry.text if retry.force else said)] * others)]
     if "ROW_UNFINISHED" in codes:
         guards = runtime.stores.log.open_in_job(run.job, GUARD)
         if guard := next((one for one in guards if one.origin != run.origin and one.org == run.org), None):
@@ -146,24 +263,27 @@ def _for_failed_rows(runtime: Runtime, run: Run) -> list[Advice]:
                 f"An earlier run paid for {guard.row}, or may have, and did not finish it. Finish or settle it there."
             )
             return [Advice(said, "status", run.job, guard.run), *[retry] * (len(codes) > 1)]
-    # No command is given for this, so that a script which follows the advice never closes what it could mend.
+    # Dismissing gets no command, so that a script which follows the advice never dismisses a row that can be fixed.
     return [retry, Advice("Rows that nobody will mend can be closed with dismiss.")]
 
 
 def _for_halted(runtime: Runtime, run: Run) -> list[Advice]:
-    if run.error and run.error.code in _CANNOT_GO_ON:
+    if _cannot_go_on(run):
         cancel = Advice("It cannot go on from where it is. Cancel it.", "cancel", run.job, run.run)
-        return [cancel, _anew(runtime, run, "Then mend the cause and start a new run, which begins at the first row.")]
+        return [
+            cancel,
+            _start_again(runtime, run, "Then mend the cause and start a new run, which begins at the first row."),
+        ]
     is_doubt = run.error is not None and run.error.code.endswith("IN_DOUBT")
-    if is_doubt and (doubts := _for_a_person(runtime, run, {"IN_DOUBT"})):
-        return settling(run, doubts)
+    if is_doubt and (doubts := _doubts_to_settle(runtime, run, {"IN_DOUBT"})):
+        return _how_to_settle(run, doubts)
     said = "Fix the error, then resume it." if run.error else "Resume it: until then it counts as unfinished."
     stuck_on = run.stuck_row.uid if run.error and run.stuck_row else None
-    return [replace(_unless_followed(runtime, run, said, "resume"), stuck_on=stuck_on)]
+    return [replace(_go_on(runtime, run, said, "resume"), stuck_on=stuck_on)]
 
 
-def _for_a_person(runtime: Runtime, run: Run, codes: set[str]) -> list[Entry]:
-    """The firing's doubts that going on would not settle. If a retry has asked again in vain, so would the next."""
+def _doubts_to_settle(runtime: Runtime, run: Run, codes: set[str]) -> list[Entry]:
+    """The firing's doubts that only a person can resolve: the service cannot be asked again, or a retry already has."""
     if not (run.doubts or any(code.endswith("IN_DOUBT") for code in codes)):
         return []
     now, was_asked = runtime.now(), run.trigger is Trigger.RETRY_FAILED
@@ -174,8 +294,8 @@ def _for_a_person(runtime: Runtime, run: Run, codes: set[str]) -> list[Entry]:
     ]
 
 
-def settling(run: Run, doubts: list[Entry]) -> list[Advice]:
-    """Both answers for the oldest doubt. Only a person can know which is true."""
+def _how_to_settle(run: Run, doubts: list[Entry]) -> list[Advice]:
+    """The two `settle` commands for the oldest doubt: one for if it was made, and one for if it was not."""
     entry = min(doubts, key=lambda one: one.at)
     kind, more = kind_of(entry), f" It is one of {len(doubts)} in doubt." * (len(doubts) > 1)
     whose, which = f" for {entry.row}" if entry.row else "", {"key": entry.key[:12]}
@@ -188,17 +308,24 @@ def settling(run: Run, doubts: list[Entry]) -> list[Advice]:
     ]
 
 
-def _anew(runtime: Runtime, run: Run, said: str) -> Advice:
+def _start_again(runtime: Runtime, run: Run, said: str) -> Advice:
     given = {"handler": run.handler if run.handler != run.job else None, "org": run.org, "data": from_json(run.data)}
     first = runtime.stores.runs.read(run.job, run.first_run) if run.parent else run
     given["row"] = list(first.only.rows) if first and first.only else None
     return Advice(said, "run_now", run.job, fields={name: value for name, value in given.items() if value is not None})
 
 
-def _unless_followed(runtime: Runtime, run: Run, said: str, action: str) -> Advice:
-    if (newer := follower(runtime, run)) is None:
+def _go_on(runtime: Runtime, run: Run, said: str, action: str) -> Advice:
+    """Advises `action`, with `force` if it needs that, or advises waiting for a newer run that holds the lock."""
+    if (newer := _newer_run(runtime, run)) is None:
         return Advice(said, action, run.job, run.run, force=run.status is Status.CANCELLED)
-    if newer.status in ACTIVE and run.policy.overlap != "allow":
+    if _blocks(newer, run):
         return Advice(f"A newer run is {newer.status}, and must end first.", "status", run.job, newer.run)
     said = "A newer run may have handled the same rows, which could be emailed or billed again. If you are sure:"
     return Advice(said, action, run.job, run.run, force=True)
+
+
+def backfill_advice(job: str, firing: MissedFiring) -> Advice:
+    whose = {"org": firing.org} if firing.org else {}
+    said = f"The firing for {when(firing.time)}{f' of {firing.org}' if firing.org else ''} never arrived."
+    return Advice(said, "backfill", job, fields={"from": iso(firing.time)} | whose)

@@ -12,8 +12,6 @@ from typing import Any
 
 from eachturn._api.probe import PROBE
 from eachturn._effects.unfinished import payments
-from eachturn._maintenance.missed_firings import still_missed
-from eachturn._maintenance.notices import making_up_for
 from eachturn._model.definitions import RUN_TIME_ID, ScheduleReport, fire_event, schedule_report
 from eachturn._model.encoding.codec import attributes, digest
 from eachturn._model.entries import GUARD, POINTER, MissedFirings, Rank
@@ -21,8 +19,8 @@ from eachturn._model.limits import MAX_FOUND
 from eachturn._model.run import ACTIVE, Run, Status
 from eachturn._queries import health, unsettled
 from eachturn._queries.effects import Finding, finding_of
-from eachturn._queries.lookup import runs_of
-from eachturn._queries.next_actions import Advice, when
+from eachturn._queries.lookup import runs_of, still_missed
+from eachturn._queries.next_actions import Advice, backfill_advice, when
 from eachturn._queries.parallel import read_each
 from eachturn._queries.runs import RunReport
 from eachturn._store.runtime import Runtime
@@ -198,7 +196,7 @@ def _of_job(runtime: Runtime, job: str, org: str | None, runs: list[Run], told: 
     missed = [one for one in reversed(told.firings) if org in (None, one.org)]
     for firing in missed[:_OF_EACH_KIND]:
         if still_missed(runtime, job, firing):
-            yield _need("MISSED", making_up_for(job, firing))
+            yield _need("MISSED", backfill_advice(job, firing))
     if found := _unsettled(runtime, job, org, runs, most=_OF_EACH_KIND):
         said = f"{len(found):,} or more" if len(found) >= _OF_EACH_KIND else str(len(found))
         said += " call is" if len(found) == 1 else " calls are"

@@ -1,45 +1,50 @@
-"""Finding the rows of a firing that are still failed, and counting those that an operator has chosen."""
+"""Which failed rows a retry or a dismissal would take."""
 
 from __future__ import annotations
 
 from collections import Counter
 from typing import NamedTuple
 
+from eachturn._effects.registry import kind_of
 from eachturn._model.children import retry_prefix
 from eachturn._model.run import Run, Selection, Status
 from eachturn._queries.lookup import find
+from eachturn._queries.next_actions import refusal_for, require_allowed
+from eachturn._queries.runs import RunReport
 from eachturn._store import failures
 from eachturn._store.runtime import Runtime
-from eachturn.errors import refusal
 
 
 class Count(NamedTuple):
     chosen: int
-    # Of the chosen rows; and of the others.
+    # How many of the chosen rows are in doubt.
     in_doubt: int
+    # How many of the rows that were not chosen are dismissed.
     left_dismissed: int
 
 
-class Mendable:
-    """`run` is the run that lists them: the firing's last retry, or else its first run."""
+class RowCount(NamedTuple):
+    """`number` is None if it is not known."""
+
+    number: int | None
+    estimated: bool = False
+
+
+class RetryableRows:
+    """A firing's rows that are still failed. Raises the refusal if they cannot be retried or dismissed now.
+
+    `run` is the run that lists them: the firing's last retry that was not cancelled, or else its first run.
+    """
 
     def __init__(self, runtime: Runtime, job: str, key: str | None, org: str | None, action: str) -> None:
         self._runtime = runtime
         found = find(runtime, job, key, action, lambda other: other.status is Status.PARTIAL, org=org)
         self.retries = runtime.stores.runs.starting_with(job, retry_prefix(found))
         self.run: Run = next((one for one in reversed(self.retries) if one.status is not Status.CANCELLED), found)
-        verb = action.partition("_")[0]
-        if self.run.status is Status.COMPLETED:
-            raise self._refused("WRONG_STATUS", f"completed, so no failed rows are left to {verb}. Start a new run.")
-        if self.run.status is not Status.PARTIAL:
-            raise self._refused(
-                "WRONG_STATUS", f"is {self.run.status}. Let it end, resuming it if need be; then {verb}."
-            )
-        if self.run.expires_at <= runtime.now():
-            raise self._refused("TOO_OLD", "began more than 90 days ago, so its log is gone. Start a new run.")
+        require_allowed(runtime, self.run, action, force=True)
 
     def count(self, only: Selection) -> Count:
-        """Refuses a choice with a row or a code that fits nothing, since that is most likely a slip."""
+        """Counts the selected rows. Refuses a uid or a code that matches no row, since it is probably a typo."""
         chosen = in_doubt = left_dismissed = 0
         codes: Counter[str] = Counter()
         unmet = {*only.rows, *only.codes}
@@ -58,8 +63,29 @@ class Mendable:
             remedy = (
                 f"Its codes are: {', '.join(choices)}." if choices else "A dismissed row can be retried by its uid."
             )
-            raise refusal("NO_SUCH_FAILURE", f"Run {self.run.run} of {self.run.job!r} {fault}", remedy, choices)
+            raise refusal_for(self.run, "NO_SUCH_FAILURE", fault, remedy, choices)
         return Count(chosen, in_doubt, left_dismissed)
 
-    def _refused(self, code: str, why: str) -> Exception:
-        return refusal(code, f"Run {self.run.run} of {self.run.job!r} {why}")
+
+def rows_left(run: Run) -> RowCount:
+    """How many rows the run's current step has yet to do."""
+    progress = run.progress
+    if not progress or progress["total"] is None:
+        return RowCount(None)
+    return RowCount(max(0, progress["total"] - progress["rows"]), progress["estimated"])
+
+
+def rows_chosen(report: RunReport, only: Selection) -> RowCount:
+    """How many failed rows a retry or a dismissal would take, without reading them all."""
+    if only.rows:
+        return RowCount(len(set(only.rows)))
+    if not only.codes:
+        return RowCount(report.run.failed - report.run.dismissed)
+    found = report.causes(with_dismissed=False)
+    return RowCount(sum(one.rows for one in found.causes if one.code in only.codes), found.sample is not None)
+
+
+def resendable(report: RunReport, only: Selection) -> int:
+    """How many calls `resend_in_doubt` would make again, as far as they are listed."""
+    chosen = (entry for entry in report.notable_effects if not only.rows or entry.row in only.rows)
+    return sum(entry.unsettled and kind_of(entry).resendable for entry in chosen)

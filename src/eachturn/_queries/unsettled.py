@@ -1,4 +1,4 @@
-"""What is in doubt or unfinished, for one run and for its job: finding it, and telling the owner."""
+"""Finds the effects in doubt and the unfinished payments of a run, and of its job."""
 
 from __future__ import annotations
 
@@ -7,9 +7,7 @@ from itertools import islice
 
 from msgspec.structs import replace
 
-from eachturn._effects.registry import kind_of
 from eachturn._effects.unfinished import payments
-from eachturn._model import transitions
 from eachturn._model.encoding.codec import digest
 from eachturn._model.entries import GUARD, POINTER, Entry, Rank, State, log_expiry, new_id
 from eachturn._model.limits import FORMAT
@@ -18,12 +16,12 @@ from eachturn._store.runtime import Runtime
 
 LISTED = 100
 _EARLIER_RUNS = 10
-# While a run is going, a younger entry may be a call or a row that is simply under way.
+# While its run is going, an unsettled entry younger than this may just be a call in progress.
 UNDER_WAY = timedelta(minutes=5)
 
 
 def doubts(runtime: Runtime, origin: str) -> list[Entry]:
-    """Returns the first of a firing's effects whose outcome is unknown."""
+    """The firing's effects whose outcome is unknown, up to a limit."""
     return list(runtime.stores.log.entries(origin, up_to=Rank.UNSETTLED, each_shard=LISTED + 1))
 
 
@@ -43,30 +41,8 @@ def of_job(runtime: Runtime, job: str, origin: str, org: str | None) -> tuple[li
     return guards, [entry for entry in earlier if not entry.belongs_to_another(org)]
 
 
-def review(runtime: Runtime, run: Run) -> Run:
-    """Adds a notice if the run has left a doubt or an unfinished payment. It is sent whatever `notify` says."""
-    now, store = runtime.now(), runtime.stores.runs
-    if run.doubted_at is None or (run.is_going and run.review_at and run.review_at > now):
-        return run
-    if run.lane is not None:
-        if parent := store.read(run.job, str(run.parent)):
-            store.change(parent, lambda stored: transitions.doubted(stored, now, tell_by=run.tell_by))
-        return store.change(run, lambda stored: transitions.reviewed(stored, run, [], now, certain=True)) or run
-    log = runtime.stores.log
-    guards = (guard for guard in log.open_in_job(run.job, GUARD) if guard.origin == run.origin and payments(log, guard))
-    listed = [*doubts(runtime, run.origin), *islice(guards, LISTED)]
-    # The index can lag, so each entry that the notice would name is read again.
-    stored = (log.read(entry.kind, entry.key) for entry in listed if not run.is_going or now - entry.at > UNDER_WAY)
-    found = list(islice((entry for entry in stored if entry and entry.unsettled), transitions.MAX_NAMED + 1))
-    if any(entry.kind != GUARD for entry in found):
-        log.save(pointer(runtime, run, State.SENDING))
-    lines = [f"{entry.row or 'Outside any row'}: {_in_words(entry)}" for entry in found]
-    certain = not (run.is_going and listed)
-    return store.change(run, lambda stored: transitions.reviewed(stored, run, lines, now, certain=certain)) or run
-
-
 def pointer(runtime: Runtime, run: Run, state: State) -> Entry:
-    """The entry by which later runs of the job find this firing's doubts."""
+    """A log entry that lists this firing under its job, so that later runs can find its doubts."""
     return Entry(
         format=FORMAT,
         kind=POINTER,
@@ -81,10 +57,3 @@ def pointer(runtime: Runtime, run: Run, state: State) -> Entry:
         at=runtime.now(),
         expires=log_expiry(run.expires_at),
     )
-
-
-def _in_words(entry: Entry) -> str:
-    if entry.kind == GUARD:
-        return f"the row is unfinished after {entry.request}"
-    kind = kind_of(entry)
-    return f"this {kind.noun} may or may not have been made: {kind.describe(entry)}"

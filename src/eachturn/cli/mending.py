@@ -4,7 +4,7 @@ from typing import Any
 
 from eachturn._client.connection import check_names
 from eachturn._model.run import Selection
-from eachturn._queries.retryable_rows import Count, Mendable
+from eachturn._queries.retryable_rows import Count, RetryableRows
 from eachturn.cli import trial
 from eachturn.cli.asking import announce
 from eachturn.cli.changes import change
@@ -15,9 +15,9 @@ from eachturn.cli.terminal import counted, print_json, show, text
 _FORCED = " With --force, rows that a newer run has handled may be emailed or billed again."
 
 
-def _counted(deployed: Deployed, job: str, action: str, fields: dict[str, Any]) -> tuple[Mendable, Count]:
+def _counted(deployed: Deployed, job: str, action: str, fields: dict[str, Any]) -> tuple[RetryableRows, Count]:
     check_names(job=job, run=fields["run"], org=fields["org"])
-    mendable = Mendable(deployed.runtime, job, fields["run"], fields["org"], action)
+    mendable = RetryableRows(deployed.runtime, job, fields["run"], fields["org"], action)
     return mendable, mendable.count(Selection(tuple(fields["rows"] or ()), tuple(fields["codes"] or ())))
 
 

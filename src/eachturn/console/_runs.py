@@ -10,9 +10,8 @@ from starlette.responses import Response, StreamingResponse
 
 from eachturn._model.limits import MAX_CHOSEN
 from eachturn._queries import effect_details, failed_rows
-from eachturn._queries.allowed_actions import offers
 from eachturn._queries.failure_causes import cause_id
-from eachturn._queries.next_actions import next_steps
+from eachturn._queries.next_actions import allowed_actions, next_steps
 from eachturn._queries.runs import RunReport
 from eachturn.console._visit import Visit
 
@@ -28,7 +27,7 @@ def run_page(visit: Visit, job: str, run: str) -> Response:
         report=report,
         run=report.run,
         shown=report.run.attributes(),
-        offers=offers(runtime, report.run),
+        offers=allowed_actions(runtime, report.run),
         advice=next_steps(runtime, report.run),
         notable=effect_details.of_entries(runtime, report.run, report.notable_effects[:10]),
         failed=report.causes(with_dismissed=False),
@@ -49,7 +48,7 @@ def failures_page(visit: Visit, job: str, run: str) -> Response:
         rows=rows,
         cause=cause,
         following=following and f"{following[0]}.{following[1]}",
-        offers=offers(visit.runtime, report.run),
+        offers=allowed_actions(visit.runtime, report.run),
         most=MAX_CHOSEN,
     )
 

@@ -9,7 +9,8 @@ from starlette.responses import Response
 
 from eachturn._model.limits import MAX_CHOSEN
 from eachturn._model.run import Selection
-from eachturn._queries.allowed_actions import Offers, offers, resendable, rows_chosen, rows_left
+from eachturn._queries.next_actions import AllowedActions, allowed_actions
+from eachturn._queries.retryable_rows import resendable, rows_chosen, rows_left
 from eachturn._queries.runs import RunReport
 from eachturn.console._catalogue import followers
 from eachturn.console._runs import report_on
@@ -75,10 +76,10 @@ def dismiss(visit: Visit, job: str, run: str) -> Response:
     return visit.redirect(run_path(job, report.run.run), notice="Those rows no longer ask for attention.")
 
 
-def _offered(visit: Visit, job: str, run: str, action: str) -> tuple[RunReport, Offers]:
+def _offered(visit: Visit, job: str, run: str, action: str) -> tuple[RunReport, AllowedActions]:
     """Refuses an answer to a question that was asked before the run's last resume or retry."""
     report = report_on(visit, job, run)
-    offered = offers(visit.runtime, report.run)
+    offered = allowed_actions(visit.runtime, report.run)
     if action not in offered.actions or not (visit.is_asking or visit.form.get("state") == offered.state):
         raise HTTPException(
             409, f"The run is {report.run.status}, and has moved on since that was offered. Open it again."
@@ -97,7 +98,7 @@ def _chosen(only: Selection) -> dict[str, Any]:
     return {"rows": only.rows or None, "codes": only.codes or None}
 
 
-def _ask(visit: Visit, action: str, report: RunReport, offered: Offers, status: int = 200) -> Response:
+def _ask(visit: Visit, action: str, report: RunReport, offered: AllowedActions, status: int = 200) -> Response:
     only = _selection(visit)
     rows = rows_chosen(report, only) if action in ("retry", "dismiss") else rows_left(report.run)
     return visit.render(
@@ -113,7 +114,7 @@ def _ask(visit: Visit, action: str, report: RunReport, offered: Offers, status: 
     )
 
 
-def _ask_to_force(visit: Visit, action: str, report: RunReport, offered: Offers, error: Refused) -> Response:
+def _ask_to_force(visit: Visit, action: str, report: RunReport, offered: AllowedActions, error: Refused) -> Response:
     if error.code != "NEEDS_FORCE":
         raise error
     return _ask(visit, action, report, offered._replace(warning=error.reason), 409)

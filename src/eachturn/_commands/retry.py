@@ -1,0 +1,87 @@
+"""`retry_failed` and `dismiss`: the two things that an operator can do with a run's failed rows."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from msgspec.structs import replace
+
+from eachturn import events
+from eachturn._commands import try_run
+from eachturn._effects.dry import DryExecutor
+from eachturn._effects.registry import KINDS
+from eachturn._engine.deadlines import Time
+from eachturn._maintenance.follow_up import announce, follow_up
+from eachturn._model import children
+from eachturn._model.run import Run, Selection
+from eachturn._model.timeline import with_happening, with_options
+from eachturn._model.transitions import LOOK_AGAIN
+from eachturn._queries.next_actions import refusal_for, require_allowed
+from eachturn._queries.retryable_rows import RetryableRows
+from eachturn._store import failures
+from eachturn._store.overlap import Overlap
+from eachturn._store.runtime import Runtime
+from eachturn.errors import BadEvent
+
+
+def retry_failed(runtime: Runtime, time: Time, event: events.RetryFailed) -> Run | dict[str, Any]:
+    """Starts a child run over the firing's rows that are still failed."""
+    rows = RetryableRows(runtime, event.job, event.run, event.org, "retry_failed")
+    parent, only, now = rows.run, Selection(tuple(event.rows), tuple(event.codes)), runtime.now()
+    chosen, _, dismissed = rows.count(only) if only or parent.dismissed else (parent.failed, 0, 0)
+    child = children.retry_of(parent, len(rows.retries) + 1, now, resend_in_doubt=event.resend_in_doubt)
+    child = replace(child, only=only, dismissed=dismissed)
+    if event.dry:
+        return try_run.take(runtime, time, child, DryExecutor(KINDS), None) | {"rows": chosen}
+    require_allowed(runtime, parent, "retry_failed", force=event.force)
+    what = f"started on {chosen:,} of {parent.failed:,} failed rows"
+    what = with_options(what, force=event.force, resend_in_doubt=event.resend_in_doubt)
+
+    def create(stored: Run | None) -> Run:
+        if stored is not None:
+            raise refusal_for(parent, "ALREADY_RETRIED", f"is being retried as run {stored.run}. Wait for that to end.")
+        return with_happening(child, what, now, by=event.by, note=event.why)
+
+    return follow_up(runtime, Overlap(runtime).take(child.job, child.run, create))
+
+
+def dismiss(runtime: Runtime, event: events.Dismiss) -> dict[str, Any]:
+    """Closes failed rows that will not be fixed, so that they no longer ask for attention."""
+    only = Selection(tuple(event.rows), tuple(event.codes))
+    rows = RetryableRows(runtime, event.job, event.run, event.org, "dismiss")
+    try:
+        chosen = rows.count(only).chosen
+    except BadEvent:
+        # An earlier copy of this event may have dismissed the rows, and been cut short before it counted them.
+        _release_followers(runtime, recount(runtime, rows.run))
+        raise
+    for holder in failures.holders(runtime, rows.run):
+        for number in range(holder.failure_batches):
+            failures.rewrite(
+                runtime, holder, number, lambda row: replace(row, dismissed=True) if row.is_in(only) else row
+            )
+    what, now = f"dismissed {chosen:,} failed {'row' if chosen == 1 else 'rows'}", runtime.now()
+    counted = recount(runtime, rows.run)
+    noted = runtime.stores.runs.change(
+        counted, lambda stored: with_happening(stored, what, now, by=event.by, note=event.why)
+    )
+    return _release_followers(runtime, noted or counted).attributes() | {"rows": chosen}
+
+
+def _release_followers(runtime: Runtime, run: Run) -> Run:
+    """Starts the jobs that follow this one, if every failed row has now been dismissed."""
+    if run.dismissed < run.failed or not runtime.settings.followers_of(run.job):
+        return run
+    owed = runtime.stores.runs.change(run, lambda one: replace(one, announce_at=runtime.now() + LOOK_AGAIN))
+    return announce(runtime, owed or run)
+
+
+def recount(runtime: Runtime, run: Run) -> Run:
+    """Sets the run's count of dismissed rows from the stored rows themselves, so that it is safe to repeat."""
+    if run.expires_at <= runtime.now():
+        return run
+    count = sum(row.dismissed for row in failures.every(runtime, run))
+    return (
+        runtime.stores.runs.change(run, lambda one: replace(one, dismissed=count) if one.dismissed != count else one)
+        or run
+    )
