@@ -20,9 +20,9 @@ class EachturnError(Exception):
 
 
 class Refusal(NamedTuple):
-    """Why an event was refused. Programs go by `code` and `choices`, and people by `reason` and `remedy`.
+    """Why an event was refused. `code` and `choices` are for programs, and `reason` and `remedy` for people.
 
-    `remedy` is set apart only where it speaks of an event's fields, so that a command line can word its own.
+    `remedy` is separate only if it mentions an event's fields, so that the command line can replace it with its own.
     """
 
     code: str
@@ -129,7 +129,7 @@ class StripeInDoubt(EachturnError):
 
 
 class StripeMismatch(EachturnError):
-    """A Stripe write that came back with other parameters than it first had."""
+    """A Stripe write that was repeated with different parameters."""
 
     code = "STRIPE_MISMATCH"
 
@@ -162,7 +162,7 @@ class RowUnfinished(EachturnError):
 
 
 class RequestError(EachturnError):
-    """The base of what `Client` raises. Programs go by `code`, and people by `reason` and `remedy`."""
+    """The base of what `Client` raises. `code` is for programs, and `reason` and `remedy` for people."""
 
     def __init__(self, reason: str, remedy: str = "", *, code: str | None = None) -> None:
         super().__init__(f"{reason} {remedy}".rstrip(), code=code)
@@ -205,7 +205,7 @@ class StillRunning(RequestError):
 
 
 class ProcessEnded(BaseException):
-    """Stands for the death of the process, in the test harness. Nothing handles it."""
+    """Simulates the death of the process, in the test harness. Nothing catches it."""
 
 
 class Signal(BaseException):
@@ -213,7 +213,7 @@ class Signal(BaseException):
 
 
 class FailTurn(Signal):
-    """Fails the turn and spares the row in hand, which runs again at the retry."""
+    """Fails the turn without failing the row in flight, which runs again at the next attempt."""
 
     def __init__(self, message: object = "The job failed its turn.", *, code: str = "JOB_TURN_FAILED") -> None:
         super().__init__(message)
@@ -221,7 +221,7 @@ class FailTurn(Signal):
 
 
 class Hold(Signal):
-    """Holds the run for `seconds`, spending no attempt. The row in hand runs again afterwards."""
+    """Holds the run for `seconds` without using up an attempt. The row in flight runs again afterwards."""
 
     def __init__(self, seconds: float, reason: str = "The job asked to wait.", *, code: str = "JOB_HELD") -> None:
         if not isinstance(seconds, int | float) or not 0 <= seconds < math.inf:
@@ -232,7 +232,7 @@ class Hold(Signal):
 
 
 class Interrupted(Signal):
-    """Ends the turn without a failure. The row in hand runs again in the next one."""
+    """Ends the turn without a failure. The row in flight runs again in the next one."""
 
 
 class TurnEnd(Signal):
@@ -244,15 +244,15 @@ class TurnEnd(Signal):
 
 
 class AwaitLanes(TurnEnd):
-    """The loop is for lanes to do."""
+    """Ends the turn so that lanes can do the loop."""
 
 
 class LaneEnd(TurnEnd):
-    """A lane has finished its step, and the rest of the handler is its parent's."""
+    """Ends a lane's turn when its step is finished. The parent runs the rest of the handler."""
 
 
 class StopRun(FailTurn):
-    """A failure that no retry would cure."""
+    """Stops the run at once, for a failure that another attempt would not cure."""
 
 
 class LeaseLost(FailTurn):

@@ -16,7 +16,7 @@ from eachturn.errors import BadEvent, refusal
 _Name = Annotated[str, msgspec.Meta(pattern=r"\A[A-Za-z0-9_][A-Za-z0-9_.:-]{0,99}\Z")]
 _Text = Annotated[str, msgspec.Meta(pattern=r"\A[^\x00-\x1f\ud800-\udfff]{1,200}\Z")]
 _Uid = Annotated[str, msgspec.Meta(pattern=r"\A[^\ud800-\udfff]{1,400}\Z")]
-# An empty choice must never pass for every row.
+# An empty list is refused, so that it is never mistaken for "all rows".
 _Some = Annotated[list[_Uid], msgspec.Meta(min_length=1, max_length=MAX_CHOSEN)]
 _Moment = Annotated[datetime, msgspec.Meta(tz=True)]
 
@@ -24,7 +24,7 @@ _Moment = Annotated[datetime, msgspec.Meta(tz=True)]
 # same key. Any other caller gets a `BadEvent` error, of which Lambda passes on only the message.
 REFUSAL = "eachturn_refusal"
 
-# In one backfill event.
+# The most firings in one backfill event.
 MAX_FIRINGS = 1_000
 
 _TIME = "a time with its zone, such as 2026-12-25T09:00:00Z"
@@ -196,7 +196,7 @@ class Messages(msgspec.Struct, frozen=True, rename="pascal"):
 
 
 class SesEvent(msgspec.Struct, frozen=True):
-    """What SES says of an email. `key` is None for one that is not in the log, such as a notice."""
+    """SES's report on an email, such as a bounce. `key` is None for one that is not in the log, such as a notice."""
 
     key: str | None
     message_id: str

@@ -49,7 +49,7 @@ class JobSpec(Struct, frozen=True):
         except Exception as error:
             reason = f"The overlap_key of {run.job!r} failed with {': '.join(explain(error))}."
             raise refusal("BAD_OVERLAP_KEY", f"{reason} It takes (params, org), and returns text or None.") from error
-        return replace(run, policy=self.policy, scope=scope)
+        return replace(run, policy=self.policy, lock_name=scope)
 
 
 def _as_text(key: object) -> str:

@@ -149,9 +149,9 @@ def locate(runtime: Runtime, wanted: Run) -> tuple[Run, Run | None]:
         older = read(run_key(wanted.window_start))
         stored = older if older and older.org == wanted.org else None
     elif stored and stored.inputs != wanted.inputs:
-        is_other_lock = None not in (stored.scope, wanted.scope) and stored.scope != wanted.scope
+        is_other_lock = None not in (stored.lock_name, wanted.lock_name) and stored.lock_name != wanted.lock_name
         if stored.org != wanted.org or is_other_lock:
-            wanted = set_apart(wanted, wanted.scope)
+            wanted = set_apart(wanted, wanted.lock_name)
             stored = read(wanted.run)
     return replace(wanted, run=stored.run) if stored else wanted, stored
 

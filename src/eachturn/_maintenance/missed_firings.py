@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from eachturn._maintenance import notices
 from eachturn._model.definitions import Definition, fire_event
 from eachturn._model.encoding.codec import to_json
-from eachturn._model.entries import MissedFiring, MissedFirings, Patrol
+from eachturn._model.entries import MissedFiring, MissedFirings, MissedFiringScan
 from eachturn._model.firings import firings
 from eachturn._model.run import Trigger, run_key
 from eachturn._model.starts import firing_key, new_run
@@ -43,19 +43,19 @@ def _scan_page(runtime: Runtime, until: float) -> None:
     log, group, now = runtime.stores.log, runtime.settings.schedule_group, runtime.now()
     if not group:
         return
-    if (last := log.patrol()) is None:
-        log.save_patrol(Patrol(since=now - GRACE, until=now - GRACE))
+    if (last := log.last_scan()) is None:
+        log.save_scan(MissedFiringScan(since=now - GRACE, until=now - GRACE))
         return
     if last.page is None and now - GRACE < last.until + GRACE:
         return
-    period = last if last.page else Patrol(since=last.until, until=now - GRACE)
+    period = last if last.page else MissedFiringScan(since=last.until, until=now - GRACE)
     scheduler, missed = runtime.client("scheduler"), defaultdict(list)
     try:
         page = {"NextToken": period.page} if period.page else {}
         listed = scheduler.list_schedules(GroupName=group, State="ENABLED", MaxResults=_PAGE, **page)
     except scheduler.exceptions.ValidationException:
         # The page's token has expired, so leave this period to the next scan.
-        log.save_patrol(Patrol(since=period.since, until=period.since))
+        log.save_scan(MissedFiringScan(since=period.since, until=period.since))
         return
     for one in listed["Schedules"]:
         if runtime.clock() >= until:
@@ -66,10 +66,10 @@ def _scan_page(runtime: Runtime, until: float) -> None:
                 missed[event["job"]].append(MissedFiring(one["Name"], event.get("org"), time))
     # Try every job's notice, even if one fails. The page is scanned again until all have been sent.
     if all([_tell(runtime, job, found) for job, found in missed.items()]):  # noqa: C419
-        log.save_patrol(replace(period, page=listed.get("NextToken")))
+        log.save_scan(replace(period, page=listed.get("NextToken")))
 
 
-def _first_missed(runtime: Runtime, definition: Definition, period: Patrol) -> datetime | None:
+def _first_missed(runtime: Runtime, definition: Definition, period: MissedFiringScan) -> datetime | None:
     event, expression = fire_event(definition) or {}, definition["ScheduleExpression"]
     job, org, changed = event["job"], event.get("org"), definition["LastModificationDate"]
     start, zone = definition.get("StartDate"), definition.get("ScheduleExpressionTimezone") or "UTC"

@@ -1,4 +1,4 @@
-"""What an app declares: its tables and its connections."""
+"""What an app declares, its tables and its connections, and the values that a job passes to the sdk."""
 
 from __future__ import annotations
 
@@ -14,6 +14,9 @@ from eachturn.errors import SetupError
 
 Row = dict[str, Any]
 T = TypeVar("T")
+
+_HEADER_NAME = re.compile(r"[A-Za-z0-9_-]+")
+_MAX_ANSWER_BYTES = 100_000_000
 
 
 @dataclass(frozen=True)
@@ -49,8 +52,7 @@ class Table:
     org_column: str | None = None
 
     def __post_init__(self) -> None:
-        if isinstance(self.indexes, str):
-            raise SetupError(f"Table was given indexes={self.indexes!r}. Give a list: indexes=[{self.indexes!r}].")
+        _refuse_one_string("indexes", self.indexes)
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,7 @@ class App:
     """The tables and connections that an app's jobs use, by name.
 
     With `publish_notices`, the owner's notices also go to the stack's SNS topic. With `keep_runs_days`, a run's record
-    is deleted that long after the run came to rest. `eachturn sync` carries both into the template.
+    is deleted that long after the run ended or stopped. `eachturn sync` carries both into the template.
     """
 
     tables: Mapping[str, Table] = field(default_factory=dict)
@@ -99,6 +101,7 @@ def groups_of(app: App) -> dict[str, Mapping[str, Any]]:
 
 
 def declared(choices: Mapping[str, T], name: str, what: str, argument: str) -> T:
+    """Looks up one of the app's tables or connections by name, or raises an error that lists the choices."""
     if not isinstance(name, str) or name not in choices:
         known = f"Use one of {', '.join(sorted(choices))}, or add" if choices else "Add"
         raise SetupError(f"The app has no {what} {name!r}. {known} it to App({argument}=...).")
@@ -134,10 +137,6 @@ class Attachment:
     filename: str
     content: bytes | str
     content_type: str | None = None
-
-
-_HEADER_NAME = re.compile(r"[A-Za-z0-9_-]+")
-_MAX_ANSWER_BYTES = 100_000_000
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Pure functions for the two kinds of child run: a retry of a run's failed rows, and a lane of one of its steps."""
+"""Pure functions for the two kinds of child run, a retry and a lane, and for adding up their totals."""
 
 from __future__ import annotations
 
@@ -82,7 +82,7 @@ def _child(parent: Run, key: str, trigger: Trigger, now: datetime, **particular:
         data=parent.data,
         org=parent.org,
         policy=parent.policy,
-        scope=parent.scope,
+        lock_name=parent.lock_name,
         started_by=parent.started_by,
         chain=parent.chain,
         began_at=parent.began_at,
@@ -136,7 +136,7 @@ def parent_with_lane_ended(parent: Run, lane: Run) -> Run | None:
 
 
 def parent_unwatched(parent: Run, seen: Run, lanes: Sequence[Run], now: datetime) -> Run | None:
-    """Takes a paused, stopped or cancelled parent off the sweep's list, once all its lanes have followed it."""
+    """Takes a paused, stopped or cancelled parent off the sweep's list, once all its lanes have halted too."""
     if parent.seq != seen.seq or parent.sweep_at is None:
         return None
     lagging = any(lane.status is Status.RUNNING or lane_synced_to_parent(lane, parent, now) for lane in lanes)
@@ -199,7 +199,10 @@ def summed_step(step: Step, parts: Sequence[Step]) -> Step:
 
 
 class FiringTotals(msgspec.Struct, frozen=True, kw_only=True):
-    """`retried` of the rows that are `done` were done by a retry. `failed` counts those that are still failed."""
+    """The totals of a first run together with its retries.
+
+    `retried` is how many of the `done` rows a retry did. `failed` counts the rows that are still failed.
+    """
 
     status: Status
     summary: str

@@ -23,7 +23,7 @@ GUARD = "unfinished"
 # A run that left doubts, so that the job's later runs can list them.
 POINTER = "doubts"
 
-# What a reference to a failed row has as its kind.
+# The kind of a reference that leads to failed rows.
 FAILURE = "failure"
 
 # The holder of a lock that no run has taken yet.
@@ -81,7 +81,7 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     connection: str | None = None
     account: str | None = None
     checks: dict[str, str] = {}
-    # What was asked for, and its currency, since a decline or a doubt has no answer to tell them.
+    # The amount and currency that were asked for. A declined or unanswered call has no answer to read them from.
     amount: tuple[int, str] | None = None
     request: str | None = None
     params: str | None = None
@@ -113,6 +113,7 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         return self.state in (State.SENDING, State.IN_DOUBT)
 
     def belongs_to_another(self, org: str | None) -> bool:
+        """Whether the entry is for an organisation other than `org`."""
         return None not in (org, self.org) and org != self.org
 
     def reference(self, run: str | None) -> Reference:
@@ -127,7 +128,7 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Lock(msgspec.Struct, frozen=True, kw_only=True):
-    """Names the run that last took the lock of a job, or of one of its scopes, and the one that waits for it."""
+    """Names the run that last took a lock, and the one that waits for it. `name` is as in `Run.lock_name`."""
 
     format: int = FORMAT
     job: str
@@ -137,12 +138,12 @@ class Lock(msgspec.Struct, frozen=True, kw_only=True):
     # The keys of the last two runs to begin, in that order. A retry takes the place of the run that it retries.
     latest: tuple[str, ...] = ()
     began_at: datetime | None = None
-    scope: str | None = None
+    name: str | None = msgspec.field(default=None, name="scope")
     # Its holder has been seen to have ended, and need not be read.
     free: bool = False
-    # Runs have waited in line for it.
-    has_line: bool = False
-    # In a job's own lock: when a scope first had a run.
+    # Runs have joined its wait queue.
+    has_queue: bool = msgspec.field(default=False, name="has_line")
+    # In the whole job's lock: when a run first took one of the job's named locks.
     split_at: datetime | None = None
 
 
@@ -164,7 +165,7 @@ class Missing(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Backfill(msgspec.Struct, frozen=True, kw_only=True):
-    """`current` is the key of the run that it started last."""
+    """The firings that a backfill has yet to run. `current` is the key of the run that it started last."""
 
     format: int = FORMAT
     job: str
@@ -175,7 +176,7 @@ class Backfill(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class FailedRow(msgspec.Struct, frozen=True, omit_defaults=True):
-    """`row` is the key in the source's own form, and `home` its place in a table, to find the row again."""
+    """A failed row, with what a retry needs to find it: `row` is its key in the source, and `home` in its table."""
 
     row: str
     failure: Failure
@@ -188,7 +189,7 @@ class FailedRow(msgspec.Struct, frozen=True, omit_defaults=True):
     where: str | None = None
     request_id: str | None = None
     at: datetime | None = None
-    # Nobody will mend it. If it is also forgotten, nobody can.
+    # A retry leaves out a dismissed row unless it is named. A forgotten row has lost its key, and cannot be retried.
     dismissed: bool = False
     forgotten: bool = False
 
@@ -228,7 +229,7 @@ class Reference(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def target(self) -> tuple[str | None, ...]:
-        """An entry that is claimed again gets another reference, with the same target."""
+        """What the reference leads to. An entry that is claimed again gets a second reference with the same target."""
         return (self.kind, self.key, self.job, self.run) if self.kind == FAILURE else (self.kind, self.key)
 
 
@@ -245,8 +246,8 @@ class MissedFirings(msgspec.Struct, frozen=True, kw_only=True):
     firings: tuple[MissedFiring, ...] = ()
 
 
-class Patrol(msgspec.Struct, frozen=True, kw_only=True):
-    """The look for firings missed in (since, until]. `page` is where it goes on in the list of schedules."""
+class MissedFiringScan(msgspec.Struct, frozen=True, kw_only=True):
+    """The missed-firing scan of the period (since, until]. `page` is its place in the list of schedules."""
 
     format: int = FORMAT
     since: datetime
@@ -259,12 +260,12 @@ class Beat(msgspec.Struct, frozen=True, kw_only=True):
 
     format: int = FORMAT
     at: datetime
-    # When the owner was last told of the runs that it keeps failing on.
+    # When the owner was last told of the runs that the sweep keeps failing on.
     told_at: datetime | None = None
 
 
 class LiveTry(msgspec.Struct, frozen=True, kw_only=True):
-    """When a live try began, and when it answered or must answer."""
+    """When a live try began, and when it answered. Until it has, `answered_at` is the invocation's deadline."""
 
     format: int = FORMAT
     at: datetime

@@ -19,6 +19,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, kw_only=True)
 class Policy:
+    """The options of `@job` that each run stores."""
+
     timeout: float = 300
     row_timeout: float = 60
     overlap: Overlap = "skip"
@@ -112,7 +114,7 @@ def policy_of(handler: object) -> Policy:
 
 
 def followers_setting(declarations: Mapping[str, Declaration]) -> str:
-    """The value of EACHTURN_FOLLOWERS for these jobs, by which a run finds its followers without importing them."""
+    """The value of EACHTURN_FOLLOWERS for these jobs. It lets a run find its followers without importing every job."""
     return ",".join(sorted({f"{leader}>{name}" for name, one in declarations.items() for leader in one.after}))
 
 

@@ -26,11 +26,11 @@ MAX_WARNINGS = 20
 MAX_CHOSEN = 25
 MAX_FOUND = 1_000
 
-# Bytes. A run holds two lists of failures at most, and one of each of the rest, so it stays inside DynamoDB's 400 KB.
+# Bytes. A run holds at most two lists of failures and one of each other value, which fits DynamoDB's 400 KB.
 DATA_BYTES = 32_000
 POSITION_BYTES = 16_000
 CURSOR_BYTES = 16_000
-# A cursor of `table_rows` spells out its row's keys, and DynamoDB's longest need this much.
+# A cursor of `table_rows` holds its row's keys, and must have room for the longest that DynamoDB allows.
 TABLE_CURSOR_BYTES = 80_000
 RESULT_BYTES = 16_000
 # A result of `with_idempotency` has an item of the log to itself. It may be a whole row or a Stripe object.
@@ -41,7 +41,7 @@ ERROR_BYTES = 1_500
 MESSAGE_BYTES = 400
 NAME_BYTES = 100
 
-# What the journal keeps of one row and its reads. Past that it keeps digests, of so many reads at most.
+# The bytes that the journal keeps of one row and its reads. Past that it keeps only digests, up to JOURNAL_DIGESTS.
 JOURNAL_ROW_BYTES = 100_000
 JOURNAL_DIGESTS = 1_000
 

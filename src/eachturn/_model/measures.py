@@ -38,10 +38,10 @@ class Measure(Struct, frozen=True, kw_only=True, omit_defaults=True):
     passed: int = 0
     speed: float = 0
     rows_a_second: float = 0
-    # Since the last hold, failure or resume: the two that speed is taken from, oldest first.
+    # The two readings that speed is worked out from, oldest first. A hold, a failure or a resume clears them.
     readings: tuple[Reading, ...] = ()
     resumes: int = 0
-    # How many recipients the step has emailed, and the rate that it mostly waits for.
+    # How many recipients the step has emailed, and the rate limit that it has spent most time waiting for.
     emails: int = 0
     limit: str | None = None
     looked_back: bool = False
@@ -58,7 +58,7 @@ class Measure(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return replace(measure, speed=float(f"{speed:.4g}"), rows_a_second=float(f"{rows:.4g}"))
 
     def total(self, rows: int) -> int | None:
-        """How many rows the step will have had. None once it has outrun its size, which was then false."""
+        """The step's expected number of rows. None if that is unknown, or if the step has passed its estimated size."""
         if not self.size or self.passed > self.size:
             return None
         if self.basis not in (Basis.BYTES, Basis.TABLE):

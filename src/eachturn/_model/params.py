@@ -1,6 +1,6 @@
-"""A job's typed parameters: from an event's `data` to the object that its handler gets, and back.
+"""A job's typed parameters: converted to and from an event's `data`, and shown as text fields in a form.
 
-msgspec validates a dataclass, and Pydantic one of its own models. Only a job with `params=` imports this module.
+msgspec validates a dataclass, and Pydantic its own models. In the function, only a job with `params=` imports this.
 """
 
 from __future__ import annotations
@@ -22,6 +22,9 @@ from eachturn.errors import BadEvent, SetupError, refusal, suggestion
 _MAX_FAULTS = 5
 _WRONG_SCALAR = ("int_type", "float_type", "bool_type", "string_type")
 
+Schema = dict[str, Any]
+_SCALARS = {"string", "integer", "number", "boolean"}
+
 
 def to_data(params: Any) -> Any:
     """Returns a dataclass, a Pydantic model or a mapping as the plain JSON that travels in an event's `data`."""
@@ -39,7 +42,7 @@ def _plain(value: Any) -> Any:
     if _is_pydantic(type(value)):
         dumped = value.model_dump(mode="json", by_alias=True, round_trip=True)
         again = type(value).model_validate_json(msgspec.json.encode(dumped))
-        # Fields that Pydantic leaves out or masks. Others may rightly differ, as after a validator.
+        # Compare only the fields that Pydantic leaves out or masks. Others may differ harmlessly, after a validator.
         for name, field in type(value).model_fields.items():
             is_hidden = field.exclude or hasattr(getattr(value, name), "get_secret_value")
             if is_hidden and getattr(value, name) != getattr(again, name):
@@ -172,7 +175,7 @@ def _from_pydantic(kind: type, data: dict[str, Any], job: str) -> Any:
 
 
 def _taken_for_timestamps(given: Any, made: Any, place: str) -> Iterator[str]:
-    """Even in strict mode, Pydantic reads "20261101" as seconds since 1970."""
+    """Yields each place where Pydantic, even in strict mode, has read text like "20261101" as epoch seconds."""
     if isinstance(given, dict) and isinstance(made, dict):
         for name in given.keys() & made.keys():
             yield from _taken_for_timestamps(given[name], made[name], f"{place}.{name}".lstrip("."))
@@ -190,14 +193,12 @@ def _in_words(fault: Mapping[str, Any]) -> str:
     return f"`{place}`: " * bool(place) + f"{fault['msg'].rstrip('.')}."
 
 
-Schema = dict[str, Any]
-
-_SCALARS = {"string", "integer", "number", "boolean"}
-
-
 @dataclass(frozen=True, kw_only=True)
 class Field:
-    """`kinds` are the forms that its value may take or, in a list that is given a line at a time, its items."""
+    """One parameter as a text field, read from the job's JSON Schema. The function validates the value.
+
+    `kinds` are the schemas that the value may match. For a list, given one item to a line, they are its items' schemas.
+    """
 
     path: tuple[str, ...]
     kinds: tuple[Schema, ...]
@@ -226,7 +227,7 @@ class Field:
         return str(kinds[0].get("format") or kinds[0].get("type", "string"))
 
     def value(self, text: str) -> Any:
-        """Raises ValueError if JSON is wanted and this is none."""
+        """Parses the field's text. Raises ValueError if the field takes JSON and the text is not valid JSON."""
         if self.is_list:
             return [self._one(line.strip()) for line in text.splitlines() if line.strip()]
         return from_text(text) if self.form == "json" else self._one(text)
@@ -238,7 +239,7 @@ class Field:
         types = {kind.get("type") for kind in self.kinds if "enum" not in kind}
         if text == "null" and "null" in types and self.form != "string":
             return None
-        # Text stays text wherever text will do, so an id keeps its zeros and an amount its digits.
+        # If the field accepts a string, leave it as one, so that an id keeps its leading zeros.
         with suppress(ValueError):
             if "string" not in types:
                 return from_text(text)
@@ -259,7 +260,7 @@ def spelled(value: Any) -> str:
 
 
 def fields_of(root: Schema) -> list[Field]:
-    """An object that must be given has a field for each of its parts. One that may be left out is given as JSON."""
+    """The schema's fields. A required object gets a field for each property, and an optional one one JSON field."""
 
     def walk(schema: Schema, path: tuple[str, ...], within: tuple[Schema, ...]) -> Iterator[Field]:
         for name, field in schema.get("properties", {}).items():

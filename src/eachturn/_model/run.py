@@ -23,27 +23,13 @@ from eachturn._model.limits import (
     STATE_TTL,
 )
 
-
-class Selection(msgspec.Struct, frozen=True, omit_defaults=True):
-    """The rows with one of these uids and one of these codes. With neither, all that have not been dismissed."""
-
-    rows: tuple[str, ...] = ()
-    codes: tuple[str, ...] = ()
-
-    def __bool__(self) -> bool:
-        return bool(self.rows or self.codes)
-
-    def __str__(self) -> str:
-        return ", ".join([*(f"code {code}" for code in self.codes), *(f"row {row}" for row in self.rows)])
-
-
-# Fewer rows than this say too little about a fraction.
+# A fractional max_failures is measured against at least this many rows.
 _SAMPLE = 50
 # Counts are added to as many digits as DynamoDB holds, whatever context the job has set.
 SUMS = Context(prec=38)
-# By now an index shows what was written.
+# The longest that an index takes to show a write.
 INDEX_LAG = timedelta(seconds=60)
-# By now a run has been in the way of one nightly firing, and is about to be in the way of the next.
+# After this long, an unfinished run has blocked one nightly firing and is about to block the next.
 LEFT_TOO_LONG = timedelta(hours=36)
 
 
@@ -67,6 +53,8 @@ FINISHED = frozenset({Status.COMPLETED, Status.PARTIAL})
 
 
 class HaltRequest(StrEnum):
+    """A pause or a cancel that a running turn has yet to act on."""
+
     PAUSE = "pause"
     CANCEL = "cancel"
 
@@ -83,7 +71,7 @@ class Trigger(StrEnum):
 
 
 class JournalState(StrEnum):
-    # The journal holds rows in hand, or what the handler did outside its loops.
+    # The journal holds rows in flight, or what the handler did outside its loops.
     OPEN = "open"
     # A turn never reported back, so the journal may also hold rows that no checkpoint has counted.
     KILLED = "killed"
@@ -117,7 +105,7 @@ class Failure(msgspec.Struct, frozen=True):
 
 
 class Carried(msgspec.Struct, frozen=True):
-    """In a retry: a step's totals in the first run and the retries before this one."""
+    """A step's totals from the first run and the earlier retries, which a retry carries forward."""
 
     done: int
     retried: int
@@ -125,8 +113,21 @@ class Carried(msgspec.Struct, frozen=True):
     passed_over: dict[str, int]
 
 
+class Selection(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The rows that an operator chose, by uid, by error code or by both. If empty, all that are not dismissed."""
+
+    rows: tuple[str, ...] = ()
+    codes: tuple[str, ...] = ()
+
+    def __bool__(self) -> bool:
+        return bool(self.rows or self.codes)
+
+    def __str__(self) -> str:
+        return ", ".join([*(f"code {code}" for code in self.codes), *(f"row {row}" for row in self.rows)])
+
+
 class StuckRow(msgspec.Struct, frozen=True):
-    """The row that was in hand when a turn failed. `resumes` is how often the run had been resumed by then."""
+    """The row that was in flight when a turn failed. `resumes` is how often the run had been resumed by then."""
 
     mark: str
     uid: str
@@ -143,11 +144,11 @@ class Step(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     passed_over: dict[str, int] = {}
     carried: Carried | None = None
     order: str | None = None
-    # Seconds run. For an IterableJob also its executions, and the epoch seconds of a cancel.
+    # `rt` is the seconds that it has run. An IterableJob also has its executions, `ex`, and the epoch time of a cancel.
     rt: float = 0
     ex: int = 0
     cancelled: int | None = None
-    # What the step was when it began, to tell whether it is the same one when it comes back.
+    # The loop's arguments when the step began, to detect a changed loop in a later turn.
     filters: str | None = None
     position: str | None = None
     nexts: int = 0
@@ -158,18 +159,18 @@ class Step(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     # The rest is dropped when the step finishes, but for an IterableJob's cursor.
     source: str | None = None
     cursor: str | None = msgspec.field(default=None, name="c")
-    # Those of its first failures that the run's own list had no room for.
+    # The step's first failures that did not fit in the run's own list.
     failures: tuple[Failure, ...] = ()
     # Digests of the rows that threads finished beyond the cursor. They are counted, and are not run again.
     ahead: tuple[str, ...] = ()
     stuck_row: StuckRow | None = None
-    # An earlier cursor. A source that comes to it again is going round in a circle.
+    # An earlier cursor, for cycle detection. A source that yields it again would never end.
     landmark: str | None = None
-    # Marks the first item's cursor. A source that starts there again ignores the cursor that it is given.
+    # A digest of the first item's cursor, to detect a source that ignores its cursor and starts from the top.
     first: str | None = None
     # Under `rate`, the epoch seconds before which no row may start.
     next_row_at: float = 0
-    # For the parent of lanes to test their sum against. It counts from the last Resume.
+    # The limit that a parent tests its lanes' failures against, and the totals at the last resume, where it restarts.
     max_failures: int | float | None = None
     done_at_resume: int = 0
     failed_at_resume: int = 0
@@ -202,7 +203,7 @@ class Step(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Notice(msgspec.Struct, frozen=True, kw_only=True):
-    """An email that the owner is owed."""
+    """A message that has yet to be sent to the owner."""
 
     id: int
     status: Status
@@ -218,7 +219,7 @@ class Notice(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Settlement(msgspec.Struct, frozen=True, kw_only=True):
-    """The operator's word on an effect in doubt or an unfinished payment."""
+    """An operator's answer to whether an effect in doubt, or an unfinished payment, happened."""
 
     key: str
     row: str | None
@@ -229,7 +230,7 @@ class Settlement(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Happening(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """One entry in a run's history. `note` is an error's message, or the reason that `by` gave."""
+    """One entry in a run's timeline. `note` is an error's message, or the reason that `by` gave."""
 
     at: datetime
     what: str
@@ -279,14 +280,14 @@ class Run(Progress, frozen=True, kw_only=True):
     lane: int | None = None
     # In a retry: the count of `next` calls at which effects outside rows have the keys that they had at first.
     aligned_at: int | None = None
-    # Names the lock that it takes. None is the job's own, which excludes every other.
-    scope: str | None = None
-    # It waits in line for its lock, however many others do, and is never skipped.
+    # Its lock: the organisation or overlap key. None is the whole job's lock, which excludes every other.
+    lock_name: str | None = msgspec.field(default=None, name="scope")
+    # If its lock is taken, it joins the wait queue instead of being skipped.
     patient: bool = False
     # The job and key of the run that started it or that it follows, and the jobs that have followed each other so far.
     started_by: tuple[str, str] | None = None
     chain: tuple[str, ...] = ()
-    # The rows that it is for: in a retry, some of the failed ones.
+    # The rows that it is limited to. In a retry, these are chosen from the failed ones.
     only: Selection = Selection()
 
     status: Status = Status.QUEUED
@@ -299,11 +300,11 @@ class Run(Progress, frozen=True, kw_only=True):
     request: HaltRequest | None = None
     # The unfinished run that this one was skipped for, or is waiting behind.
     behind: str | None = None
-    # Before its next turn, it must make sure of its lock and look at the other locks.
+    # Before its next turn, it must take or confirm its lock, and check that no conflicting lock is held.
     gated: bool = False
     # When its firing's first run got its lock.
     began_at: datetime | None = None
-    # Whether anything follows from its end and, until that is done, when the sweep should see to it.
+    # Whether its end starts other runs or sends an event, and when the sweep should do that if it is still undone.
     announces: bool = False
     announce_at: datetime | None = None
     notices: tuple[Notice, ...] = ()
@@ -315,8 +316,9 @@ class Run(Progress, frozen=True, kw_only=True):
     settlements: tuple[Settlement, ...] = ()
     # The codes of the alerts that have been dealt with, so that the owner hears of each once.
     alerts: tuple[str, ...] = ()
-    # How many of its failed rows nobody will mend.
+    # How many of its failed rows have been dismissed.
     dismissed: int = 0
+    # The timeline, and how many entries were dropped from it to keep it short.
     history: tuple[Happening, ...] = ()
     history_dropped: int = 0
     # Of its latest turn: the version of the app's code, Lambda's id of the invocation, and where the job raised.
@@ -351,17 +353,17 @@ class Run(Progress, frozen=True, kw_only=True):
     setbacks: int = 0
     # Why the run cannot move, once that has lasted for hours.
     stuck: Error | None = None
-    # When the caller of `run_now` got its answer or, until then, the latest that it can.
+    # When the caller of `run_now` got its answer. Until it has, the invocation's deadline.
     answered_at: datetime | None = None
 
     @property
     def inputs(self) -> tuple[Any, ...]:
-        """What tells the work of two runs of one job apart."""
+        """The handler, data and organisation, and any chosen rows. Two runs with equal inputs do the same work."""
         return self.handler, from_json(self.data), self.org, *([self.only.rows] if self.is_for_some_rows else [])
 
     @property
     def is_for_some_rows(self) -> bool:
-        """Such a run is no firing of its job: nothing follows it, and no later run takes it for the previous one."""
+        """Whether it was started with `rows`. Such a run starts no followers, and is never a job's previous run."""
         return bool(self.only) and self.parent is None
 
     @property
@@ -370,12 +372,12 @@ class Run(Progress, frozen=True, kw_only=True):
 
     @property
     def own_steps(self) -> tuple[Step, ...]:
-        """A lane carries its parent's earlier steps only to skip them."""
+        """The steps that count towards its totals. A lane holds its parent's earlier steps only to skip them."""
         return self.steps if self.lane is None else self.steps[-1:]
 
     @property
     def replays_only(self) -> bool:
-        """Whether an effect outside a row, missing from the log, may have been made before under another key."""
+        """True in a retry whose effects outside rows may have other keys than at first, and so must not be made."""
         return self.trigger is Trigger.RETRY_FAILED and self.nexts != self.aligned_at
 
     @property
@@ -414,7 +416,7 @@ class Run(Progress, frozen=True, kw_only=True):
 
     @property
     def review_at(self) -> datetime | None:
-        """When to look for doubts to tell the owner of."""
+        """When to check the log for doubts that the owner should be told of."""
         return self.doubted_at and (self.tell_by if self.is_going else self.doubted_at + INDEX_LAG)
 
     @property
@@ -431,13 +433,12 @@ class Run(Progress, frozen=True, kw_only=True):
     def summary(self) -> str:
         if self.status is Status.SKIPPED:
             return f"skipped: run {self.behind} was unfinished"
-        return f"{self.done} done, {self.failed} failed" + f", {self.dismissed} of them dismissed" * bool(
-            self.dismissed
-        )
+        dismissed = f", {self.dismissed} of them dismissed" if self.dismissed else ""
+        return f"{self.done} done, {self.failed} failed{dismissed}"
 
     @property
     def progress(self) -> dict[str, Any] | None:
-        """How far the step in hand is. A lane's is summed into its parent's."""
+        """How far the current step is. None for a lane, whose progress is summed into its parent's."""
         step = self.steps[-1] if self.steps and self.lane is None else None
         if step is None or step.finished or step.measure is None:
             return None
@@ -452,7 +453,7 @@ class Run(Progress, frozen=True, kw_only=True):
 
     @property
     def alerts_due(self) -> dict[str, datetime]:
-        """What the owner is to be told of if the run stays as it is, and when."""
+        """The code of each alert that the owner will get if the run stays as it is, and when."""
         due: dict[str, datetime] = {}
         began = self.began_at if self.patient else self.created_at
         if (within := self.policy.expect_within) and began and self.status in ACTIVE | FINISHED:
@@ -509,6 +510,7 @@ def rows_finished(steps: Iterable[Step]) -> int:
 
 
 def added(*counts: Mapping[str, Any]) -> dict[str, Any]:
+    """Adds up counts, name by name."""
     total: dict[str, Any] = {}
     for part in counts:
         for name, n in part.items():
@@ -518,7 +520,7 @@ def added(*counts: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def first_failures(failures: Iterable[Failure]) -> tuple[Failure, ...]:
-    """As many of them as one list may hold."""
+    """The first failures, up to the number and the size that one stored list may hold."""
     kept: list[Failure] = []
     room = FAILURES_BYTES
     for failure in failures:

@@ -1,4 +1,4 @@
-"""What a source and the loop agree on, beyond `(item, new_cursor)`."""
+"""What passes between a source and its loop besides items: skips, each item's identity, and the source's size."""
 
 from __future__ import annotations
 
@@ -25,12 +25,12 @@ def is_index(cursor: Any) -> bool:
 
 
 def identity(cursor: Any) -> Any:
-    """What stands for an item in effect keys. A cursor that may differ when its item is met again carries an `$id`."""
+    """What identifies an item in effect keys: its cursor's `$id` if it has one, or else the whole cursor."""
     return cursor[ID] if isinstance(cursor, dict) and ID in cursor else cursor
 
 
 class Gauge:
-    """A source sets one of `left`, `file_size` and `table_size` as it starts, if it knows that cheaply."""
+    """How a source reports its size. It sets `left`, `file_size` or `table_size` as it starts, if that is cheap."""
 
     # How many items lie after the cursor.
     left: int | None = None
@@ -45,7 +45,7 @@ _ASKED: ContextVar[tuple[object, Gauge] | None] = ContextVar("eachturn_gauge", d
 
 @contextmanager
 def asking(pairs: object, gauge: Gauge) -> Iterator[None]:
-    """Surrounds the first step of a loop's source."""
+    """Offers `gauge` to the generator `pairs` while the loop takes its first item."""
     token = _ASKED.set((getattr(pairs, "gi_code", None), gauge))
     try:
         yield
@@ -54,6 +54,6 @@ def asking(pairs: object, gauge: Gauge) -> Iterator[None]:
 
 
 def gauge_of(source: Callable[..., Any]) -> Gauge | None:
-    """The loop's gauge, if the loop is over this very source. The size of a part of a larger one would mislead."""
+    """The loop's gauge, if the loop runs directly over `source`. None if it is wrapped, as by `nested`."""
     asked = _ASKED.get()
     return asked[1] if asked and asked[0] is source.__code__ else None

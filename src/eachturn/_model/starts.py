@@ -1,4 +1,4 @@
-"""Pure functions that make a new run, and say what its key and its lock are."""
+"""Pure functions that make a new run, with its key and the name of its lock."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _PLAIN = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.:-]{0,47}")
 
 
 def tag(text: str | None) -> str | None:
-    """Stands for an organisation or an overlap key inside a stored key, where `#`, `@` and `+` have meanings."""
+    """An organisation or an overlap key made safe for a stored key, where `#`, `@` and `+` have meanings."""
     return text if text is None or _PLAIN.fullmatch(text) else f"_{digest(text)[:24]}"
 
 
@@ -56,7 +56,7 @@ def new_run(
         handler=handler or job,
         data=data,
         org=org,
-        scope=tag(org),
+        lock_name=tag(org),
         created_at=now,
         updated_at=now,
         checkpoint_at=now,
@@ -65,12 +65,12 @@ def new_run(
 
 
 def set_apart(run: Run, *by: object) -> Run:
-    """Gives the run a key of its own among those that share its time and its organisation."""
+    """Adds a digest of `by` to the run's key, to tell it from other runs with the same time and organisation."""
     return replace(run, run=f"{firing_key(run.window_start, run.org)}+{digest(*by)[:20]}")
 
 
 def deferred(run: Run, at: datetime | None = None) -> Run:
-    """Queues a new run without its lock. Its first nudge takes the lock, or puts the run in line for it."""
+    """Queues a new run without its lock. Its first nudge takes the lock, or puts the run in the wait queue."""
     now = run.created_at
     at = max(at or now, now)
     run = replace(run, patient=True, gated=True, checkpoint_at=at, expires_at=at + timedelta(seconds=RUN_LIFETIME))

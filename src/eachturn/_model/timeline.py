@@ -1,4 +1,4 @@
-"""A run's history. Every write to a run passes through `noted`, so no change of status can be left out of it."""
+"""A run's timeline: its changes of status, and who asked for them. It is stored in the field `history`."""
 
 from __future__ import annotations
 
@@ -17,19 +17,19 @@ _NOTED = frozenset({Status.PAUSED, Status.STOPPED, Status.CANCELLED, Status.COMP
 
 
 def with_happening(run: Run, what: str, now: datetime, *, note: str | None = None, **facts: Any) -> Run:
-    """Adds to the history. A hold or a failure that comes again and again is one entry, with its count."""
+    """Adds an entry. A hold or a failure that repeats with the same code is one entry, with a count."""
     facts = {name: value and cut(value, _NOTE_BYTES // 2) for name, value in facts.items()}
-    new, history = Happening(at=now, what=what, note=note and cut(note, _NOTE_BYTES), **facts), run.history
-    if history and new.code and (history[-1].what, history[-1].code) == (what, new.code):
-        new, history = replace(new, at=history[-1].at, last_at=now, times=history[-1].times + 1), history[:-1]
-    if len(history) >= MAX_HISTORY:
+    new, entries = Happening(at=now, what=what, note=note and cut(note, _NOTE_BYTES), **facts), run.history
+    if entries and new.code and (entries[-1].what, entries[-1].code) == (what, new.code):
+        new, entries = replace(new, at=entries[-1].at, last_at=now, times=entries[-1].times + 1), entries[:-1]
+    if len(entries) >= MAX_HISTORY:
         run = replace(run, history_dropped=run.history_dropped + 1)
-        history = (*history[:_FIRST_KEPT], *history[_FIRST_KEPT + 1 :])
-    return replace(run, history=(*history, new))
+        entries = (*entries[:_FIRST_KEPT], *entries[_FIRST_KEPT + 1 :])
+    return replace(run, history=(*entries, new))
 
 
 def noted(before: Run | None, run: Run, now: datetime) -> Run:
-    """Returns the run with what has become of it since `before` in its history."""
+    """Adds an entry for each change since `before`. The store calls this on every write, so none is left out."""
     if before is None or before.run_uid != run.run_uid:
         run = run if run.history else with_happening(run, "started", now)
         return with_happening(run, run.status, now) if run.status in _NOTED else run

@@ -1,6 +1,6 @@
-"""Every way in which a run changes, as pure functions.
+"""Every way in which a turn can end and a run can change, as pure functions.
 
-Each takes a run and returns the changed run, or None if the change does not apply to the run in its present state.
+Each function returns the changed run, or None if the change does not apply to the run in its present state.
 """
 
 from __future__ import annotations
@@ -27,6 +27,22 @@ from eachturn._model.run import (
     Status,
 )
 
+RETRY_WAITS = (60, 300, 900)
+LONGEST_NUDGE = 900
+LEASE_MARGIN = timedelta(seconds=60)
+_CLOCK_SKEW = timedelta(seconds=1)
+_NUDGE_GRACE = 120
+_LONGEST_GRACE = 3_600
+_LONGEST_HOLD = timedelta(hours=48)
+MAX_NOTICES = 10
+LOOK_AGAIN = timedelta(seconds=30)
+_LONGEST_LOOK = timedelta(minutes=15)
+_TELL_WITHIN = timedelta(hours=1)
+_LOOK_FOR_DOUBTS_AGAIN = timedelta(minutes=5)
+MAX_NAMED = 10
+# The statuses in which a run can be paused, and those in which it can be cancelled.
+HALTS_FROM = {HaltRequest.PAUSE: ACTIVE, HaltRequest.CANCEL: ACTIVE | {Status.STOPPED}}
+
 
 class Returned(Struct, frozen=True):
     result: Any
@@ -40,7 +56,7 @@ class More(Struct, frozen=True):
 
 
 class Split(Struct, frozen=True):
-    """The last step is for lanes to do."""
+    """The run's last step is to be done by lanes."""
 
 
 class Held(Struct, frozen=True):
@@ -59,26 +75,6 @@ class Failed(Struct, frozen=True):
 Outcome = Returned | More | Split | Held | Failed
 
 
-RETRY_WAITS = (60, 300, 900)
-LONGEST_NUDGE = 900
-LEASE_MARGIN = timedelta(seconds=60)
-
-_CLOCK_SKEW = timedelta(seconds=1)
-_NUDGE_GRACE = 120
-_LONGEST_GRACE = 3_600
-_LONGEST_HOLD = timedelta(hours=48)
-MAX_NOTICES = 10
-LOOK_AGAIN = timedelta(seconds=30)
-_LONGEST_LOOK = timedelta(minutes=15)
-
-_TELL_WITHIN = timedelta(hours=1)
-_LOOK_FOR_DOUBTS_AGAIN = timedelta(minutes=5)
-MAX_NAMED = 10
-
-# The statuses in which a run can be paused, and those in which it can be cancelled.
-HALTS_FROM = {HaltRequest.PAUSE: ACTIVE, HaltRequest.CANCEL: ACTIVE | {Status.STOPPED}}
-
-
 def ready(run: Run, status: Status, now: datetime, wait: float = 0) -> Run:
     """Schedules the run's next turn for `wait` seconds from now. Raising `seq` invalidates every earlier nudge."""
     due_at = now + timedelta(seconds=round(wait, 3))
@@ -93,13 +89,13 @@ def waiting(run: Run, now: datetime) -> Run:
     return replace(run, status=Status.WAITING, seq=run.seq + 1, lease=None, due_at=None, sweep_at=now + LOOK_AGAIN)
 
 
-def in_line(run: Run, behind: Run, now: datetime) -> Run:
-    """Makes the run wait for another, whose end will start it."""
+def in_wait_queue(run: Run, behind: Run, now: datetime) -> Run:
+    """Puts the run in the wait queue behind another, whose end will start it."""
     return _looked_at(waiting(replace(run, behind=behind.run, patient=True, gated=True), now), now)
 
 
 def _looked_at(run: Run, now: datetime) -> Run:
-    """Thousands may wait in line, so the longer one has waited, the less often the sweep looks at it."""
+    """Sets the sweep's next look. A wait queue may hold thousands, so the gap grows with the time already waited."""
     waited = (now - run.checkpoint_at) / 4 if run.patient and run.behind else LOOK_AGAIN
     return replace(run, sweep_at=now + min(max(waited, LOOK_AGAIN), _LONGEST_LOOK))
 
@@ -113,7 +109,7 @@ def at_rest(run: Run, status: Status, now: datetime) -> Run:
         seq=run.seq + 1,
         lease=None,
         request=None,
-        # The sweep looks after a parent until every lane has followed it.
+        # Keep sweeping a parent until every lane has been paused or cancelled with it.
         sweep_at=now + LOOK_AGAIN if run.awaits_lanes else None,
         due_at=run.due_at if paused and run.status is Status.QUEUED else None,
         ended_at=None if paused else now,
@@ -206,19 +202,19 @@ def _after(run: Run, outcome: Outcome, now: datetime) -> Run:
             )
         case Failed(error, final, at):
             run = replace(run, error_at=at)
-            # Progress earns new attempts, unless each of them would leave more effects in doubt.
-            afresh = run.advanced and error.code != "CALLS_UNANSWERED"
-            attempt, setbacks = (1, run.setbacks + bool(run.attempt)) if afresh else (run.attempt + 1, run.setbacks)
+            # Restart the count of attempts after progress, unless each new attempt would leave more effects in doubt.
+            restarts = run.advanced and error.code != "CALLS_UNANSWERED"
+            attempt, setbacks = (1, run.setbacks + bool(run.attempt)) if restarts else (run.attempt + 1, run.setbacks)
             failed = replace(run, attempt=attempt, setbacks=setbacks, advanced=False, error=error, held_since=None)
             if final or attempt > len(RETRY_WAITS):
                 return stopped(failed, error, now)
-            if afresh and _has_had_its_turns(failed):
+            if restarts and _has_had_its_turns(failed):
                 return stopped(failed, _out_of_turns(run), now)
             return ready(failed, Status.RETRYING, now, RETRY_WAITS[attempt - 1])
 
 
 def _has_had_its_turns(run: Run) -> bool:
-    """A failed turn that earned new attempts counts too, or an endless source that keeps failing would never stop."""
+    """Whether `max_turns` is reached. Failed turns that made progress count, or a failing source might never stop."""
     return run.turns - run.turns_at_resume + run.setbacks >= run.policy.max_turns
 
 
@@ -231,6 +227,7 @@ def _out_of_turns(run: Run) -> Error:
 
 
 def _honour(run: Run, request: HaltRequest | None, now: datetime) -> Run:
+    """Applies a pause or a cancel that arrived during the turn."""
     return run if request is None else requested(run, request, now) or run
 
 
@@ -306,7 +303,7 @@ def swept(run: Run, now: datetime) -> Run | None:
 
 
 def _killed(run: Run) -> Error:
-    """eachturn ends a turn before Lambda's timeout does, so a turn that dies has most often run out of memory."""
+    """The error for a turn whose lease expired. eachturn stops before Lambda's timeout, so suspect memory."""
     said = "The turn never reported back: the function timed out, ran out of memory or crashed."
     if run.memory_used:
         said += f" Memory is the likely cause: it was {run.memory_used}% full at the last checkpoint."
@@ -314,23 +311,26 @@ def _killed(run: Run) -> Error:
 
 
 def doubted(run: Run, now: datetime, *, tell_by: datetime | None = None) -> Run:
-    """Notes that the run may have left a doubt or an unfinished payment, so that the log is looked at."""
+    """Notes that the run may have left a doubt or an unfinished payment, so that the log gets checked."""
     return replace(run, doubted_at=now, tell_by=min(at for at in (run.tell_by, tell_by, now + _TELL_WITHIN) if at))
 
 
 def reviewed(run: Run, seen: Run, found: list[str], now: datetime, *, certain: bool) -> Run | None:
-    """Takes in what the log showed of the doubts that `seen` may have left. The owner is told once for each run."""
+    """Applies the result of checking the log for doubts, and adds a notice if any were found, once for each run.
+
+    `seen` is the run as it was before the check. `certain` is False if some entries were too recent to judge.
+    """
     if run.doubted_at is None or (run.doubted_at != seen.doubted_at and not found):
         return None
     if not found:
         if run.lane is None and not (certain and now >= run.doubted_at + INDEX_LAG):
             return replace(run, tell_by=now + _LOOK_FOR_DOUBTS_AGAIN) if run.is_going else None
         return replace(run, doubted_at=None, tell_by=None)
-    # What was too young to judge may yet be left in doubt, and later runs must list it even if no notice names it.
+    # If some entries were too recent to judge, check again later: later runs must list them even with no new notice.
     run = replace(run, doubted_at=None, tell_by=None) if certain else replace(run, tell_by=now + _TELL_WITHIN)
     if run.told:
         return run
-    # A notice that is about to go says this too, so that the owner gets one email.
+    # Add the doubts to a notice that has not been tried yet, if there is one, so that the owner gets one email.
     notices = list(run.notices)
     if not notices or notices[-1].tries:
         notices.append(Notice(id=-run.version, status=run.status, summary=run.summary, error=run.error, due_at=now))

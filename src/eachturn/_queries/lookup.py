@@ -172,13 +172,13 @@ def follower(runtime: Runtime, run: Run) -> Run | None:
     """A run of the same job that was started later, whatever time it is for, and may have handled the same rows."""
     store, locks = runtime.stores.runs, runtime.stores.locks
     whole, began = locks.read(run.job), run.began_at or _first_started(run)
-    if run.scope is not None:
+    if run.lock_name is not None:
         later = whole if whole and whole.began_at and whole.began_at > began else None
     else:
         later = next(locks.begun_since(run.job, began), None) if whole and whole.split_at else None
     if later and later.latest:
         return store.read(run.job, later.latest[-1])
-    return _follower_under_lock(runtime, run, whole if run.scope is None else locks.read(run.job, run.scope))
+    return _follower_under_lock(runtime, run, whole if run.lock_name is None else locks.read(run.job, run.lock_name))
 
 
 def _follower_under_lock(runtime: Runtime, run: Run, lock: Lock | None) -> Run | None:
@@ -188,7 +188,7 @@ def _follower_under_lock(runtime: Runtime, run: Run, lock: Lock | None) -> Run |
     if [other.origin == run.origin for other in latest] == [True, False]:
         return latest[1]
     # A lock that an earlier release wrote does not name the latest runs, so until it does they are searched for.
-    known = run.scope is not None or len(latest) > 1 or any(other.created_at <= began for other in latest)
+    known = run.lock_name is not None or len(latest) > 1 or any(other.created_at <= began for other in latest)
     others = reversed(latest) if known else runs_of(runtime, run.job, None)
     return next((one for one in others if one.origin != run.origin and not one.behind and one.created_at > began), None)
 

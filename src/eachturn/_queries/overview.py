@@ -29,7 +29,7 @@ _OF_LAST = ("run", "org", "status", "summary", "done", "failed", "progress", "cr
 _RECENT = 20
 _OF_EACH_KIND = 3
 _WATCHED = 5
-_PATROL_SILENT = timedelta(hours=6)
+_SCAN_SILENT = timedelta(hours=6)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,10 +105,10 @@ def states(
 
 def notes(runtime: Runtime) -> list[str]:
     """What would keep trouble from showing."""
-    now, beat, patrol = runtime.now(), health.last_sweep(runtime), runtime.stores.log.patrol()
+    now, beat, scan = runtime.now(), health.last_sweep(runtime), runtime.stores.log.last_scan()
     if beat is None or now - beat > health.OVERDUE:
         return ["The sweep is not running, so dead turns and missed firings go unnoticed. Run `eachturn doctor`."]
-    if patrol is None or now - patrol.until > _PATROL_SILENT:
+    if scan is None or now - scan.until > _SCAN_SILENT:
         return [
             "Missed firings are not looked for. That needs a grant and a variable: run `eachturn sync`, and deploy."
         ]

@@ -38,7 +38,7 @@ class LockStore:
 
     def put_if_unchanged(self, lock: Lock, seen: Lock | None) -> Put:
         unchanged = self._locks.equals("claim", seen.claim) if seen else self._locks.pk.does_not_exist()
-        pk, sk = _lock_key(lock.job, lock.scope)
+        pk, sk = _lock_key(lock.job, lock.name)
         return self._locks.put({"pk": pk, "sk": sk} | attributes(lock), unchanged)
 
     def save_if_unchanged(self, lock: Lock, seen: Lock | None) -> None:

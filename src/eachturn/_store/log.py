@@ -20,7 +20,7 @@ from eachturn._model.entries import (
     FailedRows,
     LiveTry,
     MissedFirings,
-    Patrol,
+    MissedFiringScan,
     Rank,
     State,
 )
@@ -33,8 +33,8 @@ from eachturn._store.models import (
     FailedRowsItem,
     LiveTryItem,
     MissedFiringsItem,
-    PatrolItem,
     Put,
+    ScanItem,
     TurnCountItem,
     translating_errors,
     write,
@@ -54,7 +54,7 @@ class LogStore:
         self._beats = BeatItem.bound(client, table)
         self._tries = LiveTryItem.bound(client, table)
         self._missed = MissedFiringsItem.bound(client, table)
-        self._patrols = PatrolItem.bound(client, table)
+        self._scans = ScanItem.bound(client, table)
         self._turns = TurnCountItem.bound(client, table)
 
     def read(self, kind: str, key: str) -> Entry | None:
@@ -155,11 +155,11 @@ class LogStore:
     def last_refusal_told(self, job: str) -> Beat | None:
         return self._beats.find("refused", job)
 
-    def patrol(self) -> Patrol | None:
-        return self._patrols.find("patrol", _ONLY)
+    def last_scan(self) -> MissedFiringScan | None:
+        return self._scans.find("patrol", _ONLY)
 
-    def save_patrol(self, patrol: Patrol) -> None:
-        write(self._client, [self._patrols.put({"pk": "patrol", "sk": _ONLY} | attributes(patrol))])
+    def save_scan(self, scan: MissedFiringScan) -> None:
+        write(self._client, [self._scans.put({"pk": "patrol", "sk": _ONLY} | attributes(scan))])
 
     def missed(self, job: str) -> MissedFirings:
         return self._missed.find("missed", job) or MissedFirings()

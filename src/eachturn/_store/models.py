@@ -24,7 +24,7 @@ from eachturn._model.entries import (
     LiveTry,
     Lock,
     MissedFirings,
-    Patrol,
+    MissedFiringScan,
     Reference,
     StartKey,
     new_id,
@@ -230,8 +230,8 @@ class MissedFiringsItem(LogItem[MissedFirings]):
     holds = MissedFirings
 
 
-class PatrolItem(LogItem[Patrol]):
-    holds = Patrol
+class ScanItem(LogItem[MissedFiringScan]):
+    holds = MissedFiringScan
 
 
 class LiveTryItem(LogItem[LiveTry]):

@@ -55,7 +55,7 @@ class Overlap:
         seq = run.seq
         seen: Run | None = run
         while seen and seen.seq == seq and seen.gated:
-            run = replace(seen, policy=run.policy, scope=run.scope)
+            run = replace(seen, policy=run.policy, lock_name=run.lock_name)
             lock, holder = self._look(run)
             if lock and holder:
                 saved = self._join_line(run, seen, lock, holder)
@@ -108,9 +108,9 @@ class Overlap:
 
     def hand_over(self, ended: Run) -> None:
         """Starts the runs that waited for one that has ended. This only saves time: the sweep would start them too."""
-        job, scope = ended.job, ended.scope
+        job, scope = ended.job, ended.lock_name
         lock = self._locks.read(job, scope)
-        if lock is None or (scope is None and not (lock.has_line or lock.split_at)):
+        if lock is None or (scope is None and not (lock.has_queue or lock.split_at)):
             return
         if scope is not None:
             if lock.holder == ended.run and not self._holder_of(lock):
@@ -118,7 +118,7 @@ class Overlap:
             for_all = self._holder_of(self._locks.read(job))
             if for_all and for_all.status is Status.WAITING and for_all.behind == ended.run:
                 self._start(for_all)
-        if scope is None or lock.has_line:
+        if scope is None or lock.has_queue:
             self._move_line(job, scope)
 
     def _move_line(self, job: str, scope: str | None) -> None:
@@ -137,9 +137,9 @@ class Overlap:
         """Whether this is the one that speaks for all the runs that wait with it."""
         if not run.patient or (blocker := self._store.read(run.job, str(run.behind))) is None:
             return True
-        runs = (self._store.read(run.job, key) for key in self._locks.line(run.job, blocker.scope))
+        runs = (self._store.read(run.job, key) for key in self._locks.line(run.job, blocker.lock_name))
         first = next((one for one in runs if one and one.status is Status.WAITING and one.behind), run)
-        return first.run == run.run or (run.scope is None and blocker.scope is not None)
+        return first.run == run.run or (run.lock_name is None and blocker.lock_name is not None)
 
     def register(self, run: Run) -> None:
         """Makes sure that the job is listed, for a run that takes its lock only later."""
@@ -163,9 +163,9 @@ class Overlap:
             self._start(waiter)
 
     def _own_lock(self, run: Run) -> Lock | None:
-        lock = self._locks.read(run.job, run.scope)
+        lock = self._locks.read(run.job, run.lock_name)
         # Until the job's lock says that there are scopes, a run for all does not look for any.
-        while run.scope is not None and not ((whole := self._locks.read(run.job)) and whole.split_at):
+        while run.lock_name is not None and not ((whole := self._locks.read(run.job)) and whole.split_at):
             marked = whole or Lock(job=run.job, claim="", holder=NOBODY)
             self._locks.save_if_unchanged(replace(marked, claim=new_id(), split_at=self._runtime.now()), whole)
         return lock
@@ -192,7 +192,7 @@ class Overlap:
         """The run of the other side that this one must wait for: the run for all, or one of any scope."""
         if not _has_two_sides(run, lock):
             return None
-        if run.scope is None:
+        if run.lock_name is None:
             holders = map(self._holder_of, self._locks.maybe_held(run.job))
             return next((one for one in holders if one and not one.behind and one.run != run.run), None)
         for_all = self._holder(self._locks.read(run.job), run)
@@ -219,17 +219,17 @@ class Overlap:
             run = transitions.waiting(run, now) if run.awaits_lanes else transitions.ready(run, Status.QUEUED, now)
             return self._hold(run, seen, lock, *others)
         # A run for all needs no place in a line, since the job's lock names it.
-        place = [] if run.scope is None else [self._locks.put_in_line(run, None)]
-        return self._hold(transitions.in_line(run, blocker, now), seen, lock, *place, *others)
+        place = [] if run.lock_name is None else [self._locks.put_in_line(run, None)]
+        return self._hold(transitions.in_wait_queue(run, blocker, now), seen, lock, *place, *others)
 
     def _join_line(self, run: Run, seen: Run | None, lock: Lock, holder: Run, *others: Put) -> Run | None:
-        marked = [] if lock.has_line else [self._changed(lock, has_line=True)]
-        waiting = transitions.in_line(run, holder, self._runtime.now())
-        return self._save(waiting, seen, self._locks.put_in_line(run, run.scope), *marked, *others)
+        marked = [] if lock.has_queue else [self._changed(lock, has_queue=True)]
+        waiting = transitions.in_wait_queue(run, holder, self._runtime.now())
+        return self._save(waiting, seen, self._locks.put_in_line(run, run.lock_name), *marked, *others)
 
     def _hold(self, run: Run, seen: Run | None, lock: Lock | None, *others: Put) -> Run | None:
         # A stopped run comes back only through here, with a new claim, so an unchanged lock is still a free one.
-        taken = lock or Lock(job=run.job, scope=run.scope, claim="", holder=NOBODY)
+        taken = lock or Lock(job=run.job, name=run.lock_name, claim="", holder=NOBODY)
         taken = replace(taken, claim=new_id(), holder=run.run, free=False)
         if taken.waiter == run.run:
             taken = replace(taken, waiter=None)
@@ -249,7 +249,7 @@ class Overlap:
 
 def _has_two_sides(run: Run, own_lock: Lock | None) -> bool:
     """Whether the run must look beyond its own lock: at the job's, or at those of its scopes."""
-    return run.policy.overlap != "allow" and (run.scope is not None or bool(own_lock and own_lock.split_at))
+    return run.policy.overlap != "allow" and (run.lock_name is not None or bool(own_lock and own_lock.split_at))
 
 
 def _is_rival(run: Run, holder: Run, *, has_key: bool) -> bool:

@@ -4,16 +4,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from eachturn._model.sources import SKIP
-from eachturn.enumerators.aws import paginate, s3_objects
+from eachturn.enumerators.aws import paginate, s3_objects, table_rows
 from eachturn.enumerators.combining import batches, nested, throttle
 from eachturn.enumerators.sequences import date_range, sequence
 from eachturn.enumerators.sql import sql_rows
 from eachturn.enumerators.stripe_lists import stripe_list
-from eachturn.enumerators.tables import table_rows
 
 if TYPE_CHECKING:
     from eachturn.enumerators.csv_files import csv_rows
-    from eachturn.enumerators.json_files import json_lines
+    from eachturn.enumerators.lines import json_lines
 
 __all__ = [
     "SKIP",
@@ -32,7 +31,7 @@ __all__ = [
 ]
 
 # Imported on first use, because their modules import boto3.
-_LAZY = {"csv_rows": "csv_files", "json_lines": "json_files"}
+_LAZY = {"csv_rows": "csv_files", "json_lines": "lines"}
 
 if not TYPE_CHECKING:
 

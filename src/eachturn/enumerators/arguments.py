@@ -37,6 +37,7 @@ def require_same_direction(cursor: Any, descending: bool, enumerator: str) -> No
 
 @contextmanager
 def reading_cursor(cursor: Any, enumerator: str) -> Iterator[None]:
+    """Turns any error in taking the cursor apart into an `InvalidCursor` that names the enumerator."""
     try:
         yield
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):

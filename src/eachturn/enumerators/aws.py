@@ -1,11 +1,13 @@
-"""Lists that AWS hands out a page at a time."""
+"""Enumerators over AWS: the objects in S3, any boto3 paginator, and the app's DynamoDB tables."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from copy import copy
 from operator import index
 from typing import Any
 
+from eachturn._model.app import Row
 from eachturn._model.encoding.codec import digest
 from eachturn._model.sources import ID, SKIP
 from eachturn.enumerators.arguments import reading_cursor, require_flag
@@ -25,7 +27,7 @@ def s3_objects(
 ) -> Iterator[tuple[dict[str, Any], str]]:
     """Yields the listing entry of each object under `s3://bucket/prefix`, in the order of their keys.
 
-    The empty objects that stand for folders are passed over, unless `folders` is true.
+    The empty objects that stand for folders are left out, unless `folders` is true.
     """
     require_flag(folders, "The folders of s3_objects")
     bucket, _, prefix = url[5:].partition("/") if isinstance(url, str) and url.startswith("s3://") else ("", "", "")
@@ -67,7 +69,7 @@ def paginate(
     results = _results(paginator, items)
     params = dict(params or {})
     if refused := sorted(set(params.get("PaginationConfig", ())) - {"PageSize"}):
-        raise SetupError(f"paginate was given {refused[0]}, which would apply afresh in every turn. Leave it out.")
+        raise SetupError(f"paginate was given {refused[0]}, which would apply again in every turn. Leave it out.")
     token, last, upcoming = None, None, None
     trail: Trail = []
     if cursor is not None:
@@ -80,10 +82,7 @@ def paginate(
             # all but the first result list of the first page.
             tokens = {} if token is None else TokenDecoder().decode(token)
         params = {name: value for name, value in (params | tokens).items() if value is not None}
-    pages = paginator.paginate(**params)
-    for page in pages:
-        # botocore has no public way to learn the token that follows a page.
-        tokens = pages._get_next_token(page)
+    for page, tokens in _pages(paginator, params):
         following = TokenEncoder().encode(tokens) if any(tokens.values()) else None
         onward = [] if following is None else _extended(trail, following)
         found = results.search(page) or []
@@ -98,6 +97,23 @@ def paginate(
         token, last, upcoming, trail = following, None, None, onward
 
 
+def _pages(paginator: Any, params: dict[str, Any]) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """Yields each page, with the parameters that ask for the next one. After the last page none of them has a value.
+
+    botocore does not report these, but passes the expressions that find them to the paginator's iterator class.
+    """
+
+    def iterate(method: Any, inputs: list[str], outputs: list[Any], more_results: Any, *others: Any) -> Iterator[Any]:
+        for page in paginator.PAGE_ITERATOR_CLS(method, inputs, outputs, more_results, *others):
+            has_more = more_results is None or more_results.search(page)
+            tokens = {name: output.search(page) or None for name, output in zip(inputs, outputs, strict=False)}
+            yield page, tokens if has_more else {}
+
+    with_tokens = copy(paginator)
+    with_tokens.PAGE_ITERATOR_CLS = iterate
+    yield from with_tokens.paginate(**params)
+
+
 def _place(token: str | None, upcoming: Any, trail: Trail) -> dict[str, Any]:
     return {"page": token, "next": upcoming} | ({"trail": trail} if trail else {})
 
@@ -105,7 +121,7 @@ def _place(token: str | None, upcoming: Any, trail: Trail) -> dict[str, Any]:
 def _extended(trail: Trail, token: str) -> Trail:
     """Returns the trail with one more page, and raises if that page has been read before.
 
-    It keeps the latest pages and those whose number is a power of two, which finds a circle of any length.
+    The trail keeps the latest pages and each power-of-two page, which detects a cycle of any length (Brent's method).
     """
     mark = digest(token)[:12]
     if any(mark == earlier for _, earlier in trail):
@@ -148,3 +164,20 @@ def _resume_at(names: list[Any], last: Any, upcoming: Any) -> int:
     if upcoming in names:
         return names.index(upcoming)
     return names.index(last) + 1 if last in names else 0
+
+
+def table_rows(
+    table: str,
+    filters: Mapping[str, Any] | None = None,
+    *,
+    cursor: Any,
+    columns: Sequence[str] | None = None,
+    index: str | None = None,
+    descending: bool = False,
+) -> Iterator[tuple[Row, Any]]:
+    """The rows that `ctx.job.each` would give, in the same order and with the same end. Works only in a turn."""
+    from eachturn._engine.scope import entered
+    from eachturn._tables.paging import table_pairs
+
+    with entered():
+        return table_pairs(table, filters, cursor, columns, index, descending)

@@ -136,7 +136,7 @@ def _pairs(source: Source[T], cursor: Any, what: str) -> Iterator[tuple[T, Any]]
 
 
 def _snapshot(cursor: Any, what: str) -> tuple[Any, Hashable]:
-    """Returns a copy of the cursor, and a mark to know it by. The first two cases are there for speed."""
+    """Returns a copy of the cursor, and a hashable value to compare it by. The first two cases are fast paths."""
     if type(cursor) in _SCALARS:
         return cursor, cursor
     if type(cursor) is dict and _SCALARS.issuperset(map(type, cursor.values())):

@@ -9,8 +9,7 @@ from typing import Any, Literal
 
 from eachturn._model.app import check_range
 from eachturn._model.sources import gauge_of
-from eachturn.enumerators.csv_header import Header
-from eachturn.enumerators.csv_layout import Layout, find_layout, quote_mode
+from eachturn.enumerators.csv_layout import Header, Layout, find_layout, quote_mode
 from eachturn.enumerators.files import File, FileInvalid, Location
 from eachturn.enumerators.lines import RECORD_BYTES, Lines, Place
 from eachturn.errors import SetupError
@@ -65,7 +64,7 @@ def csv_rows(
                 header.refuse_swallowed_rows(cells, first, line)
             if not "".join(cells).strip():
                 continue
-            # A short last row with no line ending is what a download leaves that was cut off.
+            # Never fill a short last row that has no line ending: it is the sign of a file that was cut off.
             fill = short_rows == "fill" if short_rows else short and bool(header_line) and not lines.lacks_ending(end)
             cells = header.named_cells(cells, first, fill=fill)
         # No `strict=`: the lengths are checked above, and passing a keyword slows zip down.

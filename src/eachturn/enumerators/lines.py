@@ -1,14 +1,17 @@
-"""Reads a file as lines of text, each with the byte offset at which it ends, so that reading can resume there."""
+"""Reads a file as lines of text that can be resumed from a byte offset, and `json_lines`, which parses each one."""
 
 from __future__ import annotations
 
 import codecs
+import json
+import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
 from eachturn._model.app import check_range
+from eachturn._model.sources import gauge_of
 from eachturn.enumerators.files import File, FileInvalid, Location, open_file
 from eachturn.errors import InvalidCursor, SetupError
 
@@ -19,6 +22,8 @@ _WIDEST_UNIT = 4
 _CURSOR = re.compile(r"([0-9]{1,19}):([0-9]{1,19}):([0-9a-f]{16})")
 # UTF-32 comes first, because its little-endian mark begins with that of UTF-16.
 _MARKS = {name: "\ufeff".encode(name) for name in ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be", "utf-8")}
+
+_REMEDY = "Write one whole JSON value on each line, as `jq -c '.[]'` does with an array."
 
 
 class Place(NamedTuple):
@@ -98,7 +103,7 @@ class Lines:
                 start = end
 
     def lacks_ending(self, end: int) -> bool:
-        """Says whether the line that ends at this offset is the file's last, and has no line ending."""
+        """Whether the line that ends at this offset is the file's last, and has no line ending."""
         if end < self.file.size:
             return False
         endings = "\n".encode(self._encoding), "\r".encode(self._encoding)
@@ -150,3 +155,43 @@ def _splitter(encoding: str) -> Callable[[bytes], list[bytes]]:
     # The pattern advances by whole code units, because part of another character can look like a line ending.
     line = re.compile(rb"(?s)(?=.)(?:%b)*?(?:%b|%b|%b|.{0,%d}\Z)" % (b"." * len(lf), cr + lf, cr, lf, len(lf) - 1))
     return line.findall
+
+
+def json_lines(
+    location: Location,
+    *,
+    cursor: str | None,
+    encoding: str = "utf-8",
+    max_record_bytes: int = RECORD_BYTES,
+    client: Any = None,
+) -> Generator[tuple[Any, str], None, None]:
+    """Yields the JSON value on each line after `cursor`, from a path or `s3://bucket/key`. Blank lines are skipped."""
+    lines = Lines(location, cursor, encoding, max_record_bytes, client)
+    if gauge := gauge_of(json_lines):
+        gauge.file_size = lines.file.size
+    file, decode = lines.file, json.JSONDecoder(parse_float=_finite, parse_constant=_finite).decode
+    first = cursor is None
+    for text, line, end in lines.each(lines.resumed or lines.top):
+        if text.isspace():
+            continue
+        try:
+            value = decode(text)
+        except ValueError as error:
+            cause = f"{error.msg}: column {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
+            raise file.invalid(line, f"this is not one JSON value ({cause}). {_REMEDY}") from None
+        except RecursionError:
+            raise file.invalid(line, "the value is nested too deeply to read. Flatten it.") from None
+        if first and _is_table(value) and all(later.isspace() for later, _, _ in lines.each(Place(line, end))):
+            raise file.invalid(line, f"the whole file is one JSON array, which would be a single item. {_REMEDY}")
+        first = False
+        yield value, f"{line}:{end}:{file.version}"
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError("a number is NaN, infinite or out of range")
+    return number
+
+
+def _is_table(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(row, dict) for row in value)

@@ -92,7 +92,7 @@ def _by_key(items: Iterable[T], key: Key, descending: bool, cursor: Any) -> Iter
         found, packed, item = keyed[at]
         yield item, {ID: packed, "descending": True} if descending else packed
         if _has_moved_ahead(item, key, found, descending):
-            # Saved in a cursor first, because a retry could not tell that the key had changed.
+            # Save the fault in the cursor before raising, or the next attempt would not see that the key had changed.
             yield SKIP, (moved := {_MOVED: packed})
             raise _key_moved(moved)
 

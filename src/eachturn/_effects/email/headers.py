@@ -1,4 +1,4 @@
-"""An email's extra headers in ASCII, as SES takes them, with the structure of those that have one kept readable."""
+"""Checks addresses and extra headers, and encodes them in ASCII as SES takes them."""
 
 from __future__ import annotations
 
@@ -22,6 +22,22 @@ QUOTED = r'"(?:[^"\\]|\\.)*"'
 # RFC 2047's limit. A reader may leave a longer word undecoded.
 _MAX_WORD = 75
 
+Addresses = str | Sequence[str] | None
+MAX_RECIPIENTS = 50
+# SES's limit on an address together with its encoded name.
+MAX_ENCODED = 320
+_MAX_LENGTH = 1_000
+# `name <mailbox>`. An unquoted name may hold an @ only if it equals the mailbox, or it could be a second address.
+_NAMED = re.compile(rf"({QUOTED}\s*|[^<>@]*|([^<>\s]+)\s*(?=<\2>))<(\s*(?:{QUOTED})?[^<>]*)>", re.IGNORECASE)
+# SES's limit on a header's name and value together.
+MAX_HEADER = 996
+_NAME = re.compile(r"[!-9;-~]{1,126}")
+_OWN = re.compile(
+    r"to|cc|bcc|from|sender|subject|reply-to|return-path|date|message-id|mime-version|content-.*|resent-.*|x-ses-.*",
+    re.IGNORECASE,
+)
+_HOST = re.compile(r"(\w+://(?:[^/?#@]*@)?|mailto:[^?@]*@)([^/?#:,]+)(.*)", re.IGNORECASE)
+
 
 def is_line(text: object, longest: int) -> bool:
     return isinstance(text, str) and 1 <= len(text) <= longest and not (CONTROLS.search(text) or SURROGATE.search(text))
@@ -40,24 +56,15 @@ def unquoted(name: str) -> str:
     return unquote(name) if re.fullmatch(QUOTED, name) else name
 
 
-Addresses = str | Sequence[str] | None
-
-MAX_RECIPIENTS = 50
-# SES's limit on an address together with its encoded name.
-MAX_ENCODED = 320
-
-_MAX_LENGTH = 1_000
-# A bare name with an @ in it could be another address, unless it only repeats this one.
-_NAMED = re.compile(rf"({QUOTED}\s*|[^<>@]*|([^<>\s]+)\s*(?=<\2>))<(\s*(?:{QUOTED})?[^<>]*)>", re.IGNORECASE)
-
-
 class Address(Struct, frozen=True):
+    """An address with an ASCII local part and a Punycode domain, and its display name."""
+
     mailbox: str
     name: str = ""
 
     @property
     def header(self) -> str:
-        """Leaves out a name that would make SES refuse the email."""
+        """The address as a header holds it. The name is left out if it would pass SES's limit on length."""
         named = f"{phrase(self.name)} <{self.mailbox}>"
         return named if self.name and len(named) <= MAX_ENCODED else self.mailbox
 
@@ -89,10 +96,10 @@ def address(given: object, part: str) -> Address:
 
 
 def _split(given: str) -> tuple[str, str]:
-    """Returns the name and the mailbox. The standard parser comes second, as it splits at a name's commas."""
+    """Returns the name and the mailbox. The standard parser is only a fallback, since it splits a name at commas."""
     if named := _NAMED.fullmatch(given):
         return unquoted(named[1].strip()), named[3].strip()
-    # As in `ana@example.com (Ana)`. The comment is dropped, unless it could be the address that was meant.
+    # Drop a comment, as in `ana@example.com (Ana)`, unless it holds an @ and so could be the address that was meant.
     has_comment = "(" in given and given.count("@") == 1 and not CONTROLS.search(given)
     if has_comment and len(found := parse_list(given)) == 1:
         return found[0]
@@ -104,7 +111,7 @@ def parse_list(text: str) -> list[tuple[str, str]]:
     try:
         parsed: Any = HeaderRegistry()("To", text)
     except Exception:
-        # On some malformed text, the parser fails in its own code.
+        # The standard parser raises arbitrary exceptions on some malformed text.
         return []
     if parsed.defects or any(group.display_name is not None for group in parsed.groups):
         return []
@@ -121,17 +128,6 @@ def addresses(given: Addresses, part: str) -> list[Address]:
     return [address(one, part) for one in several]
 
 
-# Name and value together.
-MAX_HEADER = 996
-
-_NAME = re.compile(r"[!-9;-~]{1,126}")
-_OWN = re.compile(
-    r"to|cc|bcc|from|sender|subject|reply-to|return-path|date|message-id|mime-version|content-.*|resent-.*|x-ses-.*",
-    re.IGNORECASE,
-)
-_HOST = re.compile(r"(\w+://(?:[^/?#@]*@)?|mailto:[^?@]*@)([^/?#:,]+)(.*)", re.IGNORECASE)
-
-
 def header_value(name: str, value: str) -> str:
     if not isinstance(name, str) or not _NAME.fullmatch(name) or _OWN.fullmatch(name):
         raise InvalidEmail(f"The header {name!r:.80} cannot be set. Use send_email's own argument, or another name.")
@@ -146,6 +142,7 @@ def header_value(name: str, value: str) -> str:
 
 
 def _in_ascii(name: str, value: str) -> str:
+    """Encodes a header's value. In one with a structure, such as List-Unsubscribe, only the text parts are encoded."""
     for names, encode, form in _STRUCTURED:
         if re.fullmatch(names, name, re.IGNORECASE):
             try:

@@ -1,4 +1,4 @@
-"""An email, checked and filled in before anything is claimed. No I/O."""
+"""Composes an email: fills in its placeholders and checks every part, before anything is claimed. No I/O."""
 
 from __future__ import annotations
 
@@ -33,8 +33,15 @@ from eachturn.errors import InvalidEmail, SetupError
 
 _LITERAL_BRACES = "For a literal brace, as in CSS, write it twice: {{ and }}."
 
+UTF_8 = "; charset=utf-8"
+_CONTENT_TYPE = re.compile(r"[ -~]{1,78}")
+_MAX_SUBJECT = 900
+_MAX_HEADERS = 15
+_MAX_BYTES = 25 * 2**20
+
 
 def fill(template: str, data: Mapping[str, Any] | None, part: str, escape: Callable[[str], str] = str) -> str:
+    """Fills `{name}` and `{name:spec}` from `data`, in one pass and with no access to attributes or items."""
     if not isinstance(template, str):
         raise InvalidEmail(f"The email's {part} is a {type(template).__name__}. Give text.")
     if data is None:
@@ -70,12 +77,8 @@ def _value(name: str, spec: str, conversion: str | None, data: Mapping[str, Any]
         ) from None
 
 
-UTF_8 = "; charset=utf-8"
-
-_CONTENT_TYPE = re.compile(r"[ -~]{1,78}")
-
-
 def attachment(given: Attachment | Mapping[str, Any]) -> Attachment:
+    """Checks an attachment, and encodes any text in the charset that its type names."""
     try:
         file = given if isinstance(given, Attachment) else Attachment(**given)
     except TypeError:
@@ -118,11 +121,6 @@ def _encoded(filename: str, text: str, kind: str | None) -> Attachment:
         ) from None
 
 
-_MAX_SUBJECT = 900
-_MAX_HEADERS = 15
-_MAX_BYTES = 25 * 2**20
-
-
 class Message(Struct, frozen=True, kw_only=True):
     sender: Address
     to: list[Address]
@@ -147,7 +145,7 @@ class Message(Struct, frozen=True, kw_only=True):
         return replace(self, to=[to], cc=[], bcc=[], headers=headers)
 
     def digest(self) -> str:
-        """The same for two emails only if they are equal in every part."""
+        """A hash that is the same for two emails only if they are equal in every part."""
         return sha256(msgspec.json.encode(self, order="deterministic", enc_hook=str.__str__)).hexdigest()
 
     def shown(self) -> dict[str, Any]:
@@ -159,7 +157,7 @@ class Message(Struct, frozen=True, kw_only=True):
 
 @lru_cache(maxsize=64)
 def configured(setting: str, what: str) -> Address:
-    """An address from the app's settings, which no row is to blame for."""
+    """Parses an address from the app's settings. A bad one fails the turn, not a row."""
     try:
         return address(setting, what)
     except InvalidEmail as error:
@@ -228,5 +226,5 @@ def _check_whole(message: Message) -> None:
 
 
 def literal(subject: str) -> str:
-    """A reader would decode what looks like an encoded word, and show other text than the row's."""
+    """Encodes a subject that contains `=?`, or a mail reader would decode that part and show different text."""
     return encoded_words(subject) if "=?" in subject else subject

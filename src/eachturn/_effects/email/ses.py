@@ -1,4 +1,4 @@
-"""What SES is asked, and what its answer proves."""
+"""Builds SES's SendEmail request, and decides from an error whether the email was sent."""
 
 from __future__ import annotations
 
@@ -69,11 +69,11 @@ def _given(**arguments: Any) -> dict[str, Any]:
 
 
 def judge(claim: Entry, message: Message, error: Exception) -> Verdict:
-    """Only a 4xx, or never connecting, proves that SES did not take the email."""
+    """Classifies a send's error. Only a 4xx, or never connecting, proves that SES did not take the email."""
     failed = replace(claim, state=State.FAILED, error=cut(str(error), MESSAGE_BYTES))
     unknown = replace(failed, state=State.IN_DOUBT)
     if claim.asked_at:
-        # That a resend was refused says nothing of the first send.
+        # A refused resend does not show whether the first send went out, so the email stays in doubt.
         failed = replace(unknown, at=claim.asked_at)
     if isinstance(error, _NEVER_LEFT) or _failed_connecting(error):
         remedy = "Check the function's network and region."
@@ -112,7 +112,7 @@ def _failed_connecting(error: BaseException) -> bool:
 
 
 def _names_sender(said: str, message: Message) -> bool:
-    """In the sandbox an unverified recipient gets the same error, and that is the row's trouble."""
+    """Whether a "not verified" error is about the sender. SES's sandbox gives the same error for a recipient."""
     named = {word.strip(".").lower() for word in re.findall(rf"(?:{QUOTED}|[^\s,<>])+", said)}
     sender = message.sender.mailbox.lower()
     return "not verified" in said and (sender in named or not named & {one.lower() for one in message.recipients})

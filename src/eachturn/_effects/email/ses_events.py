@@ -1,4 +1,4 @@
-"""What SES says of an email after accepting it, and how the log keeps that."""
+"""Reads SES's events, such as a bounce or a complaint, and records them in the email's log entry."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ from eachturn._model.entries import Entry, State
 from eachturn._model.limits import MESSAGE_BYTES
 from eachturn._store.runtime import Runtime
 
-# A claim older than this has outlived its own call.
+# The longest that a send takes. An older claim with no outcome was left by a turn that died.
 CALL_TIME = timedelta(seconds=30)
 
 _LOOKED_THROUGH = 100
 
-# Gravest first. An entry's `note` is the gravest that it has had.
+# Most serious first. An entry's `note` is the most serious that it has had.
 _NOTES = ("complained", "bounced", "rejected", "suppressed", "undetermined", "transient")
 
 
@@ -51,8 +51,8 @@ def record_event(runtime: Runtime, key: str, message_id: str, note: str | None, 
             state=State.SENT,
             message_id=None if found.forgotten else found.message_id or message_id,
             late=found.late or doubted,
-            note=min(filter(None, (found.note, note)), key=_gravity, default=None),
-            reports=tuple(sorted({*found.reports, *reports}, key=_gravity)[: 2 * MAX_RECIPIENTS]),
+            note=min(filter(None, (found.note, note)), key=_severity, default=None),
+            reports=tuple(sorted({*found.reports, *reports}, key=_severity)[: 2 * MAX_RECIPIENTS]),
             error=None,
         )
         if proven == found:
@@ -66,11 +66,11 @@ def record_event(runtime: Runtime, key: str, message_id: str, note: str | None, 
 
 
 def _run_of(runtime: Runtime, entry: Entry) -> str | None:
-    """The entry does not hold its run's key, and the reference under its first address does."""
+    """The key of the run that sent the email. The entry lacks it, so it is read from the reference to the entry."""
     references = islice(runtime.stores.references.under(entry.recipients[0], runtime.clock()), _LOOKED_THROUGH)
     return next((one.run for one in references if one.key == entry.key), None)
 
 
-def _gravity(report: str) -> tuple[int, str]:
+def _severity(report: str) -> tuple[int, str]:
     note = report.partition(":")[0]
     return _NOTES.index(note) if note in _NOTES else len(_NOTES), report

@@ -1,4 +1,7 @@
-"""What a Stripe write answers in a dry try: its own parameters, and for an invoice the sums that follow from them."""
+"""Makes up Stripe's answers in a dry try: a write's own parameters and, for an invoice, its sums without tax.
+
+The test harness's Stripe server uses the same sums.
+"""
 
 from __future__ import annotations
 
@@ -14,9 +17,18 @@ from eachturn._engine.scope import RowScope
 
 Fields = dict[str, Any]
 
+_INVOICE = re.compile(r"/v1/invoices/(?!create_preview)([^/]+)(?:/(\w+))?")
+_STATUS_AFTER = {
+    "finalize": "open",
+    "send": "open",
+    "pay": "paid",
+    "void": "void",
+    "mark_uncollectible": "uncollectible",
+}
+
 
 def item_amount(item: Fields, price: Fields | None = None) -> int:
-    """`price` is the one that the item names, if that is known."""
+    """An invoice item's amount. `price` is the price that the item names, if that is known."""
     if "amount" in item:
         return int(item["amount"])
     price = item.get("price_data") or price or item
@@ -59,16 +71,6 @@ def move(invoice: Fields, status: str) -> None:
         invoice |= {"amount_paid": invoice["amount_due"], "amount_remaining": 0}
 
 
-_INVOICE = re.compile(r"/v1/invoices/(?!create_preview)([^/]+)(?:/(\w+))?")
-_STATUS_AFTER = {
-    "finalize": "open",
-    "send": "open",
-    "pay": "paid",
-    "void": "void",
-    "mark_uncollectible": "uncollectible",
-}
-
-
 class _Made:
     """The objects that the try has made up or changed so far, by id."""
 
@@ -77,6 +79,7 @@ class _Made:
 
 
 def made_up(scope: RowScope, request: Request, number: int) -> Answer:
+    """The answer to a write that was held back. `number` goes into the id of the object that it makes up."""
     objects = scope.turn.state(_Made).objects
     echoed = {name: value for name, value in request.params.items() if "[" not in name}
     made: Fields = echoed | {"id": f"{DRY_ID}{number}", "dry_run": True}

@@ -242,13 +242,13 @@ def jsonable(value: Any, *, exact: bool = False, as_text: list[str] | None = Non
 
 
 def digest(*parts: Any) -> str:
-    """Effect keys are made of this, so its output is stored data and must never change."""
+    """A SHA-256 of the parts as JSON. Effect keys are made with it, so its output must never change."""
     return hashlib.sha256(_compact(parts).encode()).hexdigest()
 
 
 @lru_cache(maxsize=256)
 def mark_of(key: str) -> str:
-    """Stands for a row's key where many are listed. It is stored data too."""
+    """A short digest of a row's key, for lists of many rows. It is stored, so it must never change."""
     return digest(key)[:16]
 
 
@@ -261,5 +261,5 @@ def cut(text: str, budget: int | None = None) -> str:
 
 
 def size(value: Any) -> int:
-    """At least the bytes that DynamoDB counts for `value`, or near enough for a budget."""
+    """The value's size as JSON, as an estimate of the bytes that DynamoDB counts."""
     return len(msgspec.json.encode(value))

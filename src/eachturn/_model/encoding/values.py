@@ -1,4 +1,4 @@
-"""Python values as JSON that reads back equal: decimals, dates, bytes, sets, tuples, dataclasses and Stripe objects."""
+"""Python values as JSON that reads back equal, as keys and as digests. Also Stripe's amounts as text."""
 
 from __future__ import annotations
 
@@ -53,6 +53,11 @@ _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozens
 
 # Makes a Stripe object from its fields and its connected account.
 StripeMaker = Callable[[dict[str, Any], str | None], Any]
+
+# Stripe counts in hundredths, but for these. It keeps hundredths for ISK and UGX, which have no smaller unit.
+_WHOLE = "BIF CLP DJF GNF JPY KMF KRW MGA PYG RWF VND VUV XAF XOF XPF"
+_THOUSANDTHS = "BHD JOD KWD OMR TND"
+_DECIMALS = dict.fromkeys(_WHOLE.split(), 0) | dict.fromkeys(_THOUSANDTHS.split(), 3)
 
 
 def pack(value: Any, *, sort_keys: bool = False, exact: bool = True) -> str:
@@ -112,7 +117,7 @@ def _in_zone(moment: datetime, zone: str | None) -> datetime:
 
 
 def as_key(value: Any) -> Any:
-    """Returns one form for all the keys that mean the same, so that an effect's key does not hang on a class's name.
+    """Returns one canonical form for equivalent keys, so that an effect's key does not depend on a class's name.
 
     Effect keys hash it, so it must never change.
     """
@@ -212,7 +217,7 @@ def fingerprint(value: Any) -> str:
 
 
 def item_mark(item: Any) -> str | None:
-    """Tells an item with no key from its neighbours: by its `uid` or `id` if it has one, or else by all of it."""
+    """A digest that identifies an item with no key: of its `uid` or `id` if it has one, or else of all of it."""
     try:
         return fingerprint((item.get("uid") or item.get("id") or item) if isinstance(item, dict) else item)
     except ValueError:
@@ -220,7 +225,7 @@ def item_mark(item: Any) -> str | None:
 
 
 def copied(value: Any) -> Any:
-    """Copies what a job could change in place, as far as `pack` can keep it."""
+    """A deep copy of the dicts, lists, sets and dataclasses in a value, which a job could change in place."""
     try:
         return _copied(value)
     except (RecursionError, AttributeError, TypeError):
@@ -249,12 +254,6 @@ def _instance_copy(value: Any) -> Any:
     return copy
 
 
-# Stripe counts in hundredths, but for these. It keeps hundredths for ISK and UGX, which have no smaller unit.
-_WHOLE = "BIF CLP DJF GNF JPY KMF KRW MGA PYG RWF VND VUV XAF XOF XPF"
-_THOUSANDTHS = "BHD JOD KWD OMR TND"
-_DECIMALS = dict.fromkeys(_WHOLE.split(), 0) | dict.fromkeys(_THOUSANDTHS.split(), 3)
-
-
 def amount_of(fields: Mapping[str, Any]) -> tuple[int, str] | None:
     """The amount and currency in a Stripe object, or in a call's parameters. A refund's currency is left empty."""
     amount, currency = str(fields.get("amount")), fields.get("currency", "")
@@ -264,6 +263,7 @@ def amount_of(fields: Mapping[str, Any]) -> tuple[int, str] | None:
 
 
 def in_words(amount: int, currency: str) -> str:
+    """Formats a Stripe amount, as in "49.00 USD"."""
     if not currency:
         return f"{amount:,} in the smallest unit"
     return f"{Decimal(amount).scaleb(-_DECIMALS.get(currency, 2)):,f} {currency}"
