@@ -41,6 +41,7 @@ JobsRole:
                 - dynamodb:GetItem
                 - dynamodb:PutItem
                 - dynamodb:UpdateItem
+                - dynamodb:DeleteItem
                 - dynamodb:Query
               Resource:
                 - Fn::GetAtt:

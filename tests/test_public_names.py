@@ -10,11 +10,10 @@ import msgspec
 
 import eachturn
 from eachturn import console, enumerators, events, handler, testing
-from eachturn._api.context import LeadingRun
+from eachturn._api.context import Job, LeadingRun, PreviousRun
 from eachturn._client.schedules import Schedules
 from eachturn._effects.starts import StartedRun
-from eachturn.loops.context import Job, PreviousRun
-from eachturn.runs.record import Failure
+from eachturn._model.run import Failure
 from eachturn.settings import Settings
 
 LISTED = Path(__file__).parent / "data/public_names.txt"

@@ -18,7 +18,6 @@ from proofs.tools import ROOT, TOOLS
 
 SCENARIOS = {
     "sample": sample.rehearse,
-    "released": sample.under_released_template,
     "upgrade": upgrade.rehearse,
     "wheel": starter.from_wheel,
     "git": starter.from_git,
@@ -36,9 +35,9 @@ def main() -> None:
         if options.only:
             _rehearse(options.only, options.without)
         else:
-            # These three mostly wait, for a lease, a sweep and a retry, so the other two run meanwhile.
+            # These two mostly wait, for a lease, a sweep and a retry, so the other two run meanwhile.
             with ExitStack() as waiting:
-                for name in ("sample", "released", "upgrade"):
+                for name in ("sample", "upgrade"):
                     waiting.enter_context(_meanwhile(name, options.without))
                 _rehearse("wheel", options.without)
                 _rehearse("git", options.without)

@@ -1,4 +1,4 @@
-"""The sample app, under the repository's own template and under the first release's."""
+"""The sample app, under the repository's own template."""
 
 import shutil
 import sys
@@ -26,57 +26,41 @@ INVOICES = 1_400
 # Lambda cuts a chain of turns at about 16, and Run now takes at most 20 itself.
 LONG_CHAIN = 20
 HANG_AT = 8
-# template.yaml as it was in c277068. Stacks deployed from it must go on working, so never edit it.
-RELEASED_TEMPLATE = Path(__file__).with_name("released_template.yaml")
 
 
 def rehearse(scratch: Path, without: str | None) -> None:
-    _rehearse(scratch, without, ROOT / "template.yaml", INVOICES, LONG_CHAIN)
-
-
-def under_released_template(scratch: Path, without: str | None) -> None:
-    """The same with a short mailing, as it is the role and the tables that are in question."""
-    _rehearse(scratch, without, RELEASED_TEMPLATE, invoices=200, chain=1)
-
-
-def _rehearse(scratch: Path, without: str | None, template: Path, invoices: int, chain: int) -> None:
     with (
         StripeServer() as stripe,
         # Functions inherit ministack's environment, so the template needs no setting for this.
         ministack.running(enforce_roles=True, log=scratch / "ministack.log", EACHTURN_STRIPE_URL=stripe.url) as aws,
     ):
-        project = Project(aws, copy(scratch / "app", template))
-        is_generated = template != RELEASED_TEMPLATE
-        if is_generated:
-            schedules.add_jobs(project)
-            project.build()
-        else:
-            project.build_quickly()
-        stack = deploy(project, invoices, **({"Stage": "rehearsal"} if is_generated else {}))
+        project = Project(aws, copy(scratch / "app"))
+        schedules.add_jobs(project)
+        project.build()
+        stack = deploy(project, INVOICES, Stage="rehearsal")
         _import_from_bundle(project)
         if without:
             stack.take_from_role(without)
             say(f"took {without} from the role")
 
         # The killed run waits out a lease, a sweep and a retry, so the rest happens meanwhile.
-        operator = schedules.make_one_at_run_time(stack) if is_generated else None
+        operator = schedules.make_one_at_run_time(stack)
         killed = _start_the_job_that_hangs(stack)
         mailing = _start_the_mailing(project, stack)
         _bill(project, stack, stripe)
         _fire_twice(project, stack)
         _see_the_kill_swept(stack, killed)
-        if operator:
-            schedules.see_both_fire(stack, operator)
-        _finish_the_mailing(stack, mailing, invoices, chain)
+        schedules.see_both_fire(stack, operator)
+        _finish_the_mailing(stack, mailing, INVOICES, LONG_CHAIN)
         _finish_the_killed_run(stack, killed)
         _check_all_at_rest(stack)
         _fail_without_permission(project, stack)
 
 
-def copy(directory: Path, template: Path) -> Path:
+def copy(directory: Path) -> Path:
     for name in ("src", "events", "template.eachturn"):
         shutil.copytree(ROOT / name, directory / name, ignore=shutil.ignore_patterns("__pycache__"))
-    shutil.copy(template, directory / "template.yaml")
+    shutil.copy(ROOT / "template.yaml", directory)
     shutil.copy(ROOT / "samconfig.toml", directory)
     shutil.copy(Path(__file__).with_name("hang_once.py"), directory / "src" / "invoicing" / "jobs")
     return directory

@@ -1,6 +1,7 @@
 """A stack of the first release, with a run in flight, upgraded to this code and its generated template."""
 
 import io
+import shutil
 import subprocess
 import tarfile
 from pathlib import Path
@@ -22,7 +23,7 @@ STORES = ("AWS::DynamoDB::Table", "AWS::S3::Bucket", "AWS::SQS::Queue")
 def rehearse(scratch: Path, without: str | None) -> None:
     with ministack.running(enforce_roles=True, log=scratch / "ministack.log") as aws:
         old = Project(aws, _released(scratch / "old"))
-        new = Project(aws, sample.copy(scratch / "new", ROOT / "template.yaml"))
+        new = Project(aws, sample.copy(scratch / "new"))
         old.build_quickly()
         new.build_quickly()
         stack = sample.deploy(old, INVOICES, SesSendRate=FIRST_RATE)
@@ -38,6 +39,19 @@ def rehearse(scratch: Path, without: str | None) -> None:
         expect("The tables, bucket and queues", _stores(stack), before)
         say(f"upgraded from {RELEASE} with {sent} of {INVOICES} emails sent, and none of {len(before)} stores replaced")
         _finish(stack, started)
+        _deploy_printed(Project(aws, sample.copy(scratch / "printed")), stack)
+
+
+def _deploy_printed(project: Project, stack: Deployed) -> None:
+    """Deploys the output of `eachturn sync --print`, with no included file beside it, over the same stack."""
+    before = _stores(stack)
+    (project.directory / "template.yaml").write_text(project.eachturn("sync", "--print").out)
+    shutil.rmtree(project.directory / "template.eachturn")
+    project.build_quickly()
+    stack = project.deploy(stack.name, sample.PARAMETERS | {"SesSendRate": SECOND_RATE + 1})
+    expect("The tables, bucket and queues", _stores(stack), before)
+    stack.when(stack.invoke({"action": "run_now", "job": "send_remittances"}), "completed", seconds=120)
+    say("the output of eachturn sync --print deployed as it was, and ran a job")
 
 
 def _finish(stack: Deployed, started: Item) -> None:

@@ -182,5 +182,5 @@ def test_without_typer_the_command_names_the_extra():
 def test_the_operators_page_lists_every_command_and_exit_code():
     page = (ROOT / "docs/commands.md").read_text()
     commands = {command.name or command.callback.__name__.replace("_", "-") for command in app.registered_commands}
-    assert commands - {"init", "check", "sync", "vendor"} <= set(re.findall(r"^\| `([a-z-]+)", page, re.MULTILINE))
+    assert commands - {"init", "check", "sync"} <= set(re.findall(r"^\| `([a-z-]+)", page, re.MULTILINE))
     assert re.findall(r"^\| (\d+) \|", page, re.MULTILINE) == [str(code.value) for code in Exit]

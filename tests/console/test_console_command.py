@@ -11,7 +11,7 @@ import httpx2
 import pytest
 
 from command_line import CommandLine
-from eachturn._deploy.vendor import library
+from eachturn._deploy.bundle import library
 
 
 @pytest.fixture

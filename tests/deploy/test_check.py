@@ -1,4 +1,4 @@
-"""`eachturn check`, on an app with a hand-written template and one thing wrong."""
+"""`eachturn check`, on an app whose template declares its own resources and schedules, and has one thing wrong."""
 
 import json
 import re
@@ -23,6 +23,7 @@ def _new_app(tmp_path, monkeypatch):
     eachturn("init", str(tmp_path / "shop"))
     monkeypatch.chdir(tmp_path / "shop")
     as_first_released(".")
+    eachturn("sync")
     # A Friday, two days before London's clocks go forward.
     with time_machine.travel(datetime(2027, 3, 26, 12, tzinfo=UTC)):
         yield
@@ -40,7 +41,15 @@ def problem():
     return only
 
 
-def test_the_first_releases_template_and_this_repository_pass():
+def take_over_the_grants():
+    """Declares the two policies that sync would write, empty, so that only the role's own grants count."""
+    policy = "{Type: AWS::IAM::ManagedPolicy, Properties: {Roles: [], PolicyDocument: {Statement: []}}}"
+    edit("template.yaml", "  JobsRole:\n", f"  JobsPolicy: {policy}\n  JobsAppPolicy: {policy}\n  JobsRole:\n")
+    edit("template.yaml", "UpdateItem, dynamodb:Query]", "UpdateItem, dynamodb:DeleteItem, dynamodb:Query]")
+    assert eachturn("sync").exit_code == 0
+
+
+def test_the_first_releases_template_once_synced_and_this_repository_pass():
     assert (report()["problems"], report()["notes"]) == ([], [])
     assert (
         "Welcome: welcome, cron(0 9 ? * MON-FRI *) in UTC, disabled\n  Mon 2027-03-29 09:00" in eachturn("check").stdout
@@ -61,19 +70,50 @@ def test_the_first_releases_template_and_this_repository_pass():
         ("Timezone: UTC", "Timezone: Europe/Londn", "Did you mean 'Europe/London'?"),
         ("State: ENABLED", "State: DISABLED", "No enabled schedule sends the sweep"),
         ("Welcome:\n          Type: ScheduleV2", "Welcome:\n          Type: Schedule", "Use ScheduleV2"),
-        ("      RecursiveLoop: Allow\n", "", "lacks `RecursiveLoop: Allow`"),
+        ("RecursiveLoop: Allow", "RecursiveLoop: Terminate", "lacks `RecursiveLoop: Allow`"),
+        ("      RecursiveLoop: Allow\n", "", "Run: eachturn sync"),
         ("eachturn.handler.handle", "shop.handle", "Write `Handler: eachturn.handler.handle`"),
         ("VisibilityTimeout: 960", "VisibilityTimeout: 60", "Make it 900 or more"),
-        ("APP_SENDER:", "SENDER:", "email['main'] reads Env('APP_SENDER'), which is not set"),
-        ("CUSTOMERS_TABLE: !Ref CustomersTable", "CUSTOMERS_TABLE:", "Env('CUSTOMERS_TABLE'), which is not set"),
-        ("EACHTURN_LOG_TABLE:", "LOG_TABLE:", "EACHTURN_LOG_TABLE is not set"),
+        ("EACHTURN_LOG_TABLE:", "LOG_TABLE:", "Run: eachturn sync"),
+        ("EACHTURN_APP: shop", "EACHTURN_APP: shop\n          EACHTURN_FOLLOWERS: a>b", "FOLLOWERS should be ''"),
         ("EACHTURN_APP: shop", "EACHTURN_APP: store", "no folder src/store/jobs"),
-        ("- !GetAtt CustomersTable.Arn", "- !GetAtt RunsTable.Arn", "dynamodb:Scan on ${CustomersTable.Arn}."),
-        ("- dynamodb:DescribeTable", "- dynamodb:ListTables", "'customers' has no grant of dynamodb:DescribeTable on"),
-        ("index/by-due\n", "index/by-date\n", "dynamodb:Query on ${RunsTable.Arn}/index/by-due"),
     ],
 )
 def test_a_mistake_in_the_template_is_named_with_its_remedy(old, new, said):
+    edit("template.yaml", old, new)
+    assert said in problem()
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "reader"),
+    [
+        ("APP_SENDER", "!Ref AppSender", "email['main']"),
+        ("CUSTOMERS_TABLE", "!Ref CustomersTable", "tables['customers']"),
+    ],
+)
+def test_a_variable_that_the_template_leaves_blank_is_named(variable, value, reader):
+    edit("template.yaml", f"{variable}: {value}", f"{variable}: ''")
+    eachturn("sync")
+    assert f"{reader} reads Env({variable!r}), which is not set" in problem()
+
+
+def test_a_setting_that_the_function_would_refuse_ends_the_check():
+    edit("template.yaml", "EACHTURN_LOG_TABLE: !Ref LogTable", "EACHTURN_LOG_TABLE: ''")
+    result = eachturn("check")
+    assert (result.exit_code, "EACHTURN_LOG_TABLE is not set" in result.stderr) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "said"),
+    [
+        ("- !GetAtt CustomersTable.Arn", "- !GetAtt RunsTable.Arn", "dynamodb:Scan on ${CustomersTable.Arn}."),
+        ("- dynamodb:DescribeTable", "- dynamodb:ListTables", "'customers' has no grant of dynamodb:DescribeTable on"),
+        ("index/by-due\n", "index/by-date\n", "dynamodb:Query on ${RunsTable.Arn}/index/by-due"),
+        ("UpdateItem, dynamodb:DeleteItem,", "UpdateItem,", "dynamodb:DeleteItem on ${LogTable.Arn}."),
+    ],
+)
+def test_a_grant_that_the_templates_own_policies_lack_is_named(old, new, said):
+    take_over_the_grants()
     edit("template.yaml", old, new)
     assert said in problem()
 
@@ -86,13 +126,13 @@ def test_a_mistake_in_the_template_is_named_with_its_remedy(old, new, said):
         ("0 9 ? * MON-FRI *", CRON),
         ("cron(0 9 ? * 1-5 *)", CRON),
         ("cron(0 9 * * MON-FRI *)", CRON),
-        ("cron(*/15 * * * *)", "cron(*/15 * * * ? *)"),
+        ("cron(*/15 * * * *)", "cron(0/15 * * * ? *)"),
         ("cron(0 9 1 * *)", "cron(0 9 1 * ? *)"),
         ("cron(0 9 * * 0,6)", "cron(0 9 ? * SUN,SAT *)"),
         ("cron(0 9 * * 7)", "cron(0 9 ? * SUN *)"),
         ("cron(0 9 * * */2)", "cron(0 9 ? * SUN,TUE,THU,SAT *)"),
         ("cron(0 9 ? * 0 *)", "cron(0 9 ? * SUN *)"),
-        ("cron(0 9 1 * 1)", "cron(0 9 1 * ? *)"),
+        ("cron(0 9 ? * */2 *)", "cron(0 9 ? * SUN,TUE,THU,SAT *)"),
         ("rate(2 weeks)", "rate(15 minutes)"),
         ("rate(0 minutes)", "rate(15 minutes)"),
         ("at(2027-02-30T09:00:00)", "at(2027-01-31T09:00:00)"),
@@ -108,7 +148,13 @@ def test_a_bad_expression_is_refused_with_one_that_passes(wrong, fix):
 
 @pytest.mark.parametrize(
     ("wrong", "said"),
-    [("0 24 * * ? *", "hour value '24'"), ("0/0 9 * * ? *", "not valid"), ("0 9 30 2 ? *", "no time to come")],
+    [
+        ("0 24 * * ? *", "hour has '24'"),
+        ("0/0 9 * * ? *", "a step of 0"),
+        ("0 9 30 2 ? *", "would never fire"),
+        ("0 9 * * ? 2026", "no time to come"),
+        ("0 9 1 * 1", "cannot take both a day of the month and a weekday"),
+    ],
 )
 def test_a_cron_that_cannot_fire_is_refused(wrong, said):
     edit("template.yaml", CRON, f"cron({wrong})")
@@ -182,6 +228,7 @@ def test_a_handler_is_imported_with_the_functions_variables_and_no_network():
 
 
 def test_an_index_must_exist_and_be_granted():
+    take_over_the_grants()
     edit("src/shop/__init__.py", '"CUSTOMERS_TABLE")', '"CUSTOMERS_TABLE"), indexes=["by-status"]')
     assert "'by-status', which CustomersTable lacks" in problem()
     key = "      KeySchema: [{AttributeName: uid, KeyType: HASH}]\n"
@@ -192,6 +239,7 @@ def test_an_index_must_exist_and_be_granted():
 
 
 def test_sams_policy_templates_count_only_on_a_function_with_no_role():
+    take_over_the_grants()
     crud = [f"{{DynamoDBCrudPolicy: {{TableName: !Ref {name}Table}}}}" for name in ("Runs", "Log", "Customers")]
     edit("template.yaml", "                  - !GetAtt CustomersTable.Arn\n", "")
     edit("template.yaml", ROLE, f"{ROLE}      Policies: [{', '.join(crud)}]\n")
@@ -200,8 +248,25 @@ def test_sams_policy_templates_count_only_on_a_function_with_no_role():
     assert (report()["problems"], report()["notes"]) == ([], [])
 
 
-def test_a_role_from_elsewhere_is_a_note_and_not_a_problem():
-    edit("template.yaml", ROLE, "      Role: !ImportValue shared-role\n")
+def test_a_configuration_set_needs_a_grant_and_an_event_rule():
+    take_over_the_grants()
+    edit("src/shop/__init__.py", "Email(", 'Email(configuration_set="news", ')
+    assert "no grant of ses:SendEmail on configuration-set/news" in problem()
+    (note,) = report()["notes"]
+    assert "in EmailEvents" in note
+
+    template = Path("template.yaml")
+    text = template.read_text().replace("configuration-set/${ConfigurationSet}", "configuration-set/*")
+    template.write_text(text.replace("[!Ref ConfigurationSet]", "[!Ref ConfigurationSet, news]"))
+    assert (report()["problems"], report()["notes"]) == ([], [])
+
+
+@pytest.mark.parametrize("role", ["arn:aws:iam::123456789012:role/ops/shared", "!ImportValue shared-role"])
+def test_a_role_from_elsewhere_gets_its_grants_from_sync_and_is_otherwise_only_a_note(role):
+    edit("template.yaml", ROLE, f"      Role: {role}\n")
+    eachturn("sync")
+    assert (report()["problems"], report()["notes"]) == ([], [])
+    take_over_the_grants()
     found = report()
     assert found["problems"] == []
     assert "outside this template" in found["notes"][-1]

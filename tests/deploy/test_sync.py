@@ -1,6 +1,7 @@
 """`eachturn sync`, and what `eachturn check` says of an app that uses it."""
 
 import json
+import shutil
 import subprocess
 import sys
 from datetime import UTC, datetime
@@ -181,7 +182,7 @@ def test_sync_mends_whatever_is_stale():
     Path("template.eachturn/outputs.yaml").unlink()
     stale, copy, pydantic = problems()
     assert "environment.yaml, template.eachturn/outputs.yaml. Run: eachturn sync" in stale
-    assert ("Run: eachturn vendor" in copy, "run: eachturn sync" in pydantic) == (True, True)
+    assert ("differs from the installed eachturn" in copy, "lacks pydantic" in pydantic) == (True, True)
     sync()
     assert (problems(), Template(TEMPLATE, {}).variables()["EACHTURN_FOLLOWERS"]) == ([], "welcome>typed")
 
@@ -199,12 +200,13 @@ def test_an_include_that_would_be_empty_goes_and_comes_back_and_line_ends_are_ke
     assert b"\n" not in TEMPLATE.read_bytes().replace(b"\r\n", b"")
 
 
-def test_a_hand_written_template_is_told_what_it_lacks_and_keeps_all_that_it_has():
+def test_an_app_of_the_first_release_is_told_to_sync_and_keeps_all_that_it_has():
     as_first_released(".")
     before = TEMPLATE.read_text()
     write_job("report", "after='welcome'")
     (JOBS / "digest.py").write_text(DIGEST)
-    assert ["eachturn sync" in problem for problem in problems()] == [True, True]
+    (problem,) = problems()
+    assert problem.endswith("Run: eachturn sync")
 
     sync()
 
@@ -220,6 +222,22 @@ def test_a_hand_written_template_is_told_what_it_lacks_and_keeps_all_that_it_has
         "OperatorPolicy",
     }
     assert added["JobsPolicy"]["Properties"]["Roles"] == [{"Ref": "JobsRole"}]
+    assert "dynamodb:DeleteItem" in json.dumps(added["JobsPolicy"])
+    with Stack() as stack:
+        stack.fill("customers", [{"name": "Ana", "email": "ana@example.com", "status": "new"}])
+        stack.run_to_end("welcome")
+        assert (stack.recipients, stack.run("report").status) == (["ana@example.com"], "completed")
+
+
+def test_the_printed_template_runs_with_no_included_file_and_printing_writes_nothing():
+    (JOBS / "digest.py").write_text(DIGEST)
+    before, printed = files(), eachturn("sync", "--print").stdout
+    assert (files(), "AWS::Include" in printed) == (before, False)
+    shutil.rmtree("template.eachturn")
+    TEMPLATE.write_text(printed)
+    with Stack() as stack:
+        stack.run_until("2027-01-11T00:00:00Z")
+        assert [(run.job, run.result) for run in stack.runs()] == [("digest", 7)]
 
 
 @pytest.mark.slow

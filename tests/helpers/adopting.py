@@ -20,11 +20,11 @@ def eachturn(*arguments):
 
 
 def as_first_released(folder):
-    """Gives a new app the hand-written template, and the job, of the first release's `eachturn init`."""
+    """Gives a new app the template and the job that the first release's `eachturn init` wrote."""
     shutil.copy(Path(__file__).parents[1] / "data/released_starter.yaml", Path(folder, "template.yaml"))
     shutil.rmtree(Path(folder, "template.eachturn"))
     job = Path(folder, "src/shop/jobs/welcome.py")
-    job.write_text(re.sub(r"(?m)^@job.*\n", "", job.read_text()))
+    job.write_text(re.sub(r"(?m)^@job.*\n", "", job.read_text()).replace("params.message", "Params.message"))
 
 
 def edit(path, old, new):

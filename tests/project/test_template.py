@@ -121,11 +121,12 @@ def test_bad_nudges_and_failed_firings_are_kept_as_dead_letters(resources):
 
 
 @pytest.mark.parametrize("name", ["RunsTable", "LogTable"])
-def test_runs_and_the_log_outlive_the_stack_and_the_function_cannot_delete_them(resources, name):
+def test_runs_and_the_log_outlive_the_stack_and_the_function_can_delete_no_run(resources, name):
     table = resources[name]
     assert (table["DeletionPolicy"], table["UpdateReplacePolicy"]) == ("RetainExceptOnCreate", "Retain")
     assert table["Properties"]["PointInTimeRecoverySpecification"]["PointInTimeRecoveryEnabled"] is True
-    assert allowed(resources, name) <= {f"dynamodb:{call}" for call in ("GetItem", "PutItem", "UpdateItem", "Query")}
+    calls = ("GetItem", "PutItem", "Query", *(("UpdateItem", "DeleteItem") if name == "LogTable" else ()))
+    assert allowed(resources, name) == {f"dynamodb:{call}" for call in calls}
 
 
 def test_all_stored_data_outlives_the_stack_but_not_a_failed_first_deploy():
@@ -256,7 +257,7 @@ def test_the_sample_bucket_is_private_encrypted_and_only_read_by_the_function(re
 
 
 def test_an_upgrade_from_the_first_release_keeps_every_resource_but_its_schedules_and_alters_no_table(resources):
-    released = expand(yaml_parse((ROOT / "proofs/rehearse/released_template.yaml").read_text()))["Resources"]
+    released = expand(yaml_parse((ROOT / "tests/data/released_sample.yaml").read_text()))["Resources"]
     jobs = ("RemindOverdue", "SendRemittances", "BillOrders", "SuspendSubscriptions")
     assert released.keys() - resources.keys() == {f"JobsFunction{job}{end}" for job in jobs for end in ("", "Role")}
     for name in released.keys() & resources.keys():

@@ -13,7 +13,7 @@ from eachturn import App, Cron, Every, SetupError, job
 from eachturn.testing import Stack
 from invoicing import fill
 
-RELEASED = Path(__file__).parents[2] / "proofs/rehearse/released_template.yaml"
+RELEASED = Path(__file__).parents[1] / "data/released_sample.yaml"
 LONDON = ZoneInfo("Europe/London")
 
 

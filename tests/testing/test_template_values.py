@@ -8,7 +8,7 @@ import pytest
 from eachturn import App, Env, Stripe
 from eachturn.testing import Stack
 
-SAMPLE = (Path(__file__).parents[2] / "proofs/rehearse/released_template.yaml").read_text()
+SAMPLE = (Path(__file__).parents[1] / "data/released_sample.yaml").read_text()
 ARN = "arn:aws:{}:us-east-1:123456789012:{}".format
 PARAMETERS = """
 Globals:

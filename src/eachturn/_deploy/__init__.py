@@ -1,1 +1,1 @@
-"""Reading, checking and writing SAM templates."""
+"""Reading, checking and writing SAM templates. The function never imports this package."""

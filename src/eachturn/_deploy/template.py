@@ -1,16 +1,14 @@
 """Reads a SAM template and resolves its intrinsic functions, as a deploy would."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from uuid import UUID
 
-from eachturn._deploy import intrinsics, references
-from eachturn._deploy.parameters import broken_constraint, value_of
-from eachturn._deploy.references import ACCOUNT, REGION, STACK_NAME
-from eachturn._deploy.template_expansion import expand
+from eachturn._deploy import intrinsics
+from eachturn._deploy.intrinsics import ACCOUNT, REGION, STACK_NAME
 from eachturn._deploy.template_file import as_text, load
 
 __all__ = ["ACCOUNT", "REGION", "STACK_NAME", "Template", "as_text"]
@@ -32,7 +30,7 @@ _MADE_BY_SAM = {"ServerlessRestApi": "AWS::ApiGateway::RestApi", "ServerlessHttp
 
 class Template:
     def __init__(self, path: Path, parameters: Mapping[str, object], document: Any = None) -> None:
-        """`document` stands in for the file's content."""
+        """Reads the file at `path`, unless `document` gives its content. `parameters` override their defaults."""
         if not path.is_file():
             raise FileNotFoundError(
                 f"There is no template at {path.absolute()}. Name yours, as in "
@@ -43,18 +41,18 @@ class Template:
         declared = self._document.get("Parameters", {})
         if unknown := sorted(parameters.keys() - declared.keys()):
             raise ValueError(f"{path} has no parameter {unknown[0]!r}. Choose from: {', '.join(declared)}.")
-        values = {name: value_of(name, declared[name], parameters.get(name)) for name in declared}
+        values = {name: _parameter_value(name, declared[name], parameters.get(name)) for name in declared}
         self._parameters: dict[str, Any] = _PSEUDO_PARAMETERS | values
         self.refused_parameters = [
             f"A deploy would refuse {values[name]!r} for the parameter {name}, which has `{broken}`. Change it."
             for name in declared
             if name in parameters or "Default" in declared[name]
-            if (broken := broken_constraint(declared[name], values[name]))
+            if (broken := _broken_constraint(declared[name], values[name]))
         ]
         self._resources: dict[str, Any] = {}
         self._document = dict(self._document)
         for section in ("Mappings", "Conditions", "Globals", "Resources", "Outputs"):
-            self._document[section] = expand(self._document.get(section) or {}, path.parent, self._resolve)
+            self._document[section] = _expanded(self._document.get(section) or {}, path.parent, self._resolve)
         self._resources = self._document["Resources"]
 
     def ids(self, kind: str) -> list[str]:
@@ -72,7 +70,7 @@ class Template:
         return self._parameters.get(name)
 
     def outputs(self) -> dict[str, str]:
-        """Those that can be worked out here."""
+        """The outputs, without those that cannot be resolved before a deploy."""
         found = {}
         for name, output in self._document["Outputs"].items():
             with suppress(ValueError):
@@ -81,7 +79,7 @@ class Template:
         return found
 
     def schedules(self) -> Iterator[tuple[str, dict[str, Any]]]:
-        """The schedules that invoke JobsFunction, by logical id or event name, each as Scheduler's API has it."""
+        """Yields the logical id or event name of each schedule that invokes JobsFunction, and its properties."""
         for name in self.function_events("ScheduleV2"):
             properties = self.function("Events", name, "Properties")
             yield name, properties | {"Target": {"Input": properties.get("Input")}}
@@ -98,7 +96,7 @@ class Template:
         return self._dig(self._properties(logical_id), path, default)
 
     def function(self, *path: str, default: Any = None) -> Any:
-        """One property of JobsFunction, with the template's globals under it."""
+        """One property of JobsFunction, resolved and merged with the template's Globals."""
         shared = self._document["Globals"].get("Function", {})
         return self._dig(self._merged(shared, self._properties("JobsFunction")), path, default)
 
@@ -113,11 +111,11 @@ class Template:
         return (self._path.parent / (uri if isinstance(uri, str) else "")).resolve()
 
     def name(self, logical_id: str) -> str:
-        given = (self.get(logical_id, key) for key in references.name_properties(self._kind(logical_id)))
+        given = (self.get(logical_id, key) for key in intrinsics.name_properties(self._kind(logical_id)))
         return as_text(next(filter(None, given), f"{STACK_NAME}-{logical_id}"))
 
     def arn(self, logical_id: str) -> str:
-        return references.arn_of(self._kind(logical_id), self.name(logical_id))
+        return intrinsics.arn_of(self._kind(logical_id), self.name(logical_id))
 
     def ref(self, name: str) -> Any:
         if name in self._parameters:
@@ -126,7 +124,7 @@ class Template:
         if part in ("Alias", "Version"):
             return f"{self.arn(function)}:{self.get(function, 'AutoPublishAlias') if part == 'Alias' else 1}"
         self._require_made(name)
-        return references.ref_of(self._kind(name), self.name(name))
+        return intrinsics.ref_of(self._kind(name), self.name(name))
 
     def _resource(self, logical_id: str) -> Any:
         if logical_id in self._resources:
@@ -151,7 +149,7 @@ class Template:
             )
 
     def _merged(self, shared: Any, own: Any) -> Any:
-        """As SAM lays a function over Globals: maps merge, lists join, and anything else replaces."""
+        """Merges a function's value with that in Globals as SAM does: maps merge, lists join, and others replace."""
         if isinstance(shared, list) and isinstance(own, list):
             return shared + own
         if not all(isinstance(node, dict) and not _function_in(node) for node in (shared, own)):
@@ -176,7 +174,7 @@ class Template:
         kind, attribute = self._kind(logical_id), ".".join(names)
         if kind == "AWS::SSM::Parameter" and attribute in ("Type", "Value"):
             return self.get(logical_id, attribute)
-        return references.attribute_of(kind, self.name(logical_id), attribute)
+        return intrinsics.attribute_of(kind, self.name(logical_id), attribute)
 
     def _substitute(self, text: str, variables: Mapping[str, Any]) -> str:
         def fill(found: re.Match[str]) -> str:
@@ -227,9 +225,97 @@ class Template:
 
 
 def _function_in(node: Any) -> str | None:
-    """The intrinsic function that the node calls, if it is a call."""
+    """The name of the intrinsic function that the node calls, or None if it is plain data."""
     if not isinstance(node, dict):
         return None
     if len(node) == 1 and (key := next(iter(node))) in ("Ref", "Condition"):
         return str(key)
     return next((key for key in node if str(key).startswith("Fn::")), None)
+
+
+def _expanded(node: Any, folder: Path, resolve: Callable[[Any], Any]) -> Any:
+    """Expands each `Fn::ForEach` and each `AWS::Include` of a local file, as a deploy does before it resolves."""
+    if isinstance(node, list):
+        return [_expanded(item, folder, resolve) for item in node]
+    if not isinstance(node, dict):
+        return node
+    expanded: dict[Any, Any] = {}
+    for key, value in node.items():
+        match key, value:
+            case str(), [identifier, members, body] if key.startswith("Fn::ForEach::"):
+                for member in resolve(members):
+                    expanded |= _expanded(_filled(body, identifier, as_text(member)), folder, resolve)
+            case "Fn::Transform", {"Name": "AWS::Include", "Parameters": {"Location": str(path)}} if "://" not in path:
+                included = _expanded(load(folder / path), folder, resolve)
+                if not isinstance(included, dict):
+                    return included
+                expanded |= included
+            case _:
+                expanded[key] = _expanded(value, folder, resolve)
+    return expanded
+
+
+def _filled(node: Any, identifier: str, member: str) -> Any:
+    """The body of an `Fn::ForEach`, with one member in place of the loop's identifier."""
+
+    def fill(text: str) -> str:
+        plain = re.sub(r"[^A-Za-z0-9]", "", member)
+        return text.replace(f"${{{identifier}}}", member).replace(f"&{{{identifier}}}", plain)
+
+    match node:
+        case {"Ref": name} if name == identifier:
+            return member
+        case {"Fn::Sub": str(text)}:
+            return {"Fn::Sub": fill(text)}
+        case {"Fn::Sub": [str(text), variables]}:
+            return {"Fn::Sub": [fill(text), _filled(variables, identifier, member)]}
+        case dict():
+            return {fill(as_text(key)): _filled(value, identifier, member) for key, value in node.items()}
+        case list():
+            return [_filled(item, identifier, member) for item in node]
+    return node
+
+
+def _parameter_value(name: str, declared: Mapping[str, Any], given: object) -> str | list[str]:
+    value = _default(name, declared) if given is None else given
+    text = ",".join(map(as_text, value)) if isinstance(value, list | tuple) else as_text(value)
+    return [member.strip() for member in text.split(",")] if "List" in declared.get("Type", "") else text
+
+
+def _broken_constraint(declared: Mapping[str, Any], value: str | list[str]) -> str | None:
+    for text in value if isinstance(value, list) else [value]:
+        is_numeric = declared.get("Type") in ("Number", "List<Number>")
+        if is_numeric and not re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", text):
+            return f"Type: {declared['Type']}"
+        size, measure = (float(text), "Value") if is_numeric else (len(text), "Length")
+        holds = {
+            "AllowedValues": text in map(as_text, declared.get("AllowedValues", [text])),
+            "AllowedPattern": _fits(declared.get("AllowedPattern"), text),
+            f"Min{measure}": size >= float(declared.get(f"Min{measure}", size)),
+            f"Max{measure}": size <= float(declared.get(f"Max{measure}", size)),
+        }
+        if broken := next((name for name in holds if not holds[name]), None):
+            return f"{broken}: {declared[broken]}"
+    return None
+
+
+def _fits(pattern: object, text: str) -> bool:
+    try:
+        return pattern is None or re.fullmatch(str(pattern), text) is not None
+    except re.error:
+        # CloudFormation's patterns are Java's, and Python cannot read them all.
+        return True
+
+
+def _default(name: str, declared: Mapping[str, Any]) -> Any:
+    """A parameter's default. If it has none, a value is made up from its constraints or its name."""
+    if "Default" in declared:
+        return "" if declared["Default"] is None else declared["Default"]
+    if "AllowedValues" in declared:
+        return declared["AllowedValues"][0]
+    if declared.get("Type") in ("Number", "List<Number>"):
+        return declared.get("MinValue", 1)
+    words = [word.lower() for word in re.findall("[A-Z]+[a-z0-9]*|[a-z0-9]+", name)]
+    if words[-1] in ("email", "sender", "address"):
+        return f"{words[0]}@example.com"
+    return "example.com" if words[-1] in ("domain", "identity") else "-".join(words)

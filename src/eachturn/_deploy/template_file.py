@@ -1,11 +1,23 @@
-"""A template's file as plain data, with each short form such as `!Ref` in its long form."""
+"""A template's file as plain data: loading it, finding and adding entries, and writing it as YAML.
+
+Loading turns each short form, such as `!Ref`, into its long form. Nothing is resolved here: template.py does that.
+"""
 
 import functools
 import json
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import yaml
+
+Node = dict[str, Any]
+# The keys that lead to an entry, from the top of the template.
+Place = tuple[str, ...]
+
+FUNCTION: Place = ("Resources", "JobsFunction", "Properties")
+VARIABLES: Place = (*FUNCTION, "Environment", "Variables")
 
 
 class _Loader(yaml.SafeLoader):
@@ -27,7 +39,7 @@ _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.valu
 
 
 def load(path: Path) -> Any:
-    """The result is shared between callers, and must not be changed."""
+    """Parses a YAML or JSON file. The result is cached and shared between callers, so never change it."""
     return parse(path.read_text(encoding="utf-8-sig"))
 
 
@@ -41,3 +53,91 @@ def parse(text: str) -> Any:
 
 def as_text(value: Any) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def at(node: Any, *place: str) -> Any:
+    """The entry under these keys, or None if there is none."""
+    for key in place:
+        node = node.get(key) if isinstance(node, dict) else None
+    return node
+
+
+def of_function(document: Node, *place: str) -> Any:
+    """A property of JobsFunction. If the function does not set it, the value in Globals."""
+    own = at(document, *FUNCTION, *place)
+    return at(document, "Globals", "Function", *place) if own is None else own
+
+
+def put(node: Any, place: Place, entries: Node) -> Node:
+    """A copy of `node` with the entries added at that place."""
+    found: Node = node or {}
+    return found | ({place[0]: put(found.get(place[0]), place[1:], entries)} if place else entries)
+
+
+def long_form(node: Any) -> Any:
+    """A copy in which each Fn::GetAtt takes a list, as it must in an included file."""
+    match node:
+        case {"Fn::GetAtt": str(target)}:
+            return {"Fn::GetAtt": target.split(".", 1)}
+        case dict():
+            return {key: long_form(value) for key, value in node.items()}
+        case list():
+            return [long_form(item) for item in node]
+    return node
+
+
+def replaced(node: Any, old: Any, new: Any) -> Any:
+    """A copy of `node` with `new` wherever it had `old`."""
+    if node == old:
+        return new
+    if isinstance(node, dict):
+        return {key: replaced(value, old, new) for key, value in node.items()}
+    return [replaced(item, old, new) for item in node] if isinstance(node, list) else node
+
+
+def references(node: Any) -> Iterator[str]:
+    """Yields the name in each `Ref` under `node`."""
+    match node:
+        case {"Ref": str(name)}:
+            yield name
+        case dict():
+            for value in node.values():
+                yield from references(value)
+        case list():
+            for item in node:
+                yield from references(item)
+
+
+def sub(pattern: str, value: Any) -> Node:
+    """An Fn::Sub that puts `value` in place of the pattern's `%s`. The value is text or an intrinsic function."""
+    match value:
+        case {"Ref": str(name)}:
+            return {"Fn::Sub": pattern % f"${{{name}}}"}
+        case {"Fn::GetAtt": [str(name), str(attribute)]}:
+            return {"Fn::Sub": pattern % f"${{{name}.{attribute}}}"}
+        case dict():
+            return {"Fn::Sub": [pattern % "${Value}", {"Value": value}]}
+    return {"Fn::Sub": pattern % str(value).replace("${", "${!")}
+
+
+def pascal(name: str) -> str:
+    return "".join(word.capitalize() for word in re.findall("[A-Za-z0-9]+", name))
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def increase_indent(self, flow: bool = False, indentless: bool = False) -> None:
+        super().increase_indent(flow, indentless=False)
+
+
+def _text(dumper: yaml.SafeDumper, text: str) -> yaml.Node:
+    return dumper.represent_scalar("tag:yaml.org,2002:str", text, style="|" if "\n" in text else None)
+
+
+_Dumper.add_representer(str, _text)
+
+
+def dump(node: Node) -> str:
+    return yaml.dump(node, Dumper=_Dumper, sort_keys=False, width=10_000)

@@ -56,6 +56,11 @@ def to_aws(expression: str) -> str:
     return translated
 
 
+def weekdays_by_name(field: str) -> str:
+    """Rewrites an AWS weekday field with names in place of numbers, so that `6#2` becomes `FRI#2`."""
+    return re.sub(r"(?<![#/\d])[1-7](?!\d)", lambda number: _DAYS[int(number[0]) - 1], field)
+
+
 def _require_aws_form(day: str, weekday: str, year: str) -> None:
     if [day, weekday].count("?") != 1 or year == "?":
         raise ValueError(
@@ -79,7 +84,7 @@ def _day(text: str, months: list[int]) -> str:
 
 
 def _weekday(text: str, field: _Field) -> str:
-    """Returns ? for every day. Days are given by name, which means the same in both ways of counting."""
+    """Translates the weekday field. Every day becomes ?, and numbers become names, as AWS counts from 1."""
     if text == "?":
         return text
     if text == "L" and field is _AWS_WEEKDAY:
@@ -102,7 +107,7 @@ def _plain(text: str, field: _Field) -> str:
 
 
 def _listed(values: list[int], names: tuple[str, ...] = ()) -> str:
-    """Writes three or more values in a row as a range."""
+    """Joins the values with commas, and writes three or more consecutive ones as a range."""
     parts = []
     for _, pairs in groupby(enumerate(values), lambda pair: pair[1] - pair[0]):
         run = [names[value] if names else str(value) for _, value in pairs]
@@ -124,7 +129,7 @@ def _values(text: str, field: _Field) -> list[int]:
                 f"Its {field.title} has a step of {step}, and a step counts only within {field.least}-{field.most}. "
                 "For a longer interval, use Every."
             )
-        # A range such as FRI-MON goes round the end, and must not count Unix's two Sundays as two days.
+        # A range such as FRI-MON wraps around. Unix's Sunday is both 0 and 7, and must be counted once.
         end = 6 if field is _UNIX_WEEKDAY else field.most
         span = range(first, last + 1) if first <= last else [*range(first, end + 1), *range(field.least, last + 1)]
         values.update(span[::step])

@@ -40,7 +40,6 @@ Key = Annotated[
     str | None, Argument(metavar="RUN", help="A run's key or uid. By default, the one under way, or the newest.")
 ]
 Name = Annotated[Path, Argument(metavar="NAME", help="The app's folder. It names the package and stack.")]
-Code = Annotated[Path, Argument(metavar="[FOLDER]", help="JobsFunction's CodeUri.")]
 Template = Annotated[Path, Option("--template", "-t", help="The SAM template.")]
 Pairs = Annotated[list[str] | None, Option(metavar="NAME=VALUE", help="A template parameter, in place of its default.")]
 Stack = Annotated[str | None, Option(metavar="NAME", help="By default, EACHTURN_STACK or samconfig.toml's stack.")]
@@ -183,6 +182,21 @@ def _load(work: str) -> Any:
     return getattr(import_module(f"eachturn.cli.{module}"), name)
 
 
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"eachturn {version('eachturn')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    _: Annotated[bool, Option("--version", callback=_print_version, is_eager=True, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
 @app.command()
 def init(name: Name) -> None:
     """Make a new app, with a job and its test."""
@@ -199,12 +213,6 @@ def check(template: Template = Path("template.yaml"), parameter: Pairs = None, a
 def sync(template: Template = Path("template.yaml"), whole: Whole = False) -> None:
     """Write the schedules, grants and resources that follow from the app and its jobs."""
     _load("sync.sync")(template, whole=whole)
-
-
-@app.command()
-def vendor(code: Code = Path("src")) -> None:
-    """Copy the installed eachturn into the app, for sam build."""
-    _load("vendor.vendor")(code)
 
 
 @app.command()

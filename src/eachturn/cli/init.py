@@ -7,8 +7,8 @@ import sys
 from importlib.machinery import PathFinder
 from pathlib import Path
 
-from eachturn._deploy import vendor
-from eachturn._deploy.sync.planning import plan_for
+from eachturn._deploy import bundle
+from eachturn._deploy.sync_plan import plan_for
 from eachturn._model.jobs import declaration_of
 from eachturn.cli.exits import fail, inert
 
@@ -54,14 +54,14 @@ def _files(package: str, stack: str) -> dict[str, bytes]:
         path.relative_to(_STARTER / "app").as_posix().removesuffix(".txt"): path.read_text(encoding="utf-8")
         for path in (_STARTER / "app").rglob("*.txt")
     }
-    texts["src/requirements.txt"] = vendor.pins(vendor.dependencies())
+    texts["src/requirements.txt"] = bundle.pins(bundle.dependencies())
     texts |= _generated(texts)
-    library = {f"src/eachturn/{path}": content for path, content in vendor.library().items()}
+    library = {f"src/eachturn/{path}": content for path, content in bundle.library().items()}
     return {named(path): named(text).encode() for path, text in texts.items()} | library
 
 
 def _generated(texts: dict[str, str]) -> dict[str, str]:
-    """What `eachturn sync` would write, worked out before any file is."""
+    """The files that `eachturn sync` would write for the starter, worked out before anything is on disk."""
     source = _STARTER / "app/src/__app__"
     app = runpy.run_path(str(source / "__init__.py.txt"))["app"]
     jobs = {"welcome": declaration_of(runpy.run_path(str(source / "jobs/welcome.py.txt"))["handler"])}

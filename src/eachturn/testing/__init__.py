@@ -32,7 +32,7 @@ __all__ = [
 ]
 
 # pytest imports this package wherever eachturn is installed, with or without moto, so it loads nothing until asked.
-_OLD_COPY = "The copy of eachturn in your app differs from the installed one, and hides it. Run: eachturn vendor"
+_OLD_COPY = "The copy of eachturn in your app differs from the installed one, and hides it. Run: eachturn sync"
 _MODULES = (
     "record",
     "faults",

@@ -5,23 +5,23 @@ from typing import Any
 
 import yaml
 
-from eachturn._deploy.sync.nodes import CannotSync, Place, at, put
-from eachturn._deploy.template_file import parse
+from eachturn._deploy.template_file import Place, at, parse, put
+from eachturn.errors import SetupError
 
 _Entry = tuple[yaml.Node, yaml.Node]
 
 
 def with_line(text: str, place: Place, line: str) -> str:
-    """Adds `line`, a `key: value` that is also valid between braces, to the mapping at `place`."""
+    """Adds a `key: value` line to the mapping at `place`. The line must be valid in YAML's flow style too."""
     wanted = put(parse(text), place, parse(line))
     with suppress(yaml.YAMLError):
         if not text.lstrip().startswith("{") and parse(edited := _insert(text, place, line)) == wanted:
             return edited
-    raise CannotSync(f"sync cannot edit {'.'.join(place)} as it is written. Add this there, and sync again: {line}")
+    raise SetupError(f"sync cannot edit {'.'.join(place)} as it is written. Add this there, and sync again: {line}")
 
 
 def without_key(text: str, place: Place) -> str:
-    """Removes an entry, and then each mapping above it that this leaves empty."""
+    """Removes an entry, together with any parent mapping that would be left empty."""
     document = parse(text)
     while len(at(document, *place[:-1])) == 1:
         place = place[:-1]
@@ -30,7 +30,7 @@ def without_key(text: str, place: Place) -> str:
         edited = text[: _line_start(text, key.start_mark.index)] + text[_end(text, value) :]
         if parse(edited) == _without(document, place):
             return edited
-    raise CannotSync(f"sync cannot edit {'.'.join(place)} as it is written. Remove it, and sync again.")
+    raise SetupError(f"sync cannot edit {'.'.join(place)} as it is written. Remove it, and sync again.")
 
 
 def _without(node: Any, place: Place) -> Any:
@@ -44,7 +44,7 @@ def _insert(text: str, place: Place, line: str) -> str:
     entries = _entries(text, place)
     missing = place[len(entries) :]
     if not entries:
-        # A section goes where its readers expect it: the outputs last, and the others above the resources.
+        # A new Outputs section goes at the end, and any other new section above Resources, as is customary.
         resources = _entries(text, ("Resources",))
         if place[0] == "Outputs" or not resources:
             return f"{text}\n{_block(missing, line, 0)}"
@@ -70,7 +70,7 @@ def _block(keys: Place, line: str, indent: int) -> str:
 
 
 def _entries(text: str, place: Place) -> list[_Entry]:
-    """The key and value of each step on the way to `place`, as far as the template goes."""
+    """The YAML nodes of each key and value on the way to `place`. It stops at the first key that is missing."""
     node, found = yaml.compose(text, yaml.SafeLoader), []
     for name in place:
         pairs = node.value if isinstance(node, yaml.MappingNode) else []
@@ -82,7 +82,7 @@ def _entries(text: str, place: Place) -> list[_Entry]:
 
 
 def _end(text: str, node: yaml.Node) -> int:
-    """Where the line after the node begins. A block's own end lies past the comments that follow it."""
+    """The index of the line after the node. A block's own end mark is no use, as it includes trailing comments."""
     while isinstance(node, yaml.CollectionNode) and not node.flow_style:
         node = node.value[-1][1] if isinstance(node, yaml.MappingNode) else node.value[-1]
     return _line_end(text, node.end_mark.index - 1)

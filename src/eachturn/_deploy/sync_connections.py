@@ -6,8 +6,9 @@ from collections.abc import Collection, Iterator
 from email.utils import parseaddr
 from typing import Any
 
-from eachturn._deploy.sync.nodes import CannotSync, Node, at, of_function, pascal, sub
+from eachturn._deploy.template_file import Node, at, of_function, pascal, sub
 from eachturn._model.app import App, Env, groups_of
+from eachturn.errors import SetupError
 
 ADDRESS = r"AllowedPattern: '[^@\s<>,]+@[^@\s<>,]+'"
 
@@ -21,13 +22,13 @@ _TABLE_CALLS = ("DescribeTable", "GetItem", "BatchGetItem", "Query", "Scan", "Pu
 
 
 class Connections:
-    """An `Env` is set from the resource or parameter of the same name, unless the template sets it itself."""
+    """`Env("MY_TABLE")` is set from the resource or parameter `MyTable`, unless the template already sets it."""
 
     def __init__(self, app: App, own: Node, reserved: Collection[str]) -> None:
         self._app, self._own = app, own
         self.variables: Node = {}
+        # The YAML that declares each parameter which the template lacks.
         self.parameters: dict[str, str] = {}
-        """How to declare each parameter that the template lacks."""
         for group in groups_of(app).values():
             for declared in group.values():
                 for attribute, setting in vars(declared).items():
@@ -38,7 +39,7 @@ class Connections:
         tables = _distinct(self._table_arn(self._value(table.name)) for table in self._app.tables.values())
         if tables:
             yield grant("Tables", [f"dynamodb:{call}" for call in _TABLE_CALLS], tables)
-            # Any index, as a job may name one in `index=` that its Table does not list.
+            # Every index is granted, since a job may name one in `index=` that its Table does not list.
             yield grant("Indexes", ["dynamodb:Query", "dynamodb:Scan"], [sub("%s/index/*", arn) for arn in tables])
         if senders := _distinct(_address(self._value(email.sender)) for email in self._app.email.values()):
             sets = [arn("ses", "configuration-set/%s", name) for name in self.configuration_sets()]
@@ -61,7 +62,7 @@ class Connections:
     def _bind(self, setting: Env, attribute: str, reserved: Collection[str]) -> None:
         name = pascal(setting.name)
         if name in reserved or not name:
-            raise CannotSync(
+            raise SetupError(
                 f"Env({setting.name!r}) cannot be set from {name!r}, a name that eachturn uses for itself. "
                 f"Rename the variable, or set {setting.name} under JobsFunction's Environment."
             )
@@ -95,7 +96,7 @@ class Connections:
         return arn("secretsmanager", "secret:%s-??????", secret)
 
     def _is_arn(self, value: Any) -> bool:
-        """What a parameter or an import will hold is not known here, so this goes by its name and its default."""
+        """Whether the value is an ARN. A parameter or an import is judged by its name and its default."""
         if isinstance(value, str):
             return value.startswith("arn:")
         default = at(self._own, "Parameters", at(value, "Ref"), "Default")
@@ -111,7 +112,7 @@ def arn(service: str, pattern: str, value: Any) -> Node:
 
 
 def _address(sender: Any) -> Any:
-    """IAM compares the address without its display name."""
+    """The sender's address without its display name, which is what IAM compares."""
     match sender:
         case str():
             return parseaddr(sender)[1]

@@ -1,10 +1,11 @@
-"""`eachturn init` and `eachturn vendor`."""
+"""`eachturn init`, `eachturn --version`, and the copy of eachturn that an app deploys."""
 
 import json
 import os
 import re
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -74,7 +75,7 @@ def test_a_name_that_would_not_work_is_refused_in_one_line(name):
 
 def test_the_code_folder_holds_eachturn_without_its_extras_and_asks_no_index_for_it():
     eachturn("init", "shop")
-    assert not {"cli", "testing"} & {path.name for path in Path("shop/src/eachturn").iterdir()}
+    assert not {"cli", "testing", "_deploy"} & {path.name for path in Path("shop/src/eachturn").iterdir()}
     pins = re.findall(r"(?m)^([\w-]+)==", Path("shop/src/requirements.txt").read_text())
     assert {"boto3", "stripe"} <= set(pins)
     assert not {"eachturn", "typer", "moto", "pytest"} & set(pins)
@@ -85,23 +86,33 @@ def test_the_code_folder_holds_eachturn_without_its_extras_and_asks_no_index_for
     assert Path(found.strip()).samefile("shop/src/eachturn/handler.py")
 
 
-def test_vendor_renews_an_old_copy_and_keeps_the_apps_own_requirements(monkeypatch):
+def test_sync_renews_an_old_copy_and_keeps_the_apps_own_requirements(monkeypatch):
     eachturn("init", "shop")
     monkeypatch.chdir("shop")
     edit("src/eachturn/handler.py", "_RESERVE = ", "_RESERVE = 1 + ")
+    edit("src/eachturn/__init__.py", "Copied by `eachturn sync`", "Copied by `eachturn vendor`")
     Path("src/eachturn/dropped.py").write_text("")
     Path("src/requirements.txt").write_text("--no-binary six\nBoto3>=1.41  # mine")
-    assert eachturn("check").stdout.count("Run: eachturn vendor src") == 2
+    assert eachturn("check").stdout.count("Run: eachturn sync") == 2
 
-    assert eachturn("vendor").exit_code == 0
+    assert eachturn("sync").exit_code == 0
 
+    assert not Path("src/eachturn/dropped.py").exists()
     assert eachturn("check").exit_code == 0
     requirements = Path("src/requirements.txt").read_text()
     assert requirements.startswith("--no-binary six\nBoto3>=1.41  # mine\n")
     assert "boto3==" not in requirements
 
 
-def test_vendor_leaves_alone_a_folder_that_it_did_not_make():
-    Path("src/eachturn").mkdir(parents=True)
+def test_sync_leaves_alone_a_folder_that_it_did_not_make(monkeypatch):
+    eachturn("init", "shop")
+    monkeypatch.chdir("shop")
     Path("src/eachturn/__init__.py").write_text("mine")
-    assert (eachturn("vendor").exit_code, files()) == (2, {Path("src/eachturn/__init__.py"): b"mine"})
+    assert (eachturn("sync").exit_code, Path("src/eachturn/__init__.py").read_text()) == (0, "mine")
+
+
+def test_the_version_is_the_projects_and_heads_the_changelog():
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    result = eachturn("--version")
+    assert (result.exit_code, result.stdout) == (0, f"eachturn {version}\n")
+    assert re.findall(r"(?m)^## (\S+)", (ROOT / "CHANGELOG.md").read_text())[0] == version

@@ -1,27 +1,40 @@
-"""Checks the event that each schedule sends, and lists the next times at which it fires."""
+"""Checks each schedule's event and times, and that two schedules of one job do not get in each other's way."""
 
 import json
 from collections.abc import Iterator
+from dataclasses import dataclass
 from datetime import UTC, datetime
-from itertools import islice, takewhile
+from itertools import combinations
 from typing import Any
-from zoneinfo import ZoneInfo, available_timezones
 
 from eachturn import events
-from eachturn._deploy.checks.collisions import Starter, check_collisions
-from eachturn._deploy.checks.expressions import BadSchedule, firings, next_gap
-from eachturn._deploy.checks.handlers import Imported
-from eachturn._deploy.checks.jobs import params_problem
-from eachturn._deploy.checks.report import Report, Schedule, nearest
+from eachturn._deploy.app_loading import Imported, params_problem
+from eachturn._deploy.report import Report, ScheduleSummary, did_you_mean
+from eachturn._deploy.schedule_timing import BadSchedule, Timing
 from eachturn._deploy.template import Template
 from eachturn._model.schedules import DECLARED, SCHEDULED_TIME
 from eachturn.errors import BadEvent
 
-_SHOWN = 5
+_FIRINGS_SHOWN = 5
+
+
+@dataclass(frozen=True)
+class _JobSchedule:
+    """A schedule that starts a job's runs."""
+
+    name: str
+    event: events.Fire | events.RunNow
+    timing: Timing
+    enabled: bool
+    is_declared: bool
+
+    @property
+    def inputs(self) -> tuple[object, ...]:
+        return self.event.handler or self.event.job, self.event.data, self.event.org
 
 
 def check_schedules(template: Template, imported: Imported, now: datetime, report: Report) -> None:
-    swept, starters = False, []
+    has_sweep, job_schedules = False, []
     for name, properties in _schedules(template, report):
         event = None
         try:
@@ -29,30 +42,27 @@ def check_schedules(template: Template, imported: Imported, now: datetime, repor
         except (BadSchedule, BadEvent) as error:
             report.problems.append(f"Schedule {name}: {error}")
         enabled = properties.get("State", "ENABLED") == "ENABLED"
-        swept |= enabled and isinstance(event, events.Sweep)
-        expression = str(properties.get("ScheduleExpression", ""))
-        zone = str(properties.get("ScheduleExpressionTimezone", "UTC"))
-        notes: list[str] = []
+        has_sweep |= enabled and isinstance(event, events.Sweep)
         try:
-            times = _next(expression, zone, properties, now, notes)
+            timing = _timing(properties)
+            timing.validate(now)
         except BadSchedule as error:
             report.problems.append(f"Schedule {name}: {error}")
             continue
         if not isinstance(event, events.Sweep):
-            report.notes += [f"Schedule {name}: {note}" for note in notes]
+            report.notes += [f"Schedule {name}: {note}" for note in timing.notes(now)]
         if isinstance(event, events.Fire | events.RunNow):
-            dates = _date(properties, "StartDate"), _date(properties, "EndDate")
-            is_declared = properties.get("Description") == DECLARED
-            starters.append(Starter(name, event, enabled, is_declared, expression, ZoneInfo(zone), *dates))
+            job_schedules.append(_JobSchedule(name, event, timing, enabled, properties.get("Description") == DECLARED))
         job = getattr(event, "job", "the sweep" if event else "no job")
-        report.schedules.append(
-            Schedule(name=name, job=job, expression=expression, time_zone=zone, enabled=enabled, firings=times)
-        )
-    check_collisions(starters, now, report)
-    if not swept:
+        times = [time.isoformat() for time in timing.upcoming(_FIRINGS_SHOWN, now)]
+        report.schedules.append(ScheduleSummary(name, job, timing.expression, timing.tz, enabled, times))
+    for one, other in combinations(job_schedules, 2):
+        if one.event.job == other.event.job:
+            _check_collision(one, other, now, report)
+    if not has_sweep:
         report.problems.append(
             "No enabled schedule sends the sweep, so a crashed run would never recover. "
-            'Give JobsFunction a ScheduleV2 event at rate(1 minute), with the Input {"action": "sweep"}.'
+            "Enable the template's own sweep schedule, or delete it and run: eachturn sync"
         )
 
 
@@ -73,9 +83,8 @@ def _event(text: Any, imported: Imported) -> object:
     if isinstance(event, events.Fire | events.RunNow | events.Try):
         handler, handlers = event.handler or event.job, imported.modules
         if handlers is not None and handler not in handlers:
-            raise BadSchedule(
-                f"there is no handler {handler!r}.{nearest(handler, handlers)} Add jobs/{handler}.py, or name another."
-            )
+            remedy = f"Add jobs/{handler}.py, or name another."
+            raise BadSchedule(f"there is no handler {handler!r}.{did_you_mean(handler, handlers)} {remedy}")
         if problem := params_problem(event.job, imported.jobs.get(handler), event.data):
             raise BadSchedule(f"{problem} Correct the `data` in its Input.")
     if isinstance(event, events.Fire) and json.loads(text)["scheduled_time"] != SCHEDULED_TIME:
@@ -87,15 +96,9 @@ def _event(text: Any, imported: Imported) -> object:
     return event
 
 
-def _next(expression: str, zone: str, properties: dict[str, Any], now: datetime, notes: list[str]) -> list[str]:
-    if zone not in (zones := available_timezones()):
-        raise BadSchedule(f"{zone!r} is no time zone.{nearest(zone, zones)} Give an IANA name, such as Europe/London.")
-    start, end = _date(properties, "StartDate"), _date(properties, "EndDate")
-    times = firings(expression, ZoneInfo(zone), now, start, notes)
-    shown = [time.isoformat() for time in islice(takewhile(lambda time: not end or time <= end, times), _SHOWN)]
-    if shown and (gap := next_gap(expression, ZoneInfo(zone), now)):
-        notes.append(f"{gap:%Y-%m-%d %H:%M} is skipped, as the clocks go forward. To fire that day, use another hour.")
-    return shown
+def _timing(properties: dict[str, Any]) -> Timing:
+    expression, tz = properties.get("ScheduleExpression", ""), properties.get("ScheduleExpressionTimezone", "UTC")
+    return Timing(str(expression), str(tz), _date(properties, "StartDate"), _date(properties, "EndDate"))
 
 
 def _date(properties: dict[str, Any], name: str) -> datetime | None:
@@ -106,3 +109,24 @@ def _date(properties: dict[str, Any], name: str) -> datetime | None:
     except ValueError:
         raise BadSchedule(f"its {name} is {properties[name]!r}. Give a time such as 2027-01-31T09:00:00Z.") from None
     return date if date.tzinfo else date.replace(tzinfo=UTC)
+
+
+def _check_collision(one: _JobSchedule, other: _JobSchedule, now: datetime, report: Report) -> None:
+    """A job has one run for each time, so two of its schedules that fire together cannot both start theirs."""
+    both = f"Schedules {one.name} and {other.name} both start the job {one.event.job!r}"
+    remedy = 'Give each a `job` name of its own, and share the code with "handler".'
+    shared = one.timing.first_shared(other.timing, now)
+    if one.inputs == other.inputs:
+        if shared:
+            report.notes.append(f"{both} at {shared:%Y-%m-%d %H:%M} UTC, which makes one run, not two.")
+    elif one.is_declared and other.is_declared:
+        # Two schedules in one @job were already compared when the job was imported.
+        return
+    elif shared:
+        said = f"{both} at {shared:%Y-%m-%d %H:%M} UTC, with another handler, data or org, so one would be refused."
+        (report.problems if one.enabled and other.enabled else report.notes).append(f"{said} {remedy}")
+    else:
+        report.notes.append(
+            f"{both}, with another handler, data or org. One is refused if they ever fire together, and by "
+            f"default is skipped while the other's run is unfinished. {remedy}"
+        )

@@ -6,26 +6,31 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from eachturn._deploy.sync import editing
-from eachturn._deploy.sync.connections import ADDRESS
-from eachturn._deploy.sync.nodes import (
+from eachturn._deploy.app_loading import Imported, import_app
+from eachturn._deploy.report import Report
+from eachturn._deploy.sync_connections import ADDRESS
+from eachturn._deploy.sync_editing import with_line, without_key
+from eachturn._deploy.sync_sections import Sections
+from eachturn._deploy.template import Template
+from eachturn._deploy.template_file import (
     FUNCTION,
     VARIABLES,
-    CannotSync,
     Node,
     Place,
+    as_text,
     at,
     dump,
     of_function,
+    parse,
     put,
     references,
 )
-from eachturn._deploy.sync.sections import Sections
-from eachturn._deploy.template_file import as_text, parse
 from eachturn._model.app import App
 from eachturn._model.jobs import Declaration
+from eachturn.errors import SetupError
+from eachturn.settings import read_settings
 
-HEADER = "# Written by `eachturn sync`."
+_HEADER = "# Written by `eachturn sync`."
 
 _ADVICE = " Commit it, and do not edit it.\n# To change an entry, declare one of the same name in the template.\n"
 _INCLUDE = "Fn::Transform"
@@ -57,22 +62,24 @@ _PROPERTIES = {
 
 @dataclass
 class Plan:
+    """The template's new text, and the entries of each file that it includes."""
+
     path: Path
     text: str
     included: dict[str, Node] = field(default_factory=dict)
+    # A sentence for each change to the template.
     edits: list[str] = field(default_factory=list)
-    """Each change to the template, in words."""
 
     def whole(self) -> Node:
-        """The template as CloudFormation has it once the files are included."""
+        """The template with its included files in place, as CloudFormation will see it."""
         document = _own(self.path, self.text)
         for name, entries in self.included.items():
             document = put(document, _PLACES[name], entries)
         return document
 
     def texts(self) -> dict[str, str]:
-        """The included files, by their paths from the template's folder."""
-        return {_location(self.path, name): HEADER + _ADVICE + dump(node) for name, node in self.included.items()}
+        """The text of each included file, by its path from the template's folder."""
+        return {_location(self.path, name): _HEADER + _ADVICE + dump(node) for name, node in self.included.items()}
 
     def stale_files(self) -> Iterator[tuple[Path, str | None]]:
         """Yields each included file that differs, with its new text, or with None if it is no longer needed."""
@@ -81,14 +88,31 @@ class Plan:
             location = _location(self.path, name)
             file = self.path.parent / location
             found = file.read_text(encoding="utf-8-sig") if file.exists() else None
-            if found is not None and not found.startswith(HEADER):
-                raise CannotSync(f"{file} was not written by eachturn sync, so it was left alone. Move it away first.")
+            if found is not None and not found.startswith(_HEADER):
+                raise SetupError(f"{file} was not written by eachturn sync, so it was left alone. Move it away first.")
             if found != texts.get(location):
                 yield file, texts.get(location)
 
     def add(self, place: Place, key: str, value: str) -> None:
-        self.text = editing.with_line(self.text, place, f"{key}: {value}")
+        self.text = with_line(self.text, place, f"{key}: {value}")
         self.edits.append(f"Added {'an include' if key == _INCLUDE else key} to {'.'.join(place)}")
+
+
+def import_and_plan(path: Path, parameters: Mapping[str, str], report: Report) -> tuple[Plan, Imported]:
+    """Imports the app and plans its stack. If a job cannot be imported or has a problem, the plan has no jobs."""
+    text = path.read_text(encoding="utf-8-sig")
+    package, imported = _package_of(path, text), Imported()
+    # A job may read the App's variables as it is imported, so a first pass imports only the App, to learn them.
+    for with_jobs in (False, True):
+        plan = plan_for(path, text, package, imported.app, {})
+        document = plan.whole()
+        known = {name: value for name, value in parameters.items() if name in document.get("Parameters", {})}
+        template = Template(path, known, document)
+        variables, findings = template.variables(), report if with_jobs else Report()
+        imported = import_app(read_settings(variables), template.code(), variables, findings, with_jobs=with_jobs)
+    if imported.is_whole and not report.problems:
+        plan = plan_for(path, text, package, imported.app, imported.jobs)
+    return plan, imported
 
 
 def plan_for(path: Path, text: str, package: str, app: App, jobs: Mapping[str, Declaration]) -> Plan:
@@ -107,12 +131,7 @@ def plan_for(path: Path, text: str, package: str, app: App, jobs: Mapping[str, D
     return plan
 
 
-def is_synced(path: Path, text: str) -> bool:
-    """False for a template that is all written by hand."""
-    return any(_includes(path, parse(text), name) for name in _PLACES)
-
-
-def package_of(path: Path, text: str) -> str:
+def _package_of(path: Path, text: str) -> str:
     document = parse(text)
     if isinstance(given := of_function(document, "Environment", "Variables", "EACHTURN_APP"), str):
         return given
@@ -120,7 +139,7 @@ def package_of(path: Path, text: str) -> str:
 
 
 def _find_package(folder: Path, code: object) -> Path:
-    """The app's package: in the folder `code` or, if that is None, anywhere close under the template's."""
+    """Finds the app's package in the CodeUri `code`. With no CodeUri, it looks up to three levels below `folder`."""
     patterns = [f"{'*/' * depth}jobs" for depth in ((1, 2, 3) if code is None else (1,))]
     found = [
         jobs.parent
@@ -131,7 +150,7 @@ def _find_package(folder: Path, code: object) -> Path:
     ]
     if len(found) != 1:
         seen = ", ".join(map(os.path.relpath, found)) or "none"
-        raise CannotSync(
+        raise SetupError(
             f"sync needs one package that holds `app` and jobs/, and found {seen}. Make one as eachturn init does, or "
             "give JobsFunction its CodeUri, and EACHTURN_APP under its Environment."
         )
@@ -139,9 +158,10 @@ def _find_package(folder: Path, code: object) -> Path:
 
 
 def _complete_the_function(plan: Plan) -> None:
+    """Adds JobsFunction to the template, or adds the properties that it lacks."""
     document = parse(plan.text)
     if "AWS::Serverless" not in json.dumps(at(document, "Transform")):
-        raise CannotSync(f"{plan.path} is no SAM template. Add `Transform: AWS::Serverless-2016-10-31` to it.")
+        raise SetupError(f"{plan.path} is no SAM template. Add `Transform: AWS::Serverless-2016-10-31` to it.")
     is_new = at(document, *FUNCTION[:-1]) is None
     if is_new:
         code = _find_package(plan.path.parent, None).parent.relative_to(plan.path.parent)
@@ -159,22 +179,23 @@ def _complete_the_function(plan: Plan) -> None:
 
 
 def _include(plan: Plan, name: str) -> None:
+    """Adds the include of one file to the template, or removes it if the file would be empty."""
     place, document = _PLACES[name], parse(plan.text)
     is_included = _includes(plan.path, document, name)
     if name in plan.included and not is_included:
         if at(document, *place, _INCLUDE):
-            raise CannotSync(
+            raise SetupError(
                 f"{'.'.join(place)} already has an {_INCLUDE}, and can hold only one. Write out what it includes."
             )
         location = json.dumps(_location(plan.path, name))
         plan.add(place, _INCLUDE, f"{{Name: AWS::Include, Parameters: {{Location: {location}}}}}")
     elif is_included and name not in plan.included:
-        plan.text = editing.without_key(plan.text, (*place, _INCLUDE))
+        plan.text = without_key(plan.text, (*place, _INCLUDE))
         plan.edits.append(f"Removed an include from {'.'.join(place)}")
 
 
 def _own(path: Path, text: str) -> Node:
-    """The template without the includes that are eachturn's."""
+    """The template without eachturn's includes, which leaves what the user wrote."""
     document: Node = parse(text)
     for name, place in _PLACES.items():
         if _includes(path, document, name):

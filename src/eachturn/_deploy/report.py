@@ -1,4 +1,4 @@
-"""What `eachturn check` found."""
+"""What `eachturn check` found. `eachturn sync` collects the problems of the jobs in the same way."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -8,8 +8,8 @@ from functools import partial
 from eachturn.errors import suggestion
 
 
-@dataclass(frozen=True, kw_only=True)
-class Schedule:
+@dataclass(frozen=True)
+class ScheduleSummary:
     name: str
     job: str
     expression: str
@@ -23,7 +23,7 @@ class Report:
     """The findings of all the checks. Any entry in `problems` fails the check, while `notes` only inform."""
 
     handlers: list[str] = field(default_factory=list)
-    schedules: list[Schedule] = field(default_factory=list)
+    schedules: list[ScheduleSummary] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
 
@@ -40,4 +40,4 @@ class Report:
         yield f"{count or 'No'} problem{'s' * (count != 1)}."
 
 
-nearest = partial(suggestion, spell="{!r}")
+did_you_mean = partial(suggestion, spell="{!r}")

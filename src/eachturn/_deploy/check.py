@@ -1,4 +1,4 @@
-"""Runs all the checks in order, and holds those of the function's own settings."""
+"""Runs all of `eachturn check`'s checks. Those of the function's own settings are in this file."""
 
 import os
 import shlex
@@ -6,57 +6,38 @@ from collections.abc import Iterator, Mapping
 from datetime import datetime
 from pathlib import Path
 
-from eachturn._deploy.checks.grants import check_grants
-from eachturn._deploy.checks.handlers import Imported, import_app
-from eachturn._deploy.checks.jobs import check_jobs, missing_from
-from eachturn._deploy.checks.mail import check_configuration_sets
-from eachturn._deploy.checks.report import Report
-from eachturn._deploy.checks.schedules import check_schedules
-from eachturn._deploy.sync.nodes import Node, at
-from eachturn._deploy.sync.planning import Plan, is_synced
-from eachturn._deploy.sync.surveying import survey
-from eachturn._deploy.template import Template, as_text
-from eachturn._deploy.vendor import bundle_problems, needed_by, requirement_problems
+from eachturn._deploy.app_loading import Imported
+from eachturn._deploy.bundle import bundle_problems
+from eachturn._deploy.check_grants import check_grants
+from eachturn._deploy.check_schedules import check_schedules
+from eachturn._deploy.report import Report
+from eachturn._deploy.sync_plan import Plan, import_and_plan
+from eachturn._deploy.template import Template
+from eachturn._deploy.template_file import Node, as_text, at
 from eachturn._model.app import App, Env, groups_of
-from eachturn.errors import SetupError
-from eachturn.settings import read_settings
+from eachturn._model.jobs import followers_setting
+from eachturn.settings import Settings, read_settings
 
 _HANDLER = "eachturn.handler.handle"
 
 
-def examine(path: Path, parameters: Mapping[str, str], now: datetime) -> Report:
-    report, text = Report(), path.read_text(encoding="utf-8-sig")
-    imported, document = None, None
-    if is_synced(path, text):
-        # The rest is checked as it will be after a sync, so that one cause makes one problem.
-        plan, imported = survey(path, text, parameters, report)
-        document = plan.whole()
-        if imported.is_whole and not report.problems:
-            report.problems += _stale(plan)
-            report.problems += _unknown_stages(document, imported)
-        elif not report.problems:
-            report.notes.append("Without it, whether eachturn sync is needed cannot be told.")
+def run_checks(path: Path, parameters: Mapping[str, str], now: datetime) -> Report:
+    report = Report()
+    plan, imported = import_and_plan(path, parameters, report)
+    # The template is checked as it will be after a sync, so that all that a sync would mend counts as one problem.
+    document = plan.whole()
     template = Template(path, parameters, document)
-    variables, code = template.variables(), Path(os.path.relpath(template.code()))
+    variables = template.variables()
+    settings = read_settings(variables)
+    if imported.is_whole and not report.problems:
+        report.problems += [*_stale(plan), *_unknown_stages(document, imported), *_wrong_followers(settings, imported)]
+    elif not report.problems:
+        report.notes.append("Whether eachturn sync is needed cannot be told until every job can be imported.")
     report.problems += template.refused_parameters
     report.problems += _function_problems(template)
-    report.problems += bundle_problems(code)
-    try:
-        settings = read_settings(variables)
-    except SetupError as error:
-        report.problems.append(str(error))
-        check_schedules(template, Imported(), now, report)
-        report.notes.append("Handlers and grants are checked once the function's settings are right.")
-        return report
-    if imported is None:
-        imported = import_app(settings, template.code(), variables, report)
-        check_jobs(imported, report)
-    if imported.is_whole and not report.problems:
-        report.problems += missing_from(template, settings, imported.jobs)
-    report.problems += requirement_problems(code, needed_by(imported.jobs.values()))
+    report.problems += bundle_problems(Path(os.path.relpath(template.code())), imported.jobs.values())
     report.problems += _unset(imported.app, variables)
     check_grants(template, settings, imported.app, variables, report)
-    check_configuration_sets(template, imported.app, variables, report)
     check_schedules(template, imported, now, report)
     return report
 
@@ -77,11 +58,20 @@ def _unknown_stages(document: Node, imported: Imported) -> Iterator[str]:
                     yield f"The job {job} is enabled in {stage!r}, which is no Stage. Use one of {', '.join(allowed)}."
 
 
+def _wrong_followers(settings: Settings, imported: Imported) -> Iterator[str]:
+    wanted = followers_setting(imported.jobs)
+    if set(settings.followers.replace(" ", "").split(",")) != set(wanted.split(",")):
+        yield (
+            f"By the jobs' `after`, EACHTURN_FOLLOWERS should be {wanted!r}, and it is {settings.followers!r}. "
+            "Remove it from JobsFunction's Environment, and run: eachturn sync"
+        )
+
+
 def _function_problems(template: Template) -> Iterator[str]:
     if template.function("RecursiveLoop") != "Allow":
         yield (
             "JobsFunction lacks `RecursiveLoop: Allow`, so Lambda would cut a run's chain of turns after about 16. "
-            "Add it to the function's Properties."
+            "Set that in the function's Properties."
         )
     if (handler := template.function("Handler")) != _HANDLER:
         yield f"JobsFunction's Handler is {handler!r}. Write `Handler: {_HANDLER}`."

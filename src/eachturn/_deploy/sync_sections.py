@@ -1,19 +1,19 @@
-"""The resources, variables, conditions and outputs that a stack needs, less those that its template declares."""
+"""Works out the resources, variables, conditions and outputs that a stack needs and its template does not declare."""
 
 import hashlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from eachturn._deploy.sync.connections import Connections, arn, grant
-from eachturn._deploy.sync.nodes import CannotSync, Node, at, long_form, of_function, pascal, replaced
-from eachturn._deploy.template_file import load
+from eachturn._deploy.sync_connections import Connections, arn, grant
+from eachturn._deploy.template_file import Node, at, load, long_form, of_function, pascal, replaced
 from eachturn._model.app import App
 from eachturn._model.jobs import Declaration, followers_setting
 from eachturn._model.schedules import DECLARED, Schedule, fire_input, named
+from eachturn.errors import SetupError
 
 _ENGINE = Path(__file__).with_name("engine.yaml")
-# What SAM adds to an event's logical id for the second resource that it makes of it.
+# SAM makes resources for each of a function's Events, named with the event's id and one of these suffixes.
 _MADE_FOR_AN_EVENT = ("", "Role", "Permission")
 
 
@@ -59,6 +59,7 @@ class Sections:
             self._properties("JobsFunctionEventInvokeConfig")["Qualifier"] = alias
 
     def _logging(self) -> Node:
+        """Returns the grant to write logs. If the user supplies the log group, that replaces JobsLogGroup."""
         group = of_function(self._own, "LoggingConfig", "LogGroup")
         if group == {"Ref": "JobsLogGroup"}:
             resource: Node = {"Fn::GetAtt": ["JobsLogGroup", "Arn"]}
@@ -75,7 +76,7 @@ class Sections:
         return grant("Logs", ["logs:CreateLogStream", "logs:PutLogEvents"], [resource])
 
     def _grant(self, engine: list[Node], app: list[Node]) -> None:
-        """The grants go in JobsRole or, where the role is the user's, in policies that are attached to it."""
+        """Puts the grants in JobsRole. If the user supplies the role, they go in policies that are attached to it."""
         role = of_function(self._own, "Role") or {"Fn::GetAtt": ["JobsFunctionRole", "Arn"]}
         role_id = (at(role, "Fn::GetAtt") or [None])[0]
         if role_id == "JobsRole" and not at(self._own, "Resources", role_id):
@@ -87,13 +88,13 @@ class Sections:
             return
         del self.resources["JobsRole"]
         is_here = role_id == "JobsFunctionRole" or at(self._own, "Resources", role_id, "Type") == "AWS::IAM::Role"
-        # Managed, and two of them, as a role's inline policies share one limit on their size.
+        # These are managed policies, because all of a role's inline policies share one size limit.
         for logical_id, statements in {"JobsPolicy": engine, "JobsAppPolicy": app}.items():
             if statements:
                 roles = [{"Ref": role_id} if is_here else _role_name(role)]
                 properties = {"Roles": roles, "PolicyDocument": _document(statements)}
                 self.resources[logical_id] = {"Type": "AWS::IAM::ManagedPolicy", "Properties": properties}
-        # Lambda checks the role's grants as it makes these two.
+        # Lambda checks the role's grants when it creates these two, so they must wait for the policy.
         for logical_id in ("JobsFunctionNudges", "JobsFunctionEventInvokeConfig"):
             self.resources[logical_id]["DependsOn"] = "JobsPolicy"
 
@@ -147,23 +148,23 @@ def _is_set(own: Node, variable: str) -> bool:
 
 
 def _refuse_clashes(own: Node, engine: Node) -> None:
-    """A template may declare one of eachturn's resources itself, but not something else under its name."""
+    """Refuses a template that uses the name of one of eachturn's resources or outputs for something else."""
     for name, resource in engine["Resources"].items():
         theirs, keys = at(own, "Resources", name), at(resource, "Properties", "KeySchema")
         is_other = theirs and (theirs.get("Type") != resource["Type"] or at(theirs, "Properties", "KeySchema") != keys)
         if is_other or at(own, "Parameters", name):
-            raise CannotSync(
+            raise SetupError(
                 f"The template's {name} is not the one that eachturn needs under that name. Rename it if it has not "
                 "been deployed, or else give the jobs a stack of their own with eachturn init."
             )
     for name, output in engine["Outputs"].items():
         if (theirs := at(own, "Outputs", name)) and theirs.get("Value") != output["Value"]:
-            raise CannotSync(f"eachturn finds the stack's parts by its outputs, and needs {name}. Rename yours.")
+            raise SetupError(f"eachturn finds the stack's parts by its outputs, and needs {name}. Rename yours.")
 
 
 def _require_expiry(own_table: Node | None) -> None:
     if own_table and at(own_table, "Properties", "TimeToLiveSpecification", "AttributeName") != "expires":
-        raise CannotSync(
+        raise SetupError(
             "keep_runs_days would delete nothing, since the template declares RunsTable with no expiry. Give it "
             "`TimeToLiveSpecification: {AttributeName: expires, Enabled: true}`, or leave the table to sync."
         )
@@ -175,7 +176,7 @@ def _without_the_log_group(alarm: Node) -> Node:
 
 
 def _role_name(role: Any) -> Any:
-    """Of an ARN that is not known until the deploy, this can take only a role with no path."""
+    """The role's name, from its ARN. If the ARN is not a literal, this is right only for a role with no path."""
     if isinstance(role, str):
         return role.rpartition("/")[2]
     return {"Fn::Select": [1, {"Fn::Split": ["/", role]}]}

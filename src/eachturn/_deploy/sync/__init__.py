@@ -1,1 +1,0 @@
-"""What `eachturn sync` writes, and `eachturn check` compares with."""

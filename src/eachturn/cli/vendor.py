@@ -1,5 +1,0 @@
-"""`eachturn vendor`."""
-
-from eachturn._deploy.vendor import vendor
-
-__all__ = ["vendor"]
