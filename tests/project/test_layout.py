@@ -11,7 +11,7 @@ PACKAGE = Path(eachturn.__file__).parent
 INTERNALS = (Path(__file__).parents[2] / "docs/internals.md").read_text()
 
 
-def test_a_row_crosses_the_eight_files_of_the_trace_on_its_way_to_ses(stack):
+def test_a_row_crosses_the_files_of_the_trace_on_its_way_to_ses(stack):
     paths = []
 
     def note_frames(call):

@@ -81,7 +81,5 @@ def recount(runtime: Runtime, run: Run) -> Run:
     if run.expires_at <= runtime.now():
         return run
     count = sum(row.dismissed for row in failures.every(runtime, run))
-    return (
-        runtime.stores.runs.change(run, lambda one: replace(one, dismissed=count) if one.dismissed != count else one)
-        or run
-    )
+    store = runtime.stores.runs
+    return store.change(run, lambda one: one if one.dismissed == count else replace(one, dismissed=count)) or run

@@ -13,8 +13,7 @@ from eachturn._effects.unfinished import payments
 from eachturn._maintenance import notices
 from eachturn._model import transitions
 from eachturn._model.entries import GUARD, Entry, State
-from eachturn._model.run import LEFT_TOO_LONG, READY, Error, Notice, Run, Status
-from eachturn._model.transitions import MAX_NOTICES
+from eachturn._model.run import LEFT_TOO_LONG, READY, Error, Run, Status
 from eachturn._queries import unsettled
 from eachturn._queries.next_actions import when
 from eachturn._store import starts
@@ -56,10 +55,8 @@ def _add_alert(runtime: Runtime, run: Run, code: str, message: str | None) -> Ru
     def add(stored: Run) -> Run | None:
         if code in stored.alerts or stored.status is not run.status:
             return None
-        error = Error.of(code, message or "")
-        notice = Notice(id=-stored.version, status=stored.status, summary=stored.summary, error=error, due_at=now)
-        owed = (*stored.notices, notice)[-MAX_NOTICES:] if message else stored.notices
-        return replace(stored, alerts=(*stored.alerts, code), notices=owed)
+        alerted = replace(stored, alerts=(*stored.alerts, code))
+        return transitions.with_notice(alerted, -stored.version, Error.of(code, message), now) if message else alerted
 
     now = runtime.now()
     return runtime.stores.runs.change(run, add) or run
@@ -128,9 +125,8 @@ def _marked(run: Run, now: datetime, lanes: Sequence[Run], holder: Run | None) -
     if run.lane is not None:
         return replace(run, stuck=stuck)
     # `seq` is free to use as the id: other notices take theirs only from a `seq` that ended or stopped the run.
-    others = [other for other in run.notices if other.id != run.seq]
-    notice = Notice(id=run.seq, status=run.status, summary=run.summary, error=stuck, due_at=now)
-    return replace(run, stuck=stuck, notices=(*others, notice)[-MAX_NOTICES:])
+    others = tuple(other for other in run.notices if other.id != run.seq)
+    return transitions.with_notice(replace(run, stuck=stuck, notices=others), run.seq, stuck, now)
 
 
 def _why_not_moving(run: Run, now: datetime) -> str | None:

@@ -91,9 +91,7 @@ def tend_lanes(runtime: Runtime, parent: Run) -> Run:
     if parent.status is Status.WAITING and (parent.gated or parent.behind):
         # A resumed parent takes no turn before its lanes do, so it must get its lock here.
         passed = None if parent.behind else Overlap(runtime).through_gate(parent)
-        opened = passed and store.change(
-            passed, lambda one: replace(one, gated=False) if one.seq == passed.seq else None
-        )
+        opened = passed and _change_unless_moved_on(runtime, passed, gated=False)
         if opened is None:
             return store.read(parent.job, parent.run) or parent
         parent = opened
@@ -126,17 +124,18 @@ def _clean_up_journal(runtime: Runtime, run: Run) -> Run:
         if run.journal is JournalState.KILLED:
             turn = begin_turn(runtime, run, Time(runtime.clock()), Checkpointer, Executor())
             turn.progress.recover()
-            run = _if_still_at_rest(runtime, run, asdict(turn.checkpoints.progress_to_save()))
+            run = _change_unless_moved_on(runtime, run, **asdict(turn.checkpoints.progress_to_save())) or run
         if run.journal and not run.is_going and run.journal_needed_until <= runtime.now():
             TurnJournal(runtime, run, recording=True).blank()
-            run = _if_still_at_rest(runtime, run, {"journal": None, "in_hand": ()})
+            run = _change_unless_moved_on(runtime, run, journal=None, in_hand=()) or run
     except LeaseLost:
         runtime.log.info("journal.taken_over", job=run.job, run=run.run)
     return run
 
 
-def _if_still_at_rest(runtime: Runtime, run: Run, changes: dict[str, object]) -> Run:
-    return runtime.stores.runs.change(run, lambda now: replace(now, **changes) if now.seq == run.seq else None) or run
+def _change_unless_moved_on(runtime: Runtime, run: Run, **changes: object) -> Run | None:
+    """Saves the changes, unless another writer has since changed the run's status."""
+    return runtime.stores.runs.change(run, lambda stored: replace(stored, **changes) if stored.seq == run.seq else None)
 
 
 def announce(runtime: Runtime, run: Run) -> Run:
@@ -157,10 +156,7 @@ def announce(runtime: Runtime, run: Run) -> Run:
     now = runtime.now()
     is_done = _send_event(runtime, run) or now >= (run.ended_at or now) + _SEND_WITHIN
     again = None if is_done else now + _SEND_AGAIN
-    return (
-        runtime.stores.runs.change(run, lambda one: replace(one, announce_at=again) if one.seq == run.seq else None)
-        or run
-    )
+    return _change_unless_moved_on(runtime, run, announce_at=again) or run
 
 
 def _is_whole_firing(runtime: Runtime, run: Run) -> bool:

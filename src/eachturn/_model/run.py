@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from eachturn._model import measures
-from eachturn._model.encoding.codec import attributes, cut, from_json, iso, size
+from eachturn._model.encoding.codec import added_exactly, attributes, cut, from_json, iso, size
 from eachturn._model.jobs import Policy
 from eachturn._model.limits import (
     CANCELLATION_PERIOD,
@@ -25,7 +25,7 @@ from eachturn._model.limits import (
 
 # A fractional max_failures is measured against at least this many rows.
 _SAMPLE = 50
-# Counts are added to as many digits as DynamoDB holds, whatever context the job has set.
+# As many digits as DynamoDB holds. Counts use this, whatever decimal context the job has set.
 SUMS = Context(prec=38)
 # The longest that an index takes to show a write.
 INDEX_LAG = timedelta(seconds=60)
@@ -514,8 +514,7 @@ def added(*counts: Mapping[str, Any]) -> dict[str, Any]:
     total: dict[str, Any] = {}
     for part in counts:
         for name, n in part.items():
-            so_far = total.get(name, 0)
-            total[name] = so_far + n if type(so_far) is type(n) is int else SUMS.add(so_far, n)
+            total[name] = added_exactly(total.get(name, 0), n)
     return total
 
 

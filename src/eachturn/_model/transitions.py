@@ -34,7 +34,7 @@ _CLOCK_SKEW = timedelta(seconds=1)
 _NUDGE_GRACE = 120
 _LONGEST_GRACE = 3_600
 _LONGEST_HOLD = timedelta(hours=48)
-MAX_NOTICES = 10
+_MAX_NOTICES = 10
 LOOK_AGAIN = timedelta(seconds=30)
 _LONGEST_LOOK = timedelta(minutes=15)
 _TELL_WITHIN = timedelta(hours=1)
@@ -116,10 +116,14 @@ def at_rest(run: Run, status: Status, now: datetime) -> Run:
         paused_at=now if paused else None,
         announce_at=now + LOOK_AGAIN if run.announces and run.lane is None and not paused else None,
     )
-    if status.value not in run.policy.notify or run.lane is not None:
-        return rested
-    notice = Notice(id=rested.seq, status=status, summary=rested.summary, error=run.error, due_at=now)
-    return replace(rested, notices=(*run.notices, notice)[-MAX_NOTICES:])
+    is_notified = status.value in run.policy.notify and run.lane is None
+    return with_notice(rested, rested.seq, run.error, now) if is_notified else rested
+
+
+def with_notice(run: Run, notice_id: int, error: Error | None, now: datetime) -> Run:
+    """Adds a notice of the run's present status for the owner. Only the latest few are kept."""
+    notice = Notice(id=notice_id, status=run.status, summary=run.summary, error=error, due_at=now)
+    return replace(run, notices=(*run.notices, notice)[-_MAX_NOTICES:])
 
 
 def stopped(run: Run, error: Error, now: datetime) -> Run:

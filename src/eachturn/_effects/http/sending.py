@@ -1,4 +1,4 @@
-"""One try of a request: where it really goes, what it carries there, and which redirects it follows."""
+"""Sends one try of a request: adds its credentials, checks its address, follows redirects and wraps the answer."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from eachturn._model.app import Http, Webhooks
 from eachturn.errors import InvalidValue, NotMade
 
 _MOST_REDIRECTS = 5
-# Only these say that a write was not acted on, and is to be sent on as it is.
+# The only redirects that a write follows: they say that it was not acted on, and should be sent again unchanged.
 _KEEPING_METHOD = (307, 308)
 _MOVED = (301, 302, 303, *_KEEPING_METHOD)
 # How a service says that a secret URL has been revoked.
@@ -76,7 +76,7 @@ class Sender:
             request.url, request.headers = url, CaseInsensitiveDict(kept | signed)
             answer = self._hop(request, origin, min(self.patience, max(0.1, round(until - clock(), 1))), bool(token))
             if isinstance(answer, NoAnswer):
-                # Trouble at another origin is no outage of the connection.
+                # A failure at another origin, after a redirect, does not mean that this connection's service is down.
                 is_elsewhere = origin != first and (self.is_read or not answer.left)
                 return replace(answer, code=answer.code or NotMade.code) if is_elsewhere else answer
             replied = CaseInsensitiveDict(answer.headers)
@@ -133,7 +133,10 @@ class _Pooled:
 
 
 class Response(requests.Response):
-    """Calls `on_look` when the job first reads the status, as `ok`, `raise_for_status` and the body all do."""
+    """The `requests.Response` that the job gets.
+
+    It calls `on_look` when the job first reads the status, as `ok`, `raise_for_status` and the body all do.
+    """
 
     def __init__(self, request: requests.PreparedRequest, answer: Answer, on_look: Callable[[], None] | None) -> None:
         super().__init__()

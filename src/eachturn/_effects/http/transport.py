@@ -1,4 +1,4 @@
-"""One request on the wire, with a limit on its time and on its answer's size. It knows whether the request left."""
+"""Sends one request with a limit on its time and its answer's size, and reports whether the request was sent."""
 
 from __future__ import annotations
 
@@ -149,7 +149,7 @@ def _body(response: requests.Response, most: int) -> bytes | None:
 
 
 def _cause(error: BaseException, watch: _Watch, route: Route) -> str:
-    """Says what went wrong in our own words, since the libraries' quote the URL."""
+    """Describes the failure without the library's message, which quotes a URL that may be secret."""
     if watch.may_have_left:
         timed_out = watch.expired or isinstance(error, requests.Timeout)
         return f"no answer came in {route.patience:g} seconds" if timed_out else "the connection broke"
@@ -174,6 +174,7 @@ def resolve(host: str, port: int) -> list[str]:
 
 
 def is_allowed(address: str, allow: Sequence[str]) -> bool:
+    """Whether a URL from a row or a redirect may lead to this address: it is public, or in `allow`."""
     reached = _reached(ip_address(address))
     is_site_local = isinstance(reached, IPv6Address) and reached.is_site_local
     is_public = reached.is_global and not (reached.is_multicast or reached.is_reserved or is_site_local)
@@ -181,6 +182,7 @@ def is_allowed(address: str, allow: Sequence[str]) -> bool:
 
 
 def _reached(address: IPv4Address | IPv6Address) -> IPv4Address | IPv6Address:
+    """The IPv4 address that an IPv6 one stands for, if it does."""
     if isinstance(address, IPv4Address):
         return address
     if address in _NAT64:
