@@ -12,7 +12,7 @@ GROUP = "/aws/lambda/eachturn-test-jobs"
 
 
 def here():
-    return f"test_history.py:{inspect.currentframe().f_back.f_lineno}"
+    return f"test_timeline.py:{inspect.currentframe().f_back.f_lineno}"
 
 
 def story(stack):
