@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -29,9 +30,14 @@ def _runtime() -> Runtime:
 
 
 def handle(event: Any, context: Any) -> Any:
+    return handle_on(_runtime, event, context)
+
+
+def handle_on(get_runtime: Callable[[], Runtime], event: Any, context: Any) -> Any:
+    """Handles an event on a runtime of the caller's. The test harness's has its own clock and transport."""
     try:
-        parsed, runtime = events.parse(event), _runtime()
-        runtime.distrust_connections()
+        parsed, runtime = events.parse(event), get_runtime()
+        runtime.transport.distrust_connections()
         runtime.request_id = getattr(context, "aws_request_id", None)
         left = context.get_remaining_time_in_millis() / 1000
         answer = _dispatch(runtime, Time(runtime.clock() + left - min(_RESERVE, left / 5)), parsed)

@@ -205,7 +205,7 @@ def test_try_lists_writes_and_stripe_writes(stack, cli):
 def test_try_gives_a_table_to_a_kind_of_effect_that_has_no_drawing(stack, cli, walk, monkeypatch):
     walk([], mail)
     answer = stack.try_job("walk") | {"texts": [{"row": "7", "to": "+15550100", "parts": ["Hi"]}]}
-    monkeypatch.setattr(stack, "invoke", lambda *_, **__: answer)
+    monkeypatch.setattr(stack, "_invoke", lambda *_, **__: answer)
     monkeypatch.setattr(trial, "KINDS", (*trial.KINDS, SimpleNamespace(try_list="texts", noun="text message")))
     shown = cli("try", "walk").stdout
     assert re.search(r'Text messages\nrow +to +parts *\n7 +\+15550100 +\["Hi"\]', shown)

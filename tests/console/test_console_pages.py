@@ -7,11 +7,11 @@ from datetime import timedelta
 
 import pytest
 from botocore.awsrequest import AWSResponse
-from botocore.endpoint import Endpoint
 from moto.core.botocore_stubber import MockRawResponse
 
 import scenes
 from eachturn import Cron, Every, job
+from eachturn.testing.account import OWN_CLIENT
 from invoicing import fill
 from scenes import path_of
 
@@ -26,17 +26,17 @@ def aws(stack, monkeypatch):
     class Aws:
         calls, refusals = [], {}
 
-    send = Endpoint._send
+    send = stack._wire.send_aws
 
     def answer(request):
-        if not request.is_own and not stack._wire.invocation:
+        if request.agent != OWN_CLIENT and not stack._wire.invocation:
             Aws.calls.append((request.operation.name, request.body))
             if code := Aws.refusals.get(request.operation.name):
                 body = MockRawResponse(f'{{"__type": "{code}", "message": "Refused"}}')
                 return AWSResponse(request.url, 403, {"x-amzn-errortype": code}, body)
         return send(request)
 
-    monkeypatch.setattr(Endpoint, "_send", staticmethod(answer))
+    monkeypatch.setattr(stack._wire, "send_aws", answer)
     return Aws
 
 

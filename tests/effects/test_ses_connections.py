@@ -7,7 +7,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from botocore.httpsession import URLLib3Session
-from botocore.session import Session
+
+from eachturn._store.runtime import Transport
+
+# Taken before a stack replaces it.
+REALLY_SEND = URLLib3Session.send
 
 
 class Ses(BaseHTTPRequestHandler):
@@ -42,22 +46,22 @@ class Ses(BaseHTTPRequestHandler):
 @pytest.fixture
 def ses(stack, monkeypatch):
     """Takes the function's SES client off the test stack's wire, and puts it on its own connection pool."""
-    pools, create_client = [], Session.create_client
+    pools = []
 
-    def on_loopback(session, service, *arguments, **options):
-        client = create_client(session, service, *arguments, **options)
+    def on_loopback(service):
+        client = Transport.aws_client(stack._wire, service)
         if service == "sesv2":
             pools.append(pool := URLLib3Session(timeout=1))
             client.close = pool.close
 
             def send(request, **_):
                 request.url = f"{server.scheme}://127.0.0.1:{server.server_port}/"
-                return pool.send(request)
+                return REALLY_SEND(pool, request)
 
             client.meta.events.register_last("before-send", send)
         return client
 
-    monkeypatch.setattr(Session, "create_client", on_loopback)
+    monkeypatch.setattr(stack._wire, "aws_client", on_loopback)
     with ThreadingHTTPServer(("127.0.0.1", 0), Ses) as server:
         vars(server).update(era=0, connections=0, accepted=[], greeting=None, scheme="http")
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()

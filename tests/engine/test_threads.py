@@ -8,7 +8,6 @@ from collections import Counter
 import pytest
 
 from eachturn import Hold, job
-from eachturn._store.runtime import Runtime
 from eachturn.enumerators import sequence
 from invoicing import fill
 
@@ -264,19 +263,19 @@ def test_threads_queued_past_the_deadline_do_not_starve_those_before_them(stack,
 @pytest.fixture
 def real_waits(stack, monkeypatch):
     """The harness's sleep jumps the clock, which hides that threads wait side by side."""
-    monkeypatch.setattr(Runtime, "sleep_until", lambda _, when: threading.Event().wait(max(0, when - time.time())))
+    monkeypatch.setattr(stack._clock, "sleep_until", lambda when: threading.Event().wait(max(0, when - time.time())))
 
 
 def test_a_row_whose_send_falls_after_the_turn_is_not_timed_out_for_waiting(stack, monkeypatch):
-    both, jump = threading.Barrier(2), Runtime.sleep_until
+    both, jump = threading.Barrier(2), stack._clock.sleep_until
 
-    def wait_together(_, when):
+    def wait_together(when):
         both.wait(PATIENCE)
         jump(when)
         # Long enough for the turn's own thread to look for overdue rows.
         threading.Event().wait(0.3)
 
-    monkeypatch.setattr(Runtime, "sleep_until", wait_together)
+    monkeypatch.setattr(stack._clock, "sleep_until", wait_together)
     monkeypatch.setenv("EACHTURN_SES_SEND_RATE", "0.005")
 
     @stack.define

@@ -1,6 +1,5 @@
 """The `eachturn` command against a test stack, with the AWS calls that the stack does not answer."""
 
-import base64
 import io
 import json
 import os
@@ -10,12 +9,12 @@ from urllib.parse import parse_qsl
 from xml.sax.saxutils import escape
 
 from botocore.awsrequest import AWSResponse
-from botocore.endpoint import Endpoint
 from botocore.exceptions import ReadTimeoutError
 from moto.core.botocore_stubber import MockRawResponse
 from typer.testing import CliRunner
 
 from eachturn.cli.commands import app
+from eachturn.testing.account import OWN_CLIENT
 
 STACK = "eachturn-test"
 
@@ -35,7 +34,8 @@ class CommandLine:
         self.takes_turns = True
         self.throttles = 0
         self.loses_answers = self.drops_client_context = False
-        self.outputs = stack._outputs | {
+        self.outputs = stack._outputs
+        self.outputs |= {
             "FunctionName": "jobs",
             "RunsTable": os.environ["EACHTURN_RUNS_TABLE"],
             "LogTable": os.environ["EACHTURN_LOG_TABLE"],
@@ -47,8 +47,8 @@ class CommandLine:
         quota = {"Max24HourSend": 50_000, "MaxSendRate": 14, "SentLast24Hours": 10}
         self.account = {"SendingEnabled": True, "ProductionAccessEnabled": True, "SendQuota": quota}
         self.verified = {"example.com"}
-        self._send = Endpoint._send
-        monkeypatch.setattr(Endpoint, "_send", self._answer)
+        self._send = stack._wire.send_aws
+        monkeypatch.setattr(stack._wire, "send_aws", self._answer)
         # The function shares this process, and would write into the command's output.
         monkeypatch.setitem(os.environ, "POWERTOOLS_METRICS_DISABLED", "true")
         monkeypatch.setitem(os.environ, "EACHTURN_STACK", STACK)
@@ -64,7 +64,7 @@ class CommandLine:
         return json.loads(self(*words, "--json").stdout)
 
     def _answer(self, request):
-        if request.is_own or self.stack._wire.invocation:
+        if request.agent == OWN_CLIENT or self.stack._wire.invocation:
             return self._send(request)
         operation = request.operation.name
         self.calls.append(SimpleNamespace(operation=operation, request=request))
@@ -80,30 +80,18 @@ class CommandLine:
             self.throttles -= 1
             return _response(request, "{}", 429, {"x-amzn-errortype": "TooManyRequestsException"})
         self.events.append(json.loads(request.body))
-        given = json.loads(base64.b64decode(request.headers["X-Amz-Client-Context"]))
-        context = None if self.drops_client_context else SimpleNamespace(**given)
-        try:
-            answer, headers = self.stack.invoke(self.events[-1], client_context=context), {}
-        except Exception as error:
-            answer = {"errorType": type(error).__name__, "errorMessage": str(error)}
-            headers = {"X-Amz-Function-Error": "Unhandled"}
-        if answer is None:
-            answer = {"errorType": "Runtime.ExitError", "errorMessage": "Runtime exited with error: signal: killed"}
-            headers = {"X-Amz-Function-Error": "Unhandled"}
+        if self.drops_client_context:
+            del request.headers["X-Amz-Client-Context"]
+        answer = self._send(request)
         if self.loses_answers:
             raise ReadTimeoutError(endpoint_url=request.url)
-        return _response(request, json.dumps(answer), 200, headers)
+        return answer
 
     def _DescribeStacks(self, request):
         if (name := dict(parse_qsl(request.body)).get("StackName", STACK)) != STACK:
             error = f"<Code>ValidationError</Code><Message>Stack with id {escape(name)} does not exist</Message>"
             return _response(request, f"<ErrorResponse><Error>{error}</Error></ErrorResponse>", 400)
-        outputs = "".join(
-            f"<member><OutputKey>{key}</OutputKey><OutputValue>{value}</OutputValue></member>"
-            for key, value in self.outputs.items()
-        )
-        stack = f"<StackName>{STACK}</StackName><StackStatus>CREATE_COMPLETE</StackStatus><Outputs>{outputs}</Outputs>"
-        return _result(request, f"<Stacks><member>{stack}</member></Stacks>")
+        return self._send(request)
 
     def _ListSubscriptionsByTopic(self, request):
         member = f"<member><SubscriptionArn>{self.subscription}</SubscriptionArn></member>"

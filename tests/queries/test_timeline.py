@@ -117,9 +117,9 @@ def test_an_older_function_is_still_steered_by_the_command_line(club, stack, cli
     club.join("ana", "bo")
     club.define(page_size=1)
     stack.fire("dues")
-    invoke, cli.takes_turns = stack.invoke, False
+    invoke, cli.takes_turns = stack._invoke, False
 
-    def as_the_first_release(event, **options):
+    def as_the_first_release(event, invocation):
         if "by" in event:
             return {
                 "eachturn_refusal": {
@@ -129,9 +129,9 @@ def test_an_older_function_is_still_steered_by_the_command_line(club, stack, cli
                     "choices": [],
                 }
             }
-        return invoke(event, **options)
+        return invoke(event, invocation)
 
-    monkeypatch.setattr(stack, "invoke", as_the_first_release)
+    monkeypatch.setattr(stack, "_invoke", as_the_first_release)
     assert "eachturn sync" in cli("pause", "dues", "--by", "ops").stderr
     assert (cli("pause", "dues").exit_code, stack.run("dues").status) == (0, "paused")
 

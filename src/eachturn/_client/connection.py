@@ -23,7 +23,7 @@ from eachturn._client.failures import may_have_happened, refused, translated
 from eachturn._model.run import Run, Status
 from eachturn._queries.runs import RunReport
 from eachturn._store.aws_errors import AWS_ERRORS, aws_code
-from eachturn._store.runtime import Runtime
+from eachturn._store.runtime import Runtime, Transport
 from eachturn.errors import BadEvent, NoAnswer, Refusal, Refused, suggestion
 from eachturn.events import REFUSAL
 from eachturn.settings import Settings
@@ -158,7 +158,7 @@ class Connection:
         outputs = self.outputs("RunsTable", "LogTable")
         runs, log = outputs["RunsTable"], outputs["LogTable"]
         settings = Settings(app="", owner_email="", notice_sender="", queue_url="", runs_table=runs, log_table=log)
-        return cast(Runtime, self._once("runtime", lambda: Runtime(settings, cast(Session, self))))
+        return cast(Runtime, self._once("runtime", lambda: Runtime(settings, Transport(cast(Session, self)))))
 
     def sleep(self, seconds: float) -> None:
         time.sleep(seconds)

@@ -87,7 +87,7 @@ class Code:
             self._load_jobs(earlier)
 
     def _load_jobs(self, earlier: dict[str, ModuleType]) -> None:
-        runtime, problems, jobs = self._stack._handler._runtime(), [], {}
+        runtime, problems, jobs = self._stack._runtime(), [], {}
         for name in (name for name in loader.names(runtime) if not name.startswith("_")):
             module = f"{self._stack.package}.jobs.{name}"
             try:

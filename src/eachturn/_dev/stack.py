@@ -5,25 +5,24 @@ from __future__ import annotations
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from queue import SimpleQueue
 from typing import Any, TypeVar
-from unittest.mock import patch
 
 from eachturn._dev.wire import DevWire
 from eachturn._model.app import App
 from eachturn._model.encoding.codec import to_item
 from eachturn._model.schedules import Schedule
-from eachturn._store.runtime import Runtime
 from eachturn.errors import SetupError
+from eachturn.testing.clock import MovableClock
 from eachturn.testing.driver import SWEEP_SECONDS, watch_at
 from eachturn.testing.invocation import Invocation
 from eachturn.testing.schedules import Firing
 from eachturn.testing.stack import Stack
+from eachturn.testing.wire import INVOCATION
 
 T = TypeVar("T")
 
@@ -47,11 +46,31 @@ class Due:
     status: str = ""
 
 
+class DevClock(MovableClock):
+    """Once `waits` is set, a job's `rate` and SES's take as long as on Lambda. A test's clock skips those waits."""
+
+    waits = False
+    moving_to = 0.0
+    """Waits are skipped until the clock reads this."""
+
+    def sleep_until(self, when: float) -> None:
+        invocation = INVOCATION.get(None)
+        while (left := when - time.time()) > 0 and not (invocation and invocation.killed):
+            if not self.waits:
+                self.advance_to(when)
+            elif self.moving_to > time.time():
+                self.advance_to(min(when, self.moving_to))
+            else:
+                time.sleep(min(left, _GLANCE))
+
+
 class DevStack(Stack):
     """Job code runs on the main thread, where its time limits work. Any other event is answered by its sender's."""
 
     _wire_class = DevWire
     _wire: DevWire
+    _clock_class = DevClock
+    _clock: DevClock
     app: App
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
@@ -62,8 +81,6 @@ class DevStack(Stack):
         """Held by a thread that answers an event itself, and while the code is replaced or the clock jumps."""
         self.turn: Invocation | None = None
         """The main thread's invocation, if it is in one that can run job code."""
-        self.moving_to = 0.0
-        """Waits are skipped until the clock reads this."""
         self.next_sweep_at = 0.0
 
     @property
@@ -117,21 +134,6 @@ class DevStack(Stack):
 
     def declare_schedules(self, job: str, schedules: Sequence[Schedule]) -> None:
         self._schedules.declare(job, schedules)
-
-    @contextmanager
-    def in_real_time(self) -> Iterator[None]:
-        """Makes a job's `rate`, and SES's, take as long as they would on Lambda. A test's stack skips those waits."""
-
-        def sleep_until(_: Runtime, when: float) -> None:
-            invocation = self._wire.invocation
-            while (left := when - time.time()) > 0 and not (invocation and invocation.killed):
-                if self.moving_to > time.time():
-                    self._clock.advance_to(min(when, self.moving_to))
-                else:
-                    time.sleep(min(left, _GLANCE))
-
-        with patch.object(Runtime, "sleep_until", sleep_until):
-            yield
 
     def jump_to(self, when: float) -> None:
         with self.between_events:

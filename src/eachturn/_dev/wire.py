@@ -5,14 +5,11 @@ from __future__ import annotations
 import itertools
 import json
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, TypeVar
-from unittest.mock import patch
 
-from eachturn._effects.once import Once
 from eachturn._engine.scope import CURRENT
 from eachturn.testing.account import Account
 from eachturn.testing.faults import Call, is_effect
@@ -74,18 +71,12 @@ class DevWire(Wire):
         """A thread without an invocation's context belongs to none: it may be serving a page."""
         return INVOCATION.get(None)
 
-    @contextmanager
-    def installed(self) -> Iterator[None]:
-        run = Once.run
+    def call_once(self, name: str, function: Callable[[], Any], dry: Any) -> Any:
+        """Answers with the dry value. The job's function could reach anything, also in ways that no hook sees."""
+        return super().call_once(name, lambda: dry, dry)
 
-        def run_with_stand_ins(once: Once, dry: Any) -> Any:
-            # The job's functions could reach anything, also through a driver that no Python hook sees.
-            once.fn = lambda *_: dry
-            once._check = once._check and (lambda: None)
-            return run(once, dry)
-
-        with super().installed(), patch.object(Once, "run", run_with_stand_ins):
-            yield
+    def check_once(self, check: Callable[[], Any]) -> None:
+        return None
 
     def _cross(self, invocation: Invocation | None, call: Call, *, deliver: Callable[[], T], **faults: Any) -> T:
         if invocation is None:

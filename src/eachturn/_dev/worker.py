@@ -28,12 +28,12 @@ class Worker:
 
     @property
     def moving_to(self) -> datetime | None:
-        when = self._stack.moving_to
+        when = self._stack._clock.moving_to
         return datetime.fromtimestamp(when, UTC) if when > time.time() else None
 
     def move_clock(self, to: datetime) -> None:
         """Has the waits skipped until then. Each schedule still fires on the way, and each run is worked."""
-        self._stack.moving_to = to.timestamp()
+        self._stack._clock.moving_to = to.timestamp()
 
     def kill(self) -> bool:
         """Kills the turn under way at its next call. Returns False if there is none."""
@@ -46,11 +46,12 @@ class Worker:
         self.kill()
 
     def run(self) -> None:
+        self._stack._clock.waits = True
         try:
-            with self._stack.in_real_time():
-                while not self._is_stopping:
-                    self._run_errand(wait=0 if self._step() else _IDLE_SECONDS)
+            while not self._is_stopping:
+                self._run_errand(wait=0 if self._step() else _IDLE_SECONDS)
         finally:
+            self._stack._clock.waits = False
             while not self._stack.errands.empty():
                 self._stack.errands.get()[1].cancel()
 

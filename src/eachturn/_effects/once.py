@@ -125,10 +125,10 @@ class Once(ServiceCall):
             self.scope.wait_until(self.scope.control.clock() + _SETTLING_TIME.total_seconds())
 
     def call(self, claim: Entry) -> Verdict:
-        scope, counted = self.scope, self.scope.counts or {}
+        scope, counted, transport = self.scope, self.scope.counts or {}, self.scope.runtime.transport
         if claim.asked_at and self._check:
             try:
-                found = self._as_job(claim, self._check)
+                found = self._as_job(claim, partial(transport.check_once, self._check))
                 if not (found or found is None or found is False):
                     raise SetupError(
                         f"The check of sdk.once({self.label!r}) returned {found!r:.40}, which could mean either. "
@@ -144,7 +144,9 @@ class Once(ServiceCall):
         self._calls += 1
         arguments = () if self.token_window is None else (claim.token or self.token(claim),)
         try:
-            result = self._as_job(claim, lambda: self.invoke(*arguments))
+            result = self._as_job(
+                claim, lambda: transport.call_once(self.label, partial(self.fn, *arguments), self._dry)
+            )
         except BaseException as error:
             return self._judge(claim, error, may_be_made=not self._says_not_made(error))
         totals = (scope.counts or {}).items()
@@ -155,9 +157,6 @@ class Once(ServiceCall):
             )
         except SetupError as error:
             return self._judge(claim, error, may_be_made=False)
-
-    def invoke(self, *arguments: str) -> Any:
-        return self.fn(*arguments)
 
     def _as_job(self, claim: Entry, fn: Callable[[], Any]) -> Any:
         """Runs the job's code under the row's time limit. What it reads is set apart, since a replay skips it."""

@@ -45,6 +45,7 @@ class Executor:
     def perform(self, effect: EffectKind, entry: Entry) -> tuple[Entry, bool]:
         """Returns the entry as it ends up, and whether this row's call is the one that made the effect."""
         scope, runtime, journal = effect.scope, effect.scope.runtime, effect.scope.journal
+        runtime.observer.effect_asked(effect)
         act = effect.act(entry)
         if journal.is_replaying and act.to == act.key and not journal.will_make(act.key):
             # A job that remembers across rows what it has sent under a key of its own forgets that in a new turn.
@@ -67,6 +68,7 @@ class Executor:
                 # Claim first: dying here leaves one effect in doubt, whereas claiming afterwards could make it twice.
                 verdict = effect.call(claim) if claim.claim == fresh.claim else None
                 if verdict:
+                    runtime.observer.call_answered(verdict.entry)
                     settled = _settle(effect, claim, verdict.entry)
                 else:
                     effect.not_called()
@@ -90,6 +92,7 @@ class Executor:
         return settled, True
 
     def commit(self, scope: RowScope, writes: Writes) -> bool:
+        scope.runtime.observer.writes_asked(scope, writes)
         return writes.commit(scope)
 
     def read_mark(self, scope: RowScope, key: str) -> Entry | None:

@@ -16,7 +16,7 @@ from eachturn._engine.scope import CURRENT
 # The libraries through which eachturn makes its own calls.
 _OURS = frozenset({"aws_lambda_powertools", "boto3", "botocore", "pynamodb", "requests", "stripe", "urllib3"})
 # In a test, the harness stands between a library and its socket.
-_BELOW_THE_JOB = (__name__, "eachturn.testing.wire", "eachturn.testing.client")
+_BELOW_THE_JOB = (__name__, "eachturn.testing.wire")
 
 # Each is given where a connection goes, and the file and line of the job that opened it.
 _watchers: list[Callable[[str, str], None]] = []

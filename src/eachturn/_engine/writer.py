@@ -16,6 +16,8 @@ from eachturn.errors import LeaseLost
 # DynamoDB takes 100 writes and 4 MB. This leaves room for the journal.
 _MAX_PUTS = 99
 _MAX_BYTES = 3_000_000
+# Seconds for which a queued write may wait to be stored together with the next commit.
+_FLUSH_DELAY = 0.01
 
 
 class _Request(Struct, eq=False):
@@ -41,7 +43,8 @@ class Writer:
         # Writes that no thread waits for.
         self._queued: list[_Request] = []
         self._journal_is_behind = False
-        self._wake: threading.Event | None = None
+        # The queued write whose timer is running.
+        self._timed: _Request | None = None
         self._closed = threading.Event()
 
     def commit(self, puts: Sequence[Put], *, with_journal: bool) -> Sequence[int]:
@@ -82,33 +85,27 @@ class Writer:
             self.commit([], with_journal=self._journal_is_behind and not self._closed.is_set())
 
     def flush_soon(self) -> None:
-        """Stores what is queued within `settle_delay`, unless a commit comes first and takes it along."""
-        if not self._runtime.settle_delay:
-            self.flush()
-            return
+        """Stores what is queued within `_FLUSH_DELAY`, unless a commit comes first and takes it along."""
         with self._changed:
-            if self._wake is None:
-                self._wake = threading.Event()
-                threading.Thread(target=self._flush_when_idle, args=(self._wake,), daemon=True).start()
-        self._wake.set()
-
-    def _flush_when_idle(self, wake: threading.Event) -> None:
-        while wake.wait():
-            wake.clear()
-            oldest = self._queued[:1]
-            if self._closed.wait(self._runtime.settle_delay):
+            if not self._queued or self._queued[0] is self._timed:
                 return
-            if oldest and not oldest[0].done and not self._writing:
-                # A failure is met again, and reported, by the turn's next commit.
-                with suppress(BaseException):
-                    self.flush()
-            elif self._queued:
-                wake.set()
+            oldest = self._timed = self._queued[0]
+        self._runtime.call_later(_FLUSH_DELAY, lambda: self._flush_if_overdue(oldest))
+
+    def _flush_if_overdue(self, oldest: _Request) -> None:
+        with self._changed:
+            if self._closed.is_set() or oldest is not self._timed:
+                return
+            self._timed = None
+        if oldest.done or self._writing:
+            self.flush_soon()
+        else:
+            # A failure is met again, and reported, by the turn's next commit.
+            with suppress(BaseException):
+                self.flush()
 
     def close(self) -> None:
         self._closed.set()
-        if self._wake:
-            self._wake.set()
 
     def _next_batch(self, mine: _Request) -> tuple[list[_Request], Put | None] | None:
         """Waits until `mine` is done, or it is this thread's turn to write."""

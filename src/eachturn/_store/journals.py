@@ -10,7 +10,7 @@ import msgspec
 from eachturn._model.encoding.codec import attributes
 from eachturn._model.journal import Journal, JournalPage, StoredTape
 from eachturn._store.aws_errors import aws_code, despite_conflicts
-from eachturn._store.models import JournalItem, Put, translating_errors
+from eachturn._store.models import JournalItem, Put
 from eachturn.errors import LeaseLost, SetupError, StoreUnavailable
 
 _ONLY = "-"
@@ -23,11 +23,10 @@ class JournalStore:
     def take_over(self, run_uid: str, fence: int, expires: int) -> Journal:
         """Returns a run's journal, and refuses every later write to it by an earlier turn."""
         model = self._model
-        item = model(f"journal#{run_uid}", _ONLY)
+        is_not_fenced = model.fence.does_not_exist() | (model.fence <= fence)
         raised: list[Any] = [model.fence.set(fence), model.expires.set(expires)]
         try:
-            with translating_errors():
-                despite_conflicts(lambda: item.update(raised, model.fence.does_not_exist() | (model.fence <= fence)))
+            item = despite_conflicts(lambda: model.change(f"journal#{run_uid}", _ONLY, raised, is_not_fenced))
         except StoreUnavailable as error:
             if aws_code(error) == "ConditionalCheckFailedException":
                 raise LeaseLost from None

@@ -36,7 +36,6 @@ from eachturn._store.models import (
     Put,
     ScanItem,
     TurnCountItem,
-    translating_errors,
     write,
 )
 from eachturn.errors import StoreUnavailable
@@ -132,11 +131,12 @@ class LogStore:
         """Adds one to today's turns. A lost answer can count a turn twice, so the limit may be reached early."""
         model = self._turns
         try:
-            with translating_errors():
-                model("turns", now.date().isoformat()).update(
-                    [model.turns.add(1), model.expires.set(int(now.timestamp()) + 7 * DAY)],
-                    model.turns.does_not_exist() | (model.turns < limit),
-                )
+            model.change(
+                "turns",
+                now.date().isoformat(),
+                [model.turns.add(1), model.expires.set(int(now.timestamp()) + 7 * DAY)],
+                model.turns.does_not_exist() | (model.turns < limit),
+            )
         except StoreUnavailable as error:
             if aws_code(error) != "ConditionalCheckFailedException":
                 raise

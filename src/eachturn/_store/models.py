@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import msgspec
@@ -12,6 +13,7 @@ from pynamodb.attributes import Attribute, BooleanAttribute, NumberAttribute, Un
 from pynamodb.exceptions import PynamoDBException
 from pynamodb.expressions.condition import Condition
 from pynamodb.expressions.operand import Path
+from pynamodb.expressions.update import Action, Update
 from pynamodb.indexes import AllProjection, GlobalSecondaryIndex, KeysOnlyProjection
 from pynamodb.models import Model
 
@@ -59,9 +61,14 @@ class _Field(Attribute[Any]):
 
 
 class RecordModel(Model, Generic[R]):
-    """An item that holds one frozen record. The record's fields become the model's attributes, so both always agree."""
+    """An item that holds one frozen record. The record's fields become the model's attributes, so both always agree.
+
+    PynamoDB describes the item and its conditions, and eachturn's one client makes the calls. PynamoDB's own `get`,
+    `query` and `save` cannot be given a client, and would make one for each model at every cold start.
+    """
 
     holds: ClassVar[type[Any]]
+    client: ClassVar[Any]
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -72,15 +79,12 @@ class RecordModel(Model, Generic[R]):
     @classmethod
     def bound(cls, client: Any, table: str) -> type[Self]:
         """This model, on one stack's table."""
-        model: Any = type(cls.__name__, (cls,), {"Meta": type("Meta", (), {"table_name": table})})
-        # PynamoDB has no setting for a client. Left alone, it makes a session for each model, which slows cold starts.
-        model._get_connection().connection._client = client
-        return model  # type: ignore[no-any-return]
+        return type(cls.__name__, (cls,), {"Meta": type("Meta", (), {"table_name": table}), "client": client})
 
     @classmethod
     def from_raw_data(cls, data: Item) -> Self:
         if (found := int(data.get("format", {}).get("N", FORMAT))) > FORMAT:
-            key = [data[name]["S"] for name, one in cls.get_attributes().items() if one.is_hash_key or one.is_range_key]
+            key = [data[name]["S"] for name in cls._key_names()]
             raise NewerFormat(
                 f"The stored item {' '.join(key)} has format {found}, and this release of eachturn reads up to format "
                 f"{FORMAT}. It was left as it is. Deploy the newer release again."
@@ -92,17 +96,62 @@ class RecordModel(Model, Generic[R]):
         return msgspec.convert(self.attribute_values, self.holds, strict=False)  # type: ignore[no-any-return]
 
     @classmethod
-    def find(cls, partition: str, sort: str) -> R | None:
-        with translating_errors():
-            try:
-                return cls.get(partition, sort, consistent_read=True).record
-            except cls.DoesNotExist:
-                return None
+    def _key_names(cls, described: Mapping[str, Attribute[Any]] | None = None) -> list[str]:
+        """The names of the partition key and the sort key: the table's, or those among an index's attributes."""
+        keys = [one for one in (described or cls.get_attributes()).values() if one.is_hash_key or one.is_range_key]
+        return [one.attr_name for one in sorted(keys, key=lambda one: one.is_range_key)]
 
     @classmethod
-    def select(cls, partition: str, condition: Condition | None = None, **options: Any) -> Iterator[Self]:
+    def _address(cls, partition: str, sort: str) -> dict[str, Any]:
+        key = dict(zip(cls._key_names(), ({"S": partition}, {"S": sort}), strict=True))
+        return {"TableName": cls.Meta.table_name, "Key": key}
+
+    @classmethod
+    def find(cls, partition: str, sort: str) -> R | None:
         with translating_errors():
-            yield from cls.query(partition, condition, **options)
+            item = cls.client.get_item(**cls._address(partition, sort), ConsistentRead=True).get("Item")
+            return cls.from_raw_data(item).record if item else None
+
+    @classmethod
+    def select(
+        cls,
+        partition: str,
+        condition: Condition | None = None,
+        *,
+        filter_condition: Condition | None = None,
+        index_name: str | None = None,
+        consistent_read: bool = False,
+        scan_index_forward: bool = True,
+        page_size: int | None = None,
+        limit: int | None = None,
+    ) -> Iterator[Self]:
+        """Queries one partition of the table or of an index, a page at a time. `condition` is on the sort key."""
+        keys = cls._key_names(_INDEXES[index_name].Meta.attributes if index_name else None)
+        wanted = Path([keys[0]]) == {"S": partition}
+        if condition is not None:
+            wanted &= condition
+        query = _expressions(KeyConditionExpression=wanted, FilterExpression=filter_condition)
+        options = {"IndexName": index_name, "ConsistentRead": consistent_read, "Limit": page_size or limit}
+        query |= {name: value for name, value in options.items() if value}
+        return islice(cls._pages(query | {"ScanIndexForward": scan_index_forward}), limit)
+
+    @classmethod
+    def _pages(cls, query: dict[str, Any]) -> Iterator[Self]:
+        with translating_errors():
+            while True:
+                page = cls.client.query(TableName=cls.Meta.table_name, **query)
+                yield from map(cls.from_raw_data, page["Items"])
+                if "LastEvaluatedKey" not in page:
+                    return
+                query["ExclusiveStartKey"] = page["LastEvaluatedKey"]
+
+    @classmethod
+    def change(cls, partition: str, sort: str, actions: Sequence[Action], condition: Condition) -> Self:
+        """Updates one item in place, and returns it as it then is."""
+        request = cls._address(partition, sort) | {"ReturnValues": "ALL_NEW"}
+        request |= _expressions(UpdateExpression=Update(*actions), ConditionExpression=condition)
+        with translating_errors():
+            return cls.from_raw_data(cls.client.update_item(**request)["Attributes"])
 
     @classmethod
     def equals(cls, name: str, value: Any) -> Condition:
@@ -117,14 +166,17 @@ class RecordModel(Model, Generic[R]):
     @classmethod
     def put(cls, values: dict[str, Any], condition: Condition | None = None) -> Put:
         """Describes a write without making it. `Model.save` is slower, and cannot store a null."""
-        put: Put = {"TableName": cls.Meta.table_name, "Item": to_item(values)}
-        if condition is not None:
-            names: dict[str, str] = {}
-            aliased: dict[str, str] = {}
-            put["ConditionExpression"] = condition.serialize(names, aliased)
-            put["ExpressionAttributeNames"] = {alias: name for name, alias in names.items()}
-            put |= {"ExpressionAttributeValues": aliased} if aliased else {}
-        return put
+        return {"TableName": cls.Meta.table_name, "Item": to_item(values)} | _expressions(ConditionExpression=condition)
+
+
+def _expressions(**expressions: Condition | Update | None) -> dict[str, Any]:
+    """Serializes PynamoDB's expressions as the parameters of one request, with the names and values that they use."""
+    names: dict[str, str] = {}
+    values: dict[str, Any] = {}
+    params = {name: one.serialize(names, values) for name, one in expressions.items() if one is not None}
+    aliases = {alias: name for name, alias in names.items()}
+    used = {"ExpressionAttributeNames": aliases, "ExpressionAttributeValues": values}
+    return params | {name: found for name, found in used.items() if found}
 
 
 def between(key: UnicodeAttribute, after: str | None, before: str | None) -> Condition | None:
@@ -187,6 +239,9 @@ class ByRun(GlobalSecondaryIndex["EntryItem"]):  # type: ignore[no-untyped-call]
 
     list_pk = UnicodeAttribute(hash_key=True)
     list_sk = UnicodeAttribute(range_key=True)
+
+
+_INDEXES: dict[str, Any] = {index.Meta.index_name: index for index in (ByDue, ByRun)}
 
 
 class EntryItem(LogItem[Entry]):

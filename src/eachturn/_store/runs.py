@@ -83,8 +83,14 @@ class RunStore:
             if getattr(run, name) == value and run.run not in (before, after):
                 yield run
         if read == _PAGE:
-            options = {"filter_condition": model.equals(name, value), "scan_index_forward": False, "page_size": _SEARCH}
-            found = model.select(job, between(model.run, after, run.run), consistent_read=True, **options)
+            found = model.select(
+                job,
+                between(model.run, after, run.run),
+                filter_condition=model.equals(name, value),
+                consistent_read=True,
+                scan_index_forward=False,
+                page_size=_SEARCH,
+            )
             yield from (item.record for item in found if item.run not in (run.run, after))
 
     def starting_with(self, job: str, prefix: str) -> list[Run]:

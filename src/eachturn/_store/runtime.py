@@ -1,8 +1,12 @@
-"""What outlives an invocation: settings, clients, stores and the clock."""
+"""What outlives an invocation: the settings, the stores, the clock and the transport.
+
+The clock, the transport and the observer are passed in. The test harness passes subclasses of its own.
+"""
 
 from __future__ import annotations
 
 import importlib
+import socket
 import threading
 import time
 from collections.abc import Callable, Hashable
@@ -16,6 +20,7 @@ from botocore.config import Config
 from botocore.session import Session
 
 from eachturn._model.app import App
+from eachturn._model.entries import Entry
 from eachturn._store.journals import JournalStore
 from eachturn._store.locks import LockStore
 from eachturn._store.log import LogStore
@@ -30,7 +35,7 @@ T = TypeVar("T")
 _CALLS = {"dynamodb": (4, 5), "sesv2": (1, 10), "events": (2, 3)}
 _OTHER_CALLS = (3, 10)
 _CONNECTIONS = 70
-# Seconds without a call after which a one-try client connects afresh.
+# A client that makes only one try opens a new connection after this many idle seconds.
 _MAX_IDLE = 5
 _BULKY_READS = {"dynamodb": ("GetItem", "BatchGetItem", "Query", "Scan")}
 
@@ -43,7 +48,7 @@ def _parse_as_json(response_dict: dict[str, Any], customized_response_dict: dict
         response_dict["body"] = b"{}"
 
 
-def _keep_from_model(params: dict[str, Any], context: dict[str, Any], **_: Any) -> dict[str, Any]:
+def _encode_as_json(params: dict[str, Any], context: dict[str, Any], **_: Any) -> dict[str, Any]:
     """Encodes a write as plain JSON, which is faster. botocore keeps the table's name, to pick the endpoint."""
     context["eachturn_body"] = msgspec.json.encode(params)
     return {"TableName": params["TableName"]} if "TableName" in params else {"TransactItems": []}
@@ -63,30 +68,116 @@ class Stores(msgspec.Struct, frozen=True):
     references: ReferenceStore
 
 
-class Runtime:
-    # Seconds for which an effect's outcome may wait to be stored together with the next commit.
-    settle_delay = 0.01
+class Clock:
+    def time(self) -> float:
+        return time.time()
 
-    def __init__(self, settings: Settings, session: Session | None = None) -> None:
+    def sleep_until(self, when: float) -> None:
+        time.sleep(max(0, when - self.time()))
+
+    def call_later(self, seconds: float, function: Callable[[], None]) -> None:
+        """Calls the function in the background, after that many seconds."""
+        timer = threading.Timer(seconds, function)
+        timer.daemon = True
+        timer.start()
+
+
+class Transport:
+    """How calls leave the process: to AWS, over `sdk.http` and through `sdk.once`."""
+
+    def __init__(self, session: Session | None = None) -> None:
         self._session: Any = session or Session()
+        self._last_call_at: dict[str, float] = {}
+        self._closing = threading.Lock()
+
+    def aws_client(self, service: str) -> Any:
+        tries, patience = _CALLS.get(service, _OTHER_CALLS)
+        config = Config(
+            retries={"mode": "standard", "total_max_attempts": tries},
+            connect_timeout=2,
+            read_timeout=patience,
+            max_pool_connections=_CONNECTIONS,
+            parameter_validation=False,
+            tcp_keepalive=True,
+        )
+        client = self._session.create_client(service, config=config)
+        for operation in _BULKY_READS.get(service, ()):
+            client.meta.events.register(f"before-parse.{service}.{operation}", _parse_as_json)
+        if service == "dynamodb":
+            for operation in ("PutItem", "TransactWriteItems"):
+                client.meta.events.register(f"provide-client-params.dynamodb.{operation}", _encode_as_json)
+                client.meta.events.register(f"before-call.dynamodb.{operation}", _send_as_json)
+        if tries == 1:
+            client.meta.events.register("before-send", lambda **_: self._close_if_idle(service, client))
+        return client
+
+    def distrust_connections(self) -> None:
+        """Makes each one-try client reconnect for its next call, since Lambda drops connections while it is frozen."""
+        self._last_call_at.clear()
+
+    def _close_if_idle(self, service: str, client: Any) -> None:
+        """Closes idle connections. A call on a dead one fails as if its answer was lost, and would be left in doubt."""
+        with self._closing:
+            now = time.time()
+            if now - self._last_call_at.get(service, 0) > _MAX_IDLE:
+                client.close()
+            self._last_call_at[service] = now
+
+    def resolve(self, host: str, port: int) -> list[str]:
+        """Returns the host's addresses, or none if its name does not resolve."""
+        try:
+            found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        except (OSError, UnicodeError):
+            return []
+        return list(dict.fromkeys(str(place[4][0]) for place in found))
+
+    def send_http(self, deliver: Callable[[Any, Any], T], request: Any, route: Any) -> T:
+        return deliver(request, route)
+
+    def call_once(self, name: str, function: Callable[[], Any], dry: Any) -> Any:
+        """Calls the function of an `sdk.once`. `eachturn dev` returns `dry` instead."""
+        return function()
+
+    def check_once(self, check: Callable[[], Any]) -> Any:
+        """Calls the `check` of an `sdk.once`. `eachturn dev` does not."""
+        return check()
+
+
+class Observer:
+    """Is told of each act of a job. This one ignores them, and `assert_crash_safe` passes one that compares them."""
+
+    def effect_asked(self, effect: Any) -> None:
+        """The job has asked for an effect, which is not in the row's history yet."""
+
+    def writes_asked(self, scope: Any, writes: Any) -> None:
+        """The job has asked for writes to its tables, which are not in the row's history yet."""
+
+    def call_answered(self, outcome: Entry) -> None:
+        """A claimed call has returned, and its outcome is not stored yet."""
+
+
+class Runtime:
+    def __init__(
+        self,
+        settings: Settings,
+        transport: Transport | None = None,
+        clock: Clock | None = None,
+        observer: Observer | None = None,
+    ) -> None:
         self.settings = settings
+        self.transport = transport or Transport()
+        self.observer = observer or Observer()
+        clock = clock or Clock()
+        self.clock, self.sleep_until, self.call_later = clock.time, clock.sleep_until, clock.call_later
         self.log = Logger(service="eachturn")
         # Lambda's id of the invocation under way.
         self.request_id: str | None = None
         self._made: dict[Hashable, Any] = {}
         self._making = threading.RLock()
-        self._last_call_at: dict[str, float] = {}
 
     def now(self) -> datetime:
         """The time, to the millisecond that records keep."""
         return datetime.fromtimestamp(int(self.clock() * 1000) / 1000, UTC)
-
-    @property
-    def clock(self) -> Callable[[], float]:
-        return time.time
-
-    def sleep_until(self, when: float) -> None:
-        time.sleep(max(0, when - self.clock()))
 
     def measure(self, job: str | None = None, **counts: int) -> None:
         """Writes CloudWatch metrics to the log, for one job or for the whole stack."""
@@ -121,40 +212,7 @@ class Runtime:
         return app
 
     def client(self, service: str) -> Any:
-        return self.once(("client", service), lambda: self._make_client(service))
-
-    def _make_client(self, service: str) -> Any:
-        tries, patience = _CALLS.get(service, _OTHER_CALLS)
-        config = Config(
-            retries={"mode": "standard", "total_max_attempts": tries},
-            connect_timeout=2,
-            read_timeout=patience,
-            max_pool_connections=_CONNECTIONS,
-            parameter_validation=False,
-            tcp_keepalive=True,
-        )
-        client = self._session.create_client(service, config=config)
-        for operation in _BULKY_READS.get(service, ()):
-            client.meta.events.register(f"before-parse.{service}.{operation}", _parse_as_json)
-        if service == "dynamodb":
-            for operation in ("PutItem", "TransactWriteItems"):
-                client.meta.events.register(f"provide-client-params.dynamodb.{operation}", _keep_from_model)
-                client.meta.events.register(f"before-call.dynamodb.{operation}", _send_as_json)
-        if tries == 1:
-            client.meta.events.register("before-send", lambda **_: self._close_if_idle(service, client))
-        return client
-
-    def distrust_connections(self) -> None:
-        """Makes each one-try client connect afresh for its next call, since Lambda drops connections while frozen."""
-        self._last_call_at.clear()
-
-    def _close_if_idle(self, service: str, client: Any) -> None:
-        """A call on a dead connection fails like one whose answer was lost, so it would be left in doubt."""
-        with self._making:
-            now = self.clock()
-            if now - self._last_call_at.get(service, 0) > _MAX_IDLE:
-                client.close()
-            self._last_call_at[service] = now
+        return self.once(("client", service), lambda: self.transport.aws_client(service))
 
     @property
     def stores(self) -> Stores:

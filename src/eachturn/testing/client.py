@@ -6,21 +6,20 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 from xml.sax.saxutils import escape
 
 from botocore.awsrequest import AWSResponse
-from botocore.compat import HTTPHeaders
-from botocore.endpoint import Endpoint
-from moto.core.botocore_stubber import MockRawResponse
 
 from eachturn._client.client import Client
-from eachturn._client.connection import USER_AGENT, Connection, open_session
-from eachturn._deploy.template import REGION, STACK_NAME
+from eachturn._client.connection import Connection
+from eachturn._deploy.template import STACK_NAME
 from eachturn._model.run import Run
 from eachturn.errors import BadEvent
+from eachturn.testing.account import response, shared_session
 from eachturn.testing.driver import Driver
 
 _KILLED = {"errorType": "Runtime.ExitError", "errorMessage": "Runtime exited with error: signal: killed"}
@@ -40,15 +39,10 @@ class StackClient(Client):
 @contextmanager
 def serving_clients(stack: Driver) -> Iterator[None]:
     """Makes every `Client` reach this stack, whatever name, region or profile the app under test gave it."""
-    send: Any = Endpoint._send  # type: ignore[attr-defined]
-
-    def answer(request: Any) -> Any:
-        if USER_AGENT.encode() in _as_bytes(request.headers.get("User-Agent", "")):
-            if request.operation.name == "Invoke":
-                return _invoke(stack, request)
-            if request.operation.name == "DescribeStacks":
-                return _describe(stack._outputs, request)
-        return send(request)
+    stack._wire.answers_to_client = {
+        "Invoke": partial(_invoke, stack),
+        "DescribeStacks": partial(_describe, stack._outputs),
+    }
 
     def wait_for(_: Connection, run: Run, poll_at: float, until: float) -> None:
         if stack.take_turn():
@@ -59,15 +53,15 @@ def serving_clients(stack: Driver) -> Iterator[None]:
         stack.run_until(datetime.fromtimestamp(min(next_at, until) + 0.001, UTC))
 
     with ExitStack() as patches:
-        patches.enter_context(patch.object(Endpoint, "_send", staticmethod(answer)))
-        patches.enter_context(patch.object(Connection, "open_session", lambda _: open_session(None, REGION)))
+        patches.enter_context(patch.object(Connection, "open_session", lambda _: shared_session()))
         patches.enter_context(patch.object(Connection, "sleep", lambda _, seconds: stack.advance(seconds)))
         patches.enter_context(patch.object(Connection, "wait_for", wait_for))
         yield
 
 
 def _invoke(stack: Driver, request: Any) -> AWSResponse:
-    context = SimpleNamespace(**json.loads(base64.b64decode(request.headers["X-Amz-Client-Context"])))
+    given = request.headers.get("X-Amz-Client-Context")
+    context = SimpleNamespace(**json.loads(base64.b64decode(given))) if given else None
     invocation = stack._new_invocation(client_context=context)
     try:
         answer = stack._invoke(json.loads(request.body), invocation)
@@ -79,8 +73,7 @@ def _invoke(stack: Driver, request: Any) -> AWSResponse:
         answer, failed = {"errorType": type(error).__name__, "errorMessage": str(error)}, True
     else:
         answer, failed = answer or _KILLED, invocation.killed
-    headers: Any = {"X-Amz-Function-Error": "Unhandled"} if failed else {}
-    return AWSResponse(request.url, 200, headers, MockRawResponse(json.dumps(answer)))
+    return response(request, 200, json.dumps(answer), {"X-Amz-Function-Error": "Unhandled"} if failed else {})
 
 
 def _describe(outputs: Mapping[str, str], request: Any) -> AWSResponse:
@@ -90,8 +83,4 @@ def _describe(outputs: Mapping[str, str], request: Any) -> AWSResponse:
     )
     stack = f"<StackName>{STACK_NAME}</StackName><StackStatus>CREATE_COMPLETE</StackStatus><Outputs>{members}</Outputs>"
     result = f"<DescribeStacksResult><Stacks><member>{stack}</member></Stacks></DescribeStacksResult>"
-    return AWSResponse(request.url, 200, HTTPHeaders(), MockRawResponse(f"<Response>{result}</Response>"))
-
-
-def _as_bytes(header: str | bytes) -> bytes:
-    return header.encode() if isinstance(header, str) else header
+    return response(request, 200, f"<Response>{result}</Response>")

@@ -2,12 +2,15 @@
 
 import threading
 import time
+from collections.abc import Callable
 from datetime import UTC, datetime
 
 import time_machine
 
+from eachturn._store.runtime import Clock
 
-class Clock:
+
+class MovableClock(Clock):
     def __init__(self, start: datetime) -> None:
         if start.tzinfo is None:
             raise ValueError(f"now={start!r} has no time zone. Give it one, such as tzinfo=UTC.")
@@ -29,6 +32,12 @@ class Clock:
     def advance_to(self, when: float) -> None:
         with self._lock:
             self.advance(max(0.0, when - time.time()))
+
+    def sleep_until(self, when: float) -> None:
+        self.advance_to(when)
+
+    def call_later(self, seconds: float, function: Callable[[], None]) -> None:
+        function()
 
     def set(self, when: float) -> None:
         """Only for going back to a snapshot."""

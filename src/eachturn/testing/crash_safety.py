@@ -5,23 +5,20 @@ import itertools
 import logging
 import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import asdict, dataclass
 from typing import Any
-from unittest.mock import patch
 
 from eachturn._effects import socket_audit
 from eachturn._effects.http.writes import HttpWrite
-from eachturn._effects.kind import Verdict
 from eachturn._effects.once import Once
 from eachturn._model.encoding import codec
-from eachturn._model.entries import Entry
 from eachturn.errors import RowDiverged
-from eachturn.testing.determinism import Replays
+from eachturn.testing.determinism import Watcher
 from eachturn.testing.driver import Driver
 from eachturn.testing.faults import Call, Faults, is_effect
 from eachturn.testing.record import Record
-from eachturn.testing.snapshot import Snapshot, read_files
+from eachturn.testing.snapshot import Snapshot
 from eachturn.testing.traces import Trace, differences, generated, masked
 
 Hook = Callable[[], object] | None
@@ -64,10 +61,9 @@ class CrashCheck:
         self._stack, self._job, self._reset, self._observe = stack, job, reset, observe
         self._event = {"scheduled_time": stack._next_occurrence(), **fields}
         self._start = Snapshot(stack)
-        self._replays = Replays()
-        # Where each line of the job connected to, and the outcome of each claimed call that returned.
+        self._watcher = Watcher()
+        # Where each line of the job connected to.
         self._connections: dict[str, str] = {}
-        self._outcomes: dict[str, Entry] = {}
 
     def own_connections(self) -> str | None:
         if not (lines := [f"{line} connects to {to}" for line, to in self._connections.items()]):
@@ -76,13 +72,13 @@ class CrashCheck:
 
     def nondeterminism(self) -> str | None:
         """What a row's function did otherwise when it was replayed, in the runs that `report` made."""
-        if not (lines := list(self._replays.differences.values())):
+        if not (lines := list(self._watcher.differences.values())):
             return None
         return f"{self._job!r} is not deterministic. When a row ran again:\n{_listed(lines)}\n{_DETERMINISM}"
 
     def report(self) -> str | None:
         """What is wrong with the job, if anything is."""
-        with patch.object(self._stack._wire, "faults", Faults()), self._noting(Once), self._noting(HttpWrite):
+        with self._watching():
             with socket_audit.watching(self._saw_connection):
                 clean = self._play()
             if clean.run.status not in ("completed", "partial"):
@@ -96,19 +92,21 @@ class CrashCheck:
             with _quiet():
                 return self._compare(clean)
 
+    @contextmanager
+    def _watching(self) -> Iterator[None]:
+        """Gives the function the watcher, and sets aside the faults that the test has armed."""
+        stack, armed = self._stack, self._stack.faults
+        stack._wire.faults, stack._observer = Faults(), self._watcher
+        stack.cold_start()
+        try:
+            yield
+        finally:
+            stack._wire.faults, stack._observer = armed, None
+            stack.cold_start()
+
     def _saw_connection(self, destination: str, line: str) -> None:
         if self._stack._wire.invocation:
             self._connections.setdefault(line, destination)
-
-    def _noting(self, kind: Any) -> AbstractContextManager[object]:
-        call = kind.call
-
-        def noted(effect: Any, claim: Entry) -> Verdict:
-            verdict: Verdict = call(effect, claim)
-            self._outcomes[claim.claim] = verdict.entry
-            return verdict
-
-        return patch.object(kind, "call", noted)
 
     def _compare(self, clean: _Outcome) -> str | None:
         again = self._play(late=_LATER)
@@ -122,13 +120,12 @@ class CrashCheck:
         findings: dict[str, str] = {}
         unsafe = kills = 0
         for nth in itertools.count(1):
-            with self._replays.watching():
-                crashed = self._play(kill_at=nth)
+            crashed = self._play(kill_at=nth)
             if crashed.killed is None:
                 break
             diverged = _diverged(crashed.run).items() - _diverged(clean.run).items()
             for (step, uid), cause in sorted(diverged):
-                self._replays.differences.setdefault((step, cause), f"step {step}, row {uid}: ROW_DIVERGED. {cause}")
+                self._watcher.differences.setdefault((step, cause), f"step {step}, row {uid}: ROW_DIVERGED. {cause}")
             # Either of these fails its row and leaves the rest of it undone, but is no excuse for a repeat.
             cut_short = bool(diverged) or crashed.transaction_in_doubt
             lines = differences(expected, masked(crashed.traces, columns), only_repeats=cut_short)
@@ -147,6 +144,7 @@ class CrashCheck:
     def _play(self, *, kill_at: int | None = None, late: float = 0) -> _Outcome:
         stack = self._stack
         try:
+            self._watcher.first_acts.clear()
             stack.advance(late)
             hits = stack.faults.kill_before(kill_at, where=_is_a_moment).hits if kill_at else []
             answer = stack.fire(self._job, **self._event)
@@ -177,13 +175,13 @@ class CrashCheck:
         for entry in stack.log():
             if entry.get("kind") not in ("email", Once.name, HttpWrite.name) or entry.state != "sending":
                 continue
-            if outcome := self._outcomes.get(entry.claim):
-                stack._handler._runtime().stores.log.save(outcome)
+            if entry.kind != "email" and (outcome := self._watcher.outcomes.get(entry.claim)):
+                stack._runtime().stores.log.save(outcome)
             elif entry.key in accepted:
                 stack.deliver_ses_event(accepted[entry.key])
             else:
                 key = codec.to_item({"pk": entry.pk, "sk": entry.sk})
-                stack.client("dynamodb").delete_item(TableName=stack.table_name("LogTable"), Key=key)
+                stack._account.dynamodb("DeleteItem", TableName=stack.table_name("LogTable"), Key=key)
 
     def _traces(self, run: Record, calls: list[Call]) -> Iterator[Trace]:
         stack, start = self._stack, self._start
@@ -200,7 +198,7 @@ class CrashCheck:
             for uid, held in objects.items():
                 known = uid in start.stripe_objects.get(resource, {})
                 yield Trace.of(f"Stripe {held.object}", held, name=uid if known else "")
-        for (bucket, key), content in read_files(stack).items():
+        for (bucket, key), content in start.files_now().items():
             if (bucket, key) in start.files:
                 yield Trace.of("file", {"content": content}, name=f"s3://{bucket}/{key}")
             else:

@@ -17,12 +17,14 @@ from types import ModuleType, SimpleNamespace
 from typing import Any, Self, TypeVar, overload
 from unittest.mock import patch
 
+from eachturn._api import loader
 from eachturn._deploy.template import REGION, STACK_NAME, Template, as_text
 from eachturn._model.app import App, Env, Http, Table
 from eachturn._model.jobs import declaration_of
-from eachturn._store import runtime
+from eachturn._store.runtime import Observer, Runtime
+from eachturn.settings import read_settings
 from eachturn.testing.account import Account
-from eachturn.testing.clock import Clock
+from eachturn.testing.clock import MovableClock
 from eachturn.testing.faults import UnstruckFaultWarning
 from eachturn.testing.http_services import fake_secret
 from eachturn.testing.mailbox import Mailbox
@@ -53,6 +55,9 @@ class Deployment:
 
     _open: "Deployment | None" = None
     _wire_class = Wire
+    _clock_class = MovableClock
+    _observer: Observer | None = None
+    _warm: Runtime | None = None
 
     def __init__(
         self,
@@ -68,7 +73,7 @@ class Deployment:
         for refusal in self._template.refused_parameters:
             warnings.warn(refusal, stacklevel=2)
         self._env = env or {}
-        self._clock = Clock(now or START)
+        self._clock = self._clock_class(now or START)
         self._mailbox = Mailbox()
         self._queue = TurnQueue(self._template)
         self._account = Account(self._mailbox, self._queue)
@@ -90,9 +95,6 @@ class Deployment:
             undo.enter_context(self._clock)
             undo.enter_context(patch("boto3.DEFAULT_SESSION", None))
             undo.enter_context(patch("botocore.endpoint.time", SimpleNamespace(sleep=self._clock.advance)))
-            undo.enter_context(patch.object(runtime.Runtime, "sleep_until", self._clock.advance_to))
-            # So that a test meets the same calls in the same order each time.
-            undo.enter_context(patch.object(runtime.Runtime, "settle_delay", 0))
             undo.callback(self.cold_start)
             self._create_resources()
             self.deploy_app(os.environ.get("EACHTURN_APP"))
@@ -116,7 +118,7 @@ class Deployment:
 
     def cold_start(self) -> None:
         """The next invocation builds its clients and reads its settings and secrets afresh."""
-        self._handler._runtime.cache_clear()
+        self._warm = None
         if parameters := sys.modules.get("aws_lambda_powertools.utilities.parameters"):
             parameters.clear_caches()
 
@@ -195,10 +197,10 @@ class Deployment:
         except secrets.exceptions.ResourceExistsException:
             secrets.put_secret_value(SecretId=name, SecretString=key)
 
-    @property
-    def _handler(self) -> Any:
-        # Imported once the function's environment is set, as on Lambda.
-        return importlib.import_module("eachturn.handler")
+    def _runtime(self) -> Runtime:
+        """The function's runtime, which is made at its first use after each cold start."""
+        runtime = self._warm = self._warm or Runtime(read_settings(os.environ), self._wire, self._clock, self._observer)
+        return runtime
 
     @property
     def _app(self) -> App:
@@ -207,13 +209,12 @@ class Deployment:
 
     def _declare_schedules(self) -> None:
         """Takes the schedules from the jobs' code, so that a test of one need not wait for `eachturn sync`."""
-        loader = importlib.import_module("eachturn._api.loader")
         for module in pkgutil.iter_modules(importlib.import_module(f"{os.environ['EACHTURN_APP']}.jobs").__path__):
             declared = None
             # A job that cannot be loaded keeps the schedules that it has, and its runs then say what is wrong.
             with suppress(Exception):
                 if not module.name.startswith("_"):
-                    declared = declaration_of(loader.load(self._handler._runtime(), module.name).handler)
+                    declared = declaration_of(loader.load(self._runtime(), module.name).handler)
             if declared:
                 self._schedules.declare(module.name, declared.schedules)
 
@@ -264,8 +265,8 @@ class Deployment:
             for index in shape.get("GlobalSecondaryIndexes", ()):
                 for extra in index.keys() - {"IndexName", "KeySchema", "Projection"}:
                     del index[extra]
-            self._account.client("dynamodb").create_table(
-                TableName=template.name(table), BillingMode="PAY_PER_REQUEST", **shape
+            self._account.dynamodb(
+                "CreateTable", TableName=template.name(table), BillingMode="PAY_PER_REQUEST", **shape
             )
             self._wire.table_names[template.name(table)] = table
         for table in template.ids("AWS::Serverless::SimpleTable"):

@@ -1,17 +1,13 @@
 """Notices a row's function that, replayed with the same row and the same answers, asks for something else."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
-from unittest.mock import patch
 
 from eachturn._effects.calls import ServiceCall
 from eachturn._effects.email.send import EmailSend
-from eachturn._effects.kind import EffectKind
-from eachturn._effects.protocol import Executor
 from eachturn._effects.stripe.writes import StripeWrite
 from eachturn._engine.scope import RowScope
 from eachturn._model.entries import Entry
+from eachturn._store.runtime import Observer
 from eachturn._tables.batch import Batch
 from eachturn.testing.traces import Trace, changed_fields
 
@@ -20,39 +16,33 @@ class NotDeterministicWarning(UserWarning):
     """A row's function decides by something other than its row and what `ctx.sdk` returns."""
 
 
-class Replays:
+class Watcher(Observer):
     """Compares each act of a replayed row with the act that the row first made at that place."""
 
     def __init__(self) -> None:
-        # One example for each thing that differed.
         self.differences: dict[tuple[str, ...], str] = {}
+        """One example of each thing that differed."""
+        self.outcomes: dict[str, Entry] = {}
+        """The outcome of each claimed call that returned, by its claim."""
+        self.first_acts: dict[tuple[object, ...], Trace] = {}
 
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        first: dict[tuple[object, ...], Trace] = {}
-        perform, commit = Executor.perform, Executor.commit
+    def effect_asked(self, effect: object) -> None:
+        if isinstance(effect, EmailSend | StripeWrite | ServiceCall) and effect.scope.step:
+            self._see(effect.scope, effect.scope.step.name, _of_effect(effect))
 
-        def see(scope: RowScope, describe: Callable[[], Trace]) -> None:
-            if scope.step is None:
-                return
-            place = scope.turn.info.run_uid, scope.step.name, scope.key, len(scope.journal.acts)
-            if scope.journal.is_replaying and place in first:
-                self._compare(f"step {scope.step.name}, row {scope.uid}", first[place], describe())
-            else:
-                first[place] = describe()
+    def writes_asked(self, scope: RowScope, writes: Batch) -> None:
+        if scope.step and not scope.step.repeatable:
+            self._see(scope, scope.step.name, _of_writes(writes))
 
-        def watched_perform(executor: Executor, effect: EffectKind, entry: Entry) -> tuple[Entry, bool]:
-            if isinstance(effect, EmailSend | StripeWrite | ServiceCall):
-                see(effect.scope, lambda: _of_effect(effect))
-            return perform(executor, effect, entry)
+    def call_answered(self, outcome: Entry) -> None:
+        self.outcomes[outcome.claim] = outcome
 
-        def watched_commit(executor: Executor, scope: RowScope, batch: Batch) -> bool:
-            if scope.step and not scope.step.repeatable:
-                see(scope, lambda: _of_writes(batch))
-            return commit(executor, scope, batch)
-
-        with patch.multiple(Executor, perform=watched_perform, commit=watched_commit):
-            yield
+    def _see(self, scope: RowScope, step: str, act: Trace) -> None:
+        place = scope.turn.info.run_uid, step, scope.key, len(scope.journal.acts)
+        if scope.journal.is_replaying and place in self.first_acts:
+            self._compare(f"step {step}, row {scope.uid}", self.first_acts[place], act)
+        else:
+            self.first_acts[place] = act
 
     def _compare(self, row: str, was: Trace, now: Trace) -> None:
         if was.kind != now.kind:

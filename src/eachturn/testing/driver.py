@@ -9,6 +9,7 @@ from decimal import Decimal
 from functools import cached_property
 from typing import Any
 
+from eachturn.handler import handle_on
 from eachturn.testing.clock import iso
 from eachturn.testing.faults import Call, Faults
 from eachturn.testing.invocation import Invocation, LambdaContext
@@ -251,7 +252,7 @@ class Driver(Tables):
         event = json.loads(json.dumps(event))
         answer = None
         try:
-            answer = self._wire.run(invocation, lambda: self._handler.handle(event, invocation.context))
+            answer = self._wire.run(invocation, lambda: handle_on(self._runtime, event, invocation.context))
             invocation.check_alive()
         except BaseException as error:
             if not invocation.killed or isinstance(error, KeyboardInterrupt):

@@ -79,14 +79,14 @@ class HttpServices:
         pattern = f"*{url}" if url.startswith("/") else url
         self._script.append(_Scripted(method.upper(), pattern, status, content, body is None, headers or {}, times))
 
-    def _resolve(self, host: str, _port: int) -> list[str]:
+    def _resolve(self, host: str) -> list[str]:
         try:
             return [str(ip_address(host))]
         except ValueError:
             return self.addresses.get(host, [_PUBLIC])
 
     def _is_really_called(self, host: str) -> bool:
-        return self._calls_loopback and any(ip_address(address).is_loopback for address in self._resolve(host, 0))
+        return self._calls_loopback and any(ip_address(address).is_loopback for address in self._resolve(host))
 
     def _serve(self, call: HttpCall) -> Answer:
         for one in reversed(self._script):

@@ -94,7 +94,7 @@ class Schedules:
             self._scheduler.delete_schedule(GroupName=self._group, Name=name)
 
     def _all(self) -> list[dict[str, Any]]:
-        if self._stored[0] != (changes := self._account.schedule_changes) and self._group:
+        if self._stored[0] != (changes := self._account.writes["scheduler"]) and self._group:
             names = self._scheduler.get_paginator("list_schedules").paginate(GroupName=self._group)
             stored = [
                 self._scheduler.get_schedule(GroupName=self._group, Name=name)

@@ -154,8 +154,7 @@ class Tables(Deployment):
         return self._app.tables[table]
 
     def _scan(self, table: str, **options: Any) -> list[Record]:
-        pages = self.client("dynamodb").get_paginator("scan").paginate(TableName=self.table_name(table), **options)
-        return [as_record(codec.from_item(item)) for page in pages for item in page["Items"]]
+        return [as_record(codec.from_item(item)) for item in self._account.scan(self.table_name(table), **options)]
 
 
 def _schema(key: KeyShape) -> list[dict[str, str]]:

@@ -2,10 +2,12 @@
 
 import contextvars
 import functools
+import io
 import json
+import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any, TypeVar
 from unittest.mock import patch
 from urllib.parse import urlsplit
@@ -13,16 +15,19 @@ from urllib.parse import urlsplit
 import requests
 from botocore.endpoint import Endpoint
 from botocore.exceptions import EndpointConnectionError, ReadTimeoutError
+from botocore.httpsession import URLLib3Session
 
+from eachturn._client.connection import USER_AGENT
+from eachturn._deploy.template import REGION
 from eachturn._effects import socket_audit
-from eachturn._effects.http import transport
 from eachturn._effects.http.answers import Answer, NoAnswer
-from eachturn._effects.once import Once
+from eachturn._effects.http.transport import Route
 from eachturn._engine import scope as scope
 from eachturn._model.app import Table
 from eachturn._model.encoding.codec import to_wire
+from eachturn._store.runtime import Transport
 from eachturn.errors import NotMade
-from eachturn.testing.account import OWN_CLIENT, Account, error_response
+from eachturn.testing.account import OWN_CLIENT, Account, error_response, shared_session
 from eachturn.testing.faults import Armed, Call, Faults, Kind, Refusal, table_parts
 from eachturn.testing.http_services import HttpCall, HttpServices
 from eachturn.testing.invocation import Invocation, own_alarm
@@ -33,14 +38,24 @@ T = TypeVar("T")
 INVOCATION: contextvars.ContextVar[Invocation | None] = contextvars.ContextVar("invocation")
 
 
-class Wire:
+@functools.cache
+def _function_client(service: str, region: str, settings: frozenset[tuple[str, str]]) -> Any:
+    """Makes each of the function's AWS clients once in a process, since a test has many cold starts."""
+    session = shared_session() if region == REGION else None
+    return Transport(session).aws_client(service)
+
+
+class Wire(Transport):
     def __init__(self, account: Account, stripe_url: str) -> None:
+        super().__init__(shared_session())
         self.calls: list[Call] = []
         self.faults = Faults()
         self.http = HttpServices()
         self.table_names: dict[str, str] = {}
         self.declared: dict[str, dict[str, Table]] = {}
         """The App's tables that are kept in each DynamoDB table."""
+        self.answers_to_client: dict[str, Callable[[Any], Any]] = {}
+        """What answers each operation that `Client` asks of Lambda and CloudFormation."""
         self._account = account
         self._stripe_url = stripe_url
         self._running: list[Invocation] = []
@@ -60,16 +75,20 @@ class Wire:
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        # Patched on the class, so that a client made before the stack cannot reach AWS either.
-        get_response = Endpoint._do_get_response  # type: ignore[attr-defined]
-        send, deliver_http, invoke = requests.Session.send, transport.deliver, Once.invoke
+        """Takes every request of botocore, and each one that requests sends to the Stripe server.
 
-        def name_operation(endpoint: Endpoint, request: Any, operation: Any, context: Any) -> Any:
-            request.operation = operation
-            request.is_own = context["client_config"].user_agent_extra == OWN_CLIENT
-            return get_response(endpoint, request, operation, context)
+        botocore's events reach only the clients that are made afterwards. Its classes are patched instead, so that a
+        client which a job's module made on import cannot reach AWS either.
+        """
+        create_request, send = Endpoint.create_request, requests.Session.send
 
-        def send_http(session: requests.Session, request: Any, **options: Any) -> requests.Response:
+        def name_operation(endpoint: Endpoint, params: Any, operation_model: Any = None) -> Any:
+            request: Any = create_request(endpoint, params, operation_model)
+            request.operation = operation_model
+            request.agent = params["context"]["client_config"].user_agent_extra or ""
+            return request
+
+        def send_with_requests(session: requests.Session, request: Any, **options: Any) -> requests.Response:
             deliver = functools.partial(send, session, request, **options)
             if request.url.startswith(self._stripe_url + "/"):
                 return self._send_stripe(request, deliver)
@@ -77,24 +96,31 @@ class Wire:
                 invocation.check_alive()
             return deliver()
 
-        def call_once(once: Once, *arguments: str) -> Any:
-            return self._call_once(once.label, functools.partial(invoke, once, *arguments))
-
-        with ExitStack() as patches:
-            patches.enter_context(patch.object(Once, "invoke", call_once))
-            patches.enter_context(patch.object(transport, "resolve", self.http._resolve))
-            patches.enter_context(patch.object(transport, "deliver", functools.partial(self._send_http, deliver_http)))
-            patches.enter_context(patch.object(Endpoint, "_do_get_response", name_operation))
-            patches.enter_context(patch.object(Endpoint, "_send", self._send_aws))
-            patches.enter_context(patch.object(requests.Session, "send", send_http))
+        with (
+            patch.object(Endpoint, "create_request", name_operation),
+            patch.object(URLLib3Session, "send", lambda _, request: self.send_aws(request)),
+            patch.object(requests.Session, "send", send_with_requests),
+        ):
             yield
 
-    def _send_aws(self, request: Any) -> Any:
+    def aws_client(self, service: str) -> Any:
+        settings = frozenset((name, os.environ[name]) for name in os.environ if name.startswith("AWS_"))
+        return _function_client(service, os.environ.get("AWS_DEFAULT_REGION", ""), settings)
+
+    def resolve(self, host: str, port: int) -> list[str]:
+        return self.http._resolve(host)
+
+    def send_aws(self, request: Any) -> Any:
+        if not hasattr(request, "operation"):
+            # botocore is looking for credentials or a region, outside any client.
+            raise EndpointConnectionError(endpoint_url=request.url)
+        if USER_AGENT in request.agent and (answer := self.answers_to_client.get(request.operation.name)):
+            return answer(request)
         model = request.operation.service_model
         params = json.loads(request.body or "{}") if model.protocol == "json" or model.service_name == "sesv2" else {}
         tables = tuple(dict.fromkeys(name for table, part in table_parts(params) for name in self._names(table, part)))
         call = Call(model.service_name, request.operation.name, tables, _row_uid(), params, _is_claimed())
-        invocation = None if request.is_own else self.invocation
+        invocation = None if request.agent == OWN_CLIENT else self.invocation
         if invocation:
             socket_audit.saw(f"{model.service_name} (AWS)")
         return self._cross(
@@ -132,12 +158,12 @@ class Wire:
             unanswered=requests.ReadTimeout("Stripe's answer timed out."),
         )
 
-    def _send_http(self, really: Callable[..., Answer | NoAnswer], request: Any, route: transport.Route) -> Any:
+    def send_http(self, deliver: Callable[[Any, Any], Any], request: Any, route: Route) -> Any:
         sent = HttpCall(request.method, request.url, request.headers.copy(), request.body or b"", _row_uid())
 
-        def deliver() -> Answer | NoAnswer:
+        def serve() -> Any:
             if self.http._is_really_called(route.address or urlsplit(sent.url).hostname or ""):
-                answer = really(request, route)
+                answer = deliver(request, route)
             else:
                 answer = self.http._serve(sent)
                 answer = answer if len(answer.body or b"") <= route.max_bytes else Answer(answer.status, body=None)
@@ -152,7 +178,7 @@ class Wire:
             return self._cross(
                 self.invocation,
                 Call("http", f"{sent.method} {url}", (), sent.uid, params, _is_claimed()),
-                deliver=deliver,
+                deliver=serve,
                 refuse=_http_error,
                 unreachable=_Unanswered(NoAnswer("no connection was made", left=False)),
                 unanswered=_Unanswered(NoAnswer("its answer timed out", left=True)),
@@ -160,14 +186,14 @@ class Wire:
         except _Unanswered as fault:
             return fault.args[0]
 
-    def _call_once(self, name: str, deliver: Callable[[], T]) -> T:
-        def refuse(refusal: Refusal) -> T:
+    def call_once(self, name: str, function: Callable[[], Any], dry: Any) -> Any:
+        def refuse(refusal: Refusal) -> None:
             raise NotMade(refusal.message, code=refusal.code)
 
         return self._cross(
             self.invocation,
             Call("once", name, (), _row_uid(), claimed=True),
-            deliver=deliver,
+            deliver=function,
             refuse=refuse,
             unreachable=NotMade("Could not connect to the service."),
             unanswered=TimeoutError("The service's answer timed out."),
@@ -254,5 +280,5 @@ def _stripe_error(refusal: Refusal) -> requests.Response:
     response = requests.Response()
     response.status_code = refusal.status
     error = {"type": "api_error", "code": refusal.code, "message": refusal.message, **refusal.fields}
-    response._content = json.dumps({"error": error}).encode()
+    response.raw = io.BytesIO(json.dumps({"error": error}).encode())
     return response

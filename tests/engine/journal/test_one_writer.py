@@ -6,18 +6,18 @@ import time
 import pytest
 
 from eachturn import Hold
-from eachturn._store.runtime import Runtime
+from eachturn._store.runtime import Clock
 
 from .shop import FOUR, ONE, charge, codes, define, finish, log_puts, mail, mark, night, once, paid, writes_journal
 
-NEVER, AS_DEPLOYED = 3_600, 0.01
+NEVER, AS_DEPLOYED = "never", "as deployed"
 
 
 @pytest.fixture
-def delay_outcomes(stack):
-    """Sets how long an outcome may wait for a commit to join. In a test stack it does not wait at all."""
-    with pytest.MonkeyPatch.context() as monkeypatch:
-        yield lambda seconds: monkeypatch.setattr(Runtime, "settle_delay", seconds)
+def delay_outcomes(stack, monkeypatch):
+    """Has an outcome wait for a commit in real time: for ever, or for as long as on Lambda."""
+    timers = {NEVER: lambda *_: None, AS_DEPLOYED: Clock().call_later}
+    return lambda delay: monkeypatch.setattr(stack._clock, "call_later", timers[delay])
 
 
 def email_states(stack):

@@ -95,12 +95,13 @@ class Sender:
     def _hop(
         self, request: requests.PreparedRequest, origin: Origin, patience: float, has_token: bool
     ) -> Answer | NoAnswer:
+        network = self.scope.runtime.transport
         route = Route(patience=patience, max_bytes=self.connection.max_bytes, options=self.options)
         if origin == self.trusted:
             pool = self.scope.turn.state(_Pooled).adapter if self.is_read or has_token else None
-            return transport.deliver(request, replace(route, pool=pool))
+            return network.send_http(transport.deliver, request, replace(route, pool=pool))
         _, host, port = origin
-        found = transport.resolve(host, port)
+        found = network.resolve(host, port)
         allow = self.connection.allow if isinstance(self.connection, Webhooks) else ()
         if not all(transport.is_allowed(address, allow) for address in found):
             return NoAnswer("it leads to an address that is not public", left=False, code="HTTP_REFUSED")
@@ -109,7 +110,7 @@ class Sender:
         direct: dict[str, Any] = self.options | {"proxies": {}}
         answer: Answer | NoAnswer = NoAnswer("its name does not resolve", left=False)
         for address in found[:4]:
-            answer = transport.deliver(request, replace(route, address=address, options=direct))
+            answer = network.send_http(transport.deliver, request, replace(route, address=address, options=direct))
             if isinstance(answer, Answer) or answer.left:
                 break
         return answer

@@ -164,15 +164,6 @@ def _cause(error: BaseException, watch: _Watch, route: Route) -> str:
 _NAT64 = ip_network("64:ff9b::/96")
 
 
-def resolve(host: str, port: int) -> list[str]:
-    """Returns the host's addresses, or none if its name does not resolve."""
-    try:
-        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-    except (OSError, UnicodeError):
-        return []
-    return list(dict.fromkeys(str(place[4][0]) for place in found))
-
-
 def is_allowed(address: str, allow: Sequence[str]) -> bool:
     """Whether a URL from a row or a redirect may lead to this address: it is public, or in `allow`."""
     reached = _reached(ip_address(address))
