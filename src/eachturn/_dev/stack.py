@@ -17,12 +17,10 @@ from eachturn._model.app import App
 from eachturn._model.encoding.codec import to_item
 from eachturn._model.schedules import Schedule
 from eachturn.errors import SetupError
-from eachturn.testing.clock import MovableClock
 from eachturn.testing.driver import SWEEP_SECONDS, watch_at
-from eachturn.testing.invocation import Invocation
+from eachturn.testing.invocation import INVOCATION, Invocation, MovableClock, run_timers
 from eachturn.testing.schedules import Firing
 from eachturn.testing.stack import Stack
-from eachturn.testing.wire import INVOCATION
 
 T = TypeVar("T")
 
@@ -54,6 +52,7 @@ class DevClock(MovableClock):
     """Waits are skipped until the clock reads this."""
 
     def sleep_until(self, when: float) -> None:
+        run_timers()
         invocation = INVOCATION.get(None)
         while (left := when - time.time()) > 0 and not (invocation and invocation.killed):
             if not self.waits:

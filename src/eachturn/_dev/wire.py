@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 from eachturn._engine.scope import CURRENT
 from eachturn.testing.account import Account
 from eachturn.testing.faults import Call, is_effect
-from eachturn.testing.invocation import Invocation
-from eachturn.testing.wire import INVOCATION, Wire
+from eachturn.testing.invocation import INVOCATION, Invocation
+from eachturn.testing.wire import Wire
 
 T = TypeVar("T")
 
@@ -81,6 +81,7 @@ class DevWire(Wire):
     def _cross(self, invocation: Invocation | None, call: Call, *, deliver: Callable[[], T], **faults: Any) -> T:
         if invocation is None:
             return deliver()
+        invocation.run_timers()
         invocation.check_alive()
         if call.service in self.down:
             self._note(call, None, reached=False)

@@ -24,9 +24,9 @@ from eachturn._model.jobs import declaration_of
 from eachturn._store.runtime import Observer, Runtime
 from eachturn.settings import read_settings
 from eachturn.testing.account import Account
-from eachturn.testing.clock import MovableClock
 from eachturn.testing.faults import UnstruckFaultWarning
 from eachturn.testing.http_services import fake_secret
+from eachturn.testing.invocation import MovableClock
 from eachturn.testing.mailbox import Mailbox
 from eachturn.testing.schedules import Schedules
 from eachturn.testing.stripe_server import StripeServer

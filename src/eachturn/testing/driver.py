@@ -10,9 +10,8 @@ from functools import cached_property
 from typing import Any
 
 from eachturn.handler import handle_on
-from eachturn.testing.clock import iso
 from eachturn.testing.faults import Call, Faults
-from eachturn.testing.invocation import Invocation, LambdaContext
+from eachturn.testing.invocation import Invocation, LambdaContext, iso
 from eachturn.testing.mailbox import AcceptedEmail, ses_event
 from eachturn.testing.record import Record, as_record
 from eachturn.testing.schedules import Firing

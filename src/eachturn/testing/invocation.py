@@ -1,15 +1,24 @@
-"""One invocation of the function: its Lambda context, and whether it still lives."""
+"""One invocation of the function: its Lambda context, whether it still lives, and the clock that it runs on."""
 
+import contextvars
 import signal
 import threading
 import time
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from typing import NoReturn
 
+import time_machine
+
+from eachturn._store.runtime import Clock
 from eachturn.errors import ProcessEnded
+
+INVOCATION: contextvars.ContextVar["Invocation | None"] = contextvars.ContextVar("invocation")
+_IN_TIMER = contextvars.ContextVar("in_timer", default=False)
 
 
 class Killed(ProcessEnded):
@@ -32,23 +41,37 @@ class LambdaContext:
 class Invocation:
     context: LambdaContext
     hop: int
+    """Its place in a chain of invocations, which Lambda's recursion limit counts."""
     killed: bool = False
     was_frozen: bool = False
     test_error: BaseException | None = None
+    """What one of the test's own callbacks raised while the function ran."""
+    timers: deque[Callable[[], None]] = field(default_factory=deque)
+
+    def run_timers(self) -> None:
+        """Runs the timers that are set now. Any that they set in turn wait for the next time."""
+        for _ in range(0 if _IN_TIMER.get() else len(self.timers)):
+            with suppress(IndexError), own_alarm():
+                self.timers.popleft()()
 
     def kill(self) -> NoReturn:
         self.killed = True
         raise Killed
 
     def check_alive(self) -> None:
-        # A frozen worker is let outlive the function's timeout, so that tests can show its late writes are harmless.
+        # A frozen worker may outlive the function's timeout, so that a test can show that its late writes are harmless.
         if self.killed or (time.time() > self.context.deadline and not self.was_frozen):
             self.kill()
 
 
+def run_timers() -> None:
+    if invocation := INVOCATION.get(None):
+        invocation.run_timers()
+
+
 @contextmanager
 def own_alarm() -> Iterator[None]:
-    """A nested invocation stands for another process, so it must neither hear nor cancel the outer one's alarm."""
+    """Suspends the alarm. A nested invocation or a timer must neither hear nor cancel the outer invocation's."""
     if not hasattr(signal, "SIGALRM") or threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -59,3 +82,57 @@ def own_alarm() -> Iterator[None]:
     finally:
         signal.signal(signal.SIGALRM, handler)
         signal.setitimer(signal.ITIMER_REAL, *timer)
+
+
+class MovableClock(Clock):
+    """A ticking clock that a test can move forward. A wait moves it at once.
+
+    The engine's timers do not follow real time, so that a test meets the same calls in the same order each time.
+    Python code counts as instant, and all else as slow: a timer runs before its invocation's next call or wait.
+    """
+
+    def __init__(self, start: datetime) -> None:
+        if start.tzinfo is None:
+            raise ValueError(f"now={start!r} has no time zone. Give it one, such as tzinfo=UTC.")
+        self.hurry_while: list[Callable[[], bool]] = []
+        """While one of these holds, a timer runs as soon as it is set."""
+        self._travel = time_machine.travel(start.timestamp(), tick=True)
+        self._lock = threading.RLock()
+
+    def __enter__(self) -> None:
+        self._traveller = self._travel.start()
+
+    def __exit__(self, *_: object) -> None:
+        self._travel.stop()
+
+    def advance(self, seconds: float) -> None:
+        if seconds < 0:
+            raise ValueError(f"The clock cannot move by {seconds} seconds: it only goes forward.")
+        run_timers()
+        with self._lock:
+            self._traveller.shift(seconds)
+
+    def advance_to(self, when: float) -> None:
+        run_timers()
+        with self._lock:
+            self._traveller.shift(max(0.0, when - time.time()))
+
+    def sleep_until(self, when: float) -> None:
+        self.advance_to(when)
+
+    def call_later(self, seconds: float, function: Callable[[], None]) -> None:
+        context = contextvars.copy_context()
+        context.run(_IN_TIMER.set, True)
+        if invocation := INVOCATION.get(None):
+            invocation.timers.append(lambda: context.run(function))
+            if any(condition() for condition in self.hurry_while):
+                invocation.run_timers()
+
+    def set(self, when: float) -> None:
+        """Moves the clock in either direction, to go back to a snapshot."""
+        with self._lock:
+            self._traveller.shift(when - time.time())
+
+
+def iso(when: float) -> str:
+    return datetime.fromtimestamp(when, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")

@@ -15,8 +15,8 @@ from eachturn._deploy.template import ACCOUNT, REGION
 from eachturn._effects.email.headers import MAX_ENCODED
 from eachturn._effects.email.message import UTF_8, type_by_name
 from eachturn._model.app import Attachment
-from eachturn.testing.clock import iso
 from eachturn.testing.faults import Refusal
+from eachturn.testing.invocation import iso
 
 DAY = 86_400
 NOTICE_TAG = "eachturn-notice"

@@ -43,7 +43,10 @@ class Stack(Driver):
         if after_emails is None:
             return self.faults.kill_before(where=lambda call: call.uid == str(at_row))
         total = len(self.emails) + after_emails
-        return self.faults.kill_after(where=lambda _: len(self._mailbox.emails) >= total)
+        fault = self.faults.kill_after(where=lambda _: len(self._mailbox.emails) >= total)
+        # Have the last email's outcome stored by itself. Stored with the next claim, it would leave that one in doubt.
+        self._clock.hurry_while.append(lambda: not fault.hits and len(self._mailbox.emails) >= total)
+        return fault
 
     def assert_crash_safe(
         self,
@@ -78,4 +81,5 @@ class Stack(Driver):
         invocation = self._wire.invocation
         if invocation is None:
             raise RuntimeError("kill() found no invocation to kill. Call it from inside a handler.")
+        invocation.run_timers()
         invocation.kill()

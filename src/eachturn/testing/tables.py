@@ -8,8 +8,8 @@ from typing import Any
 from eachturn._model.app import Table
 from eachturn._model.encoding import codec
 from eachturn._model.jobs import declaration_of, followers_setting
-from eachturn.testing.clock import iso
 from eachturn.testing.deployment import Deployment
+from eachturn.testing.invocation import iso
 from eachturn.testing.record import Record, as_record
 
 KeyShape = Mapping[str, str]

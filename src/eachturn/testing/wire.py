@@ -30,12 +30,10 @@ from eachturn.errors import NotMade
 from eachturn.testing.account import OWN_CLIENT, Account, error_response, shared_session
 from eachturn.testing.faults import Armed, Call, Faults, Kind, Refusal, table_parts
 from eachturn.testing.http_services import HttpCall, HttpServices
-from eachturn.testing.invocation import Invocation, own_alarm
+from eachturn.testing.invocation import INVOCATION, Invocation, own_alarm
 from eachturn.testing.stripe_bodies import flat_params
 
 T = TypeVar("T")
-
-INVOCATION: contextvars.ContextVar[Invocation | None] = contextvars.ContextVar("invocation")
 
 
 @functools.cache
@@ -93,6 +91,7 @@ class Wire(Transport):
             if request.url.startswith(self._stripe_url + "/"):
                 return self._send_stripe(request, deliver)
             if invocation := self.invocation:
+                invocation.run_timers()
                 invocation.check_alive()
             return deliver()
 
@@ -211,6 +210,7 @@ class Wire(Transport):
     ) -> T:
         if invocation is None:
             return deliver()
+        invocation.run_timers()
         with self._lock:
             invocation.check_alive()
             self.calls.append(call)
