@@ -19,7 +19,7 @@ from hypothesis.stateful import (
 
 from eachturn import BadEvent, FailTurn, Hold, job
 from eachturn._model.encoding.codec import from_item
-from eachturn.testing.record import as_record
+from eachturn.testing.invocation import as_record
 from eachturn.testing.snapshot import Snapshot
 
 ROWS = 5

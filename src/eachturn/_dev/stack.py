@@ -1,37 +1,30 @@
-"""The emulated stack as `eachturn dev` needs it: shared between threads, and with a clock that waits."""
+"""The emulated stack as `eachturn dev` needs it, shared between threads, and the loop that works its runs."""
 
 from __future__ import annotations
 
 import os
 import threading
 import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable
+from concurrent.futures import CancelledError, Future
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from eachturn._dev.wire import DevWire
 from eachturn._model.app import App
 from eachturn._model.encoding.codec import to_item
-from eachturn._model.schedules import Schedule
 from eachturn.errors import SetupError
+from eachturn.testing.account import Shape
 from eachturn.testing.driver import SWEEP_SECONDS, watch_at
 from eachturn.testing.invocation import INVOCATION, Invocation, MovableClock, run_timers
-from eachturn.testing.schedules import Firing
 from eachturn.testing.stack import Stack
 
 T = TypeVar("T")
 
 _GLANCE = 0.05
-
-
-@dataclass(frozen=True)
-class Shape:
-    key: list[str]
-    # The type of each column that is in the table's key or an index's.
-    kinds: dict[str, str]
 
 
 @dataclass(frozen=True, order=True)
@@ -64,7 +57,7 @@ class DevClock(MovableClock):
 
 
 class DevStack(Stack):
-    """Job code runs on the main thread, where its time limits work. Any other event is answered by its sender's."""
+    """Runs job code on the main thread, where time limits work. Any other event runs on the thread that sent it."""
 
     _wire_class = DevWire
     _wire: DevWire
@@ -118,7 +111,7 @@ class DevStack(Stack):
             return invoke(event, invocation)
 
     def _start_clock(self, invocation: Invocation) -> None:
-        """Its wait for its place takes nothing from its time."""
+        """Resets the deadline, so that time spent waiting for the thread does not count against the timeout."""
         invocation.context = replace(invocation.context, deadline=self._new_invocation().context.deadline)
 
     def deploy_app(self, package: str | App | None) -> None:
@@ -131,22 +124,9 @@ class DevStack(Stack):
     def _declared(self, table: str) -> Any:
         return self.app.tables[table]
 
-    def declare_schedules(self, job: str, schedules: Sequence[Schedule]) -> None:
-        self._schedules.declare(job, schedules)
-
     def jump_to(self, when: float) -> None:
         with self.between_events:
             self._clock.advance_to(when)
-
-    def firings_due(self, after: datetime, until: datetime) -> list[Firing]:
-        return self._schedules.next_due(after, until)
-
-    def send_firing(self, firing: Firing) -> None:
-        self._send_firing(firing)
-
-    def send_sweep(self) -> None:
-        self.next_sweep_at = time.time() + SWEEP_SECONDS
-        self._invoke_unattended({"action": "sweep"})
 
     def next_work_at(self) -> list[float]:
         """When a nudge is next due, and when the sweep next has a run to move on."""
@@ -169,20 +149,14 @@ class DevStack(Stack):
 
     def shape(self, table: str) -> Shape | None:
         """Returns None for a table that neither the template nor the seed has made."""
-        dynamodb = self.client("dynamodb")
-        try:
-            described = dynamodb.describe_table(TableName=self.table_name(table))["Table"]
-        except dynamodb.exceptions.ResourceNotFoundException:
-            return None
-        kinds = {column["AttributeName"]: column["AttributeType"] for column in described["AttributeDefinitions"]}
-        return Shape([part["AttributeName"] for part in described["KeySchema"]], kinds)
+        return self._account.shape(self.table_name(table))
 
     def empty_tables(self) -> None:
         for table in self.app.tables:
             if shape := self.shape(table):
                 for row in self._scan(table):
                     key = to_item({column: row[column] for column in shape.key})
-                    self.client("dynamodb").delete_item(TableName=self.table_name(table), Key=key)
+                    self._account.dynamodb("DeleteItem", TableName=self.table_name(table), Key=key)
         self._filled = 0
 
     def bucket_name(self, bucket: str) -> str:
@@ -196,3 +170,93 @@ def _runs_job_code(event: Any) -> bool:
         case {"action": "run_now"}:
             return bool(event.get("wait", True))
     return False
+
+
+_IDLE_SECONDS = 0.1
+_LOOK_SECONDS = 0.5
+_ERRORS_KEPT = 5
+
+
+class Worker:
+    """Stands for Scheduler, the queue and the sweep. Call `run` on the main thread, and the rest from any."""
+
+    def __init__(self, stack: DevStack, look_at_files: Callable[[], object]) -> None:
+        self._stack = stack
+        self._look_at_files = look_at_files
+        self._fired_until = stack.now
+        self._looked_at = -float("inf")
+        self._is_stopping = False
+
+    @property
+    def moving_to(self) -> datetime | None:
+        when = self._stack._clock.moving_to
+        return datetime.fromtimestamp(when, UTC) if when > time.time() else None
+
+    def move_clock(self, to: datetime) -> None:
+        """Skips all waits until that time. Each schedule still fires on the way, and each run is worked."""
+        self._stack._clock.moving_to = to.timestamp()
+
+    def kill(self) -> bool:
+        """Kills the turn under way at its next call. Returns False if there is none."""
+        if turn := self._stack.turn:
+            turn.killed = True
+        return turn is not None
+
+    def stop(self) -> None:
+        self._is_stopping = True
+        self.kill()
+
+    def run(self) -> None:
+        self._stack._clock.waits = True
+        try:
+            while not self._is_stopping:
+                self._run_errand(wait=0 if self._step() else _IDLE_SECONDS)
+        finally:
+            self._stack._clock.waits = False
+            while not self._stack.errands.empty():
+                self._stack.errands.get()[1].cancel()
+
+    def _run_errand(self, wait: float) -> None:
+        with suppress(Empty):
+            errand, outcome = self._stack.errands.get(timeout=wait)
+            try:
+                # A preview that follows a save must see the new code.
+                self._look_at_files()
+                outcome.set_result(errand())
+            except Exception as error:
+                outcome.set_exception(error)
+            finally:
+                if not outcome.done():
+                    outcome.set_exception(CancelledError())
+
+    def _step(self) -> bool:
+        """Does one thing that is due. Returns False if there was none."""
+        stack = self._stack
+        stack.calls.clear()
+        del stack.errors[:-_ERRORS_KEPT]
+        if time.monotonic() >= self._looked_at + _LOOK_SECONDS:
+            self._look_at_files()
+            self._looked_at = time.monotonic()
+        return self._fire() or self._sweep() or stack.take_turn() or self._skip_ahead()
+
+    def _fire(self) -> bool:
+        now = self._stack.now
+        due = self._stack._schedules.next_due(self._fired_until, now)
+        self._fired_until = due[0].time if due else now
+        for firing in due:
+            if not self._is_stopping:
+                self._stack._send_firing(firing)
+        return bool(due)
+
+    def _sweep(self) -> bool:
+        if is_due := time.time() >= self._stack.next_sweep_at:
+            self._stack.next_sweep_at = time.time() + SWEEP_SECONDS
+            self._stack._invoke_unattended({"action": "sweep"})
+        return is_due
+
+    def _skip_ahead(self) -> bool:
+        if (target := self.moving_to) is None:
+            return False
+        firings = [firing.time.timestamp() for firing in self._stack._schedules.next_due(self._fired_until, target)]
+        self._stack.jump_to(min([target.timestamp(), *firings, *self._stack.next_work_at()]) + 0.001)
+        return True

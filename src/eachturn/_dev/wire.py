@@ -1,4 +1,4 @@
-"""The harness's wire, sealed off from every real service, with a record of the calls and services that can be down."""
+"""The transport of `eachturn dev`. It reaches no real service, records the calls, and can take a service down."""
 
 from __future__ import annotations
 
@@ -68,7 +68,7 @@ class DevWire(Wire):
 
     @property
     def invocation(self) -> Invocation | None:
-        """A thread without an invocation's context belongs to none: it may be serving a page."""
+        """The calling invocation. A thread without one's context has none, since it may be serving a page."""
         return INVOCATION.get(None)
 
     def call_once(self, name: str, function: Callable[[], Any], dry: Any) -> Any:

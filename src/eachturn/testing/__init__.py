@@ -4,15 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from eachturn.testing.crash_safety import OwnConnectionWarning
-    from eachturn.testing.determinism import NotDeterministicWarning
+    from eachturn.testing.crash_safety import NotDeterministicWarning, OwnConnectionWarning
+    from eachturn.testing.event_sources import Message
     from eachturn.testing.faults import Call, Fault, Faults, UnstruckFaultWarning
     from eachturn.testing.http_services import HttpCall, HttpServices
+    from eachturn.testing.invocation import Record
     from eachturn.testing.mailbox import AcceptedEmail
-    from eachturn.testing.record import Record
     from eachturn.testing.stack import Stack
     from eachturn.testing.stripe_server import StripeCall, StripeServer
-    from eachturn.testing.turn_queue import Message
 
 __all__ = [
     "AcceptedEmail",
@@ -31,20 +30,19 @@ __all__ = [
     "UnstruckFaultWarning",
 ]
 
-# pytest imports this package wherever eachturn is installed, with or without moto, so it loads nothing until asked.
 _OLD_COPY = "The copy of eachturn in your app differs from the installed one, and hides it. Run: eachturn sync"
 _MODULES = (
-    "record",
+    "invocation",
     "faults",
     "mailbox",
-    "turn_queue",
+    "event_sources",
     "stripe_server",
     "http_services",
-    "determinism",
     "crash_safety",
     "stack",
 )
 
+# pytest imports this package wherever eachturn is installed, with or without moto, so it loads nothing until asked.
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:

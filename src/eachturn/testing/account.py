@@ -11,9 +11,9 @@ import threading
 import time
 import uuid
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 from unittest.mock import patch
 from xml.sax.saxutils import escape
 
@@ -32,7 +32,8 @@ from moto.dynamodb.responses import DynamoHandler
 from eachturn._deploy.template import ACCOUNT, REGION
 from eachturn.testing.faults import Call, Refusal, is_effect, table_parts
 from eachturn.testing.mailbox import Mailbox
-from eachturn.testing.turn_queue import TurnQueue
+
+KeyShape = Mapping[str, str]
 
 OWN_CLIENT = "eachturn-testing"
 
@@ -64,15 +65,22 @@ def _client(service: str) -> Any:
     return shared_session().create_client(service, config=config)
 
 
+class Shape(NamedTuple):
+    key: list[str]
+    kinds: dict[str, str]
+    """The type of each column that is in the table's key or an index's."""
+
+
 class Account:
-    def __init__(self, mailbox: Mailbox, queue: TurnQueue) -> None:
+    def __init__(self, mailbox: Mailbox, on_message: Callable[[str, Any, str, int], None]) -> None:
+        """`on_message` gets the queue's URL, the parameters, the id and the hop of each message that SQS accepts."""
         self.writes: Counter[str] = Counter()
         """Counted for each DynamoDB table, or else for the service, so that what has not changed is not read again."""
         self.tokens: dict[str, tuple[float, Any]] = {}
         """When each transaction's request token expires, and the request that used it."""
         self._is_open = False
         self._mailbox = mailbox
-        self._queue = queue
+        self._on_message = on_message
         self._moto = BotocoreStubber()
         self._dynamodb = _DynamoDB()
         self._lock = threading.RLock()
@@ -117,9 +125,25 @@ class Account:
                 return
             params["ExclusiveStartKey"] = page["LastEvaluatedKey"]
 
-    def key_columns(self, table: str) -> list[str]:
+    def create_table(self, name: str, key: KeyShape, indexes: Mapping[str, KeyShape], projection: str = "ALL") -> None:
+        columns = {column: kind for shape in (key, *indexes.values()) for column, kind in shape.items()}
+        described = [
+            {"IndexName": index, "KeySchema": _schema(shape), "Projection": {"ProjectionType": projection}}
+            for index, shape in indexes.items()
+        ]
+        self.client("dynamodb").create_table(
+            TableName=name,
+            BillingMode="PAY_PER_REQUEST",
+            KeySchema=_schema(key),
+            AttributeDefinitions=[{"AttributeName": column, "AttributeType": kind} for column, kind in columns.items()],
+            **({"GlobalSecondaryIndexes": described} if described else {}),
+        )
+
+    def shape(self, table: str) -> Shape | None:
+        """Returns None if there is no such table."""
+        self.require_open()
         with self._lock:
-            return self._dynamodb.key_columns(table)
+            return self._dynamodb.shape(table)
 
     def answer(self, call: Call, request: Any, *, hop: int) -> AWSResponse:
         with self._lock:
@@ -129,7 +153,7 @@ class Account:
                     return response(request, *self._dynamodb.answer(operation, request.body))
                 case "dynamodb", "TransactWriteItems" if request.url == _DYNAMODB_URL:
                     return self._transact(call, request)
-                case "dynamodb", "DeleteTable":
+                case "dynamodb", "DeleteTable" | "UpdateTable":
                     self._dynamodb = _DynamoDB()
                 case "sesv2", "SendEmail":
                     return self._send_email(call, request)
@@ -181,11 +205,11 @@ class Account:
 
     def _send_messages(self, call: Call, request: Any, hop: int) -> AWSResponse:
         answer = self._ask_moto(request)
-        if answer.status_code == 200 and call.params["QueueUrl"] == self._queue.url:
+        if answer.status_code == 200:
             body = json.loads(answer.content)
             entries = {entry.get("Id"): entry for entry in call.params.get("Entries", [call.params])}
             for accepted in body.get("Successful", [body]):
-                self._queue.accept(entries[accepted.get("Id")], accepted["MessageId"], hop + 1)
+                self._on_message(call.params["QueueUrl"], entries[accepted.get("Id")], accepted["MessageId"], hop + 1)
         return answer
 
 
@@ -199,7 +223,7 @@ class _DynamoDB:
     def __init__(self) -> None:
         self._handler = DynamoHandler()
         self._handler.region = REGION
-        self._key_columns: dict[str, list[str]] = {}
+        self._shapes: dict[str, Shape] = {}
 
     def answer(self, operation: str, body: str | bytes) -> tuple[int, str]:
         """Takes the JSON of a request, and returns the status and the JSON of its answer."""
@@ -214,11 +238,11 @@ class _DynamoDB:
         """Returns the answer's body, which has `__type` if it is an error."""
         return json.loads(self.answer(operation, json.dumps(params))[1])
 
-    def key_columns(self, table: str) -> list[str]:
-        if table not in self._key_columns:
-            schema = self._ask("DescribeTable", {"TableName": table})["Table"]["KeySchema"]
-            self._key_columns[table] = [part["AttributeName"] for part in schema]
-        return self._key_columns[table]
+    def shape(self, table: str) -> Shape | None:
+        if table not in self._shapes and (described := self._ask("DescribeTable", {"TableName": table}).get("Table")):
+            kinds = {column["AttributeName"]: column["AttributeType"] for column in described["AttributeDefinitions"]}
+            self._shapes[table] = Shape([part["AttributeName"] for part in described["KeySchema"]], kinds)
+        return self._shapes.get(table)
 
     def transact(self, items: Sequence[Mapping[str, Any]]) -> Refusal | None:
         """Makes the writes one by one, and undoes them if one fails. moto's own transaction copies whole tables."""
@@ -248,12 +272,10 @@ class _DynamoDB:
         return Refusal("TransactionCanceledException", 400, message, {"CancellationReasons": reasons})
 
     def _target(self, action: Mapping[str, Any]) -> dict[str, Any]:
-        try:
-            table = action["TableName"]
-            key = action.get("Key") or {column: action["Item"][column] for column in self.key_columns(table)}
-        except KeyError:
-            raise _Malformed from None
-        return {"TableName": table, "Key": key}
+        shape, item = self.shape(action.get("TableName", "")), action.get("Item", {})
+        if shape is None or not (action.get("Key") or item.keys() >= set(shape.key)):
+            raise _Malformed
+        return {"TableName": action["TableName"], "Key": action.get("Key") or {name: item[name] for name in shape.key}}
 
     def _restore(self, target: Mapping[str, Any], old: Mapping[str, Any] | None) -> None:
         if old:
@@ -269,6 +291,10 @@ def _reason(answer: Mapping[str, Any]) -> dict[str, Any]:
         raise _Malformed
     found = {"Item": answer["Item"]} if answer.get("Item") else {}
     return {"Code": "ConditionalCheckFailed", "Message": "The conditional request failed", **found}
+
+
+def _schema(key: KeyShape) -> list[dict[str, str]]:
+    return [{"AttributeName": name, "KeyType": kind} for name, kind in zip(key, ("HASH", "RANGE"), strict=False)]
 
 
 def _with_bytes(value: dict[str, Any]) -> dict[str, Any]:

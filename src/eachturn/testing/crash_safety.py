@@ -1,4 +1,7 @@
-"""Kills a job before each of its effects in turn, and compares what it leaves with what a clean run leaves."""
+"""`assert_crash_safe`: kills a job before each effect in turn, and compares what it leaves with a clean run.
+
+It also notices a row's function that asks for something else when it is replayed with the same row and answers.
+"""
 
 import io
 import itertools
@@ -10,23 +13,84 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from eachturn._effects import socket_audit
+from eachturn._effects.calls import ServiceCall
+from eachturn._effects.email.send import EmailSend
 from eachturn._effects.http.writes import HttpWrite
 from eachturn._effects.once import Once
+from eachturn._effects.stripe.writes import StripeWrite
+from eachturn._engine.scope import RowScope
 from eachturn._model.encoding import codec
+from eachturn._model.entries import Entry
+from eachturn._store.runtime import Observer
+from eachturn._tables.batch import Batch
 from eachturn.errors import RowDiverged
-from eachturn.testing.determinism import Watcher
 from eachturn.testing.driver import Driver
 from eachturn.testing.faults import Call, Faults, is_effect
-from eachturn.testing.record import Record
-from eachturn.testing.snapshot import Snapshot
-from eachturn.testing.traces import Trace, differences, generated, masked
+from eachturn.testing.invocation import Record
+from eachturn.testing.snapshot import Snapshot, Trace, changed_fields, differences, generated, masked
+
+
+class NotDeterministicWarning(UserWarning):
+    """A row's function decides by something other than its row and what `ctx.sdk` returns."""
+
+
+class Watcher(Observer):
+    """Compares each act of a replayed row with the act that the row first made at that place."""
+
+    def __init__(self) -> None:
+        self.differences: dict[tuple[str, ...], str] = {}
+        """One example of each thing that differed."""
+        self.outcomes: dict[str, Entry] = {}
+        """The outcome of each claimed call that returned, by its claim."""
+        self.first_acts: dict[tuple[object, ...], Trace] = {}
+
+    def effect_asked(self, effect: object) -> None:
+        if isinstance(effect, EmailSend | StripeWrite | ServiceCall) and effect.scope.step:
+            self._see(effect.scope, effect.scope.step.name, _of_effect(effect))
+
+    def writes_asked(self, scope: RowScope, writes: Batch) -> None:
+        if scope.step and not scope.step.repeatable:
+            self._see(scope, scope.step.name, _of_writes(writes))
+
+    def call_answered(self, outcome: Entry) -> None:
+        self.outcomes[outcome.claim] = outcome
+
+    def _see(self, scope: RowScope, step: str, act: Trace) -> None:
+        place = scope.turn.info.run_uid, step, scope.key, len(scope.journal.acts)
+        if scope.journal.is_replaying and place in self.first_acts:
+            self._compare(f"step {step}, row {scope.uid}", self.first_acts[place], act)
+        else:
+            self.first_acts[place] = act
+
+    def _compare(self, row: str, was: Trace, now: Trace) -> None:
+        if was.kind != now.kind:
+            self.differences.setdefault((was.kind, now.kind), f"{row}: it came to {now.kind}, not {was.kind}")
+            return
+        for path, said in changed_fields(dict(was.fields), dict(now.fields)):
+            self.differences.setdefault((now.kind, path), f"{row}: in {now.kind}, {said}")
+
+
+def _of_effect(effect: EmailSend | StripeWrite | ServiceCall) -> Trace:
+    if isinstance(effect, EmailSend):
+        return Trace.of("an email", effect.meant.shown() | {"key": effect.key})
+    if isinstance(effect, ServiceCall):
+        return Trace.of(f"the call {effect.label}", effect.shown())
+    return Trace.of(f"Stripe's {effect.request}", effect.request.params)
+
+
+def _of_writes(batch: Batch) -> Trace:
+    writes: list[dict[str, Any]] = [{**write.key, **write.values} for write in batch.writes]
+    if len(writes) == 1:
+        return Trace.of(f"a write to {batch.writes[0].target.name}", writes[0])
+    return Trace.of("a transaction", {"writes": writes})
+
 
 Hook = Callable[[], object] | None
 
 _OWN_TABLES = ("RunsTable", "LogTable")
 _MESSAGES = ("Send", "Publish", "PutEvents", "PutRecord")
 _EMAIL_FIELDS = ("to", "cc", "bcc", "subject", "text", "html", "sender", "reply_to", "headers", "attachments")
-# Longer than the longest lease and the wait after it, and no round number, so that any reading of the clock differs.
+# How much later the second clean run starts. It outlasts any lease, and is uneven so that every part of a time differs.
 _LATER = 3_600 + 1_261.5
 _SHOWN = 10
 _REMEDY = (
@@ -71,13 +135,13 @@ class CrashCheck:
         return f"{self._job!r} makes calls outside ctx.sdk:\n{_listed(lines)}\n{_OWN_CONNECTIONS}"
 
     def nondeterminism(self) -> str | None:
-        """What a row's function did otherwise when it was replayed, in the runs that `report` made."""
+        """Says what a row's function did differently when it was replayed. Call `report` first."""
         if not (lines := list(self._watcher.differences.values())):
             return None
         return f"{self._job!r} is not deterministic. When a row ran again:\n{_listed(lines)}\n{_DETERMINISM}"
 
     def report(self) -> str | None:
-        """What is wrong with the job, if anything is."""
+        """Makes all the runs. Returns what is wrong with the job, or None if it is crash safe."""
         with self._watching():
             with socket_audit.watching(self._saw_connection):
                 clean = self._play()
@@ -126,7 +190,7 @@ class CrashCheck:
             diverged = _diverged(crashed.run).items() - _diverged(clean.run).items()
             for (step, uid), cause in sorted(diverged):
                 self._watcher.differences.setdefault((step, cause), f"step {step}, row {uid}: ROW_DIVERGED. {cause}")
-            # Either of these fails its row and leaves the rest of it undone, but is no excuse for a repeat.
+            # Either of these fails its row and leaves the rest of it undone, so only repeats can be judged.
             cut_short = bool(diverged) or crashed.transaction_in_doubt
             lines = differences(expected, masked(crashed.traces, columns), only_repeats=cut_short)
             kills, unsafe = kills + 1, unsafe + bool(lines)
@@ -146,7 +210,7 @@ class CrashCheck:
         try:
             self._watcher.first_acts.clear()
             stack.advance(late)
-            hits = stack.faults.kill_before(kill_at, where=_is_a_moment).hits if kill_at else []
+            hits = stack.faults.kill_before(kill_at, where=_is_kill_point).hits if kill_at else []
             answer = stack.fire(self._job, **self._event)
             if answer is None:
                 # As Lambda does with an event whose invocation died.
@@ -169,7 +233,7 @@ class CrashCheck:
         return any(one.get("kind") == "transaction" and one.state in ("sending", "in_doubt") for one in entries)
 
     def _lift_doubts(self) -> None:
-        """A doubt would fail its row and hide the rest of it. Here the fate of each call is known, and is told."""
+        """Settles each open claim by what really happened. Left in doubt, it would fail its row and hide the rest."""
         stack = self._stack
         accepted = {tag: email for email in stack.emails for tag in email.tags.values()}
         for entry in stack.log():
@@ -229,13 +293,13 @@ class CrashCheck:
                 )
 
 
-def _is_a_moment(call: Call) -> bool:
-    """Once its doubt is lifted, dying between a claim and its call is dying before the claim."""
+def _is_kill_point(call: Call) -> bool:
+    """Whether to kill before this call. A claimed call is skipped: a kill before its claim has the same result."""
     return is_effect(call) and not call.claimed and (call.service, call.operation) != ("sesv2", "SendEmail")
 
 
 def _without_boundary(params: Mapping[str, Any]) -> dict[str, Any]:
-    """The boundary between a form's parts is random, and would hide the rest of it."""
+    """Removes the random boundary of a multipart form, which would make the whole body count as generated."""
     return {name: re.sub(r"(?m)^--[0-9a-f]{32}", "--", value) for name, value in params.items()}
 
 
@@ -254,7 +318,7 @@ def _moment(calls: list[Call], hit: Call) -> str:
 
 
 def _in_words(call: Call) -> str | None:
-    """None for a read, and for eachturn's own bookkeeping."""
+    """Describes a call for the report. Returns None for a read, and for eachturn's own bookkeeping."""
     tables = ", ".join(table for table in call.tables if table not in _OWN_TABLES)
     if not is_effect(call) or (call.tables and not tables) or (call.service == "sqs" and not call.uid):
         return None
@@ -268,7 +332,7 @@ def _listed(lines: list[str]) -> str:
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """The logs of so many runs would bury the report."""
+    """Silences logs and prints, which would bury the report."""
     level = logging.root.manager.disable
     logging.disable()
     try:

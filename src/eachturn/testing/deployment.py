@@ -24,13 +24,12 @@ from eachturn._model.jobs import declaration_of
 from eachturn._store.runtime import Observer, Runtime
 from eachturn.settings import read_settings
 from eachturn.testing.account import Account
+from eachturn.testing.event_sources import Schedules, TurnQueue
 from eachturn.testing.faults import UnstruckFaultWarning
 from eachturn.testing.http_services import fake_secret
 from eachturn.testing.invocation import MovableClock
 from eachturn.testing.mailbox import Mailbox
-from eachturn.testing.schedules import Schedules
 from eachturn.testing.stripe_server import StripeServer
-from eachturn.testing.turn_queue import TurnQueue
 from eachturn.testing.wire import Wire
 
 START = datetime(2027, 1, 4, 9, tzinfo=UTC)
@@ -76,7 +75,7 @@ class Deployment:
         self._clock = self._clock_class(now or START)
         self._mailbox = Mailbox()
         self._queue = TurnQueue(self._template)
-        self._account = Account(self._mailbox, self._queue)
+        self._account = Account(self._mailbox, self._queue.accept)
         self._schedules = Schedules(self._template, self._account, now or START)
         self._outputs = self._template.outputs()
 
@@ -112,12 +111,8 @@ class Deployment:
     def now(self) -> datetime:
         return datetime.fromtimestamp(time.time(), UTC)
 
-    def client(self, service: str) -> Any:
-        """A boto3 client for the test's own use: its calls are not counted and meet no faults."""
-        return self._account.client(service)
-
     def cold_start(self) -> None:
-        """The next invocation builds its clients and reads its settings and secrets afresh."""
+        """The next invocation reads its settings, secrets and jobs again, and keeps nothing from earlier ones."""
         self._warm = None
         if parameters := sys.modules.get("aws_lambda_powertools.utilities.parameters"):
             parameters.clear_caches()
@@ -229,7 +224,7 @@ class Deployment:
         vars(sys.modules[name]).update(attributes)
 
     def _setting(self, declared: str | Env, fake: str) -> str:
-        """An `Env` with no value and no default gets a fake, unless the test's `env` names it."""
+        """Returns a setting's value. An `Env` with no value or default is set to `fake`, unless `env` names it."""
         if isinstance(declared, str):
             return declared
         if not os.environ.get(declared.name) and declared.default is None and declared.name not in self._env:
@@ -271,12 +266,7 @@ class Deployment:
             self._wire.table_names[template.name(table)] = table
         for table in template.ids("AWS::Serverless::SimpleTable"):
             key = template.get(table, "PrimaryKey", default={"Name": "id", "Type": "String"})
-            self._account.client("dynamodb").create_table(
-                TableName=template.name(table),
-                BillingMode="PAY_PER_REQUEST",
-                KeySchema=[{"AttributeName": key["Name"], "KeyType": "HASH"}],
-                AttributeDefinitions=[{"AttributeName": key["Name"], "AttributeType": key["Type"][0]}],
-            )
+            self._account.create_table(template.name(table), {key["Name"]: key["Type"][0]}, {})
         # A dead-letter queue must exist before the queue that names it.
         for queue in sorted(template.ids("AWS::SQS::Queue"), key=lambda q: bool(template.get(q, "RedrivePolicy"))):
             attributes = {"VisibilityTimeout": str(template.get(queue, "VisibilityTimeout", default=30))}

@@ -10,13 +10,11 @@ from functools import cached_property
 from typing import Any
 
 from eachturn.handler import handle_on
+from eachturn.testing.event_sources import DueSchedule, Message
 from eachturn.testing.faults import Call, Faults
-from eachturn.testing.invocation import Invocation, LambdaContext, iso
+from eachturn.testing.invocation import Invocation, LambdaContext, Record, as_record, iso
 from eachturn.testing.mailbox import AcceptedEmail, ses_event
-from eachturn.testing.record import Record, as_record
-from eachturn.testing.schedules import Firing
 from eachturn.testing.tables import Tables
-from eachturn.testing.turn_queue import Message
 
 SWEEP_SECONDS = 60
 # Scheduler fires within a minute of the time, and Lambda tries such an event three times.
@@ -185,7 +183,7 @@ class Driver(Tables):
             for firing in due:
                 self._send_firing(firing)
 
-    def _send_firing(self, firing: Firing) -> None:
+    def _send_firing(self, firing: DueSchedule) -> None:
         any(self._invoke_unattended(firing.event)[0] for _ in range(_TRIES))
         self._schedules.fired(firing)
 

@@ -12,7 +12,7 @@ from requests.structures import CaseInsensitiveDict
 
 from eachturn._effects.http.answers import Answer
 from eachturn._model.app import Http, Webhooks
-from eachturn.testing.record import as_record
+from eachturn.testing.invocation import as_record
 
 # Stands for any public address. Nothing dials it.
 _PUBLIC = "93.184.215.14"

@@ -1,4 +1,4 @@
-"""One invocation of the function: its Lambda context, whether it still lives, and the clock that it runs on."""
+"""One invocation of the function: its Lambda context, whether it still lives, its clock, and its answer."""
 
 import contextvars
 import signal
@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import time_machine
 
@@ -22,7 +22,7 @@ _IN_TIMER = contextvars.ContextVar("in_timer", default=False)
 
 
 class Killed(ProcessEnded):
-    """Unwinds an invocation whose process would be gone."""
+    """Unwinds an invocation that was killed. On Lambda its process would be gone."""
 
 
 @dataclass
@@ -136,3 +136,20 @@ class MovableClock(Clock):
 
 def iso(when: float) -> str:
     return datetime.fromtimestamp(when, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+class Record(dict[str, Any]):
+    """An answer or a stored item: a dict whose keys are attributes too, at any depth."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(f"This record has no {name!r}. It has: {', '.join(sorted(self))}.")
+        return self[name]
+
+
+def as_record(value: Any) -> Any:
+    if isinstance(value, dict):
+        return Record({key: as_record(item) for key, item in value.items()})
+    if isinstance(value, list):
+        return [as_record(item) for item in value]
+    return value

@@ -23,7 +23,7 @@ NOTICE_TAG = "eachturn-notice"
 
 
 class AcceptedAttachment(Attachment):
-    """Also equals the attachment whose type, as the job gave it, lacks the charset that eachturn added."""
+    """Equals the attachment that the job gave, even if eachturn has added a charset to its type."""
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Attachment) or (self.filename, self.content) != (other.filename, other.content):

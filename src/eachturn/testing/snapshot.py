@@ -1,7 +1,11 @@
-"""All that a job can change in a stack, to compare with and to go back to."""
+"""All that a job can change in a stack: saving it, going back to it, and saying how two runs differ."""
 
 import copy
+import re
 import time
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from eachturn._model.encoding import codec
@@ -12,13 +16,15 @@ Key = tuple[tuple[str, Any], ...]
 
 
 class Snapshot:
+    """The stack's tables, files, mail, queue, Stripe objects and time, as they were when this was made."""
+
     def __init__(self, stack: Deployment) -> None:
         self._stack = stack
         self._time = time.time()
         self._writes = stack._account.writes.copy()
         self.tables: dict[str, dict[Key, codec.Item]] = {}
         self.tables = self.tables_now()
-        self.files = _read_files(stack.client("s3")) if self._writes["s3"] else {}
+        self.files = _read_files(stack._account.client("s3")) if self._writes["s3"] else {}
         mailbox, queue, stripe = stack._mailbox, stack._queue, stack.stripe
         self.emails, self.calls = len(mailbox.emails), len(stack._wire.calls)
         lists = (mailbox.emails, mailbox.notices, queue.sent, queue.dead_letters, stack._wire.calls, stripe.calls)
@@ -44,13 +50,13 @@ class Snapshot:
 
     def files_now(self) -> dict[tuple[str, str], bytes]:
         return (
-            _read_files(self._stack.client("s3"))
+            _read_files(self._stack._account.client("s3"))
             if self._stack._account.writes["s3"] > self._writes["s3"]
             else self.files
         )
 
     def restore(self) -> None:
-        """Stripe's ids go on counting, so that they differ from run to run as generated values do."""
+        """Puts the stack back. Stripe's ids are not reset, so that they differ between runs like any generated value."""
         stack, stripe = self._stack, self._stack.stripe
         self._restore_tables()
         self._restore_files()
@@ -79,7 +85,7 @@ class Snapshot:
                     dynamodb("PutItem", TableName=table, Item=item)
 
     def _restore_files(self) -> None:
-        s3, found = self._stack.client("s3"), self.files_now()
+        s3, found = self._stack._account.client("s3"), self.files_now()
         for bucket, key in found.keys() - self.files.keys():
             s3.delete_object(Bucket=bucket, Key=key)
         for (bucket, key), content in self.files.items():
@@ -88,7 +94,7 @@ class Snapshot:
 
 
 def _read_table(account: Account, table: str) -> dict[Key, codec.Item]:
-    columns = account.key_columns(table)
+    columns = shape.key if (shape := account.shape(table)) else []
     return {tuple((name, codec.from_wire(item[name])) for name in columns): item for item in account.scan(table)}
 
 
@@ -99,3 +105,83 @@ def _read_files(s3: Any) -> dict[tuple[str, str], bytes]:
         for page in s3.get_paginator("list_objects_v2").paginate(Bucket=bucket)
         for found in page.get("Contents", ())
     }
+
+
+_GENERATED = "<generated>"
+_ABSENT = "absent"
+_WIDTH = 240
+
+Fields = tuple[tuple[str, str], ...]
+
+
+@dataclass(frozen=True)
+class Trace:
+    """One thing that a run made or changed. Only a thing that existed before the run has a `name`."""
+
+    kind: str
+    name: str
+    fields: Fields
+
+    @classmethod
+    def of(cls, kind: str, value: Any, *, name: str = "") -> "Trace":
+        return cls(kind, name, tuple(_flat("", value)))
+
+
+def _flat(path: str, value: Any) -> Iterator[tuple[str, str]]:
+    if isinstance(value, Mapping) and value:
+        for name in sorted(value, key=str):
+            yield from _flat(f"{path}.{name}" if path else str(name), value[name])
+    elif isinstance(value, list | tuple | set) and value:
+        for index, inner in enumerate(sorted(value, key=repr) if isinstance(value, set) else value):
+            yield from _flat(f"{path}[{index}]", inner)
+    else:
+        yield path or "value", repr(value)
+
+
+def _column(trace: Trace, path: str) -> tuple[str, str, str]:
+    return trace.kind, trace.name, re.sub(r"\[\d+\]", "[]", path)
+
+
+def generated(first: Iterable[Trace], second: Iterable[Trace]) -> set[tuple[str, str, str]]:
+    """Returns the fields in which two clean runs differ, such as generated uids and times."""
+    values: defaultdict[tuple[str, str, str], Counter[str]] = defaultdict(Counter)
+    for traces, sign in ((first, 1), (second, -1)):
+        for trace in traces:
+            for path, value in trace.fields:
+                values[_column(trace, path)][value] += sign
+    return {column for column, counts in values.items() if any(counts.values())}
+
+
+def masked(traces: Iterable[Trace], columns: Collection[tuple[str, str, str]]) -> list[Trace]:
+    return [
+        replace(trace, fields=tuple((at, _GENERATED if _column(trace, at) in columns else v) for at, v in trace.fields))
+        for trace in traces
+    ]
+
+
+def changed_fields(was: Mapping[str, str], now: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+    """The path of each field that differs, and how it does."""
+    for path in {**was, **now}:
+        if was.get(path) != now.get(path):
+            yield path, f"{path} is {_cut(now.get(path, _ABSENT))}, not {_cut(was.get(path, _ABSENT))}"
+
+
+def differences(clean: Sequence[Trace], other: Sequence[Trace], *, only_repeats: bool = False) -> list[str]:
+    """One line for each difference. With `only_repeats`, only for what `other` made more often than `clean`."""
+    expected, found = ({(t.kind, t.name): dict(t.fields) for t in traces if t.name} for traces in (clean, other))
+    lines = []
+    for kind, name in () if only_repeats else expected | found:
+        was, now = expected.get((kind, name), {}), found.get((kind, name), {})
+        lines += [f"{kind} {name}: {said}" for _, said in changed_fields(was, now)]
+    wanted, made = (Counter((t.kind, t.fields) for t in traces if not t.name) for traces in (clean, other))
+    for kind, fields in wanted | made:
+        times, should = made[kind, fields], wanted[kind, fields]
+        if times > should > 0 or (times != should and not only_repeats):
+            shown = ", ".join(f"{path}={value}" for path, value in fields if value != _GENERATED)
+            verdict = "missing" if not times else "unexpected" if not should else f"{times} times, not {should}"
+            lines.append(f"{kind} {verdict}: {_cut(shown) or _GENERATED}")
+    return lines
+
+
+def _cut(text: str) -> str:
+    return text if len(text) <= _WIDTH else text[: _WIDTH - 1] + "…"

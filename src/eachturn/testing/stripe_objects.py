@@ -8,7 +8,7 @@ from typing import Any
 from urllib.parse import urlencode
 
 from eachturn._effects.stripe import dry_answers
-from eachturn.testing.record import Record, as_record
+from eachturn.testing.invocation import Record, as_record
 
 Answer = tuple[int, dict[str, Any]]
 

@@ -8,11 +8,9 @@ from typing import Any
 from eachturn._model.app import Table
 from eachturn._model.encoding import codec
 from eachturn._model.jobs import declaration_of, followers_setting
+from eachturn.testing.account import KeyShape
 from eachturn.testing.deployment import Deployment
-from eachturn.testing.invocation import iso
-from eachturn.testing.record import Record, as_record
-
-KeyShape = Mapping[str, str]
+from eachturn.testing.invocation import Record, as_record, iso
 
 AT_REST = frozenset({"paused", "stopped", "cancelled", "completed", "partial", "skipped"})
 
@@ -47,19 +45,7 @@ class Tables(Deployment):
         A key is its columns and their types, partition key first: `{"customer": "S", "number": "N"}`. The default is
         `{"uid": "S"}`. `projection` is "ALL" or "KEYS_ONLY", for every index.
         """
-        key, indexes = key or {"uid": "S"}, indexes or {}
-        columns = {name: kind for shape in (key, *indexes.values()) for name, kind in shape.items()}
-        described = [
-            {"IndexName": name, "KeySchema": _schema(shape), "Projection": {"ProjectionType": projection}}
-            for name, shape in indexes.items()
-        ]
-        self.client("dynamodb").create_table(
-            TableName=self.table_name(table),
-            BillingMode="PAY_PER_REQUEST",
-            KeySchema=_schema(key),
-            AttributeDefinitions=[{"AttributeName": name, "AttributeType": kind} for name, kind in columns.items()],
-            **({"GlobalSecondaryIndexes": described} if described else {}),
-        )
+        self._account.create_table(self.table_name(table), key or {"uid": "S"}, indexes or {}, projection)
 
     def table_name(self, table: str) -> str:
         """DynamoDB's name for a table of the App, or for a logical id such as "RunsTable"."""
@@ -74,14 +60,12 @@ class Tables(Deployment):
         order given.
         """
         declared, name = self._declared(table), self.table_name(table)
-        try:
-            described = self.client("dynamodb").describe_table(TableName=name)["Table"]
-        except self.client("dynamodb").exceptions.ResourceNotFoundException:
+        if (shape := self._account.shape(name)) is None:
             raise LookupError(
                 f"The template does not make the table {table!r} ({name}). "
                 f'Make it first, with its key: `stack.create_table("{table}", {{"uid": "S"}})`.'
-            ) from None
-        kinds = {column["AttributeName"]: column["AttributeType"] for column in described["AttributeDefinitions"]}
+            )
+        kinds = shape.kinds
         items = []
         for row in rows:
             self._filled += 1
@@ -96,7 +80,7 @@ class Tables(Deployment):
             items.append(codec.to_item({**given, **declared.fixed, **row}))
         for start in range(0, len(items), 25):
             puts = [{"PutRequest": {"Item": item}} for item in items[start : start + 25]]
-            self.client("dynamodb").batch_write_item(RequestItems={name: puts})
+            self._account.dynamodb("BatchWriteItem", RequestItems={name: puts})
         return [as_record(codec.from_item(item)) for item in items]
 
     def rows(self, table: str) -> list[Record]:
@@ -113,7 +97,7 @@ class Tables(Deployment):
         return sorted(self._scan("RunsTable", **({} if job is None else of_job)), key=lambda run: run.run)
 
     def _busy_runs(self) -> list[Record]:
-        """A run is at rest once it can go no further by itself and its notices are sent, or SES has refused them."""
+        """Returns the runs that can go on by themselves, or that still owe an event or a notice that SES may take."""
         statuses = {f":{status}": {"S": status} for status in sorted(AT_REST)}
         found = self._scan(
             "RunsTable",
@@ -126,11 +110,11 @@ class Tables(Deployment):
         return [run for run, is_owed in zip(found, owed, strict=True) if is_owed or self._can_go_on(run)]
 
     def _can_go_on(self, run: Record) -> bool:
-        """A run that is queued behind a paused one waits for an operator, as that one does."""
+        """False for a run that is at rest, or queued behind a paused one. Both need an operator."""
         if run.status in AT_REST or not run.get("behind"):
             return run.status not in AT_REST
         ahead = self.run(run.job, run.behind)
-        # An organisation's run passes a run for all that is waiting for a paused one.
+        # A run for all organisations that is itself waiting does not hold up one organisation's run.
         if ahead.status == "waiting" and ahead.get("behind") and (ahead.get("scope") or not run.get("scope")):
             ahead = self.run(run.job, ahead.behind)
         return bool(ahead.status != "paused")
@@ -155,7 +139,3 @@ class Tables(Deployment):
 
     def _scan(self, table: str, **options: Any) -> list[Record]:
         return [as_record(codec.from_item(item)) for item in self._account.scan(self.table_name(table), **options)]
-
-
-def _schema(key: KeyShape) -> list[dict[str, str]]:
-    return [{"AttributeName": name, "KeyType": kind} for name, kind in zip(key, ("HASH", "RANGE"), strict=False)]

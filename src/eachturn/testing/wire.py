@@ -1,4 +1,4 @@
-"""The one layer that every request of the function crosses, below the SDKs' retries."""
+"""The function's transport in a test. Every request crosses it, below the SDKs' retries, and meets the faults."""
 
 import contextvars
 import functools
@@ -6,7 +6,7 @@ import io
 import json
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar
 from unittest.mock import patch
@@ -31,7 +31,7 @@ from eachturn.testing.account import OWN_CLIENT, Account, error_response, shared
 from eachturn.testing.faults import Armed, Call, Faults, Kind, Refusal, table_parts
 from eachturn.testing.http_services import HttpCall, HttpServices
 from eachturn.testing.invocation import INVOCATION, Invocation, own_alarm
-from eachturn.testing.stripe_bodies import flat_params
+from eachturn.testing.stripe_server import flat_params
 
 T = TypeVar("T")
 
@@ -61,13 +61,13 @@ class Wire(Transport):
 
     @property
     def invocation(self) -> Invocation | None:
-        """Who is calling. A thread started without its parent's context belongs to the latest invocation."""
+        """The calling invocation. A thread started without its parent's context belongs to the latest one."""
         return INVOCATION.get(next(reversed(self._running), None))
 
     def run(self, invocation: Invocation, function: Callable[[], T]) -> T:
         self._running.append(invocation)
         try:
-            return _apart(invocation, function)
+            return _isolated(invocation, function)
         finally:
             self._running.remove(invocation)
 
@@ -118,7 +118,7 @@ class Wire(Transport):
         model = request.operation.service_model
         params = json.loads(request.body or "{}") if model.protocol == "json" or model.service_name == "sesv2" else {}
         tables = tuple(dict.fromkeys(name for table, part in table_parts(params) for name in self._names(table, part)))
-        call = Call(model.service_name, request.operation.name, tables, _row_uid(), params, _is_claimed())
+        call = _call(model.service_name, request.operation.name, params, tables)
         invocation = None if request.agent == OWN_CLIENT else self.invocation
         if invocation:
             socket_audit.saw(f"{model.service_name} (AWS)")
@@ -132,7 +132,7 @@ class Wire(Transport):
         )
 
     def _names(self, table: str, part: Any) -> list[str]:
-        """Of the declared tables that share this one, those whose `fixed` values the request holds, or else all."""
+        """Returns the App's names for a table. If several share it, a request's `fixed` values narrow them down."""
         sharing = self.declared.get(table, {})
         if len(sharing) < 2:
             return [self.table_names.get(table, table)]
@@ -150,7 +150,7 @@ class Wire(Transport):
         params = {name: value for name, value in params.items() if value != ""}
         return self._cross(
             self.invocation,
-            Call("stripe", f"{request.method} {url.path}", (), _row_uid(), params, _is_claimed()),
+            _call("stripe", f"{request.method} {url.path}", params),
             deliver=deliver,
             refuse=_stripe_error,
             unreachable=requests.ConnectTimeout("Could not connect to Stripe."),
@@ -158,7 +158,9 @@ class Wire(Transport):
         )
 
     def send_http(self, deliver: Callable[[Any, Any], Any], request: Any, route: Route) -> Any:
-        sent = HttpCall(request.method, request.url, request.headers.copy(), request.body or b"", _row_uid())
+        (url, _, query), body = request.url.partition("?"), request.body or b""
+        call = _call("http", f"{request.method} {url}", {"query": query, "body": body.decode(errors="replace")})
+        sent = HttpCall(request.method, request.url, request.headers.copy(), body, call.uid)
 
         def serve() -> Any:
             if self.http._is_really_called(route.address or urlsplit(sent.url).hostname or ""):
@@ -171,12 +173,10 @@ class Wire(Transport):
                 self.http.calls.append(sent)
             return answer
 
-        url, _, query = sent.url.partition("?")
-        params = {"query": query, "body": sent.body.decode(errors="replace")}
         try:
             return self._cross(
                 self.invocation,
-                Call("http", f"{sent.method} {url}", (), sent.uid, params, _is_claimed()),
+                call,
                 deliver=serve,
                 refuse=_http_error,
                 unreachable=_Unanswered(NoAnswer("no connection was made", left=False)),
@@ -191,7 +191,7 @@ class Wire(Transport):
 
         return self._cross(
             self.invocation,
-            Call("once", name, (), _row_uid(), claimed=True),
+            _call("once", name, {}),
             deliver=function,
             refuse=refuse,
             unreachable=NotMade("Could not connect to the service."),
@@ -208,6 +208,7 @@ class Wire(Transport):
         unreachable: Exception,
         unanswered: Exception,
     ) -> T:
+        """Records a call, and delivers it unless a fault strikes. The keywords say how this service fails."""
         if invocation is None:
             return deliver()
         invocation.run_timers()
@@ -236,7 +237,8 @@ class _Unanswered(Exception):
     pass
 
 
-def _apart(invocation: Invocation | None, function: Callable[[], T]) -> T:
+def _isolated(invocation: Invocation | None, function: Callable[[], T]) -> T:
+    """Runs a function as if in another process: with a new context and its own alarm."""
     context = contextvars.Context()
     context.run(INVOCATION.set, invocation)
     with own_alarm():
@@ -245,7 +247,7 @@ def _apart(invocation: Invocation | None, function: Callable[[], T]) -> T:
 
 @contextmanager
 def _test_code(invocation: Invocation, errors: type[BaseException]) -> Iterator[None]:
-    """The function would take a test's failed assertion for a failed call, so it is carried past the function."""
+    """Kills the invocation if the test's code raises, and keeps the error. The function would take it for AWS's."""
     try:
         yield
     except errors as error:
@@ -258,17 +260,12 @@ def _run_callbacks(invocation: Invocation, faults: list[Armed], kind: Kind) -> N
         if fault.kind is kind and fault.callback:
             invocation.was_frozen = True
             with _test_code(invocation, BaseException):
-                _apart(None, fault.callback)
+                _isolated(None, fault.callback)
 
 
-def _row_uid() -> str | None:
-    current = scope.CURRENT.get(None)
-    return None if current is None else current.uid
-
-
-def _is_claimed() -> bool:
-    current = scope.CURRENT.get(None)
-    return current is not None and current.call_in_hand is not None
+def _call(service: str, operation: str, params: Mapping[str, Any], tables: tuple[str, ...] = ()) -> Call:
+    row = scope.CURRENT.get(None)
+    return Call(service, operation, tables, row.uid if row else None, params, claimed=bool(row and row.call_in_hand))
 
 
 def _http_error(refusal: Refusal) -> Answer | NoAnswer:

@@ -141,3 +141,26 @@ def test_rows_that_threads_finished_ahead_of_a_held_one_do_not_run_again(stack):
     assert stack.fire("bill").status == "held"
     stack.resume("bill")
     assert (finish(stack).done, len(ran)) == (3, 3)
+
+
+def test_a_row_is_not_stored_as_finished_before_the_writes_that_it_left_queued(stack):
+    """The row lifts a guard for each payment, which is more than fit in one transaction with the next row's claim."""
+    intents = [stack.stripe.add("payment_intents", amount=500).id for _ in range(100)]
+
+    def row(order, ctx):
+        if order["uid"] == ONE:
+            for intent in intents:
+                ctx.sdk.stripe("payments").v1.payment_intents.confirm(intent)
+        else:
+            mail(ctx, order)
+
+    define(stack, row, orders=2)
+    stack.faults.kill_after(where=lambda call: writes_journal(call) and emails_in(call))
+    night(stack)
+    assert (len(stack.stripe.payments), stack.status("bill").unfinished_payments) == (100, [])
+
+
+def test_a_test_stack_delays_outcomes_as_lambda_does(stack):
+    define(stack, lambda order, ctx: mail(ctx, order), orders=3)
+    assert stack.fire("bill").status == "completed"
+    assert [n for call in stack.calls if (n := emails_in(call))] == [1, 2, 2, 1]

@@ -1,4 +1,4 @@
-"""Loading the app's code afresh when its files change."""
+"""Importing the app's code again when its files change."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ def problem_of(subject: str, error: BaseException, folder: Path) -> Problem:
 
 
 class Code:
-    """What cannot be loaded keeps the code that it had: one job, or the whole app if its package fails."""
+    """The app's loaded code. A job or package that fails to load keeps its last good code, and is in `problems`."""
 
     def __init__(self, stack: DevStack, folder: Path) -> None:
         self.problems: list[Problem] = []
@@ -94,7 +94,7 @@ class Code:
                 # A job whose handler has gone is a mistake. A module that never had one is the jobs' helper.
                 if name in self._jobs or loader.has_handler(runtime, name):
                     declared = declaration_of(loader.load(runtime, name).handler)
-                    self._stack.declare_schedules(name, declared.schedules)
+                    self._stack._schedules.declare(name, declared.schedules)
                     jobs[name] = declared
             except (Exception, SystemExit) as error:
                 if is_kept := name in self._jobs and module in earlier:
@@ -102,7 +102,7 @@ class Code:
                 problem = problem_of(f"The job {name}", error, self._folder)
                 problems.append(replace(problem, has_earlier_code=is_kept, job=name))
         for name in self._jobs.keys() - jobs.keys():
-            self._stack.declare_schedules(name, ())
+            self._stack._schedules.declare(name, ())
         os.environ["EACHTURN_FOLLOWERS"] = followers_setting(jobs)
         self._stack.cold_start()
         self._jobs, self.problems = jobs, problems
