@@ -50,7 +50,7 @@ def _follow(deployed: Deployed, report: RunReport, timeout: float | None, *, qui
         elif line.plain != last and not quiet:
             out.print(text(f"{runtime.now():%H:%M:%S}  ") + line)
             last = line.plain
-        runtime.sleep_until(min(runtime.clock() + _POLL_SECONDS, until))
+        deployed.connection.sleep(max(0, min(_POLL_SECONDS, until - runtime.clock())))
 
     try:
         return deployed.connection.follow(report, until, draw_and_pause)

@@ -160,7 +160,8 @@ def test_a_row_is_not_stored_as_finished_before_the_writes_that_it_left_queued(s
     assert (len(stack.stripe.payments), stack.status("bill").unfinished_payments) == (100, [])
 
 
-def test_a_test_stack_delays_outcomes_as_lambda_does(stack):
-    define(stack, lambda order, ctx: mail(ctx, order), orders=3)
+def test_a_test_stack_lets_an_outcome_join_the_next_claim_as_lambda_does(stack):
+    define(stack, lambda order, ctx: ctx.sdk.once("sms", lambda: None), orders=3)
     assert stack.fire("bill").status == "completed"
-    assert [n for call in stack.calls if (n := emails_in(call))] == [1, 2, 2, 1]
+    calls = [sum(key.startswith("once#") for key in log_puts(call)) for call in stack.calls]
+    assert list(filter(None, calls)) == [1, 2, 2, 1]
