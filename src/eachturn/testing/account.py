@@ -1,6 +1,6 @@
 """The emulated AWS account: moto behind one lock, with the behaviour that moto lacks.
 
-This is the only file that imports moto.
+This is the only file that imports moto. It calls moto below `mock_aws`, so pyproject.toml pins moto's minor release.
 """
 
 import base64

@@ -56,7 +56,7 @@ class Snapshot:
         )
 
     def restore(self) -> None:
-        """Puts the stack back. Stripe's ids are not reset, so that they differ between runs like any generated value."""
+        """Puts the stack back. Stripe's ids go on counting, so they differ between runs like any generated value."""
         stack, stripe = self._stack, self._stack.stripe
         self._restore_tables()
         self._restore_files()

@@ -152,11 +152,12 @@ def test_a_row_is_not_stored_as_finished_before_the_writes_that_it_left_queued(s
             for intent in intents:
                 ctx.sdk.stripe("payments").v1.payment_intents.confirm(intent)
         else:
-            mail(ctx, order)
+            ctx.sdk.once("sms", lambda: None)
 
     define(stack, row, orders=2)
-    stack.faults.kill_after(where=lambda call: writes_journal(call) and emails_in(call))
+    stack.faults.kill_after(where=lambda call: any(key.startswith("once#") for key in log_puts(call)))
     night(stack)
+    assert [item.state for item in stack.log() if item.pk.startswith("unfinished#") and item.state != "sent"] == []
     assert (len(stack.stripe.payments), stack.status("bill").unfinished_payments) == (100, [])
 
 
