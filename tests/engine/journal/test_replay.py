@@ -114,6 +114,8 @@ def test_a_frozen_turn_can_make_nothing_once_another_has_taken_over(stack, froze
         cents = amount[0]
         if frozen_at == "a later write":
             mail(ctx, order)
+            # The email's outcome is stored meanwhile, so that the write which freezes does not hold it.
+            stack.advance(1)
         else:
             mail(ctx, order, f"You owe {cents}")
         mark(ctx, order, cents=cents, visits=Add(1))
