@@ -74,15 +74,21 @@ class NewerFormat(SetupError):
     code = "NEWER_FORMAT"
 
 
+def remedy_for(error: BaseException, otherwise: str) -> str:
+    """The remedy for a failed call to AWS: `eachturn sync` if IAM denied it, and `otherwise` for any other failure."""
+    if "AccessDenied" in str(error):
+        return "The function's role lacks a grant for this. Run `eachturn sync`, and deploy."
+    return otherwise
+
+
 class StoreUnavailable(EachturnError):
     """One of eachturn's own tables could not be read or written. It fails the turn, never a row."""
 
     code = "LOG_UNAVAILABLE"
 
     def __init__(self, error: BaseException) -> None:
-        super().__init__(
-            f"eachturn could not use its own tables: {error}. Check that JobsFunction may use RunsTable and LogTable."
-        )
+        remedy = remedy_for(error, "Check that RunsTable and LogTable exist, and that the function can reach DynamoDB.")
+        super().__init__(f"eachturn could not use its own tables: {error}. {remedy}")
         self.cause = getattr(error, "cause", None) or error
 
 

@@ -283,3 +283,11 @@ def test_the_firings_behind_a_killed_run_each_run_once_and_in_order(stack, name)
     days = [f"2027-01-0{day}" for day in (1, 2, 3)]
     assert [(run.window_start[:10], run.status, run.done) for run in old.runs] == [(d, "completed", 3) for d in days]
     assert old.scene["sent"] + journaled.sent(stack) == [f"{uid} {day}" for day in days for uid in PEOPLE]
+
+
+@pytest.mark.parametrize(("name", "prefix"), [("long_history", "part#"), ("waiting", "line#")])
+def test_what_only_an_unfinished_run_needs_is_deleted_when_it_ends(stack, name, prefix):
+    old = Upgraded(stack, name)
+    assert [item.pk for item in stack.log() if item.pk.startswith(prefix)]
+    old.carry_on()
+    assert [item.pk for item in stack.log() if item.pk.startswith(prefix)] == []

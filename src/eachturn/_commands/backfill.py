@@ -16,7 +16,7 @@ from eachturn._model.encoding.codec import from_json, iso, size
 from eachturn._model.entries import Backfill, Missing
 from eachturn._model.run import ACTIVE, HaltRequest, Run, Status, Trigger
 from eachturn._model.starts import firing_key
-from eachturn._store import backfills
+from eachturn._store import starts
 from eachturn._store.runtime import Runtime
 from eachturn.errors import BadEvent, refusal
 
@@ -42,13 +42,13 @@ def backfill(runtime: Runtime, time: Time, event: events.Backfill) -> dict[str, 
     missing = [
         Missing(run.run, run.window_start, run.handler, run.data)
         for run, stored in found
-        if backfills.is_missing(stored)
+        if starts.firing_needs_run(stored)
     ]
     if not dry_run:
         _add(runtime, job, org, missing)
-        backfills.start_next_if_due(runtime, job, org)
+        starts.continue_backfill(runtime, job, org)
     listed = [
-        {"time": run.window_start, "data": from_json(run.data), "missing": backfills.is_missing(stored)}
+        {"time": run.window_start, "data": from_json(run.data), "missing": starts.firing_needs_run(stored)}
         | {"run": stored and stored.run, "status": stored and stored.status}
         for run, stored in found
     ]
@@ -58,19 +58,17 @@ def backfill(runtime: Runtime, time: Time, event: events.Backfill) -> dict[str, 
 def _locate_firing(runtime: Runtime, wanted: Run) -> tuple[Run, Run | None]:
     """Like `locate`, but also finds a run started with `at` or by another job, which is stored under another key."""
     placed, stored = locate(runtime, wanted)
-    if backfills.is_missing(stored):
+    if starts.firing_needs_run(stored):
         apart = runtime.stores.runs.starting_with(wanted.job, f"{firing_key(wanted.window_start, wanted.org)}+")
-        alike = (
-            run for run in apart if run.parent is None and run.inputs == wanted.inputs and not backfills.is_missing(run)
-        )
-        stored = next(alike, stored)
+        alike = (run for run in apart if run.parent is None and run.inputs == wanted.inputs)
+        stored = next((run for run in alike if not starts.firing_needs_run(run)), stored)
     return placed, stored
 
 
 def progress(runtime: Runtime, job: str, org: str | None) -> dict[str, Any]:
     """The key of the backfill's unfinished run, and how many firings come after it."""
     stored = runtime.stores.locks.backfill(job, org)
-    current = backfills.current_run(runtime, stored)
+    current = starts.backfill_run(runtime, stored)
     pending = len(stored.pending) if stored and not (current and current.status is Status.CANCELLED) else 0
     return {"current": current.run if current and current.status in _UNFINISHED else None, "pending": pending}
 
@@ -79,8 +77,8 @@ def cancel_backfill(runtime: Runtime, job: str, org: str | None) -> dict[str, An
     dropped = 0
     while (stored := runtime.stores.locks.backfill(job, org)) and stored.pending:
         dropped = len(stored.pending)
-        backfills.save_if_unchanged(runtime, replace(stored, pending=()), stored)
-    current = backfills.current_run(runtime, stored)
+        starts.save_backfill_if_unchanged(runtime, replace(stored, pending=()), stored)
+    current = starts.backfill_run(runtime, stored)
     if current is not None and current.status in _UNFINISHED:
         try:
             control.pause_or_cancel(runtime, events.Cancel(job=job, run=current.run, org=org))
@@ -99,7 +97,7 @@ def _add(runtime: Runtime, job: str, org: str | None, missing: list[Missing]) ->
     """Adds the firings to the backfill's list, and starts the first unless one of its runs is unfinished."""
     while missing:
         stored = runtime.stores.locks.backfill(job, org)
-        current = backfills.current_run(runtime, stored)
+        current = starts.backfill_run(runtime, stored)
         if current and current.request is HaltRequest.CANCEL:
             raise refusal("UNDER_WAY", f"Run {current.run} of {job!r} is being cancelled. Try again once it has ended.")
         # Cancelling a run ends its backfill, so drop the firings that were left of that one.
@@ -109,8 +107,8 @@ def _add(runtime: Runtime, job: str, org: str | None, missing: list[Missing]) ->
             raise BadEvent(f"The firings to run take more than {_PENDING_BYTES:,} bytes. Backfill a shorter period.")
         merged = Backfill(job=job, org=org, claim="", pending=pending)
         if current and current.status in _UNFINISHED:
-            saved = backfills.save_if_unchanged(runtime, replace(merged, current=current.run), stored)
+            saved = starts.save_backfill_if_unchanged(runtime, replace(merged, current=current.run), stored)
         else:
-            saved = backfills.start_next(runtime, merged, stored)
+            saved = starts.start_next_firing(runtime, merged, stored)
         if saved:
             return

@@ -20,7 +20,7 @@ from eachturn._model.entries import FAILURE, GUARD, MARK, Entry, FailedRow, Refe
 from eachturn._model.run import ACTIVE, Error, Failure, JournalState, Run, Status
 from eachturn._queries.effects import LedTo, Search
 from eachturn._queries.next_actions import when
-from eachturn._store import failures
+from eachturn._store import failures, legacy
 from eachturn._store.runtime import Runtime
 
 FORGOTTEN = "(forgotten)"
@@ -64,10 +64,8 @@ class _Eraser:
         more = False
         try:
             self._erase_under(None)
-            # An earlier release left no references, so the records of a job that is named are all read.
-            for run in self._runtime.stores.runs.newest_first(job) if job else ():
-                if org in (None, run.org):
-                    self._scrub_listed(run)
+            for run in legacy.runs_without_references(self._runtime, job, org) if job else ():
+                self._scrub_listed(run)
             if self._search.passed_runs_for_all:
                 self._keep("Runs for all organisations hold more. To erase that, leave the organisation out.")
         except _OutOfTime:
@@ -97,7 +95,7 @@ class _Eraser:
             )
             # Expire the reference last, so that a repeat after a crash can still find the entry.
             if is_gone and not self._dry:
-                self._runtime.stores.references.expire(reference, spelling, self._runtime.clock())
+                self._runtime.stores.references.delete(reference, spelling)
             all_gone &= bool(is_gone is not False)
         return all_gone
 
@@ -199,7 +197,7 @@ class _Eraser:
         self._rows |= dict.fromkeys(row.failure.uid for row in meant)
         if batch and not self._dry:
             for part in (part for row in meant if row.journal for part in row.journal.tape.parts):
-                log.write([runtime.stores.journals.put_part(part, "", batch.expires)])
+                log.write([runtime.stores.journals.part_removal(part)])
             failures.rewrite(runtime, holder, number, lambda row: _blank(row) if is_meant(row) else row)
 
     def _scrub_listed(self, run: Run) -> None:

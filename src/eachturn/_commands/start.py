@@ -20,7 +20,7 @@ from eachturn._model.entries import StartKey
 from eachturn._model.run import Run, Selection, Status, Trigger, run_key
 from eachturn._model.starts import deferred, firing_key, new_run, set_apart, stored_data
 from eachturn._model.timeline import with_happening
-from eachturn._store import starts
+from eachturn._store import legacy, starts
 from eachturn._store.models import Put
 from eachturn._store.overlap import Overlap
 from eachturn._store.runtime import Runtime
@@ -144,11 +144,9 @@ def locate(runtime: Runtime, wanted: Run) -> tuple[Run, Run | None]:
     """Returns `wanted` with the key that it must be stored under, and the run that already has that key, if any."""
     read: Callable[[str], Run | None] = partial(runtime.stores.runs.read, wanted.job)
     stored = read(wanted.run)
-    if stored is None and wanted.org is not None and wanted.run == firing_key(wanted.window_start, wanted.org):
-        # An earlier release keyed an organisation's run by its time alone.
-        older = read(run_key(wanted.window_start))
-        stored = older if older and older.org == wanted.org else None
-    elif stored and stored.inputs != wanted.inputs:
+    if stored is None:
+        stored = legacy.run_keyed_by_time(runtime, wanted)
+    elif stored.inputs != wanted.inputs:
         is_other_lock = None not in (stored.lock_name, wanted.lock_name) and stored.lock_name != wanted.lock_name
         if stored.org != wanted.org or is_other_lock:
             wanted = set_apart(wanted, wanted.lock_name)

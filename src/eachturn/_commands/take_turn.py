@@ -28,7 +28,7 @@ from eachturn._model.entries import new_id
 from eachturn._model.limits import HOLD_INTERVAL, RESULT_BYTES
 from eachturn._model.run import Error, Run
 from eachturn._model.transitions import Failed, More, Outcome, Returned
-from eachturn._store import nudges, starts
+from eachturn._store import starts
 from eachturn._store.overlap import Overlap
 from eachturn._store.runtime import Runtime
 from eachturn.errors import (
@@ -248,7 +248,7 @@ def take_nudges(runtime: Runtime, time: Time, bodies: Mapping[str, str]) -> list
     refused = []
     for taken, (message_id, body) in enumerate(bodies.items()):
         try:
-            _take_nudge(runtime, Time(time.until, spare=taken > 0), nudges.parse(body))
+            _take_nudge(runtime, Time(time.until, spare=taken > 0), starts.parse_nudge(body))
         except Exception as error:
             code, message = explain(error)
             reason = message if isinstance(error, EachturnError) else None
@@ -257,7 +257,7 @@ def take_nudges(runtime: Runtime, time: Time, bodies: Mapping[str, str]) -> list
     return refused
 
 
-def _take_nudge(runtime: Runtime, time: Time, nudge: nudges.Nudge) -> None:
+def _take_nudge(runtime: Runtime, time: Time, nudge: starts.Nudge) -> None:
     run = runtime.stores.runs.read(nudge.job, nudge.run)
     if run is None:
         runtime.log.warning("nudge.dropped", job=nudge.job, run=nudge.run, seq=nudge.seq)

@@ -7,7 +7,7 @@ from typing import Any
 from aws_lambda_powertools.utilities.parameters import GetParameterError, SecretsProvider
 
 from eachturn._store.runtime import Runtime
-from eachturn.errors import SetupError
+from eachturn.errors import SetupError, remedy_for
 
 _KEPT_SECONDS = 300
 
@@ -16,9 +16,8 @@ def read_secret(runtime: Runtime, secret_id: str, *, code: str) -> str:
     try:
         return str(_provider(runtime).get(secret_id, max_age=_KEPT_SECONDS))
     except GetParameterError as error:
-        raise SetupError(
-            f"The secret {secret_id!r} cannot be read: {error}. Create it, and let JobsFunction read it.", code=code
-        ) from None
+        remedy = remedy_for(error, "Create it in Secrets Manager, in the stack's region.")
+        raise SetupError(f"The secret {secret_id!r} cannot be read: {error}. {remedy}", code=code) from None
 
 
 def forget_secrets(runtime: Runtime) -> None:

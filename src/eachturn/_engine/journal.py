@@ -33,7 +33,7 @@ class TurnJournal:
         self.recording = recording
         # Held while the journal is copied for a write, and while a finished row moves from it into the totals.
         self.lock = threading.RLock()
-        self.writer = (DryWriter if dry else Writer)(runtime, self.lock, self._put, self._blank_old_parts)
+        self.writer = (DryWriter if dry else Writer)(runtime, self.lock, self._put, self._delete_old_parts)
         self.step: Callable[[], StoredStep | None] = lambda: None
         self.outside = RowJournal(None, recording=recording)
         # The rows that an earlier turn left in hand, and that this one has not taken up yet.
@@ -209,7 +209,7 @@ class TurnJournal:
         self._fence += 1
         return self._runtime.stores.journals.put_unless_fenced(self._run.run_uid, journal, self._fence, self._expires)
 
-    def _blank_old_parts(self) -> None:
+    def _delete_old_parts(self) -> None:
         for part in self._parts - self._parts_in_last_write:
-            self.writer.queue(self._runtime.stores.journals.put_part(part, "", self._expires))
+            self.writer.queue(self._runtime.stores.journals.part_removal(part))
         self._parts = self._parts_in_last_write

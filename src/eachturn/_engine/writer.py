@@ -120,7 +120,8 @@ class Writer:
             room = _MAX_BYTES
             # Queued writes go first, so that the journal never shows a row as finished before its outcomes are stored.
             for request in (*self._queued, *self._waiting):
-                keys = {(put["Item"]["pk"]["S"], put["Item"]["sk"]["S"]) for put in request.puts}
+                targets = (put.get("Item") or put["Key"] for put in request.puts)
+                keys = {(target["pk"]["S"], target["sk"]["S"]) for target in targets}
                 room -= size(request.puts)
                 if batch and (keys & items or len(items) + len(keys) > _MAX_PUTS or room < 0):
                     break

@@ -134,7 +134,8 @@ def _why_not_moving(run: Run, now: datetime) -> str | None:
     if run.status in READY and run.renudges > 1 and run.due_at and now - run.due_at >= STUCK_AFTER:
         return (
             "Its next turn is hours overdue, and sending its nudge again has not helped. Check that the function may "
-            "send to TurnQueue, that the queue's trigger is enabled, and that Lambda is not throttling the function."
+            "send to TurnQueue (`eachturn sync` grants that), that the queue's trigger is enabled, and that Lambda is "
+            "not throttling the function."
         )
     # Measure up to the last checkpoint, not to now, so that one long hold that the job asked for is not reported.
     if run.status is Status.HELD and run.held_since and run.error and run.checkpoint_at - run.held_since >= STUCK_AFTER:

@@ -23,7 +23,7 @@ from eachturn._model import children
 from eachturn._model.encoding.codec import iso
 from eachturn._model.run import ACTIVE, FINISHED, READY, JournalState, Run, Status, Trigger
 from eachturn._model.starts import deferred, new_run, set_apart
-from eachturn._store import backfills, nudges, starts
+from eachturn._store import starts
 from eachturn._store.aws_errors import AWS_ERRORS, aws_code
 from eachturn._store.overlap import Overlap
 from eachturn._store.runtime import Runtime
@@ -41,7 +41,7 @@ def follow_up(runtime: Runtime, run: Run) -> Run:
         runtime.measure(RunsStopped=1)
     # Each block runs even if an earlier one fails, so that the owner still gets a notice when the queue refuses nudges.
     with _or_left_to_sweep(runtime, run):
-        nudges.send(runtime, run)
+        starts.nudge(runtime, run)
         if run.status not in ACTIVE and run.status is not Status.SKIPPED and run.lane is None:
             Overlap(runtime).hand_over(run)
     with _or_left_to_sweep(runtime, run):
@@ -105,7 +105,7 @@ def tend_lanes(runtime: Runtime, parent: Run) -> Run:
                 changed = store.create_if_absent(children.lane_of(parent, number, now)) if starting else None
             if changed:
                 found[number] = changed
-                nudges.send(runtime, changed)
+                starts.nudge(runtime, changed)
     lanes = list(found.values())
     summed = store.change(parent, lambda stored: children.parent_with_lane_totals(stored, lanes, now)) or parent
     if summed.status is not parent.status:
@@ -152,7 +152,7 @@ def announce(runtime: Runtime, run: Run) -> Run:
         elif run.parent is None and (waiting := runtime.settings.followers_of(run.job)):
             run = alerts.followers_waiting(runtime, run, waiting)
     if run.trigger is Trigger.BACKFILL and run.status in FINISHED:
-        backfills.start_next_if_due(runtime, run.job, run.org)
+        starts.continue_backfill(runtime, run.job, run.org)
     now = runtime.now()
     is_done = _send_event(runtime, run) or now >= (run.ended_at or now) + _SEND_WITHIN
     again = None if is_done else now + _SEND_AGAIN

@@ -11,7 +11,7 @@ from eachturn._model.entries import NOBODY, Lock, MissedFiring
 from eachturn._model.limits import RUN_LIFETIME
 from eachturn._model.run import ACTIVE, Run, Status, Trigger, run_key
 from eachturn._model.starts import firing_key, tag
-from eachturn._store import starts
+from eachturn._store import legacy, starts
 from eachturn._store.runtime import Runtime
 from eachturn.errors import BadEvent, refusal, suggestion
 
@@ -187,9 +187,7 @@ def _follower_under_lock(runtime: Runtime, run: Run, lock: Lock | None) -> Run |
     latest = [other for key in (lock.latest if lock else ()) if (other := store.read(run.job, key))]
     if [other.origin == run.origin for other in latest] == [True, False]:
         return latest[1]
-    # A lock that an earlier release wrote does not name the latest runs, so until it does they are searched for.
-    known = run.lock_name is not None or len(latest) > 1 or any(other.created_at <= began for other in latest)
-    others = reversed(latest) if known else runs_of(runtime, run.job, None)
+    others = runs_of(runtime, run.job, None) if legacy.lock_may_omit_runs(run, latest, began) else reversed(latest)
     return next((one for one in others if one.origin != run.origin and not one.behind and one.created_at > began), None)
 
 

@@ -23,6 +23,7 @@ from eachturn._queries.lookup import runs_of, still_missed
 from eachturn._queries.next_actions import Advice, backfill_advice, when
 from eachturn._queries.parallel import read_each
 from eachturn._queries.runs import RunReport
+from eachturn._store import legacy
 from eachturn._store.runtime import Runtime
 
 _OF_LAST = ("run", "org", "status", "summary", "done", "failed", "progress", "created_at", "ended_at")
@@ -205,11 +206,9 @@ def _of_job(runtime: Runtime, job: str, org: str | None, runs: list[Run], told: 
 
 def _unsettled(runtime: Runtime, job: str, org: str | None, runs: list[Run], *, most: int | None) -> list[Finding]:
     log, now = runtime.stores.log, runtime.now()
-    # A firing is listed under its job only once it has been reviewed, and an earlier release listed none.
+    # A firing is listed under its job only once it has been reviewed.
     origins: dict[str, str | None] = {
-        run.origin: run.first_run
-        for run in runs
-        if run.doubted_at or (not run.history and any(one.code.endswith("IN_DOUBT") for one in run.failures))
+        run.origin: run.first_run for run in runs if run.doubted_at or legacy.has_unlisted_doubts(run)
     }
     pointers = (one for one in log.open_in_job(job, POINTER) if one.expires > now.timestamp())
     origins |= {one.origin: one.run for one in pointers if org in (None, one.org)}

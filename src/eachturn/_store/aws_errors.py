@@ -1,4 +1,4 @@
-"""Reading what an error from AWS says."""
+"""Reading the codes of AWS's errors, and repeating a write that conflicted with a transaction."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def is_conflict(error: BaseException) -> bool:
 
 
 def despite_conflicts(write: Callable[[], T]) -> T:
-    """Repeats a write that met a transaction on its item, which botocore does not do."""
+    """Repeats a write that DynamoDB refused because a transaction held its item. botocore does not retry those."""
     for tries in range(1, _CONFLICT_TRIES):
         try:
             return write()

@@ -1,4 +1,4 @@
-"""All of a run's failed rows, kept in the log table in batches, since the run itself lists only the first."""
+"""Stores all of a run's failed rows in the log table, in batches. The run's own record lists only the first 100."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _AT_ONCE = 100
 
 
 def save(runtime: Runtime, run: Run, batches: int, rows: Sequence[FailedRow]) -> int:
-    """Stores the rows after the first `batches` batches, and returns how many there are then."""
+    """Appends the rows to the run's `batches` stored batches, with their references. Returns the new count."""
     parts: list[list[FailedRow]] = []
     log, room = runtime.stores.log, 0
     for row in rows:
@@ -29,7 +29,7 @@ def save(runtime: Runtime, run: Run, batches: int, rows: Sequence[FailedRow]) ->
         parts[-1].append(row)
     for number, part in enumerate(parts, batches):
         stored = FailedRows(seq=run.seq, expires=log_expiry(run.expires_at), rows=part)
-        leads = Reference(
+        reference = Reference(
             format=FORMAT,
             job=run.job,
             run=run.run,
@@ -40,7 +40,7 @@ def save(runtime: Runtime, run: Run, batches: int, rows: Sequence[FailedRow]) ->
             expires=stored.expires,
         )
         puts = [log.put_failures(run.run_uid, number, stored)]
-        puts += runtime.stores.references.puts(leads, (row.failure.uid for row in part if not row.forgotten))
+        puts += runtime.stores.references.puts(reference, (row.failure.uid for row in part if not row.forgotten))
         for first in range(0, len(puts), _AT_ONCE):
             log.write(puts[first : first + _AT_ONCE])
     return batches + len(parts)
@@ -74,7 +74,7 @@ def every(runtime: Runtime, run: Run) -> Iterator[FailedRow]:
 
 
 def rewrite(runtime: Runtime, run: Run, number: int, change: Callable[[FailedRow], FailedRow]) -> list[FailedRow]:
-    """Changes the rows of one batch in their places, which are a retry's cursors, and returns them."""
+    """Changes each row of one batch, and returns the rows. It keeps their order, on which a retry's cursor depends."""
     log = runtime.stores.log
     while seen := log.failures(run.run_uid, number):
         changed = replace(seen, seq=seen.seq + 1, rows=list(map(change, seen.rows)))

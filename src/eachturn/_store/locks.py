@@ -1,4 +1,4 @@
-"""The items of the log table that decide when a run starts: locks, lines, start keys and backfills."""
+"""The items of the log table that decide when a run starts: locks, wait queues, start keys and backfills."""
 
 from __future__ import annotations
 
@@ -32,9 +32,9 @@ class LockStore:
         self._keys = StartKeyItem.bound(client, table)
         self._backfills = BackfillItem.bound(client, table)
 
-    def read(self, job: str, scope: str | None = None) -> Lock | None:
-        """The lock of one scope or, with None, that of the whole job."""
-        return self._locks.find(*_lock_key(job, scope))
+    def read(self, job: str, name: str | None = None) -> Lock | None:
+        """The lock with this name, such as an organisation's. With no name, the job's own lock."""
+        return self._locks.find(*_lock_key(job, name))
 
     def put_if_unchanged(self, lock: Lock, seen: Lock | None) -> Put:
         unchanged = self._locks.equals("claim", seen.claim) if seen else self._locks.pk.does_not_exist()
@@ -45,13 +45,13 @@ class LockStore:
         write(self._client, [self.put_if_unchanged(lock, seen)])
 
     def maybe_held(self, job: str) -> Iterator[Lock]:
-        """The locks of the job's scopes, less those that are known to be free."""
+        """The job's named locks, without those that are known to be free."""
         model = self._locks
         found = model.select(f"lock#{job}", filter_condition=model.equals("free", False), consistent_read=True)
         return (item.record for item in found)
 
     def begun_since(self, job: str, moment: datetime) -> Iterator[Lock]:
-        """The locks of the job's scopes under which a run has begun after `moment`."""
+        """The job's named locks under which a run has begun after `moment`."""
         model = self._locks
         found = model.select(f"lock#{job}", filter_condition=model.exceeds("began_at", moment), consistent_read=True)
         return (item.record for item in found)
@@ -60,17 +60,18 @@ class LockStore:
         """Every job that has had a run."""
         return [found.sk for found in self._locks.select("lock", consistent_read=True)]
 
-    def put_in_line(self, run: Run, scope: str | None) -> Put:
-        line = _line(run.job, scope)
-        place = {"list_pk": line, "list_sk": f"{iso(run.created_at)}#{run.run}"}
-        return self._pointers.put({"pk": line, "sk": run.run, "expires": log_expiry(run.expires_at)} | place)
+    def put_in_wait_queue(self, run: Run, name: str | None) -> Put:
+        """Describes the write that adds the run to the wait queue of the lock with this name."""
+        queue = _wait_queue_key(run.job, name)
+        place = {"list_pk": queue, "list_sk": f"{iso(run.created_at)}#{run.run}"}
+        return self._pointers.put({"pk": queue, "sk": run.run, "expires": log_expiry(run.expires_at)} | place)
 
-    def leave_line(self, job: str, scope: str | None, key: str, now: datetime) -> None:
-        write(self._client, [self._pointers.put({"pk": _line(job, scope), "sk": key, "expires": int(now.timestamp())})])
+    def leave_wait_queue(self, job: str, name: str | None, key: str) -> None:
+        write(self._client, [self._pointers.removal(_wait_queue_key(job, name), key)])
 
-    def line(self, job: str, scope: str | None) -> Iterator[str]:
+    def wait_queue(self, job: str, name: str | None) -> Iterator[str]:
         """The keys of the runs that wait for a lock, oldest first, from an index that can lag."""
-        found = self._pointers.select(_line(job, scope), index_name=ByRun.Meta.index_name, page_size=_PAGE)
+        found = self._pointers.select(_wait_queue_key(job, name), index_name=ByRun.Meta.index_name, page_size=_PAGE)
         return (item.sk for item in found)
 
     def put_listing(self, run: Run) -> Put:
@@ -99,9 +100,9 @@ class LockStore:
         return model.put(keys | attributes(backfill), unchanged)
 
 
-def _lock_key(job: str, scope: str | None) -> tuple[str, str]:
-    return ("lock", job) if scope is None else (f"lock#{job}", scope)
+def _lock_key(job: str, name: str | None) -> tuple[str, str]:
+    return ("lock", job) if name is None else (f"lock#{job}", name)
 
 
-def _line(job: str, scope: str | None) -> str:
-    return f"line#{job}#{scope or '-'}"
+def _wait_queue_key(job: str, name: str | None) -> str:
+    return f"line#{job}#{name or '-'}"

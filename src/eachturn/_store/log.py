@@ -1,15 +1,17 @@
-"""The log table: claims on effects, idempotency marks, failed rows and the day's count of turns."""
+"""The log table: effects and guards, failed rows, the references to both, journals, and the sweep's own records."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 from typing import Any
 
+import msgspec
 from pynamodb.expressions.condition import Condition
 from pynamodb.expressions.operand import Path
 
-from eachturn._model.encoding.codec import attributes
+from eachturn._model.encoding.codec import attributes, cut, digest, iso
 from eachturn._model.entries import (
     ALIAS,
     GUARD,
@@ -22,27 +24,32 @@ from eachturn._model.entries import (
     MissedFirings,
     MissedFiringScan,
     Rank,
+    Reference,
     State,
 )
-from eachturn._model.limits import DAY
-from eachturn._store.aws_errors import aws_code
+from eachturn._model.journal import Journal, JournalPage, StoredTape
+from eachturn._model.limits import DAY, MESSAGE_BYTES
+from eachturn._store.aws_errors import aws_code, despite_conflicts
 from eachturn._store.models import (
     BeatItem,
     ByRun,
     EntryItem,
     FailedRowsItem,
+    JournalItem,
     LiveTryItem,
     MissedFiringsItem,
     Put,
+    ReferenceItem,
     ScanItem,
     TurnCountItem,
     write,
 )
-from eachturn.errors import StoreUnavailable
+from eachturn.errors import LeaseLost, SetupError, StoreUnavailable
 
 # A run's entries are listed under one index partition for each of these, so that no partition is hot.
 _SHARDS = "01234567"
 _ONLY = "-"
+_PAGE = 100
 
 
 class LogStore:
@@ -69,7 +76,7 @@ class LogStore:
         return not self.write([self.put_if_unchanged(entry, seen)])
 
     def put_if_unchanged(self, entry: Entry, seen: Entry | None) -> Put:
-        """Describes the write of `entry` in place of `seen` or, with None, in a place that is still empty."""
+        """Describes a write of `entry` that succeeds only if the item is still `seen` or, with None, is absent."""
         model = self._entries
         if seen is None:
             return self._put(entry, model.pk.does_not_exist())
@@ -80,14 +87,14 @@ class LogStore:
         return self._put(entry, unchanged)
 
     def put_if_held(self, entry: Entry) -> Put:
-        """Describes the write of `entry` over one with the same claim."""
+        """Describes a write of `entry` that succeeds only if the stored entry has the same claim."""
         return self._put(entry, self._entries.equals("claim", entry.claim))
 
     def put_if_absent_or_held(self, entry: Entry) -> Put:
         return self._put(entry, self._entries.pk.does_not_exist() | self._entries.equals("claim", entry.claim))
 
     def put_unless_held(self, entry: Entry) -> Put:
-        """Describes the write of a guard, unless another holder has it open."""
+        """Describes a write of a guard that fails if the guard is open under another claim."""
         model = self._entries
         free = model.pk.does_not_exist() | model.equals("state", State.SENT)
         return self._put(entry, free | model.equals("claim", entry.claim))
@@ -114,7 +121,7 @@ class LogStore:
                 yield found.record
 
     def put_failures(self, run_uid: str, number: int, batch: FailedRows, seen: FailedRows | None = None) -> Put:
-        """Describes a turn's write of a batch, which a later turn's stands over, or an operator's change to `seen`."""
+        """Describes a write of a batch. It fails if a later turn wrote the batch or, given `seen`, if that changed."""
         model, keys = self._failed, {"pk": f"failed#{run_uid}", "sk": f"{number:09}"}
         allowed = model.seq == seen.seq if seen else model.pk.does_not_exist() | (model.seq <= batch.seq)
         return model.put(keys | attributes(batch), allowed)
@@ -123,7 +130,7 @@ class LogStore:
         return self._failed.find(f"failed#{run_uid}", f"{number:09}")
 
     def first_failures(self, run_uid: str, batches: int) -> Iterator[FailedRows]:
-        """The first so many batches, a megabyte in each call."""
+        """The run's first `batches` batches, read by a query that gets a megabyte in each call."""
         found = self._failed.select(f"failed#{run_uid}", self._failed.sk < f"{batches:09}", consistent_read=True)
         return (item.record for item in found)
 
@@ -175,3 +182,84 @@ class LogStore:
 
     def live_try(self, key: str) -> LiveTry | None:
         return self._tries.find(f"try#{key}", _ONLY)
+
+
+class ReferenceStore:
+    """References lead `find` and `forget` from a term, such as an address, to the entries and failures about it."""
+
+    def __init__(self, client: Any, table: str) -> None:
+        self._client = client
+        self._model = ReferenceItem.bound(client, table)
+
+    def puts(self, reference: Reference, terms: Iterable[str]) -> list[Put]:
+        """Describes the writes that store the reference under each term."""
+        if not (partitions := dict.fromkeys(map(_partition, terms))):
+            return []
+        put = self._model.put(attributes(reference) | {"sk": _sort_key(reference)})
+        return [put | {"Item": put["Item"] | {"pk": {"S": partition}}} for partition in partitions]
+
+    def delete(self, reference: Reference, term: str) -> None:
+        write(self._client, [self._model.removal(_partition(term), _sort_key(reference))])
+
+    def under(self, term: str, now: float) -> Iterator[Reference]:
+        """The term's references that have not expired, newest first."""
+        found = self._model.select(_partition(term), consistent_read=True, scan_index_forward=False, page_size=_PAGE)
+        return (reference for reference in (item.record for item in found) if reference.expires > now)
+
+
+def _sort_key(reference: Reference) -> str:
+    return f"{iso(reference.at)}#{digest(*reference.target)[:16]}"
+
+
+def _partition(term: str) -> str:
+    """The partition key of a term's references. It is stored data. Only an email address ignores letter case."""
+    return f"find#{digest(cut(term.lower() if '@' in term else term, MESSAGE_BYTES))[:32]}"
+
+
+class JournalStore:
+    """Each run's journal is one item. A history that outgrows it continues in `part#` items."""
+
+    def __init__(self, client: Any, table: str) -> None:
+        self._model = JournalItem.bound(client, table)
+
+    def take_over(self, run_uid: str, fence: int, expires: int) -> Journal:
+        """Returns a run's journal, and raises its fence so that no earlier turn can write to it again."""
+        model = self._model
+        is_not_fenced = model.fence.does_not_exist() | (model.fence <= fence)
+        raised: list[Any] = [model.fence.set(fence), model.expires.set(expires)]
+        try:
+            item = despite_conflicts(lambda: model.change(f"journal#{run_uid}", _ONLY, raised, is_not_fenced))
+        except StoreUnavailable as error:
+            if aws_code(error) == "ConditionalCheckFailedException":
+                raise LeaseLost from None
+            raise
+        return _journal(item.record)
+
+    def read(self, run_uid: str) -> Journal:
+        return _journal(self._model.find(f"journal#{run_uid}", _ONLY))
+
+    def put_unless_fenced(self, run_uid: str, journal: Journal, fence: int, expires: int) -> Put:
+        model = self._model
+        page = JournalPage(fence=fence, expires=expires, body=zlib.compress(msgspec.json.encode(journal), 1))
+        keys = {"pk": f"journal#{run_uid}", "sk": _ONLY}
+        return model.put(keys | attributes(page), model.fence.does_not_exist() | (model.fence <= fence))
+
+    def put_part(self, part: str, text: str, expires: int) -> Put:
+        page = JournalPage(expires=expires, body=zlib.compress(text.encode(), 1))
+        return self._model.put({"pk": f"part#{part}", "sk": _ONLY} | attributes(page))
+
+    def part_removal(self, part: str) -> Put:
+        return self._model.removal(f"part#{part}", _ONLY)
+
+    def lines(self, tape: StoredTape) -> str:
+        texts = []
+        for part in tape.parts:
+            page = self._model.find(f"part#{part}", _ONLY)
+            if page is None or not page.body:
+                raise SetupError("Part of this run's journal has been deleted from the log table. Start a new run.")
+            texts.append(zlib.decompress(page.body).decode())
+        return "".join(texts) + tape.text
+
+
+def _journal(page: JournalPage | None) -> Journal:
+    return msgspec.json.decode(zlib.decompress(page.body), type=Journal) if page and page.body else Journal()

@@ -194,9 +194,11 @@ def write(client: Any, puts: Sequence[Put]) -> list[int]:
     with translating_errors():
         try:
             if len(puts) == 1:
-                despite_conflicts(lambda: client.put_item(**puts[0]))
+                call = client.put_item if "Item" in puts[0] else client.delete_item
+                despite_conflicts(lambda: call(**puts[0]))
             else:
-                request = {"TransactItems": [{"Put": put} for put in puts], "ClientRequestToken": new_id()}
+                actions = [{"Put" if "Item" in put else "Delete": put} for put in puts]
+                request = {"TransactItems": actions, "ClientRequestToken": new_id()}
                 despite_conflicts(lambda: client.transact_write_items(**request))
         except ClientError as error:
             if aws_code(error) == "ConditionalCheckFailedException":
@@ -228,6 +230,11 @@ class RunItem(RecordModel[Run]):
 class LogItem(RecordModel[R]):
     pk = UnicodeAttribute(hash_key=True)
     sk = UnicodeAttribute(range_key=True)
+
+    @classmethod
+    def removal(cls, pk: str, sk: str) -> Put:
+        """Describes the deletion of an item, which `write` takes in place of a put."""
+        return {"TableName": cls.Meta.table_name, "Key": to_item({"pk": pk, "sk": sk})}
 
 
 class ByRun(GlobalSecondaryIndex["EntryItem"]):  # type: ignore[no-untyped-call]

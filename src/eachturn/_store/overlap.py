@@ -1,10 +1,14 @@
 """Which of a job's runs may be under way together.
 
-A lock names a run, and is free once that run has ended or stopped, so nothing has to unlock it. Each scope, which by
-default is an organisation, has a lock of its own. A run for all takes the job's lock, and excludes every scope.
+A lock holds a run's key, and is free once that run has ended or stopped, so nothing has to unlock it. There are two
+kinds:
 
-No item is shared by the scopes, so thousands can start at once. Instead a run first stores its own lock and then, just
-before its turn, reads the other side's. Of two runs that race, at least one sees the other, and waits.
+- A run with an organisation or an `overlap_key` takes a *named lock*, and runs beside those with other names.
+- Any other run, a *run for all*, takes the job's own lock, and excludes every run with a named lock.
+
+The named locks share no item, so thousands of runs can start at once. To exclude the other kind, a run first stores its
+own lock and then, just before its turn, reads the other kind's. Of two runs that race, at least one sees the other, and
+waits. A run that still has to make this check is *gated*.
 """
 
 from __future__ import annotations
@@ -17,12 +21,12 @@ from msgspec.structs import replace
 from eachturn._model import transitions
 from eachturn._model.entries import NOBODY, Lock, new_id
 from eachturn._model.run import ACTIVE, Run, Status, Trigger
-from eachturn._store import nudges, starts
+from eachturn._store import starts
 from eachturn._store.models import Put
 from eachturn._store.runtime import Runtime
 from eachturn.errors import refusal
 
-# Seconds for which a run that has ended starts those that waited for it. The sweep starts the rest.
+# How many seconds an ended run may spend on starting the runs that waited for it. The sweep starts the rest.
 _LONGEST_HANDOVER = 15
 # A run whose next turn is further off than this is idle.
 _SOON = timedelta(minutes=5)
@@ -35,36 +39,36 @@ class Overlap:
         self._locks = runtime.stores.locks
 
     def admit(self, run: Run, *others: Put, has_key: bool = False) -> Run | None:
-        """Creates the run as its policy allows, together with the other writes. None means that it lost a race."""
-        lock, holder = self._look(run)
+        """Stores a new run as queued, waiting or skipped, with the other writes. Returns None if it lost a race."""
+        lock, holder = self._lock_and_holder(run)
         if lock is None or holder is None:
-            blocker = self._across(run, lock)
-            if not (blocker and _is_rival(run, blocker, has_key=has_key) and run.policy.overlap == "skip"):
+            blocker = self._other_lock_holder(run, lock)
+            if not (blocker and _policy_applies(run, blocker, has_key=has_key) and run.policy.overlap == "skip"):
                 return self._take_lock(run, None, lock, blocker, *others)
             holder = blocker
-        elif not _is_rival(run, holder, has_key=has_key):
-            return self._join_line(run, None, lock, holder, *others)
+        elif not _policy_applies(run, holder, has_key=has_key):
+            return self._join_wait_queue(run, None, lock, holder, *others)
         elif (run.policy.overlap == "queue" or holder.trigger is Trigger.BACKFILL) and not self._waiter(lock):
             waiting = transitions.waiting(replace(run, behind=holder.run), self._runtime.now())
-            return self._save(waiting, None, self._changed(lock, waiter=run.run), *others)
+            return self._save(waiting, None, self._put_changed_lock(lock, waiter=run.run), *others)
         skipped = transitions.at_rest(replace(run, behind=holder.run), Status.SKIPPED, self._runtime.now())
         return self._save(skipped, None, *others)
 
     def through_gate(self, run: Run) -> Run | None:
-        """Returns a gated run once it holds its lock and may take its turn. If it may not, it is made to wait."""
+        """Takes a gated run's lock, and returns the run if it may take its turn. If not, it makes the run wait."""
         seq = run.seq
         seen: Run | None = run
         while seen and seen.seq == seq and seen.gated:
             run = replace(seen, policy=run.policy, lock_name=run.lock_name)
-            lock, holder = self._look(run)
+            lock, holder = self._lock_and_holder(run)
             if lock and holder:
-                saved = self._join_line(run, seen, lock, holder)
-            elif blocker := self._across(run, lock):
+                saved = self._join_wait_queue(run, seen, lock, holder)
+            elif blocker := self._other_lock_holder(run, lock):
                 saved = self._take_lock(run, seen, lock, blocker)
             elif lock and lock.holder == run.run and run == seen:
                 return seen
             else:
-                # The other side is read again once the lock is stored.
+                # Once this lock is stored, the loop reads the other kind of lock again.
                 saved = self._hold(_begun(run, self._runtime), seen, lock)
                 if saved and run.policy.overlap == "allow":
                     return saved
@@ -72,21 +76,21 @@ class Overlap:
         return None
 
     def start_if_free(self, waiter: Run) -> Run | None:
-        """Moves a waiting run on as far as it can go. Returns it if it has started, or now waits for another run."""
-        lock, holder = self._look(waiter)
+        """Starts a waiting run, or records which run it now waits for. Returns None if nothing has changed."""
+        lock, holder = self._lock_and_holder(waiter)
         if lock and holder:
             if holder.run == waiter.behind:
                 return None
             if lock.waiter == waiter.run:
                 return self._save(replace(waiter, behind=holder.run), waiter)
-            return self._join_line(waiter, waiter, lock, holder)
-        blocker = self._across(waiter, lock)
+            return self._join_wait_queue(waiter, waiter, lock, holder)
+        blocker = self._other_lock_holder(waiter, lock)
         if blocker and lock and (lock.holder, blocker.run) == (waiter.run, waiter.behind):
             return None
         return self._take_lock(waiter, waiter, lock, blocker)
 
     def take(self, job: str, key: str, transition: Callable[[Run | None], Run]) -> Run:
-        """Brings a run to life together with its lock, or refuses while another run is in its way."""
+        """Resumes or creates a run by `transition`, and takes its lock. Raises WOULD_OVERLAP in place of waiting."""
         while True:
             seen = self._store.read(job, key)
             lock = self._own_lock(seen or transition(None))
@@ -94,65 +98,67 @@ class Overlap:
             if seen and seen.patient and seen.gated:
                 saved = self._save(run, seen)
             else:
-                # An unfinished run has kept the other side out all along.
+                # An unfinished run has held its lock all along, so no run can have started under the other kind.
                 is_under_way = seen is not None and seen.status in ACTIVE and not seen.behind
-                blocker = self._holder(lock, run) or (None if is_under_way else self._across(run, lock, yields=False))
+                blocker = self._holder(lock, run) or (
+                    None if is_under_way else self._other_lock_holder(run, lock, defer_to_waiter=False)
+                )
                 if blocker:
                     reason = f"Run {blocker.run} of {job!r} is {blocker.status}, and the job's runs may not overlap."
                     remedy = "Wait for it to end, or cancel it."
                     raise refusal("WOULD_OVERLAP", f"{reason} {remedy}", choices=[blocker.run])
-                run = replace(run, gated=run.gated or (not is_under_way and _has_two_sides(run, lock)))
+                run = replace(run, gated=run.gated or (not is_under_way and _needs_gate(run, lock)))
                 saved = self._hold(run, seen, lock)
             if saved:
                 return saved
 
     def hand_over(self, ended: Run) -> None:
         """Starts the runs that waited for one that has ended. This only saves time: the sweep would start them too."""
-        job, scope = ended.job, ended.lock_name
-        lock = self._locks.read(job, scope)
-        if lock is None or (scope is None and not (lock.has_queue or lock.split_at)):
+        job, name = ended.job, ended.lock_name
+        lock = self._locks.read(job, name)
+        if lock is None or (name is None and not (lock.has_queue or lock.split_at)):
             return
-        if scope is not None:
+        if name is not None:
             if lock.holder == ended.run and not self._holder_of(lock):
                 self._locks.save_if_unchanged(replace(lock, free=True), lock)
             for_all = self._holder_of(self._locks.read(job))
             if for_all and for_all.status is Status.WAITING and for_all.behind == ended.run:
                 self._start(for_all)
-        if scope is None or lock.has_queue:
-            self._move_line(job, scope)
+        if name is None or lock.has_queue:
+            self._start_queued_runs(job, name)
 
-    def _move_line(self, job: str, scope: str | None) -> None:
+    def _start_queued_runs(self, job: str, name: str | None) -> None:
         until = self._runtime.clock() + _LONGEST_HANDOVER
-        for key in self._locks.line(job, scope):
+        for key in self._locks.wait_queue(job, name):
             run = self._store.read(job, key)
             if run and run.status is Status.WAITING and run.behind:
                 run = self._start(run)
                 if run is None or run.behind:
                     return
-            self._locks.leave_line(job, scope, key, self._runtime.now())
+            self._locks.leave_wait_queue(job, name, key)
             if self._runtime.clock() >= until:
                 return
 
     def is_first_to_wait(self, run: Run) -> bool:
-        """Whether this is the one that speaks for all the runs that wait with it."""
+        """True for the first run in the wait queue. Only that run sends the alert."""
         if not run.patient or (blocker := self._store.read(run.job, str(run.behind))) is None:
             return True
-        runs = (self._store.read(run.job, key) for key in self._locks.line(run.job, blocker.lock_name))
+        runs = (self._store.read(run.job, key) for key in self._locks.wait_queue(run.job, blocker.lock_name))
         first = next((one for one in runs if one and one.status is Status.WAITING and one.behind), run)
         return first.run == run.run or (run.lock_name is None and blocker.lock_name is not None)
 
     def register(self, run: Run) -> None:
-        """Makes sure that the job is listed, for a run that takes its lock only later."""
+        """Creates the job's lock if it has none, so that the job is listed before a deferred run takes it."""
         if self._locks.read(run.job) is None:
             self._locks.save_if_unchanged(Lock(job=run.job, claim=new_id(), holder=NOBODY), None)
 
     def _start(self, waiter: Run) -> Run | None:
         if moved := self.start_if_free(waiter):
-            nudges.send_or_leave(self._runtime, moved)
+            starts.nudge_or_leave_to_sweep(self._runtime, moved)
         return moved
 
-    def _look(self, run: Run) -> tuple[Lock | None, Run | None]:
-        """The run's lock, and the other run that holds it. The lock's own waiter is never overtaken."""
+    def _lock_and_holder(self, run: Run) -> tuple[Lock | None, Run | None]:
+        """The run's lock, and any other run that holds it. If the lock is free, its waiter is started first."""
         while True:
             lock = self._own_lock(run)
             holder = self._holder(lock, run)
@@ -164,7 +170,7 @@ class Overlap:
 
     def _own_lock(self, run: Run) -> Lock | None:
         lock = self._locks.read(run.job, run.lock_name)
-        # Until the job's lock says that there are scopes, a run for all does not look for any.
+        # Set `split_at` on the job's lock first: a run for all looks for named locks only once that is set.
         while run.lock_name is not None and not ((whole := self._locks.read(run.job)) and whole.split_at):
             marked = whole or Lock(job=run.job, claim="", holder=NOBODY)
             self._locks.save_if_unchanged(replace(marked, claim=new_id(), split_at=self._runtime.now()), whole)
@@ -188,9 +194,9 @@ class Overlap:
         waiter = self._store.read(lock.job, lock.waiter) if lock.waiter else None
         return waiter if waiter and waiter.status is Status.WAITING and waiter.behind else None
 
-    def _across(self, run: Run, lock: Lock | None, *, yields: bool = True) -> Run | None:
-        """The run of the other side that this one must wait for: the run for all, or one of any scope."""
-        if not _has_two_sides(run, lock):
+    def _other_lock_holder(self, run: Run, lock: Lock | None, *, defer_to_waiter: bool = True) -> Run | None:
+        """The run that this one must wait for because it holds the other kind of lock, if there is one."""
+        if not _needs_gate(run, lock):
             return None
         if run.lock_name is None:
             holders = map(self._holder_of, self._locks.maybe_held(run.job))
@@ -198,9 +204,10 @@ class Overlap:
         for_all = self._holder(self._locks.read(run.job), run)
         if for_all is None or not for_all.behind:
             return for_all
-        # A run for all that waits goes first, or it might never start. But one idle scope must not hold up the rest.
+        # A waiting run for all goes first, or it might never start. The exception is when the run that it waits for is
+        # idle, since one paused organisation would then hold up all the others.
         awaited = self._store.read(run.job, for_all.behind)
-        return for_all if yields and for_all.status is Status.WAITING and not self._is_idle(awaited) else None
+        return for_all if defer_to_waiter and for_all.status is Status.WAITING and not self._is_idle(awaited) else None
 
     def _is_idle(self, run: Run | None) -> bool:
         if run is None or run.status is Status.RUNNING or run.status not in ACTIVE:
@@ -212,23 +219,24 @@ class Overlap:
     def _take_lock(
         self, run: Run, seen: Run | None, lock: Lock | None, blocker: Run | None, *others: Put
     ) -> Run | None:
-        """Gives the run its lock, and queues it or, if the other side is in its way, makes it wait for that."""
+        """Gives the run its lock. The run is queued for a turn, or waits if there is a `blocker`."""
         now = self._runtime.now()
         if blocker is None:
-            run = _begun(replace(run, behind=None, gated=run.gated or _has_two_sides(run, lock)), self._runtime)
+            run = _begun(replace(run, behind=None, gated=run.gated or _needs_gate(run, lock)), self._runtime)
             run = transitions.waiting(run, now) if run.awaits_lanes else transitions.ready(run, Status.QUEUED, now)
             return self._hold(run, seen, lock, *others)
-        # A run for all needs no place in a line, since the job's lock names it.
-        place = [] if run.lock_name is None else [self._locks.put_in_line(run, None)]
+        # A run for all needs no place in the wait queue, since the job's lock holds its key.
+        place = [] if run.lock_name is None else [self._locks.put_in_wait_queue(run, None)]
         return self._hold(transitions.in_wait_queue(run, blocker, now), seen, lock, *place, *others)
 
-    def _join_line(self, run: Run, seen: Run | None, lock: Lock, holder: Run, *others: Put) -> Run | None:
-        marked = [] if lock.has_queue else [self._changed(lock, has_queue=True)]
+    def _join_wait_queue(self, run: Run, seen: Run | None, lock: Lock, holder: Run, *others: Put) -> Run | None:
+        marked = [] if lock.has_queue else [self._put_changed_lock(lock, has_queue=True)]
         waiting = transitions.in_wait_queue(run, holder, self._runtime.now())
-        return self._save(waiting, seen, self._locks.put_in_line(run, run.lock_name), *marked, *others)
+        return self._save(waiting, seen, self._locks.put_in_wait_queue(run, run.lock_name), *marked, *others)
 
     def _hold(self, run: Run, seen: Run | None, lock: Lock | None, *others: Put) -> Run | None:
-        # A stopped run comes back only through here, with a new claim, so an unchanged lock is still a free one.
+        """Saves the run in one transaction with the lock, which then holds its key."""
+        # A stopped run is resumed only through here, which changes the claim. So an unchanged lock is still free.
         taken = lock or Lock(job=run.job, name=run.lock_name, claim="", holder=NOBODY)
         taken = replace(taken, claim=new_id(), holder=run.run, free=False)
         if taken.waiter == run.run:
@@ -238,7 +246,7 @@ class Overlap:
             taken = replace(taken, latest=latest, began_at=self._runtime.now())
         return self._save(run, seen, self._locks.put_if_unchanged(taken, lock), *others)
 
-    def _changed(self, lock: Lock, **changes: object) -> Put:
+    def _put_changed_lock(self, lock: Lock, **changes: object) -> Put:
         return self._locks.put_if_unchanged(replace(lock, claim=new_id(), **changes), lock)
 
     def _save(self, run: Run, seen: Run | None, *others: Put) -> Run | None:
@@ -247,18 +255,19 @@ class Overlap:
         return self._store.save_if_unchanged(run, seen, *others)
 
 
-def _has_two_sides(run: Run, own_lock: Lock | None) -> bool:
-    """Whether the run must look beyond its own lock: at the job's, or at those of its scopes."""
+def _needs_gate(run: Run, own_lock: Lock | None) -> bool:
+    """Whether a run could hold the other kind of lock, so that this one must check before its turn."""
     return run.policy.overlap != "allow" and (run.lock_name is not None or bool(own_lock and own_lock.split_at))
 
 
-def _is_rival(run: Run, holder: Run, *, has_key: bool) -> bool:
-    """Whether `overlap` decides between the two. Otherwise the new one waits, since it has other rows to handle.
+def _policy_applies(run: Run, holder: Run, *, has_key: bool) -> bool:
+    """Whether the job's `overlap` decides what becomes of the new run. If not, the run has other rows, and waits.
 
-    A key starts only one run, so skipping that for a run with other parameters would lose its work for good.
+    A run started with a `key` also waits, if the run ahead of it has different parameters. The key starts only one
+    run, so skipping it would lose its work for good.
     """
     if holder.is_for_some_rows and not run.is_for_some_rows:
-        # One customer's run must not cost everyone else their firing.
+        # A run for a few chosen rows must not cause a firing for all rows to be skipped.
         return False
     return run.org == holder.org and not (has_key and run.inputs != holder.inputs)
 

@@ -33,7 +33,7 @@ class RunStore:
         return self._model.find(job, run)
 
     def change(self, run: Run, transition: Callable[[Run], Run | None]) -> Run | None:
-        """Applies `transition` to the run as it is stored now. None means that it no longer applies."""
+        """Saves `transition(run)`, re-reading the run after each lost race. Returns None if the transition does."""
         seen: Run | None = run
         while seen is not None and (changed := transition(seen)) is not None:
             if changed is seen:
@@ -65,7 +65,7 @@ class RunStore:
         return stored is not None and stored.write_id == stamped.write_id, stored
 
     def _expiry(self, run: Run) -> dict[str, int]:
-        """A run that has ended is kept at least as long as it could be retried, and so is a lane that ended first."""
+        """The item's TTL attribute, if runs expire. A run or lane is never deleted while it could be retried."""
         if not (self._keep_days and run.ended_at):
             return {}
         return {"expires": max(int(run.ended_at.timestamp()) + self._keep_days * DAY, log_expiry(run.expires_at))}
@@ -76,7 +76,7 @@ class RunStore:
     def having(
         self, job: str, name: str, value: object, *, before: str | None = None, after: str | None = None
     ) -> Iterator[Run]:
-        """Searches for the runs with this value, newest first. After a small page, DynamoDB leaves out the others."""
+        """The runs whose field `name` has this value, newest first. After one small page, DynamoDB filters them."""
         model, read = self._model, 0
         for run in islice(self._query(job, between(model.run, after, before), forward=False), _PAGE):
             read += 1
@@ -105,18 +105,18 @@ class RunStore:
         return (item.record for item in found)
 
     def watched(self, job: str) -> list[str]:
-        """Keys from an index that can lag, among which are those of all the job's unfinished runs."""
+        """The keys of the job's unfinished runs, and perhaps of others, from an index that can lag."""
         return [run for name, run in self._watched("due", None) if name == job]
 
     def due(self, now: datetime) -> Iterator[tuple[str, str]]:
-        """Keys only, from an index that can lag: read each record before acting on it."""
+        """The keys of the runs that the sweep should look at now. The index can lag, so read each before acting."""
         return self._watched("due", ByDue.watch_at <= iso(now))
 
     def stopped(self) -> Iterator[tuple[str, str]]:
         return self._watched("stopped", None)
 
     def needing_a_look(self) -> Iterator[tuple[str, str]]:
-        """Keys, among which are those of every run that is unfinished or stopped."""
+        """The keys of every unfinished or stopped run, and perhaps of others."""
         return chain(self.stopped(), self._watched("due", None))
 
     def _watched(self, watch: str, condition: Condition | None) -> Iterator[tuple[str, str]]:

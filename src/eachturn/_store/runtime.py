@@ -21,10 +21,8 @@ from botocore.session import Session
 
 from eachturn._model.app import App
 from eachturn._model.entries import Entry
-from eachturn._store.journals import JournalStore
 from eachturn._store.locks import LockStore
-from eachturn._store.log import LogStore
-from eachturn._store.references import ReferenceStore
+from eachturn._store.log import JournalStore, LogStore, ReferenceStore
 from eachturn._store.runs import RunStore
 from eachturn.errors import SetupError
 from eachturn.settings import Settings

@@ -1,24 +1,79 @@
-"""Storing a new run, together with the item that lists it under its organisation."""
+"""Setting runs going: storing a new run, starting a backfill's runs, and the nudge that brings each turn.
+
+A nudge is a message in the turn queue. Losing or repeating one does no harm.
+
+A backfill's firings are kept in one item for each job and organisation. Each of its runs is created in the transaction
+that takes its firing off that item, and the next is created when it ends.
+"""
 
 from __future__ import annotations
 
 import heapq
+import math
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
+from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 from eachturn._model.children import retry_prefix
-from eachturn._model.run import FINISHED, Run, Trigger, run_key
-from eachturn._store import nudges
+from eachturn._model.entries import Backfill, new_id
+from eachturn._model.limits import FORMAT
+from eachturn._model.run import FINISHED, READY, Run, Status, Trigger, run_key
+from eachturn._model.starts import deferred, new_run
+from eachturn._model.transitions import LONGEST_NUDGE
+from eachturn._store import legacy
+from eachturn._store.aws_errors import AWS_ERRORS
 from eachturn._store.models import Put
 from eachturn._store.runtime import Runtime
+from eachturn.errors import BadEvent, NewerFormat
 
 _LOOK_BACK = 15
 
 
+class _Formatted(msgspec.Struct, frozen=True):
+    format: int
+
+
+class Nudge(_Formatted, frozen=True):
+    job: str
+    run: str
+    seq: int
+
+
+def nudge(runtime: Runtime, run: Run) -> None:
+    """Queues the run's next turn. If that is due later than SQS can delay a message, the sweep nudges it then."""
+    if run.status not in READY or run.due_at is None:
+        return
+    delay = max(0, math.ceil((run.due_at - runtime.now()).total_seconds()))
+    if delay <= LONGEST_NUDGE:
+        runtime.client("sqs").send_message(
+            QueueUrl=runtime.settings.queue_url,
+            MessageBody=msgspec.json.encode(Nudge(FORMAT, run.job, run.run, run.seq)).decode(),
+            DelaySeconds=delay,
+            MessageGroupId=run.job,
+        )
+
+
+def nudge_or_leave_to_sweep(runtime: Runtime, run: Run) -> None:
+    """Sends a nudge, and ignores a failure to: the sweep notices the run and sends another."""
+    with suppress(*AWS_ERRORS):
+        nudge(runtime, run)
+
+
+def parse_nudge(body: str) -> Nudge:
+    try:
+        if (found := msgspec.json.decode(body, type=_Formatted).format) > FORMAT:
+            raise NewerFormat(f"A nudge has format {found}, and this release reads {FORMAT}. Deploy the newer release.")
+        return msgspec.json.decode(body, type=Nudge)
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise BadEvent(f"A queue message is not a nudge: {error}. Only eachturn should write to its queue.") from None
+
+
 def announces(runtime: Runtime, run: Run) -> bool:
-    """Whether anything follows from the end of this run."""
+    """Whether this run's end must send an event, start a follower or continue a backfill."""
     settings = runtime.settings
     return bool(settings.event_bus or settings.followers_of(run.job)) or run.trigger is Trigger.BACKFILL
 
@@ -30,29 +85,25 @@ def create(runtime: Runtime, run: Run, *others: Put, in_place_of: Run | None = N
 
 
 def start_once(runtime: Runtime, run: Run) -> None:
-    """Stores and nudges a deferred run, unless one has its key already."""
+    """Stores and nudges a deferred run. It does nothing if a run with that key already exists."""
     if created := create(runtime, replace(run, announces=announces(runtime, run))):
-        nudges.send_or_leave(runtime, created)
+        nudge_or_leave_to_sweep(runtime, created)
 
 
 def newest_first(
     runtime: Runtime, job: str, org: str | None, *, before: str | None = None, after: str | None = None
 ) -> Iterator[Run]:
-    """One organisation's runs and their retries or, with None, those of the runs for all. Lanes are left out."""
+    """An organisation's runs and their retries, without lanes. With `org=None`, the runs for all organisations."""
     store, locks = runtime.stores.runs, runtime.stores.locks
     if org is None:
         return (run for run in store.having(job, "org", None, before=before, after=after) if run.lane is None)
     listed = _with_retries(runtime, job, locks.listed(job, org, before=before, after=after))
-    # A release that gave organisations no keys of their own listed nothing. Its runs are older than the first that did.
-    if (lock := locks.read(job)) and lock.split_at:
-        before = min(before or "~", f"{run_key(lock.split_at)}~")
-    older = () if before and after and before <= after else store.having(job, "org", org, before=before, after=after)
-    unlisted = (run for run in older if run.lane is None and "@" not in run.run)
+    unlisted = legacy.unlisted_runs(runtime, job, org, before=before, after=after)
     return heapq.merge(listed, unlisted, key=lambda run: run.run, reverse=True)
 
 
 def earlier_firings(runtime: Runtime, run: Run) -> Iterator[Run]:
-    """The finished first runs among the last few before this one, that did the same work. Newest first."""
+    """The finished runs with the same inputs among the last few before this one, newest first, without retries."""
     earlier = islice(newest_first(runtime, run.job, run.org, before=run_key(run.window_start)), _LOOK_BACK)
     return (one for one in earlier if one.status in FINISHED and one.parent is None and one.inputs == run.inputs)
 
@@ -63,3 +114,45 @@ def _with_retries(runtime: Runtime, job: str, keys: Iterator[str]) -> Iterator[R
         if run.failed:
             yield from (one for one in reversed(store.starting_with(job, retry_prefix(run))) if one.lane is None)
         yield run
+
+
+def continue_backfill(runtime: Runtime, job: str, org: str | None) -> None:
+    """Starts the backfill's next run, if its last one has finished."""
+    while (stored := runtime.stores.locks.backfill(job, org)) and stored.pending:
+        if (current := backfill_run(runtime, stored)) and current.status not in FINISHED:
+            return
+        start_next_firing(runtime, stored, stored)
+
+
+def start_next_firing(runtime: Runtime, wanted: Backfill, seen: Backfill | None) -> bool:
+    """Creates the run of the first firing that is still missing, and stores the rest. False if it lost a race."""
+    for number, firing in enumerate(wanted.pending):
+        stored = runtime.stores.runs.read(wanted.job, firing.run)
+        if not firing_needs_run(stored):
+            continue
+        what: dict[str, Any] = {"job": wanted.job, "handler": firing.handler, "data": firing.data, "org": wanted.org}
+        run = replace(new_run(Trigger.BACKFILL, firing.time, runtime.now(), **what), run=firing.run, announces=True)
+        if stored:
+            run = replace(run, version=stored.version, seq=stored.seq, notices=stored.notices)
+        rest = replace(wanted, claim=new_id(), current=run.run, pending=wanted.pending[number + 1 :])
+        put = runtime.stores.locks.put_backfill_if_unchanged(rest, seen)
+        if created := create(runtime, deferred(run), put, in_place_of=stored):
+            nudge_or_leave_to_sweep(runtime, created)
+        return created is not None
+    return save_backfill_if_unchanged(runtime, replace(wanted, current=None, pending=()), seen)
+
+
+def save_backfill_if_unchanged(runtime: Runtime, wanted: Backfill, seen: Backfill | None) -> bool:
+    put = runtime.stores.locks.put_backfill_if_unchanged(replace(wanted, claim=new_id()), seen)
+    return not runtime.stores.log.write([put])
+
+
+def backfill_run(runtime: Runtime, stored: Backfill | None) -> Run | None:
+    return runtime.stores.runs.read(stored.job, stored.current) if stored and stored.current else None
+
+
+def firing_needs_run(run: Run | None) -> bool:
+    """Whether a firing needs a run: it has none, it was skipped, or its backfill run was cancelled before any turn."""
+    if run is None or run.status is Status.SKIPPED:
+        return True
+    return run.trigger is Trigger.BACKFILL and run.status is Status.CANCELLED and run.gated and not run.resumes

@@ -9,7 +9,7 @@ from botocore.exceptions import BotoCoreError, ClientError, ConnectTimeoutError,
 
 from eachturn._engine.scope import current
 from eachturn._store.aws_errors import aws_code, cancellations, despite_conflicts, is_conflict
-from eachturn.errors import FailTurn, Hold, InvalidValue
+from eachturn.errors import FailTurn, Hold, InvalidValue, remedy_for
 
 _THROTTLED = {
     "ProvisionedThroughputExceeded",
@@ -82,10 +82,6 @@ def call(operation: str, subject: str, request: dict[str, Any]) -> Any:
             raise InvalidValue(f"DynamoDB refused a call on {subject}: {error}") from error
         if codes & _THROTTLED or is_conflict(error):
             raise scope.end_turn(throttled()) from error
-        raise scope.end_turn(
-            FailTurn(
-                f"DynamoDB could not serve {subject}: {error}. "
-                "Check that the table and its indexes exist, and that template.yaml grants it to JobsFunction.",
-                code="TABLE_UNAVAILABLE",
-            )
-        ) from error
+        remedy = remedy_for(error, "Check that the table and its indexes exist.")
+        failure = FailTurn(f"DynamoDB could not serve {subject}: {error}. {remedy}", code="TABLE_UNAVAILABLE")
+        raise scope.end_turn(failure) from error

@@ -17,7 +17,7 @@ from eachturn._model.encoding.codec import cut
 from eachturn._model.entries import Entry, State
 from eachturn._model.limits import HOLD_INTERVAL, MESSAGE_BYTES
 from eachturn._store.aws_errors import aws_code
-from eachturn.errors import FailTurn, Hold
+from eachturn.errors import FailTurn, Hold, remedy_for
 from eachturn.settings import Settings
 
 KEY_TAG = "eachturn-key"
@@ -93,7 +93,7 @@ def judge(claim: Entry, message: Message, error: Exception) -> Verdict:
         return Verdict(failed, 1, trouble)
     if (status == 413 or code in _ABOUT_THE_MESSAGE) and not re.search(r"paused|suspended", said, re.IGNORECASE):
         return Verdict(failed)
-    remedy = "Check the account's standing in SES and the function's permission to send."
+    remedy = remedy_for(error, "Check the account's standing in SES.")
     return Verdict(failed, 1, FailTurn(f"SES refuses to send ({code}): {said} {remedy}", code="SES_REFUSED"))
 
 

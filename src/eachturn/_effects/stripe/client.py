@@ -20,6 +20,7 @@ from eachturn._engine.deadlines import TurnControl
 from eachturn._engine.scope import RowScope, entered
 from eachturn._model.app import declared, resolve
 from eachturn._model.encoding.codec import digest
+from eachturn._store import legacy
 from eachturn._store.runtime import Runtime
 from eachturn.errors import BadEvent, SetupError, Signal
 
@@ -45,9 +46,9 @@ def _client(runtime: Runtime, key: str, http: stripe.RequestsClient) -> stripe.S
 
 
 def get(runtime: Runtime, connection: str | None, account: str | None, path: str) -> Answer:
-    """Fetches one object outside any turn. An entry of the first release names no connection, so each is tried."""
+    """Fetches one object outside any turn."""
     answer = Answer(404, "{}")
-    for name in [connection] if connection else runtime.app.stripe:
+    for name in legacy.stripe_connections(runtime, connection):
         try:
             plain = _client(runtime, _key(runtime, name), stripe.RequestsClient(timeout=(2, 20)))
             return Answer(200, plain.raw_request("get", path, stripe_account=account).body)
