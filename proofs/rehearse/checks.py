@@ -1,4 +1,4 @@
-"""Saying what was shown, and stopping at the first thing that was not."""
+"""Printing the rehearsal's progress, and failing it at the first unmet expectation."""
 
 import time
 from collections.abc import Callable

@@ -38,7 +38,7 @@ class Deployed:
         return _plain(found["Item"]) if "Item" in found else None
 
     def when(self, run: Item, status: str, *, through: Iterable[str] = ("queued", "running"), seconds: int) -> Item:
-        """The run's record once it has this status. Any status that is not on the way there fails at once."""
+        """Waits for the run to have this status, and returns it. A status that is not in `through` fails at once."""
 
         def look() -> Item | None:
             stored = self.item("RunsTable", job=run["job"], run=run["run"])
@@ -52,7 +52,7 @@ class Deployed:
         return wait_for(f"the run of {run['job']} to be {status}", look, seconds)
 
     def expect_one_email_each(self, subject: str, addresses: Iterable[str]) -> None:
-        """Among the emails with these words in their subject."""
+        """Requires that each address got exactly one email with these words in its subject."""
         got = Counter(to for email in self.aws.mail() if subject in email["Subject"] for to in email["To"])
         wanted = Counter(addresses)
         expect(f"Emails about {subject!r} that never came", sorted(wanted - got), [])

@@ -13,7 +13,7 @@ from proofs.tools import ROOT, UV
 
 
 def install(scratch: Path, origin: Callable[[Path], str]) -> Path:
-    """The venv's `bin` directory. What it was installed from is deleted, so nothing can lean on it later."""
+    """Returns the venv's `bin` directory. The source of the install is deleted, so nothing can depend on it."""
     source, venv = scratch / "source", scratch / "venv"
     shutil.copytree(ROOT / "src", source / "src", ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", ".gitignore"):

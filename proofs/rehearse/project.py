@@ -43,7 +43,7 @@ class Project:
         }
 
     def run(self, *command: str | Path, exits: int = 0, **environment: str) -> Printed:
-        """The command must end with this exit code."""
+        """Runs a command in the app's directory, and fails unless it ends with the code `exits`."""
         with tempfile.TemporaryDirectory() as scratch:
             environment = self._environment | {"TMPDIR": scratch} | environment
             streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
@@ -58,7 +58,7 @@ class Project:
         return printed
 
     def eachturn(self, *arguments: str, exits: int = 0) -> Printed:
-        """The command line of the copy of eachturn that is in this directory."""
+        """Runs the command line of the copy of eachturn that is in this directory."""
         return self.run(sys.executable, "-m", "eachturn.cli", *arguments, exits=exits, PYTHONPATH="src")
 
     def event(self, name: str) -> dict[str, Any]:
@@ -76,7 +76,7 @@ class Project:
         install(self._tools / "python", requirements, self.bundle)
 
     def compile_bundle(self) -> None:
-        """The optional step of docs/performance.md."""
+        """Compiles the bundle to bytecode, as docs/performance.md suggests."""
         self.run(
             self._tools / "python", "-m", "compileall", "-q", "--invalidation-mode", "unchecked-hash", ".aws-sam/build"
         )
@@ -90,7 +90,7 @@ class Project:
         return Deployed(self.aws, stack)
 
     def import_from_bundle(self, *modules: str) -> None:
-        """ministack's own packages are on a function's path, where they would hide one that the bundle lacks."""
+        """Imports the modules from the bundle alone. In a function, ministack's packages would hide a missing one."""
         self.run(self._tools / "python", "-SPBc", f"import {', '.join(modules)}", PYTHONPATH=str(self.bundle))
 
 

@@ -162,7 +162,7 @@ def _check_all_at_rest(stack: Deployed) -> None:
 
 
 def _fail_without_permission(project: Project, stack: Deployed) -> None:
-    """Were the role not enforced, all of the above would say nothing about it."""
+    """Shows that the emulator enforces the role. Otherwise no other step would prove anything of the grants."""
     action, sent = "ses:SendEmail", len(stack.aws.mail())
     stack.take_from_role(action)
     try:

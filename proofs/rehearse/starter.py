@@ -41,7 +41,7 @@ def from_wheel(scratch: Path, without: str | None) -> None:
 
 
 def from_git(scratch: Path, without: str | None) -> None:
-    """It stops at the bundle, which is all that the way of installing can change."""
+    """Installs from git, and stops after the build: only the bundle depends on how eachturn was installed."""
     with ministack.running(log=scratch / "ministack.log") as aws:
         project, venv = _start(aws, scratch, install.git_url)
         shutil.rmtree(venv.parent)

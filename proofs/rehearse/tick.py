@@ -13,7 +13,7 @@ class Params:
     day: date
 
 
-# Scheduler and CloudFormation each fill in such text, and neither may here.
+# Scheduler and CloudFormation each fill in such text, but in a job's parameters it must arrive unchanged.
 @job(
     schedule=Every(
         minutes=1,

@@ -15,7 +15,7 @@ from proofs.tools import ROOT
 
 RELEASE = "c277068"
 INVOICES = 300
-# Slow enough for the mailing to outlast the deploy, which also lifts the rate.
+# Slow enough for the mailing to outlast the deploy, which also raises the rate.
 FIRST_RATE, SECOND_RATE = 1, 50
 STORES = ("AWS::DynamoDB::Table", "AWS::S3::Bucket", "AWS::SQS::Queue")
 

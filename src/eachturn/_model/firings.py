@@ -8,10 +8,10 @@ from datetime import UTC, datetime, timedelta
 from itertools import count
 from zoneinfo import ZoneInfo
 
-# Gives a schedule's first firing at or after a moment.
+# A function that gives a schedule's first firing at or after a moment.
 NextFiring = Callable[[datetime], datetime | None]
 
-# Enough to find a weekly and a yearly schedule meeting, and few enough to be quick.
+# How many firings `first_meeting` compares. This is enough for a weekly schedule against a yearly one.
 _COMPARISONS = 400
 
 
@@ -24,7 +24,7 @@ def firings(
     start: datetime | None = None,
     skipped: Callable[[datetime], object] = lambda _: None,
 ) -> Iterator[datetime]:
-    """Yields the firings in (after, until], in the zone `tz`. None is before `start`, the schedule's start date.
+    """Yields the firings in (after, until], in the zone `tz`, and none before the schedule's `start` date.
 
     A rate counts from `start`, or else from `after`. A time that the clocks repeat fires once. One that they jump
     over does not fire, and is passed to `skipped`.
@@ -42,10 +42,10 @@ def firings(
     else:
         raise ValueError(f"{aws_expression!r} is no schedule. Give cron(...), rate(...) or at(...).")
     for time in times:
-        # Two times of one zone compare by their wall clocks, so the comparisons are made in UTC.
+        # Compare in UTC, because Python compares two times of one zone by their wall clocks.
         moment = time.astimezone(UTC)
         is_skipped = moment.astimezone(zone).replace(tzinfo=None) != time.replace(tzinfo=None)
-        # In a gap, fold=1 is the earlier reading, which comes before the firings that follow the gap.
+        # For a time that the clocks skip, fold=1 gives the earlier instant, which sorts before the later firings.
         if until is not None and (time.replace(fold=1).astimezone(UTC) if is_skipped else moment) > until:
             return
         if is_skipped:
@@ -58,16 +58,16 @@ def _on_the_wall_clock(text: str, after: datetime) -> Iterator[datetime]:
     from aws_croniter import AwsCroniter
 
     minute, hour, day, month, weekday, year = text.split()
-    # aws-croniter cannot read LW, the month's last weekday, and takes the weekday L, which is Saturday, for none.
+    # aws-croniter cannot read the day LW (the month's last weekday), and matches nothing for the weekday L (Saturday).
     cron = AwsCroniter(
         " ".join([minute, hour, "26-31" if day == "LW" else day, month, "SAT" if weekday == "L" else weekday, year])
     )
-    # It knows only UTC, so it is given the zone's wall clock as if that were UTC.
-    # From part-way through a minute, it would pass over the next one.
+    # aws-croniter knows only UTC, so it is given the zone's wall clock as if that were UTC.
+    # The seconds are dropped, or it would skip the next minute.
     wall = after.replace(tzinfo=UTC, second=0, microsecond=0, fold=0)
     while wall.year <= cron.years[-1]:
         (found,) = cron.get_next(wall)
-        # It gives up after some months without a match, as for 29 February, so skip ahead and ask again.
+        # aws-croniter gives up after some months without a match, as for 29 February, so skip ahead and retry.
         wall = found or wall + timedelta(days=180)
         if found and (day != "LW" or _is_last_weekday(wall)):
             yield wall.replace(tzinfo=after.tzinfo)

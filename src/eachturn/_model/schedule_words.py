@@ -1,4 +1,4 @@
-"""A schedule's expression in words. One that has no short reading is left as it is written."""
+"""Describes a schedule's expression in English. An expression with no short description is left as it is."""
 
 from __future__ import annotations
 
@@ -73,7 +73,7 @@ def _days(day: str, month: str, weekday: str) -> str | None:
 
 
 def _weekday(text: str) -> str:
-    """AWS calls Sunday 1."""
+    """The name of a weekday that is given by its abbreviation, or by AWS's number, where Sunday is 1."""
     return [*_DAYS.values()][int(text) - 1] if re.fullmatch("[1-7]", text) else _DAYS.get(text, "")
 
 

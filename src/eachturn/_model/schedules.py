@@ -12,7 +12,7 @@ from eachturn._model.app import check_range
 from eachturn.errors import SetupError, suggestion
 
 SCHEDULED_TIME = "<aws.scheduler.scheduled-time>"
-# The Description of a schedule that a deploy makes, which tells it from one made at run time.
+# The Description of each schedule that a job declares. It tells such a schedule from one made at run time.
 DECLARED = "Declared in the job's code."
 
 _NAME = re.compile(r"[A-Za-z0-9_-]+")
@@ -118,13 +118,13 @@ def named(job: str, schedules: Sequence[Schedule]) -> dict[str, Schedule]:
 def fire_input(job: str, data: Any = None, org: str | None = None) -> str:
     """The Input of a schedule that starts the job."""
     given = {name: value for name, value in {"data": data, "org": org}.items() if value is not None}
-    # Scheduler fills in <aws.scheduler...> and CloudFormation {{resolve:...}}, wherever they stand in the text.
+    # Escape < and {{ in the data, or Scheduler would fill in <aws.scheduler...> and CloudFormation {{resolve:...}}.
     text = json.dumps({"action": "fire", "job": job, **given}).replace("<", r"\u003c").replace("{{", r"{\u007b")
     return f'{text[:-1]}, "scheduled_time": "{SCHEDULED_TIME}"}}'
 
 
 def _interval(minutes: int) -> str:
-    """Prefers cron, as a rate fires when it is created, and its times move with each deploy that changes it."""
+    """The expression for an interval. It is cron() where possible, since rate() fires as soon as it is deployed."""
     if not minutes:
         raise SetupError("Every needs an interval of a minute or more, as in Every(minutes=15).")
     if minutes <= _HOUR and _HOUR % minutes == 0:
@@ -152,7 +152,7 @@ def _require_zone(tz: str) -> None:
     try:
         zoneinfo.ZoneInfo(tz)
     except (KeyError, ValueError, TypeError, OSError):
-        # A function with no zone database must still load its job, as it is Scheduler that keeps the time.
+        # With no zone database, accept any name: the job must still load, and only Scheduler needs the zone.
         if zones := zoneinfo.available_timezones():
             raise SetupError(
                 f"tz is {tz!r:.80}, which is no time zone.{suggestion(str(tz), zones)} "
