@@ -8,21 +8,17 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from eachturn._effects import socket_audit
 from eachturn._effects.kind import EffectKind
+from eachturn._effects.own_calls import OwnCalls
 from eachturn._effects.protocol import Executor, Writes
 from eachturn._engine.deadlines import TurnControl
 from eachturn._engine.scope import RowScope
 from eachturn._model.app import Row
-from eachturn._model.encoding.codec import cut, jsonable, size
+from eachturn._model.encoding.codec import jsonable, size
 from eachturn._model.entries import Entry
-from eachturn._model.limits import MESSAGE_BYTES
-from eachturn.errors import FailTurn
 
 # Lambda's answer holds 6 MB.
 _ANSWER_BYTES = 4_000_000
-_MOST_CONNECTIONS = 50
-_HELD_BACK = "Only calls made through ctx.sdk were held back. Whatever else the job does, it really did."
 
 
 class DryExecutor(Executor):
@@ -33,9 +29,7 @@ class DryExecutor(Executor):
         # The log entries and rows that a live turn would have written by now.
         self.entries: dict[str, Entry] = {}
         self.rows: dict[tuple[Any, ...], Row | None] = {}
-        self._strict = strict
-        # Where each line of the job that opened a connection of its own first connected to.
-        self._own_connections: dict[str, str] = {}
+        self._own_calls = OwnCalls(strict=strict)
         self._left_out = 0
         self._room = _ANSWER_BYTES
 
@@ -66,16 +60,7 @@ class DryExecutor(Executor):
         return self.entries.get(key) or super().read_mark(scope, key)
 
     def watching(self, control: TurnControl) -> AbstractContextManager[None]:
-        def saw(destination: str, line: str) -> None:
-            if len(self._own_connections) < _MOST_CONNECTIONS:
-                self._own_connections.setdefault(line, cut(destination, MESSAGE_BYTES))
-            if self._strict:
-                said = f"The strict try refused a connection to {destination:.200}, which the job opened at {line}."
-                remedy = "Make the call through sdk.http or sdk.once, or skip it when ctx.job.dry_run is true."
-                raise control.end_turn(FailTurn(f"{said} {remedy}", code="JOB_NOT_DRY"))
-
-        return socket_audit.watching(saw)
+        return self._own_calls.held_back(control)
 
     def answer(self) -> dict[str, Any]:
-        own = [{"to": to, "at": line, "refused": self._strict} for line, to in self._own_connections.items()]
-        return {**self.lists, "left_out": self._left_out, "held_back": _HELD_BACK, "own_connections": own}
+        return {**self.lists, "left_out": self._left_out, **self._own_calls.answer()}

@@ -30,8 +30,11 @@ def identity(cursor: Any) -> Any:
 
 
 class Gauge:
-    """How a source reports its size. It sets `left`, `file_size` or `table_size` as it starts, if that is cheap."""
+    """What a source reports about itself. It sets `left`, `file_size` or `table_size` as it starts, if it can."""
 
+    # True if the identity of a cursor names the same item in any later run, as an id does and an index does not.
+    # It is set before the source yields its first item.
+    names_items: bool = False
     # How many items lie after the cursor.
     left: int | None = None
     file_size: int | None = None
@@ -51,6 +54,12 @@ def asking(pairs: object, gauge: Gauge) -> Iterator[None]:
         yield
     finally:
         _ASKED.reset(token)
+
+
+def report_named_items(source: Callable[..., Any]) -> None:
+    """Tells the loop that the cursors of `source` name its items."""
+    if gauge := gauge_of(source):
+        gauge.names_items = True
 
 
 def gauge_of(source: Callable[..., Any]) -> Gauge | None:

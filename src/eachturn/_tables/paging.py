@@ -27,7 +27,7 @@ from eachturn._model.encoding.codec import (
     to_wire,
 )
 from eachturn._model.limits import MAX_PAGE_SIZE, PAGE_SIZE
-from eachturn._model.sources import ID, SKIP, Gauge, gauge_of
+from eachturn._model.sources import ID, SKIP, Gauge, gauge_of, report_named_items
 from eachturn._tables.filters import MISSING, Filters, matches
 from eachturn._tables.plan import Plan, plan
 from eachturn._tables.reading import newest, read_rows, walk
@@ -186,6 +186,7 @@ def table_pairs(
     rows, opened = TableRows(chosen, batch=PAGE_SIZE, descending=descending), current().turn.state(OpenedTables)
     opened.by_identity.setdefault(rows.identity, rows)
     rows.gauge = gauge_of(table_pairs) or rows.gauge
+    report_named_items(table_pairs)
     if cursor is None:
         cursor = {"source": rows.identity, "at": rows.begin()}
         yield SKIP, cursor

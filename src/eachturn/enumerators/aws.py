@@ -9,7 +9,7 @@ from typing import Any
 
 from eachturn._model.app import Row
 from eachturn._model.encoding.codec import digest
-from eachturn._model.sources import ID, SKIP
+from eachturn._model.sources import ID, SKIP, report_named_items
 from eachturn.enumerators.arguments import reading_cursor, require_flag
 from eachturn.enumerators.keys import Key, key_of
 from eachturn.errors import InvalidCursor, SetupError
@@ -35,6 +35,7 @@ def s3_objects(
         raise SetupError(f"s3_objects was given {url!r}. Give it an address such as 's3://bucket/prefix/'.")
     if bucket.endswith(("--x-s3", "--xa-s3")):
         raise SetupError(f"{bucket} is a directory bucket, which lists its keys in no order. Use paginate for it.")
+    report_named_items(s3_objects)
     params = {"Bucket": bucket, "Prefix": prefix}
     if cursor is not None:
         with reading_cursor(cursor, f"s3_objects({url!r})"):
@@ -67,6 +68,8 @@ def paginate(
     from botocore.paginate import TokenDecoder, TokenEncoder
 
     results = _results(paginator, items)
+    # An item is known by its key or, without one, by its own text.
+    report_named_items(paginate)
     params = dict(params or {})
     if refused := sorted(set(params.get("PaginationConfig", ())) - {"PageSize"}):
         raise SetupError(f"paginate was given {refused[0]}, which would apply again in every turn. Leave it out.")

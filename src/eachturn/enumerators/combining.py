@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from copy import deepcopy
 from functools import partial
+from itertools import chain, islice
 from typing import Any, TypeVar
 
 from eachturn._model.encoding.codec import to_json
 from eachturn._model.limits import MAX_DELAY
-from eachturn._model.sources import ID, SKIP, identity
+from eachturn._model.sources import ID, SKIP, Gauge, asking, gauge_of, identity
 from eachturn.enumerators.arguments import reading_cursor, require_count, require_function
 from eachturn.errors import Hold, InvalidCursor, SetupError
 
@@ -56,15 +57,17 @@ def nested(outer: Source[Any], inner: Inner, *deeper: Inner, cursor: Any) -> Ite
     with reading_cursor(cursor, "nested"):
         before = None if cursor is None else cursor["after"]
         begun_at, begun = (None, None) if cursor is None else cursor["inside"] or (None, None)
-    for parent, at in _pairs(outer, before, "The outer source of nested"):
+    gauge, outer_gauge = gauge_of(nested) or Gauge(), Gauge()
+    for parent, at in _pairs(outer, before, "The outer source of nested", outer_gauge):
         if parent is not SKIP:
             resumed = begun_at is not None and _same(identity(begun_at), identity(at))
             if resumed and not _same(begun_at, at):
                 # The item's cursor has changed. Give the outer source the old one, so that it can raise if that is no
                 # longer valid: an index, for example, may now stand for another item.
                 next(iter(outer(deepcopy(begun_at))), None)
-            source = _below(parent, inner, deeper)
-            for item, after in _pairs(source, begun if resumed else None, "An inner source of nested"):
+            source, inner_gauge = _below(parent, inner, deeper), Gauge()
+            for item, after in _pairs(source, begun if resumed else None, "An inner source of nested", inner_gauge):
+                gauge.names_items = outer_gauge.names_items and inner_gauge.names_items
                 yield item, {ID: [identity(at), identity(after)], "after": before, "inside": [at, after]}
             begun_at = None
         before = at
@@ -96,15 +99,17 @@ def throttle(source: Source[T], when: Callable[[], object], seconds: float, *, c
     if type(seconds) not in (int, float) or not 0 < seconds <= MAX_DELAY:
         raise SetupError(f"throttle's seconds is {seconds!r}. Give a number above 0 and at most {MAX_DELAY:,}.")
     require_function(source, "The source of throttle", _EXAMPLE)
-    pairs = _pairs(source, cursor, "The source of throttle")
+    gauge, source_gauge = gauge_of(throttle) or Gauge(), Gauge()
+    pairs = _pairs(source, cursor, "The source of throttle", source_gauge)
     while not when():
         if (pair := next(pairs, None)) is None:
             return
+        gauge.names_items = source_gauge.names_items
         yield pair
     raise Hold(seconds, "The job's throttle is on.")
 
 
-def _pairs(source: Source[T], cursor: Any, what: str) -> Iterator[tuple[T, Any]]:
+def _pairs(source: Source[T], cursor: Any, what: str, gauge: Gauge | None = None) -> Iterator[tuple[T, Any]]:
     """Yields the source's `(item, new_cursor)` pairs, and raises if one is malformed or its cursor is not new.
 
     The loop makes the same checks, but it cannot see a cursor that is wrapped inside another. Cursors are copied on
@@ -118,7 +123,9 @@ def _pairs(source: Source[T], cursor: Any, what: str) -> Iterator[tuple[T, Any]]
         raise SetupError(f"{what} returned a query's result, which cannot be resumed. Give the query to sql_rows.")
     _, start = _snapshot(cursor, what)
     seen = {start}
-    for pair in pairs:
+    with asking(rest := iter(pairs), gauge or Gauge()):
+        first = list(islice(rest, 1))
+    for pair in chain(first, rest):
         if not isinstance(pair, tuple) or len(pair) != 2:
             raise SetupError(f"{what} yielded a {type(pair).__name__}. Yield a tuple of two: (item, new_cursor).")
         after, mark = _snapshot(pair[1], what)

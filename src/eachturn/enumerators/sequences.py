@@ -10,7 +10,7 @@ from itertools import pairwise
 from operator import index, itemgetter
 from typing import Any, TypeVar
 
-from eachturn._model.sources import ID, SKIP, gauge_of
+from eachturn._model.sources import ID, SKIP, gauge_of, report_named_items
 from eachturn.enumerators.arguments import reading_cursor, require_same_direction
 from eachturn.enumerators.keys import Key, key_of, unpack
 from eachturn.errors import InvalidCursor, SetupError, StepChanged
@@ -36,6 +36,7 @@ def sequence(
         raise _key_moved(cursor)
     require_same_direction(cursor, descending, "sequence")
     if key is not None:
+        report_named_items(sequence)
         yield from _by_key(items, key, descending, cursor)
     elif isinstance(items, Sequence):
         yield from _by_index(items, descending, cursor)
@@ -119,6 +120,7 @@ def date_range(start: Moment, end: Moment, step: timedelta = _DAY, *, cursor: An
     A `step` of whole days keeps the local time of day when the clocks change. Any other is measured in elapsed time.
     """
     _check_range(start, end, step)
+    report_named_items(date_range)
     # Resume by stepping from the cursor, not from `start`, so that nothing is skipped if `start` moves between turns.
     with suppress(OverflowError):
         moment = start if cursor is None else _after(_read_moment(cursor, start, step), step)

@@ -14,7 +14,7 @@ from itertools import islice, pairwise
 from operator import index
 from typing import Any
 
-from eachturn._model.sources import ID
+from eachturn._model.sources import ID, report_named_items
 from eachturn.enumerators.arguments import reading_cursor, require_count, require_function
 from eachturn.errors import InvalidCursor, SetupError
 
@@ -41,6 +41,7 @@ def stripe_list(
     params["limit"] = min(params["limit"], _LARGEST_PAGE)
     if refused := sorted(params.keys() & {"starting_after", "ending_before"}):
         raise SetupError(f"stripe_list was given {refused[0]}, but does its own paging. Narrow the list by `created`.")
+    report_named_items(stripe_list)
     created = _bounds(params.get("created"))
     last = None
     if cursor is not None:
