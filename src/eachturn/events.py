@@ -11,6 +11,7 @@ import msgspec
 from eachturn._effects.email.ses import KEY_TAG
 from eachturn._effects.email.ses_events import read_event
 from eachturn._model.limits import MAX_CHOSEN, MAX_FOUND, MAX_PAGE_SIZE
+from eachturn._model.run import Changed
 from eachturn.errors import BadEvent, refusal
 
 _Name = Annotated[str, msgspec.Meta(pattern=r"\A[A-Za-z0-9_][A-Za-z0-9_.:-]{0,99}\Z")]
@@ -41,6 +42,7 @@ _EXPECTED = {
     "row": "the row's uid, as `status` lists it",
     "key": "the first 8 or more characters of a key that `status` lists",
     "id": "Stripe's id, such as pi_123",
+    "changed": '"same" if what has changed is the earlier one, or "new" if it is another',
     "by": "your name, as one line of up to 200 characters",
     "why": "the reason, as one line of up to 200 characters",
     "rows": f"a list of 1 to {MAX_CHOSEN} uids of rows, as `failures` shows them, or leave it out to mean all",
@@ -98,6 +100,7 @@ class Resume(Change, frozen=True, kw_only=True, tag="resume"):
     force: bool = False
     resend_in_doubt: bool = False
     skip_row: bool = False
+    changed: Changed | None = None
 
 
 class RetryFailed(Change, frozen=True, kw_only=True, tag="retry_failed"):
@@ -106,6 +109,7 @@ class RetryFailed(Change, frozen=True, kw_only=True, tag="retry_failed"):
     rows: _Some = []
     codes: _Some = []
     dry: bool = False
+    changed: Changed | None = None
 
 
 class Dismiss(Change, frozen=True, kw_only=True, tag="dismiss"):

@@ -43,6 +43,8 @@ def resume(runtime: Runtime, event: events.Resume) -> Run:
             why = "is not stuck on any row, so there is none to skip."
             raise refusal_for(run, "WRONG_STATUS", why, "Send resume without `skip_row`.")
         what = with_options("resumed", force=event.force, **options)
-        return with_happening(transitions.resumed(run, now, **options), what, now, by=event.by, note=event.why)
+        return with_happening(
+            transitions.resumed(run, now, changed=event.changed, **options), what, now, by=event.by, note=event.why
+        )
 
     return follow_up(runtime, Overlap(runtime).take(found.job, found.run, transition))

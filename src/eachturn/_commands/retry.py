@@ -29,7 +29,9 @@ def retry_failed(runtime: Runtime, time: Time, event: events.RetryFailed) -> Run
     rows = RetryableRows(runtime, event.job, event.run, event.org, "retry_failed")
     parent, only, now = rows.run, Selection(tuple(event.rows), tuple(event.codes)), runtime.now()
     chosen, _, dismissed = rows.count(only) if only or parent.dismissed else (parent.failed, 0, 0)
-    child = children.retry_of(parent, len(rows.retries) + 1, now, resend_in_doubt=event.resend_in_doubt)
+    child = children.retry_of(
+        parent, len(rows.retries) + 1, now, resend_in_doubt=event.resend_in_doubt, changed=event.changed
+    )
     child = replace(child, only=only, dismissed=dismissed)
     if event.dry:
         return try_run.take(runtime, time, child, DryExecutor(KINDS), None) | {"rows": chosen}

@@ -69,10 +69,15 @@ class Email:
 
 @dataclass(frozen=True)
 class Stripe:
-    """A Stripe key kept in Secrets Manager. With `livemode`, a key of the other mode is refused."""
+    """A Stripe key kept in Secrets Manager. With `livemode`, a key of the other mode is refused.
+
+    `repeatable` says that repeats of its calls are harmless, so that a later run may take a row that did not finish.
+    """
 
     secret_id: str | Env
     livemode: bool | None = None
+    _: KW_ONLY
+    repeatable: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -145,6 +150,7 @@ class Http:
 
     `secret_as` says how the secret is sent: "bearer", "basic" (it holds `user:password`), or the name of a header.
     With no `base_url`, the secret is the URL, as a Slack webhook's is. `reads` lists paths whose POSTs change nothing.
+    `repeatable` says that repeats of its calls are harmless, so that a later run may take a row that did not finish.
     """
 
     base_url: str | Env | None = None
@@ -155,6 +161,7 @@ class Http:
     idempotency_header: str | None = None
     idempotency_window: float = DAY
     reads: Sequence[str] = ()
+    repeatable: bool = False
     rate: float | None = None
     timeout: float = 15
     max_bytes: int = 10_000_000

@@ -14,6 +14,7 @@ from eachturn._model import measures, transitions
 from eachturn._model.limits import MAX_COUNTS, MAX_WARNINGS
 from eachturn._model.run import (
     FINISHED,
+    Changed,
     Error,
     HaltRequest,
     Run,
@@ -40,12 +41,22 @@ def lane_prefix(parent: Run, *, every_step: bool = False) -> str:
     return f"{parent.run}#lane-" + ("" if every_step else f"{len(parent.steps):03}-")
 
 
-def retry_of(parent: Run, number: int, now: datetime, *, resend_in_doubt: bool) -> Run:
+def retry_of(parent: Run, number: int, now: datetime, *, resend_in_doubt: bool, changed: Changed | None = None) -> Run:
     key = f"{retry_prefix(parent)}{number:03}"
     start: dict[str, Any] = {}
     if not parent.replays_only and all(step.nexts == parent.nexts for step in parent.steps if step.failed):
         start = {"position": parent.position, "nexts": parent.nexts, "aligned_at": parent.nexts}
-    return _child(parent, key, Trigger.RETRY_FAILED, now, resend_before=now if resend_in_doubt else None, **start)
+    return _child(
+        parent,
+        key,
+        Trigger.RETRY_FAILED,
+        now,
+        resend_before=now if resend_in_doubt else None,
+        changed=changed,
+        changed_by_retry=changed,
+        missed_steps=parent.missed_steps,
+        **start,
+    )
 
 
 def lane_of(parent: Run, lane: int, now: datetime) -> Run:
@@ -54,7 +65,7 @@ def lane_of(parent: Run, lane: int, now: datetime) -> Run:
     # as it does in the parent.
     earlier = [replace(one, failures=tuple(row for row in parent.failures if row.step == one.name)) for one in before]
     fresh = replace(step, done=0, failed=0, pages=0, counts={}, failures=(), rt=0, done_at_resume=0, failed_at_resume=0)
-    fresh = replace(fresh, lanes_ended=(), measure=None)
+    fresh = replace(fresh, lanes_ended=(), measure=None, unfinished_streak=0)
     return _child(
         parent,
         f"{lane_prefix(parent)}{lane:02}",
@@ -66,6 +77,8 @@ def lane_of(parent: Run, lane: int, now: datetime) -> Run:
         nexts=parent.nexts,
         resumes=parent.resumes,
         resend_before=parent.resend_before,
+        changed=parent.changed,
+        changed_by_retry=parent.changed_by_retry,
     )
 
 
@@ -121,9 +134,9 @@ def _going(lane: Run, parent: Run, now: datetime) -> Run:
     if lane.status is Status.RUNNING:
         # Withdraw the lane's pause or cancel request only if the parent has since been resumed. If it has not,
         # `parent` was read before that request was made, and the request stands.
-        lane = replace(lane, request=None, cancelled_at=None) if behind else lane
+        lane = replace(lane, request=None, cancelled_at=None, changed=parent.changed) if behind else lane
     elif behind or lane.status in (Status.PAUSED, Status.CANCELLED):
-        lane = transitions.resumed(lane, now)
+        lane = transitions.resumed(lane, now, changed=parent.changed)
     return replace(lane, resumes=parent.resumes, resend_before=parent.resend_before, skip_row=parent.skip_row)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from datetime import datetime, timedelta
 from decimal import Context
 from enum import StrEnum
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -31,6 +31,9 @@ SUMS = Context(prec=38)
 INDEX_LAG = timedelta(seconds=60)
 # After this long, an unfinished run has blocked one nightly firing and is about to block the next.
 LEFT_TOO_LONG = timedelta(hours=36)
+
+# An operator's word on an act or a list item that has changed: it is the same one as before, or a new one.
+Changed = Literal["same", "new"]
 
 
 class Status(StrEnum):
@@ -174,6 +177,8 @@ class Step(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     max_failures: int | float | None = None
     done_at_resume: int = 0
     failed_at_resume: int = 0
+    # How many rows in succession made a call and then did not finish. A resume sets it back to 0.
+    unfinished_streak: int = 0
     # Every lane has ended, and the totals are final.
     joined: bool = False
     # Until then, the lanes that have told the parent of their end.
@@ -261,6 +266,10 @@ class Progress(msgspec.Struct, frozen=True, kw_only=True):
     doubts: int = 0
     # The percentage of the function's memory that the turn had used, if that was nearly all.
     memory_used: int | None = None
+    # In a retry: a sentence for each act outside the loops that would now differ, and so was not made.
+    differences: tuple[str, ...] = ()
+    # In a retry: the later steps that have missed rows which this retry or an earlier one finished, or that never ran.
+    missed_steps: tuple[str, ...] = ()
 
 
 class Run(Progress, frozen=True, kw_only=True):
@@ -348,6 +357,10 @@ class Run(Progress, frozen=True, kw_only=True):
     resumes: int = 0
     # The last resume said to fail the row that the run was stuck on.
     skip_row: bool = False
+    # The operator's word that is in force. A resume's word lasts until a turn ends well, or until the next resume.
+    changed: Changed | None = None
+    # The word that `retry_failed` gave. It lasts for the whole retry: `changed` goes back to it after a resume's word.
+    changed_by_retry: Changed | None = None
     # Whether a checkpoint has moved the run on since its last attempt, and how many turns failed after doing so.
     advanced: bool = False
     setbacks: int = 0

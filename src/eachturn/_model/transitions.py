@@ -18,6 +18,7 @@ from eachturn._model.run import (
     ACTIVE,
     INDEX_LAG,
     READY,
+    Changed,
     Error,
     HaltRequest,
     JournalState,
@@ -185,6 +186,7 @@ def abandoned(run: Run, lease: str | None, outcome: Outcome, now: datetime) -> R
 
 def _after(run: Run, outcome: Outcome, now: datetime) -> Run:
     good = replace(run, turns=run.turns + 1, attempt=0, advanced=False, error=None, error_at=None, held_since=None)
+    good = replace(good, changed=run.changed_by_retry)
     match outcome:
         case Returned(result):
             return at_rest(replace(good, result=result), Status.PARTIAL if run.failed else Status.COMPLETED, now)
@@ -255,8 +257,10 @@ def _cancelled_at(run: Run, moment: datetime | None) -> Run:
     return replace(run, cancelled_at=moment, steps=steps)
 
 
-def resumed(run: Run, now: datetime, *, resend_in_doubt: bool = False, skip_row: bool = False) -> Run:
-    """Lets the run carry on, and restarts its counts towards the retry limit, `max_turns` and `max_failures`.
+def resumed(
+    run: Run, now: datetime, *, resend_in_doubt: bool = False, skip_row: bool = False, changed: Changed | None = None
+) -> Run:
+    """Lets the run carry on, and restarts its counts of attempts, turns, failures and unfinished rows.
 
     If the run was paused during a delay that the handler asked for, it still waits for the rest of that delay.
     """
@@ -265,11 +269,14 @@ def resumed(run: Run, now: datetime, *, resend_in_doubt: bool = False, skip_row:
     fresh = replace(
         run,
         steps=tuple(
-            step if step.finished else replace(step, done_at_resume=step.done, failed_at_resume=step.failed)
+            step
+            if step.finished
+            else replace(step, done_at_resume=step.done, failed_at_resume=step.failed, unfinished_streak=0)
             for step in run.steps
         ),
         resumes=run.resumes + 1,
         skip_row=skip_row,
+        changed=changed or run.changed_by_retry,
         attempt=0,
         setbacks=0,
         error=None,
