@@ -9,7 +9,7 @@ ROOT = Path(__file__).parent.parent
 sys.path.insert(0, str(ROOT / "src"))
 
 from demo.history import DAYS, live_through  # noqa: E402
-from eachturn.cli.dev import dev  # noqa: E402
+from eachturn.cli.serve import dev  # noqa: E402
 
 parser = argparse.ArgumentParser(prog="python -m demo.dev", description=__doc__)
 parser.add_argument("--port", type=int)

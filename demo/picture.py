@@ -12,7 +12,6 @@ sys.path.insert(0, str(ROOT / "src"))
 
 from eachturn.cli.deployed import Deployed  # noqa: E402
 from eachturn.cli.show import draw  # noqa: E402
-from eachturn.cli.target import Target  # noqa: E402
 from eachturn.testing import Stack  # noqa: E402
 from invoicing import fill  # noqa: E402
 
@@ -40,8 +39,8 @@ def self_contained(svg):
 
 with Stack(ROOT / "template.yaml", env=QUIET) as opened:
     bad_night(opened)
-    deployed = Deployed(Target("invoicing"), opened.client)
+    deployed = Deployed(opened.client)
     console = Console(record=True, width=100, file=io.StringIO())
-    draw(console, deployed.target, deployed.report(JOB, None))
+    draw(console, deployed, opened.client.explain(JOB))
 PICTURE.write_text(self_contained(console.export_svg(title=f"eachturn show {JOB}", unique_id="show")), encoding="utf-8")
 print(f"Wrote {PICTURE.relative_to(ROOT)}.")

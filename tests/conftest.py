@@ -5,6 +5,8 @@ import gc
 import pytest
 from aws_lambda_powertools import Logger
 
+from club import Club
+from command_line import CommandLine
 from quick_moto import speed_up
 
 # moto and botocore keep millions of objects alive, and by default the collector walks them again and again.
@@ -26,6 +28,17 @@ def quick_moto():
     with pytest.MonkeyPatch.context() as monkeypatch:
         speed_up(monkeypatch)
         yield
+
+
+@pytest.fixture
+def club(stack):
+    return Club(stack)
+
+
+@pytest.fixture
+def cli(stack):
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        yield CommandLine(stack, monkeypatch)
 
 
 @pytest.hookimpl(wrapper=True)

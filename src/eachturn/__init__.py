@@ -39,29 +39,35 @@ if TYPE_CHECKING:
     from eachturn._api.context import Context
     from eachturn._api.iterable import IterableJob
     from eachturn._api.sdk import Sdk
-    from eachturn._client.backfills import BackfillReport, FiringReport
     from eachturn._client.client import Client
-    from eachturn._client.logs import LogLine
-    from eachturn._client.reports import (
+    from eachturn._commands.erase import Erasure
+    from eachturn._effects.email.send import SentEmail
+    from eachturn._engine.loop import LoopResult
+    from eachturn._model.definitions import ScheduleReport
+    from eachturn._model.views import (
+        BackfillReport,
         CauseReport,
+        CheckReport,
         Explanation,
         FailedRow,
+        Finding,
+        Findings,
+        FiringReport,
         HistoryEntry,
+        Impact,
         JobOverview,
         JobReport,
+        LogLine,
+        Need,
         NextStep,
         Overview,
+        Page,
         ProgressReport,
         Report,
         SettlementReport,
         StepReport,
     )
-    from eachturn._commands.erase import Erasure
-    from eachturn._effects.email.send import SentEmail
-    from eachturn._engine.loop import LoopResult
-    from eachturn._model.definitions import ScheduleReport
-    from eachturn._queries.effects import Finding, Findings
-    from eachturn._queries.overview import Need
+    from eachturn._queries.next_actions import AllowedActions
 
 __all__ = [
     "CANCELLATION_PERIOD",
@@ -69,11 +75,13 @@ __all__ = [
     "STATE_FLUSH_INTERVAL",
     "STATE_TTL",
     "Add",
+    "AllowedActions",
     "App",
     "Attachment",
     "BackfillReport",
     "BadEvent",
     "CauseReport",
+    "CheckReport",
     "Client",
     "ConditionFailed",
     "Context",
@@ -94,6 +102,7 @@ __all__ = [
     "HistoryEntry",
     "Hold",
     "Http",
+    "Impact",
     "Interrupted",
     "InvalidCursor",
     "InvalidEmail",
@@ -112,6 +121,7 @@ __all__ = [
     "NotMade",
     "OutOfReach",
     "Overview",
+    "Page",
     "ProgressReport",
     "Refused",
     "Report",
@@ -132,39 +142,22 @@ __all__ = [
     "job",
 ]
 
-# These bring boto3 with them, which declaring an app does not need.
+# These bring boto3 with them, which declaring an app does not need. The client's views are loaded late too.
 _LAZY = {
     "IterableJob": "_api.iterable",
     "Context": "_api.context",
     "LoopResult": "_engine.loop",
     "Sdk": "_api.sdk",
     "SentEmail": "_effects.email.send",
-    "BackfillReport": "_client.backfills",
-    "FiringReport": "_client.backfills",
     "Client": "_client.client",
-    "FailedRow": "_client.reports",
-    "JobReport": "_client.reports",
-    "Report": "_client.reports",
-    "SettlementReport": "_client.reports",
-    "StepReport": "_client.reports",
     "ScheduleReport": "_model.definitions",
-    "CauseReport": "_client.reports",
-    "Explanation": "_client.reports",
-    "HistoryEntry": "_client.reports",
-    "JobOverview": "_client.reports",
-    "NextStep": "_client.reports",
-    "Overview": "_client.reports",
-    "ProgressReport": "_client.reports",
-    "LogLine": "_client.logs",
-    "Finding": "_queries.effects",
-    "Findings": "_queries.effects",
+    "AllowedActions": "_queries.next_actions",
     "Erasure": "_commands.erase",
-    "Need": "_queries.overview",
 }
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        if name not in _LAZY:
+        if name not in __all__:
             raise AttributeError(f"module 'eachturn' has no attribute {name!r}")
-        return getattr(import_module(f"eachturn.{_LAZY[name]}"), name)
+        return getattr(import_module(f"eachturn.{_LAZY.get(name, '_model.views')}"), name)

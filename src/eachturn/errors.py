@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 from typing import Any, NamedTuple
+
+# Controls, the marks that reorder text, line and paragraph separators, and lone surrogates.
+_STEERING = re.compile("[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_NAME = re.compile(r"[^\x00-\x1f\ud800-\udfff]{1,200}")
 
 
 class EachturnError(Exception):
@@ -48,6 +53,24 @@ def refusal(code: str, reason: str, remedy: str = "", choices: Iterable[str] = (
 def suggestion(name: str, choices: Iterable[str], spell: str = "{}") -> str:
     """Returns " Did you mean x?" for the choice closest to `name`, or an empty string if none is close."""
     return "".join(f" Did you mean {spell.format(match)}?" for match in get_close_matches(name, list(choices), n=1))
+
+
+def counted(number: int, noun: str, plural: str | None = None) -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def inert(value: object) -> str:
+    """The value as one line of text, with each character that could control a terminal written as an escape."""
+    return _STEERING.sub(lambda found: found[0].encode("unicode_escape").decode(), str(value))
+
+
+def check_names(**names: object) -> None:
+    """Raises `Refused` for a name that could not be part of a table's key. Any name but `job` may be None."""
+    for what, name in names.items():
+        if not (name is None and what != "job") and not (isinstance(name, str) and _NAME.fullmatch(name)):
+            thing = "an organisation" if what == "org" else f"a {what}"
+            remedy = "Give one line of text, of up to 200 characters."
+            raise Refused(f"{name!r:.80} cannot name {thing}.", remedy, code="BAD_NAME")
 
 
 class SetupError(EachturnError):

@@ -52,8 +52,8 @@ def test_what_needs_a_person_is_gathered_from_every_page_of_jobs(stack, page, in
     expect(page.locator("#needs li")).to_contain_text(["1 row has failed", "1 call is in doubt"])
     expect(page.locator("#job-bill_orders")).to_have_count(0)
     inspect("many-jobs")
-    page.get_by_role("link", name="Unsettled").click()
-    expect(page.get_by_role("link", name="Settle order-000001")).to_be_visible()
+    page.get_by_role("link", name="Needs checking").click()
+    expect(page.get_by_role("link", name="Check order-000001")).to_be_visible()
 
 
 def test_an_email_runs_no_script_and_loads_nothing(stack, page, errors):

@@ -12,7 +12,6 @@ import msgspec
 import pydantic
 import pytest
 
-from command_line import CommandLine
 from eachturn import Cron, job
 from eachturn.cli.commands import app
 
@@ -41,12 +40,6 @@ class Model(pydantic.BaseModel):
     tier: Literal[1, 2] = 1
     seats: list[int] = []
     window: Window = Window()
-
-
-@pytest.fixture
-def cli(stack):
-    with pytest.MonkeyPatch.context() as monkeypatch:
-        yield CommandLine(stack, monkeypatch)
 
 
 @pytest.fixture

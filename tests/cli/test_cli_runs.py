@@ -11,18 +11,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from command_line import CommandLine
 from eachturn import FailTurn
-from eachturn.cli import trial
+from eachturn._effects.registry import KINDS
 from invoicing import fill
 
 STEERING = "\x1b[2J\x1b]0;title\x07\x9b31m\u202e\u2066\r\x08[bold red]x[/nothing] :smile:"
-
-
-@pytest.fixture
-def cli(stack):
-    with pytest.MonkeyPatch.context() as monkeypatch:
-        yield CommandLine(stack, monkeypatch)
 
 
 @pytest.fixture
@@ -206,7 +199,8 @@ def test_try_gives_a_table_to_a_kind_of_effect_that_has_no_drawing(stack, cli, w
     walk([], mail)
     answer = stack.try_job("walk") | {"texts": [{"row": "7", "to": "+15550100", "parts": ["Hi"]}]}
     monkeypatch.setattr(stack, "_invoke", lambda *_, **__: answer)
-    monkeypatch.setattr(trial, "KINDS", (*trial.KINDS, SimpleNamespace(try_list="texts", noun="text message")))
+    kinds = (*KINDS, SimpleNamespace(try_list="texts", noun="text message"))
+    monkeypatch.setattr("eachturn._client.client.KINDS", kinds)
     shown = cli("try", "walk").stdout
     assert re.search(r'Text messages\nrow +to +parts *\n7 +\+15550100 +\["Hi"\]', shown)
     assert "0 Stripe writes and 1 text message were only shown" in shown

@@ -8,18 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from command_line import CommandLine
 from eachturn import FailTurn
 from eachturn.cli.commands import app
 from eachturn.cli.exits import Exit
 
 ROOT = Path(__file__).parents[2]
-
-
-@pytest.fixture
-def cli(stack):
-    with pytest.MonkeyPatch.context() as monkeypatch:
-        yield CommandLine(stack, monkeypatch)
 
 
 def one_line(result, code):
@@ -39,7 +32,7 @@ def test_a_wrong_name_gets_one_line_with_the_nearest(stack, cli):
         (("show", ""), "cannot name a job"),
         (("show", "remind_overdue", run[:16]), f"Did you mean {run}?"),
         (("cancel", "remind_overdue", run[:16]), f"Did you mean {run}?"),
-        (("cancel", "remind_overdue", ""), "Give the run's key"),
+        (("cancel", "remind_overdue", ""), "cannot name a run"),
         (("pause", "remind_overdue"), "which is completed"),
         (("run", "bill_order"), "Did you mean bill_orders?"),
         (("run", "bill_orders", "--data", "{days: 7}"), "is not JSON"),
@@ -54,12 +47,8 @@ def test_a_refusal_is_clear_even_if_it_arrives_only_as_a_message(stack, cli):
     stack.cancel("remind_overdue")
     assert '"force"' not in one_line(cli("resume", "remind_overdue"), 2)
     cli.drops_client_context = True
-    assert "add --force" in one_line(cli("resume", "remind_overdue"), 2)
+    assert 'add "force": true' in one_line(cli("resume", "remind_overdue"), 2)
     assert "Did you mean bill_orders?" in one_line(cli("run", "bill_order"), 2)
-
-
-def test_no_module_of_the_command_line_reads_the_tables_itself():
-    assert not [path.name for path in (ROOT / "src/eachturn/cli").rglob("*.py") if ".stores" in path.read_text()]
 
 
 def test_no_credentials_a_denial_and_a_foreign_stack_get_one_line(cli):

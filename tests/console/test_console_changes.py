@@ -189,22 +189,22 @@ def test_a_retry_after_a_newer_run_needs_a_second_yes(stack, console):
 
 def test_a_payment_in_doubt_is_looked_up_settled_and_finished_without_a_second_charge(stack, console):
     scenes.payment_in_doubt(stack)
-    page = console.get(console.get("/").link("Settle"))
+    page = console.get(console.get("/").link("Check"))
     key = re.search(r"idempotency key (\S+)", page.text)[1]
     assert key == stack.stripe.calls[0].key
     assert page.link("Open Stripe") == "https://dashboard.stripe.com/logs"
 
-    form = console.get(page.link("Settle")).form()
+    form = console.get(page.link("Check")).form()
     assert console.send(form).status == 422
     assert "cannot be what" in errors(console.send(form, happened="yes", id="pi_unknown"))["id"]
     page = console.send(form, happened="yes", id=stack.stripe.payments[0].id)
-    assert "Settled as made." in page.text
+    assert "Confirmed as done, by ana@example.com." in page.text
     assert "57.13 USD" in console.get("/unsettled").text
 
     console.send(console.get(page.link("Retry 1")).form())
     stack.settle()
     assert (len(stack.stripe.payments), [one.status for one in stack.rows("orders")]) == (2, ["billed", "billed"])
-    assert "Nothing is in doubt" in console.get("/unsettled").text
+    assert "Nothing needs checking" in console.get("/unsettled").text
 
 
 def test_an_email_in_doubt_is_sent_again_only_if_that_is_ticked(stack, console):

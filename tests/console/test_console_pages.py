@@ -181,7 +181,7 @@ def test_find_gives_what_a_customer_was_sent_and_charged(stack, console):
     billed = stack.run_to_end("bill_orders")
     assert "Invoice INV-000001 is overdue" in console.get("/find", q=f" {invoice['billing_email'].upper()} ").text
     page = console.get("/find", q=order["uid"])
-    assert "Stripe call · 57.13 USD sent succeeded" in page.text
+    assert "Charged 57.13 USD succeeded" in page.text
     assert page.link("pi_").startswith("https://dashboard.stripe.com/test/search?query=pi_")
     assert "client_secret" not in page.html
     assert "57.13 USD" in console.get(f"{path_of(billed)}/effects").text

@@ -88,10 +88,10 @@ def test_a_doubt_is_not_offered_for_settling_while_that_would_be_refused(stack, 
     stack.run_now("greet", wait=False)
     stack.take_turn()
     effects = path_of(stack.run("greet")) + "/effects"
-    assert "in doubt" in console.get(effects).text
-    assert console.get(effects).link("Settle") is None
+    assert "needs checking" in console.get(effects).text
+    assert console.get(effects).link("Check") is None
     stack.drain()
-    assert console.get(effects).link("Settle")
+    assert console.get(effects).link("Check")
 
 
 def test_a_payment_in_doubt_shows_its_amount_and_both_of_stripes_logs(stack, console):

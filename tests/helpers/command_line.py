@@ -3,6 +3,8 @@
 import io
 import json
 import os
+import re
+import shlex
 from types import SimpleNamespace
 from unittest.mock import patch
 from urllib.parse import parse_qsl
@@ -62,6 +64,14 @@ class CommandLine:
 
     def json(self, *words):
         return json.loads(self(*words, "--json").stdout)
+
+    def suggested(self, text):
+        """The words of each command in some output, or in a notice."""
+        return [shlex.split(line) for line in re.findall(r"^ *eachturn (.*)", text, re.MULTILINE)]
+
+    def follow(self, *words, choice=0):
+        """Runs a command, and then one that it suggests."""
+        return self(*self.suggested(self(*words).stdout)[choice])
 
     def _answer(self, request):
         if request.agent == OWN_CLIENT or self.stack._wire.invocation:

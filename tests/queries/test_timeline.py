@@ -8,8 +8,6 @@ import pytest
 
 from eachturn import Hold, Refused
 
-GROUP = "/aws/lambda/eachturn-test-jobs"
-
 
 def here():
     return f"test_timeline.py:{inspect.currentframe().f_back.f_lineno}"
@@ -113,35 +111,12 @@ def test_a_run_that_died_names_the_row_in_hand_and_says_when_memory_was_short(
     assert ("In hand when it died: ana" in shown, "Memory is the likely cause" in shown) == (True, blamed)
 
 
-def test_an_older_function_is_still_steered_by_the_command_line(club, stack, cli, monkeypatch):
-    club.join("ana", "bo")
-    club.define(page_size=1)
-    stack.fire("dues")
-    invoke, cli.takes_turns = stack._invoke, False
-
-    def as_the_first_release(event, invocation):
-        if "by" in event:
-            return {
-                "eachturn_refusal": {
-                    "code": "BAD_EVENT",
-                    "reason": "The pause event has the field 'by'. ",
-                    "remedy": "",
-                    "choices": [],
-                }
-            }
-        return invoke(event, invocation)
-
-    monkeypatch.setattr(stack, "_invoke", as_the_first_release)
-    assert "eachturn sync" in cli("pause", "dues", "--by", "ops").stderr
-    assert (cli("pause", "dues").exit_code, stack.run("dues").status) == (0, "paused")
-
-
 @pytest.fixture
 def cloudwatch(stack, caplog):
     """Puts what the function has logged so far, and any other lines, in the stack's log group."""
-    logs = stack.client("logs")
-    logs.create_log_group(logGroupName=GROUP)
-    logs.create_log_stream(logGroupName=GROUP, logStreamName="one")
+    logs, group = stack.client("logs"), stack._outputs["JobsLogGroupName"]
+    logs.create_log_group(logGroupName=group)
+    logs.create_log_stream(logGroupName=group, logStreamName="one")
 
     def deliver(*others):
         from aws_lambda_powertools import Logger
@@ -153,7 +128,7 @@ def cloudwatch(stack, caplog):
         ]
         caplog.clear()
         if events := [{"timestamp": int(time.time() * 1000), "message": line} for line in (*lines, *others)]:
-            logs.put_log_events(logGroupName=GROUP, logStreamName="one", logEvents=events)
+            logs.put_log_events(logGroupName=group, logStreamName="one", logEvents=events)
 
     return deliver
 
@@ -211,7 +186,7 @@ def test_logs_that_cannot_be_read_name_the_grant(club, stack, cli):
 
 
 def test_the_causes_of_very_many_failures_are_estimated_and_say_so(stack, cli, monkeypatch):
-    monkeypatch.setattr("eachturn._queries.failure_causes.MOST_ROWS", 20)
+    monkeypatch.setattr("eachturn._queries.failures.MOST_ROWS", 20)
 
     def dues(data, ctx):
         ctx.job.each_in(lambda at: ((n, n) for n in range(at or 0, 24) if n != at), fail, page_size=6)

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from datetime import UTC, date, datetime, time, timedelta
 from itertools import islice
 from typing import Any, NamedTuple
 from zoneinfo import ZoneInfo
 
 from eachturn._client.connection import Connection
-from eachturn._client.reports import RunStatus
 from eachturn._client.schedules import Schedules
 from eachturn._model.definitions import ScheduleReport
 from eachturn._model.firings import firings
 from eachturn._model.run import Run
 from eachturn._model.schedules import Cron, Every
+from eachturn._model.views import BackfillReport, FiringReport
 from eachturn._queries.lookup import fired_between
 from eachturn.errors import NotFound, Refused
 from eachturn.events import MAX_FIRINGS
@@ -23,28 +22,6 @@ from eachturn.events import MAX_FIRINGS
 _OWN_SCHEDULE = "Give the times as `schedule`, such as Cron('0 2 * * *')."
 # Scheduler's cron knows no earlier year.
 _EARLIEST = datetime(1970, 1, 2, tzinfo=UTC)
-
-
-@dataclass(frozen=True, kw_only=True)
-class FiringReport:
-    """A time at which the schedule fires, in its zone, and the run that it had before this request."""
-
-    time: datetime
-    params: Any
-    run: str | None
-    status: RunStatus | None
-    missing: bool
-
-
-@dataclass(frozen=True, kw_only=True)
-class BackfillReport:
-    """`current` is the key of the run that the job's backfill is at, and `pending` the firings still to begin."""
-
-    job: str
-    org: str | None
-    firings: tuple[FiringReport, ...]
-    current: str | None
-    pending: int
 
 
 class Due(NamedTuple):
@@ -103,9 +80,9 @@ def due_between(
 def _moved(
     connection: Connection, job: str, org: str | None, times: list[datetime], own: list[_Source], present: list[_Source]
 ) -> Iterator[tuple[datetime, Run]]:
-    """Pairs firings with runs that a schedule started at a time when none fires now, as before a change of zone.
+    """Finds runs that a schedule started at a time when no schedule fires any more, as after a change of zone.
 
-    Such a run stands for the nearest firing, so that the week or month that it covered is not run again.
+    Each is paired with the nearest firing, so that the week or month that it covered is not run again.
     """
 
     def after(moment: datetime, sources: list[_Source]) -> datetime | None:
@@ -147,7 +124,7 @@ def _own_schedules(connection: Connection, job: str, org: str | None) -> list[Sc
     try:
         return [one for one in Schedules(connection).list(job, org=org) if one.org == org]
     except Refused as error:
-        if error.code not in ("OLD_TEMPLATE", "STACK_INCOMPLETE"):
+        if error.code != "STACK_INCOMPLETE":
             raise
         return []
 
@@ -167,7 +144,7 @@ def _sources(connection: Connection, job: str, org: str | None, schedule: Cron |
         chosen = _own_schedules(connection, job, org)
         chosen = [one for one in chosen if not one.paused] or chosen
     sources = [_Source(one.expression, one.tz, one.params) for one in chosen]
-    # An organisation is not given the schedule for all, whose runs may have had its rows.
+    # For one organisation, never fall back on the schedule for all: its runs may have handled the same rows.
     if not sources and org is None:
         sources = [_Source(one["expression"], one["tz"], one["data"]) for one in in_code]
     if not sources:

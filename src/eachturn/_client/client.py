@@ -1,46 +1,53 @@
-"""`Client`, for a web app or a script."""
+"""`Client`: the one way to a deployed stack, for the command line, the console, a web app or a script."""
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import time
 from collections.abc import Iterator, Sequence
 from datetime import date, datetime
-from typing import Any
+from typing import Any, Literal, TypeVar
 
 import msgspec
 from msgspec.structs import asdict
 
 from eachturn import events
-from eachturn._client import backfills, logs
-from eachturn._client.backfills import BackfillReport
-from eachturn._client.connection import Connection, check_names, is_moving
-from eachturn._client.failures import translated
-from eachturn._client.logs import LogLine
-from eachturn._client.reports import (
+from eachturn._client import backfills, doctor, logs
+from eachturn._client.connection import Connection, translated
+from eachturn._client.schedules import Schedules
+from eachturn._commands.erase import Erasure
+from eachturn._effects.registry import KINDS
+from eachturn._model.params import to_data
+from eachturn._model.run import Run, Selection, Status
+from eachturn._model.schedules import Cron, Every
+from eachturn._model.views import (
+    BackfillReport,
+    CheckReport,
     Explanation,
     FailedRow,
+    Finding,
+    Findings,
+    Impact,
     JobReport,
+    LogLine,
     Overview,
+    Page,
     Report,
     RunStatus,
     SettlementReport,
-    explanation_of,
-    failed_row,
-    job_overview,
     report_of,
 )
-from eachturn._client.schedules import Schedules
-from eachturn._commands.erase import Erasure
-from eachturn._model.params import to_data
-from eachturn._model.run import Run, Status
-from eachturn._model.schedules import Cron, Every
-from eachturn._queries import effects, overview
-from eachturn._queries.effects import Finding, Findings
-from eachturn._queries.runs import RunReport, recent
-from eachturn.errors import Refused, RequestError, SetupError, StillRunning
+from eachturn._queries import effects, failures, overview, runs
+from eachturn._queries.next_actions import AllowedActions, allowed_actions
+from eachturn._queries.runs import RunReader
+from eachturn.errors import Refused, RequestError, SetupError, StillRunning, check_names
 
-_FIRST_POLL, _LONGEST_POLL = 0.25, 5
+T = TypeVar("T")
+
+# In seconds.
+_FIRST_POLL, _LONGEST_POLL, _WATCH_POLL = 0.25, 5, 1
+_CONFIRMED = ("resume", "cancel", "retry_failed", "dismiss")
 
 
 class Client:
@@ -79,6 +86,7 @@ class Client:
             raise SetupError("Client needs a stack. Give its name, or function_name, runs_table and log_table.")
         if session is not None and (region or profile):
             raise SetupError("Client was given a session, which has a region and a profile of its own. Leave them out.")
+        self.stack = stack
         self._connection = Connection(stack, names=names, session=session, profile=profile, region=region)
         self.schedules = Schedules(self._connection)
 
@@ -91,6 +99,8 @@ class Client:
         key: str | None = None,
         at: datetime | None = None,
         rows: Sequence[str] | None = None,
+        handler: str | None = None,
+        window_start: datetime | None = None,
         by: str | None = None,
         why: str | None = None,
     ) -> Report:
@@ -102,10 +112,9 @@ class Client:
         check_names(job=job, org=org, key=key)
         with translated():
             data = to_data(params)
-        fields = {"data": data, "org": org, "key": key, "at": None if at is None else _as_text(at)}
-        return _answered(
-            self._connection.send("run_now", job=job, wait=False, rows=_some(rows), by=by, why=why, **fields)
-        )
+        fields = {"data": data, "org": org, "key": key, "rows": _some(rows), "handler": handler, "by": by, "why": why}
+        times = _as_text(at=at, window_start=window_start)
+        return _answered(self._connection.send("run_now", job=job, wait=False, **fields, **times))
 
     def try_job(
         self,
@@ -115,63 +124,152 @@ class Client:
         org: str | None = None,
         rows: Sequence[str] | None = None,
         limit: int | None = None,
+        handler: str | None = None,
+        window_start: datetime | None = None,
+        live: bool = False,
+        strict: bool = False,
     ) -> dict[str, Any]:
-        """Takes one dry turn, and returns the `try` event's answer: what would be sent, written and billed."""
+        """Takes one turn, dry unless `live`, and returns the `try` event's answer: what it sends, writes and bills."""
         check_names(job=job, org=org)
         with translated():
             data = to_data(params)
-        return self._connection.send("try", job=job, data=data, org=org, rows=_some(rows), limit=limit)
+        fields = {"data": data, "org": org, "rows": _some(rows), "limit": limit, "handler": handler}
+        fields |= {"live": live, "strict": strict} | _as_text(window_start=window_start)
+        return _with_nouns(self._connection.send("try", job=job, **fields))
 
     def get(self, job: str | Report, run: str | None = None, *, org: str | None = None) -> Report:
         with translated():
-            return report_of(self._find(job, run, org).run)
+            return self._find(job, run, org).report()
 
     def wait(
         self, job: str | Report, run: str | None = None, *, org: str | None = None, timeout: float | None = None
     ) -> Report:
         """Returns the run once it has ended, stopped or been paused. Raises `StillRunning` after `timeout` seconds."""
-        until, interval = math.inf if timeout is None else time.time() + timeout, _FIRST_POLL
-
-        def pause(report: RunReport) -> None:
-            nonlocal interval
-            self._connection.wait_for(report.run, min(time.time() + interval, until), until)
-            interval = min(interval * 1.5, _LONGEST_POLL)
-
+        until, interval = _deadline(timeout), _FIRST_POLL
         with translated():
-            last = self._connection.follow(self._find(job, run, org), until, pause)
-            if is_moving(last):
-                reason = f"Run {last.run.run} of {last.run.job!r} is still {last.run.status} after {timeout:g} seconds."
-                raise StillRunning(reason, "It goes on: wait again, or cancel it.", report=report_of(last.run))
-            return report_of(last.run)
+            while (reader := self._find(job, run, org)).is_moving:
+                job, run = reader.run.job, reader.run.run
+                if time.time() >= until:
+                    reason = f"Run {run} of {job!r} is still {reader.run.status} after {timeout:g} seconds."
+                    raise StillRunning(reason, "It goes on: wait again, or cancel it.", report=reader.report())
+                self._connection.wait_for(reader.run, min(time.time() + interval, until), until)
+                interval = min(interval * 1.5, _LONGEST_POLL)
+            return reader.report()
+
+    def watch(
+        self, job: str | Report, run: str | None = None, *, org: str | None = None, timeout: float | None = None
+    ) -> Iterator[Report]:
+        """Yields the run now and then each second, until it has ended, stopped or been paused, or the time is up."""
+        until = _deadline(timeout)
+        while True:
+            with translated():
+                reader = self._find(job, run, org)
+                job, run = reader.report(), None
+            yield job
+            if not reader.is_moving or time.time() >= until:
+                return
+            self._connection.sleep(max(0, min(_WATCH_POLL, until - time.time())))
 
     def runs(
         self, job: str | None = None, *, org: str | None = None, status: RunStatus | None = None, limit: int = 20
     ) -> list[Report]:
         """Up to `limit` runs of the job, or of each job, newest first."""
         check_names(org=org, **({} if job is None else {"job": job}))
-        if status is not None and status not in list(Status):
-            remedy = f"Choose one of: {', '.join(Status)}."
-            raise Refused(f"status is {status!r:.80}.", remedy, code="BAD_EVENT", choices=map(str, Status))
-        if type(limit) is not int or limit < 1:
-            raise Refused(f"limit is {limit!r:.80}.", "Give a whole number of 1 or more.", code="BAD_EVENT")
+        _check_filter(status=status, limit=limit)
         with translated():
-            return [report_of(one.run) for one in recent(self._connection.runtime, job, status, limit, org=org)]
+            return [one.report() for one in runs.recent(self._connection.runtime, job, status, limit, org=org)]
 
-    def failures(self, job: str | Report, run: str | None = None, *, org: str | None = None) -> Iterator[FailedRow]:
-        """Every failed row of the run, read as it is needed."""
-        report = self._find(job, run, org)
-
-        def rows() -> Iterator[FailedRow]:
-            with translated():
-                for row in report.failures():
-                    yield failed_row(row.failure, where=row.where, request_id=row.request_id, dismissed=row.dismissed)
-
-        return rows()
-
-    def explain(self, job: str | Report, run: str | None = None, *, org: str | None = None) -> Explanation:
-        """The run with its history, its failures by cause, and what to do next."""
+    def runs_page(
+        self, job: str, *, org: str | None = None, status: RunStatus | None = None, start: str | None = None
+    ) -> Page[Report]:
+        """Up to 25 of the job's runs, newest first."""
+        check_names(job=job, org=org, run=start)
+        _check_filter(status=status)
         with translated():
-            return explanation_of(self._find(job, run, org))
+            return runs.page(self._connection.runtime, job, org, status, start)
+
+    def failures(
+        self, job: str | Report, run: str | None = None, *, org: str | None = None, cause: str | None = None
+    ) -> Iterator[FailedRow]:
+        """Every failed row of the run, read as it is needed. `cause` is the `id` of a `CauseReport`."""
+        found = self._find(job, run, org).run
+        return _translating(failures.every(self._connection.runtime, found, cause))
+
+    def failures_csv(
+        self, job: str | Report, run: str | None = None, *, org: str | None = None, cause: str | None = None
+    ) -> Iterator[str]:
+        """The failed rows as pieces of a CSV file that is safe to open in a spreadsheet."""
+        return failures.as_csv(self.failures(job, run, org=org, cause=cause))
+
+    def failures_page(
+        self,
+        job: str | Report,
+        run: str | None = None,
+        *,
+        org: str | None = None,
+        cause: str | None = None,
+        start: str | None = None,
+    ) -> Page[FailedRow]:
+        """Up to 50 failed rows. A page of a rare cause may be short or empty, and still have a `next`."""
+        with translated():
+            return failures.page(self._connection.runtime, self._find(job, run, org).failure_batches, start, cause)
+
+    def effects(
+        self,
+        job: str | Report,
+        run: str | None = None,
+        *,
+        org: str | None = None,
+        kind: str | None = None,
+        to: str | None = None,
+        unsettled: bool = False,
+        limit: int | None = 100,
+    ) -> Findings:
+        """The emails and calls of a run and its retries, doubts and bounces first. `to` is part of an address."""
+        _check_filter(limit=1 if limit is None else limit)
+        with translated():
+            runtime, found = self._connection.runtime, self._find(job, run, org).run
+            return effects.of_run(runtime, found, kind=kind, to=to, only_unsettled=unsettled, limit=limit)
+
+    def explain(
+        self, job: str | Report, run: str | None = None, *, org: str | None = None, other_runs: bool = True
+    ) -> Explanation:
+        """The run with its history, its failures by cause, and what to do next.
+
+        Without `other_runs`, it does not look for the job's unfinished payments, or for other runs' doubts.
+        """
+        with translated():
+            return self._find(job, run, org).explanation(other_runs=other_runs)
+
+    def allowed_actions(self, job: str | Report, run: str | None = None, *, org: str | None = None) -> AllowedActions:
+        """Which of pause, resume, cancel, retry_failed and dismiss the run would accept now."""
+        with translated():
+            return allowed_actions(self._connection.runtime, self._find(job, run, org).run)
+
+    def impact(
+        self,
+        action: Literal["resume", "cancel", "retry_failed", "dismiss"],
+        job: str | Report,
+        run: str | None = None,
+        *,
+        org: str | None = None,
+        rows: Sequence[str] | None = None,
+        codes: Sequence[str] | None = None,
+        estimate: bool = False,
+    ) -> Impact:
+        """How many rows and calls in doubt an action would reach, for a confirmation. It changes nothing.
+
+        It reads every failed row, and refuses `rows` or `codes` that fit none. With `estimate` it reads a sample.
+        """
+        job, run = _named(job, run, org)
+        if action not in _CONFIRMED:
+            raise Refused(f"action is {action!r:.80}.", f"Choose one of: {', '.join(_CONFIRMED)}.", code="BAD_EVENT")
+        with translated():
+            chosen = {name: _some(given) for name, given in {"rows": rows, "codes": codes}.items() if given is not None}
+            # Check the choice as the function would, so that an empty list does not count as every row.
+            events.parse({"action": "dismiss", "job": job} | chosen)
+            only = msgspec.convert(chosen, Selection)
+            return runs.impact(self._connection.runtime, action, job, run, org, only, estimate=estimate)
 
     def logs(
         self,
@@ -183,27 +281,48 @@ class Client:
         follow: bool = False,
     ) -> Iterator[LogLine]:
         """The run's lines in CloudWatch, or one row's. With `follow`, new ones come until the run is at rest."""
-        return logs.lines(self._connection, self._find(job, run, org), row, follow=follow)
+        return _translating(logs.lines(self._connection, self._find(job, run, org), row, follow=follow))
 
-    def overview(self, *, org: str | None = None) -> Overview:
-        """Every job, with its schedules, its last run and what needs a person."""
-        check_names(org=org)
-        connection, notes, described, group = self._connection, [], [], None
+    def overview(
+        self,
+        job: str | None = None,
+        *,
+        org: str | None = None,
+        matching: str = "",
+        start: str | None = None,
+        limit: int | None = None,
+        jobs: Sequence[JobReport] | None = None,
+    ) -> Overview:
+        """Every job, or one, with its schedules, its last run and what needs a person.
+
+        `matching` is part of a job's name. `jobs` is an earlier answer of `jobs()`, which saves invoking the function.
+        """
+        check_names(org=org, **({} if job is None else {"job": job}))
+        _check_filter(limit=1 if limit is None else limit)
+        notes, group = [], None
         try:
-            described = connection.send("describe")["jobs"]
+            jobs = self.jobs() if jobs is None else jobs
         except RequestError as error:
             notes.append(f"Jobs that have neither run nor a schedule are not listed. {error}")
-        try:
-            group = connection.outputs("ScheduleGroup", older="has no schedules that can be listed")["ScheduleGroup"]
-        except Refused as error:
-            notes.append(str(error))
         with translated():
-            states, by_job = (
-                overview.jobs(connection.runtime, described, group, org),
-                {one["job"]: one for one in described},
+            try:
+                group = self._connection.outputs("ScheduleGroup")["ScheduleGroup"]
+            except Refused as error:
+                notes.append(f"Schedules are not listed. {error}")
+            found = overview.jobs(
+                self._connection.runtime, jobs or (), group, org, only=job, matching=matching, start=start, limit=limit
             )
-            jobs = tuple(job_overview(one, by_job.get(one.job, {})) for one in states)
-            return Overview(jobs=jobs, notes=(*notes, *overview.notes(connection.runtime)))
+        return dataclasses.replace(found, notes=(*notes, *found.notes))
+
+    def job_names(self) -> list[str]:
+        """The jobs that have run, in order of name. Unlike `jobs`, it does not invoke the function."""
+        with translated():
+            return overview.job_names(self._connection.runtime)
+
+    def doctor(self, *, senders: Sequence[str] = (), live: bool = False) -> list[CheckReport]:
+        """Looks for trouble in the stack. With `live` it also runs a built-in job, which takes about four minutes."""
+        with translated():
+            return doctor.examine(self._connection, _some(senders) or (), live=live)
 
     def find(self, term: str, *, job: str | None = None, org: str | None = None, limit: int = 50) -> Findings:
         """Every effect and failure for an address, a row's uid, or an id from Stripe or SES, newest first."""
@@ -211,11 +330,25 @@ class Client:
             event = events.parse({"action": "find", "term": term, "job": job, "org": org, "limit": limit})
             return effects.find(self._connection.runtime, **asdict(event))
 
-    def unsettled(self, job: str | None = None, *, org: str | None = None) -> list[Finding]:
-        """Every open doubt and unfinished payment of the job, or of the stack, oldest first."""
-        check_names(org=org, **({} if job is None else {"job": job}))
+    def unsettled(
+        self, job: str | Sequence[str] | None = None, *, org: str | None = None, limit: int | None = None
+    ) -> list[Finding]:
+        """Every open doubt and unfinished payment of one job, of several or of the stack, oldest first."""
+        jobs = _some(job)
+        check_names(org=org)
+        for name in jobs or ():
+            check_names(job=name)
+        _check_filter(limit=1 if limit is None else limit)
         with translated():
-            return overview.every_unsettled(self._connection.runtime, job=job, org=org)
+            return overview.every_unsettled(self._connection.runtime, jobs, org, limit)
+
+    def get_unsettled(
+        self, job: str, run: str | None = None, *, kind: str, key: str, org: str | None = None
+    ) -> Finding:
+        """Reads one doubt or unfinished payment again, by a `Finding`'s fields. It refuses one that is settled."""
+        check_names(job=job, run=run, org=org)
+        with translated():
+            return effects.one_unsettled(self._connection.runtime, job, run, kind, key, org)
 
     def forget(self, term: str, *, job: str | None = None, org: str | None = None, dry: bool = False) -> Erasure:
         """Erases what eachturn holds about an address or a row. It cannot be undone, and `dry` only counts."""
@@ -224,6 +357,12 @@ class Client:
     def jobs(self) -> list[JobReport]:
         """The deployed jobs, each with the JSON Schema of its parameters."""
         return msgspec.convert(self._connection.send("describe")["jobs"], list[JobReport])
+
+    def describe(self, job: str, params: Any = None) -> JobReport:
+        """One deployed job. With `params`, it raises `InvalidParams` if a start would."""
+        check_names(job=job)
+        with translated():
+            return msgspec.convert(self._connection.describe(job, data=to_data(params)), JobReport)
 
     def pause(
         self,
@@ -294,7 +433,7 @@ class Client:
     ) -> dict[str, Any]:
         """What `retry_failed` would send, write and bill, in the form of `try_job`, with the number of its `rows`."""
         fields = {"resend_in_doubt": resend_in_doubt, "rows": _some(rows), "codes": _some(codes)}
-        return self._send("retry_failed", job, run, org, dry=True, **fields)
+        return _with_nouns(self._send("retry_failed", job, run, org, dry=True, **fields))
 
     def dismiss(
         self,
@@ -356,34 +495,58 @@ class Client:
         check_names(job=job, org=org)
         return int(self._connection.send("cancel_backfill", job=job, org=org)["dropped"])
 
-    def _find(self, job: str | Report, run: str | None, org: str | None) -> RunReport:
-        return self._connection.report(*_named(job, run), org)
+    def _find(self, job: str | Report, run: str | None, org: str | None) -> RunReader:
+        job, run = _named(job, run, org)
+        with translated():
+            return RunReader.find(self._connection.runtime, job, run, org)
 
     def _send(self, action: str, job: str | Report, run: str | None, org: str | None, **fields: Any) -> dict[str, Any]:
-        job, run = _named(job, run)
-        check_names(job=job, run=run, org=org)
+        job, run = _named(job, run, org)
         return self._connection.send(action, job=job, run=run, org=org, **fields)
 
 
 def _some(values: Sequence[str] | None) -> list[str] | None:
-    """A bare text is one value, and not its letters."""
+    """Makes a list. A single string is one value, and not a sequence of letters."""
     return [values] if isinstance(values, str) else None if values is None else list(values)
 
 
-def _as_text(moment: datetime) -> str:
-    if not isinstance(moment, datetime) or moment.utcoffset() is None:
-        remedy = "Give a datetime with its zone, as datetime.now(UTC) has."
-        raise Refused(f"`at` is {moment!r:.80}.", remedy, code="BAD_EVENT")
-    return moment.isoformat()
+def _as_text(**moments: datetime | None) -> dict[str, Any]:
+    for name, moment in moments.items():
+        if moment is not None and not (isinstance(moment, datetime) and moment.utcoffset() is not None):
+            remedy = "Give a datetime with its zone, as datetime.now(UTC) has."
+            raise Refused(f"`{name}` is {moment!r:.80}.", remedy, code="BAD_EVENT")
+    return {name: moment.isoformat() for name, moment in moments.items() if moment}
 
 
-def _named(job: str | Report, run: str | None) -> tuple[str, str | None]:
-    if not isinstance(job, Report):
-        return job, run
-    if run is not None:
+def _check_filter(*, status: str | None = None, limit: int = 1) -> None:
+    if status is not None and status not in list(Status):
+        remedy = f"Choose one of: {', '.join(Status)}."
+        raise Refused(f"No run has the status {status!r:.80}.", remedy, code="BAD_EVENT", choices=map(str, Status))
+    if type(limit) is not int or limit < 1:
+        raise Refused(f"limit is {limit!r:.80}.", "Give a whole number of 1 or more.", code="BAD_EVENT")
+
+
+def _deadline(timeout: float | None) -> float:
+    return math.inf if timeout is None else time.time() + timeout
+
+
+def _translating(items: Iterator[T]) -> Iterator[T]:
+    with translated():
+        yield from items
+
+
+def _with_nouns(answer: dict[str, Any]) -> dict[str, Any]:
+    """Adds `nouns` to a try's answer: for each of its lists, what to call one item."""
+    return answer | {"nouns": {kind.try_list: kind.noun for kind in KINDS} | {"writes": "write"}}
+
+
+def _named(job: str | Report, run: str | None, org: str | None) -> tuple[str, str | None]:
+    if isinstance(job, Report) and run is not None:
         raise TypeError("A Report already names its run. Leave `run` out.")
-    return job.job, job.run
+    name, key = (job.job, job.run) if isinstance(job, Report) else (job, run)
+    check_names(job=name, run=key, org=org)
+    return name, key
 
 
 def _answered(answer: dict[str, Any]) -> Report:
-    return report_of(msgspec.convert(answer, Run, strict=False))
+    return dataclasses.replace(report_of(msgspec.convert(answer, Run, strict=False)), record=answer)

@@ -1,6 +1,6 @@
 """The way to one deployed stack: its resources' names, AWS clients, its function and its tables.
 
-`Client` and the command line both go through it. It reaches AWS only when it is first used, and threads may share it.
+It reaches AWS only when it is first used, and threads may share it.
 """
 
 from __future__ import annotations
@@ -11,25 +11,85 @@ import os
 import re
 import threading
 import time
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any, cast
 
 from botocore import exceptions
 from botocore.config import Config
 from botocore.session import Session
 
-from eachturn._client.failures import may_have_happened, refused, translated
-from eachturn._model.run import Run, Status
-from eachturn._queries.runs import RunReport
+from eachturn._model.run import Run
 from eachturn._store.aws_errors import AWS_ERRORS, aws_code
 from eachturn._store.runtime import Runtime, Transport
-from eachturn.errors import BadEvent, NoAnswer, Refusal, Refused, suggestion
+from eachturn.errors import BadEvent, InvalidParams, NewerFormat, NoAnswer, NotFound, Refusal, Refused, suggestion
 from eachturn.events import REFUSAL
 from eachturn.settings import Settings
 
+_BAD_CREDENTIALS = re.compile(r"Expired|InvalidClientToken|UnrecognizedClient|Signature|Credential|Token|SSO")
+_KINDS: dict[str, type[Refused]] = {
+    "UNKNOWN_JOB": NotFound,
+    "UNKNOWN_HANDLER": NotFound,
+    "UNKNOWN_RUN": NotFound,
+    "UNKNOWN_SCHEDULE": NotFound,
+    "NO_BACKFILL": NotFound,
+    "NO_SUCH_FAILURE": NotFound,
+    "BAD_PARAMS": InvalidParams,
+}
+
+
+def _refused(refusal: Refusal) -> Refused:
+    kind = _KINDS.get(refusal.code, Refused)
+    remedy = refusal.remedy.replace("`data`", "`params`")
+    return kind(refusal.reason, remedy, code=refusal.code, choices=refusal.choices)
+
+
+@contextmanager
+def translated() -> Iterator[None]:
+    """Turns the errors of botocore and of the engine into the client's own."""
+    try:
+        yield
+    except BadEvent as error:
+        raise _refused(error.refusal) from None
+    except exceptions.ProfileNotFound as error:
+        remedy = "Name one that `aws configure list-profiles` lists."
+        raise Refused(f"{error}.", remedy, code="UNKNOWN_PROFILE") from None
+    except (exceptions.NoRegionError, exceptions.InvalidRegionError) as error:
+        region = error.kwargs.get("region_name")
+        found = f"{region!r} is not an AWS region." if region else "No AWS region is set."
+        raise Refused(found, "Give a region, such as us-east-1, or set AWS_REGION.", code="NO_REGION") from None
+    except AWS_ERRORS as error:
+        raise no_answer(error) from error
+    except NewerFormat as error:
+        reason = "The stack's records were written by a newer eachturn."
+        raise NoAnswer(reason, "Upgrade this one to read them.", code="NEWER_FORMAT") from error
+
+
+def no_answer(error: BaseException) -> NoAnswer:
+    """An error from AWS, with its remedy."""
+    cause, code = getattr(error, "cause", None) or error, aws_code(error)
+    said = " ".join(str(cause).split()).rstrip(".")
+    if isinstance(cause, exceptions.NoCredentialsError):
+        return NoAnswer("No AWS credentials were found.", "Give a profile or a session.", code="NO_CREDENTIALS")
+    if _BAD_CREDENTIALS.search(code):
+        return NoAnswer(f"The AWS credentials are not valid: {said}.", "Sign in again.", code="BAD_CREDENTIALS")
+    if "AccessDenied" in code or "Authorization" in code:
+        remedy = "Attach the policy that the stack's ReaderPolicyArn or OperatorPolicyArn output names."
+        return NoAnswer(f"{said}.", remedy, code="ACCESS_DENIED")
+    if isinstance(cause, exceptions.ConnectionError | exceptions.HTTPClientError):
+        return NoAnswer(f"AWS did not answer: {said}.", "Check the network and the region.", code="UNREACHABLE")
+    return NoAnswer(f"{said}.", "Check that the stack is fully deployed, and try again.", code="AWS_ERROR")
+
+
+def may_have_happened(error: BaseException) -> bool:
+    """Whether a call that failed in this way may have been carried out."""
+    if isinstance(error, exceptions.ClientError):
+        return error.response["ResponseMetadata"]["HTTPStatusCode"] >= 500
+    return isinstance(error, exceptions.HTTPClientError | exceptions.IncompleteReadError)
+
+
 USER_AGENT = "eachturn-client"
-UPGRADE = "Run `eachturn sync` in the app with this release of eachturn, and deploy it."
+_UPGRADE = "If its template is out of date, run `eachturn sync` in the app, and deploy it."
 
 _ASKING = Config(
     retries={"mode": "standard", "total_max_attempts": 5},
@@ -38,36 +98,16 @@ _ASKING = Config(
     max_pool_connections=50,
     user_agent_extra=USER_AGENT,
 )
-# One try, since a repeat would start a second run, and more patience than Lambda's longest timeout.
+# No retries, since a repeat would start a second run. The read timeout is longer than Lambda's longest.
 _INVOKING = _ASKING.merge(
     Config(retries={"total_max_attempts": 1}, connect_timeout=10, read_timeout=930, tcp_keepalive=True)
 )
 _THROTTLE_WAITS = (1, 1, 2, 2, 4, 4, 8, 8, 15, 15)
 _REPEAT_WAITS = (0.5, 2)
-_NAME = re.compile(r"[^\x00-\x1f\ud800-\udfff]{1,200}")
 _ASK_FOR_REFUSALS = base64.b64encode(json.dumps({"custom": {REFUSAL: "1"}}).encode()).decode()
-# How a function refuses an action or a field that its release does not have.
-_TOO_NEW = re.compile(r"The event's `action` is '\w+'\.|The \w+ event has the field '(\w+)'\.")
 _LOOK_FIRST = "It may have taken effect: look at the job's runs before you repeat it."
-# Seconds without an invocation after which Lambda's client connects afresh.
+# Seconds without an invocation after which Lambda's client opens a new connection.
 _MAX_IDLE = 60
-
-
-def open_session(profile: str | None, region: str | None) -> Session:
-    session = Session(profile=profile)
-    # botocore itself reads only AWS_DEFAULT_REGION, and ECS sets only this one.
-    if region := region or os.environ.get("AWS_REGION"):
-        session.set_config_variable("region", region)
-    return session
-
-
-def check_names(**names: object) -> None:
-    """Refuses what could not be part of a table's key."""
-    for what, name in names.items():
-        if not (name is None and what != "job") and not (isinstance(name, str) and _NAME.fullmatch(name)):
-            thing = "an organisation" if what == "org" else f"a {what}"
-            remedy = "Give one line of text, of up to 200 characters."
-            raise Refused(f"{name!r:.80} cannot name {thing}.", remedy, code="BAD_NAME")
 
 
 class Connection:
@@ -91,7 +131,11 @@ class Connection:
         self._last_invoked_at = 0.0
 
     def open_session(self) -> Session:
-        return open_session(self._profile, self._region)
+        session = Session(profile=self._profile)
+        # botocore itself reads only AWS_DEFAULT_REGION, and ECS sets only this one.
+        if region := self._region or os.environ.get("AWS_REGION"):
+            session.set_config_variable("region", region)
+        return session
 
     def create_client(self, service: str, config: Config) -> Any:
         """Makes one client at a time, since a session is not safe for threads."""
@@ -110,10 +154,10 @@ class Connection:
                     self._made[name] = make()
         return self._made[name]
 
-    def outputs(self, *needed: str, older: str | None = None) -> dict[str, str]:
-        """The stack's outputs, which include the needed ones. `older` is what a stack without them cannot do.
+    def outputs(self, *needed: str) -> dict[str, str]:
+        """The stack's outputs, which include the needed ones.
 
-        They are kept. The stack is asked again while one is missing, since a deploy may have added it.
+        They are cached. The stack is asked again while one is missing, since a deploy may have added it.
         """
         if all(name in self._outputs for name in needed):
             return self._outputs
@@ -124,13 +168,11 @@ class Connection:
             return outputs
         if not self.stack:
             wanted = ", ".join(re.sub(r"(?<=.)(?=[A-Z])", "_", name).lower() for name in missing)
-            raise Refused(f"This needs {wanted}.", "Give that to Client, or the stack's name.", code="STACK_INCOMPLETE")
-        if older and "FunctionName" in outputs:
-            reason = f"The stack {self.stack!r} has an older template, without {', '.join(missing)}, so it {older}."
-            raise Refused(reason, UPGRADE, code="OLD_TEMPLATE")
+            remedy = "Give it the stack's name, so that it can look that up."
+            raise Refused(f"This needs {wanted}, which Client was not given.", remedy, code="STACK_INCOMPLETE")
         raise Refused(
             f"The stack {self.stack!r}, which is {described['StackStatus']}, lacks the outputs {', '.join(missing)}.",
-            "Check its name, or add them to its template and deploy.",
+            f"Check its name. {_UPGRADE}",
             code="STACK_INCOMPLETE",
         )
 
@@ -154,7 +196,7 @@ class Connection:
 
     @property
     def runtime(self) -> Runtime:
-        """The engine's way to the tables. They are only read from here, so it needs no other setting."""
+        """A runtime for reading the tables. Nothing is written through it, so it needs only their names."""
         outputs = self.outputs("RunsTable", "LogTable")
         runs, log = outputs["RunsTable"], outputs["LogTable"]
         settings = Settings(app="", owner_email="", notice_sender="", queue_url="", runs_table=runs, log_table=log)
@@ -164,25 +206,13 @@ class Connection:
         time.sleep(seconds)
 
     def wait_for(self, run: Run, poll_at: float, until: float) -> None:
-        """Passes the time before the next look at a run. The test harness works the run instead."""
+        """Sleeps until the run is next polled. The test harness takes the run's turns instead."""
         self.sleep(max(0, poll_at - time.time()))
 
     def describe(self, job: str, **fields: Any) -> dict[str, Any]:
-        """What the deployed code says of a job. With `data`, that is refused if a start would refuse it."""
+        """What the deployed code declares for a job. With `data`, it refuses parameters that a start would refuse."""
         (described,) = self.send("describe", job=job, **fields)["jobs"]
         return dict(described)
-
-    def report(self, job: str, run: str | None, org: str | None = None, *, to_resume: bool = False) -> RunReport:
-        check_names(job=job, run=run, org=org)
-        with translated():
-            return (RunReport.to_resume if to_resume else RunReport.find)(self.runtime, job, run, org)
-
-    def follow(self, report: RunReport, until: float, pause: Callable[[RunReport], None]) -> RunReport:
-        """Reads the run afresh after each pause, until it can go no further by itself or the time is up."""
-        while is_moving(report) and time.time() < until:
-            pause(report)
-            report = self.report(report.run.job, report.run.run)
-        return report
 
     def send(self, action: str, **fields: Any) -> dict[str, Any]:
         """Invokes the function with an event, less the fields that are None, and returns its answer.
@@ -199,7 +229,7 @@ class Connection:
                 with translated():
                     return self._ask(action, payload)
             except NoAnswer as error:
-                # A repeat that was certainly not carried out says nothing about the try before it.
+                # This attempt certainly failed, but the earlier one may have taken effect. So report that one.
                 if lost and not (error.in_doubt or only_reads):
                     raise lost from error
                 if error.in_doubt and only_reads and not waits:
@@ -224,13 +254,13 @@ class Connection:
         except ValueError as error:
             raise _lost(action, None) from error
         if REFUSAL in answer:
-            raise _refusal(action, Refusal(*(answer[REFUSAL][part] for part in Refusal._fields)))
+            raise _refused(Refusal(*(answer[REFUSAL][part] for part in Refusal._fields)))
         if "FunctionError" not in response:
             return answer
         kind, message = answer.get("errorType", "an error"), str(answer.get("errorMessage", ""))
         if kind == BadEvent.__name__:
-            # An older function, or an emulator that drops ClientContext, gives only its refusal's words.
-            raise _refusal(action, Refusal(BadEvent.code, message))
+            # An emulator may drop ClientContext. The refusal then arrives as an error, with a message and no code.
+            raise _refused(Refusal(BadEvent.code, message))
         reason = f"The function failed with {kind}: {message.rstrip('.')}. See its logs."
         raise NoAnswer(reason, _LOOK_FIRST, code="FUNCTION_FAILED", in_doubt=True)
 
@@ -253,19 +283,7 @@ class Connection:
         )
 
 
-def is_moving(report: RunReport) -> bool:
-    """A lane notices its parent's pause, cancel or stop only at its next checkpoint."""
-    return report.run.is_going or any(lane.status is Status.RUNNING for lane in report.lanes)
-
-
 def _lost(action: str, error_code: str | None) -> NoAnswer:
     reason = f"Lambda answered {action} with {error_code}."
     reason = reason if error_code else f"The function's answer to {action} did not arrive."
     return NoAnswer(reason, _LOOK_FIRST, code="ANSWER_LOST", in_doubt=True)
-
-
-def _refusal(action: str, refusal: Refusal) -> Refused:
-    if too_new := _TOO_NEW.match(refusal.reason):
-        what = f"`{too_new[1]}` in {action}" if too_new[1] else action
-        return Refused(f"The deployed function is older, and does not know {what}.", UPGRADE, code="OLD_FUNCTION")
-    return refused(refusal)

@@ -11,8 +11,7 @@ from functools import partial
 from itertools import count
 from typing import Any
 
-from eachturn._client.connection import Connection, check_names
-from eachturn._client.failures import may_have_happened, no_answer, translated
+from eachturn._client.connection import Connection, may_have_happened, no_answer, translated
 from eachturn._model.definitions import (
     DEFAULT,
     RUN_TIME,
@@ -26,7 +25,7 @@ from eachturn._model.encoding.codec import digest
 from eachturn._model.firings import firings, first_meeting
 from eachturn._model.schedules import Cron, Every, fire_input
 from eachturn._store.aws_errors import AWS_ERRORS
-from eachturn.errors import NotFound, Refused
+from eachturn.errors import NotFound, Refused, check_names
 
 _OUTPUTS = ("ScheduleGroup", "SchedulerRoleArn", "FunctionArn")
 _READ_ONLY = ("Arn", "CreationDate", "LastModificationDate", "ResponseMetadata")
@@ -52,7 +51,7 @@ class Schedules:
             described = self._connection.describe(job, data={} if data is None else data)
             if org is None and (twin := self._read(job if name == DEFAULT else f"{job}.{name}")):
                 raise _declared(twin, "To add another, give it a `name` or an `org`.")
-            # Under an overlap_key, firings with other parameters may rightly have runs of their own.
+            # With an overlap_key, two firings at one time with different parameters each get their own run.
             if not described.get("has_overlap_key"):
                 self._refuse_meeting(job, org, name, schedule)
             wanted = {
@@ -73,7 +72,7 @@ class Schedules:
             )
 
     def _refuse_meeting(self, job: str, org: str | None, name: str, new: Cron | Every) -> None:
-        """A job has one run for each time and organisation, so a second firing with other parameters would be lost."""
+        """Refuses a schedule that fires with another that has other parameters: only one would get a run."""
         for other in self.list(job, org=org):
             is_rival = other.org == org and (other.declared or other.name != name) and other.params != new.data
             if is_rival and not any(one.startswith("rate(") for one in (other.expression, new.aws_expression)):
@@ -132,7 +131,7 @@ class Schedules:
         return sorted(found, key=lambda one: (one.job, not one.declared, one.org or "", one.name))
 
     def _outputs(self) -> dict[str, str]:
-        return self._connection.outputs(*_OUTPUTS, older="has no schedules that can be listed or changed from here")
+        return self._connection.outputs(*_OUTPUTS)
 
     @property
     def _group(self) -> str:
@@ -164,7 +163,7 @@ class Schedules:
 
     def _find(self, job: str, org: str | None, name: str | None) -> Definition:
         check_names(job=job, org=org, schedule=name)
-        # The likeliest is read by its name, in case the list does not show it yet.
+        # Read the likeliest one by its id too, since a new schedule may not be listed yet.
         ids = [_run_time_id(job, org, name or DEFAULT), *self._ids(_org_prefix(job, org))]
         every = [(schedule_report(one), one) for one in self._read_all(ids + ([] if org else self._declared_ids(job)))]
         every = [(report, one) for report, one in every if (report.job, report.org) == (job, org)]
@@ -223,9 +222,9 @@ class Schedules:
 
 
 def _with_start(new: Definition, old: Definition | None) -> Definition:
-    """Scheduler refuses a start date that has passed, and fires a rate that has none at once.
+    """Sets a `rate()` schedule's start date to its next firing or, if it is new, to one interval from now.
 
-    So a rate starts at its next firing, which keeps its rhythm, or after one interval if it has no rhythm yet.
+    Scheduler refuses a start date that has passed, and fires a rate that has none at once.
     """
     now, expression = datetime.now(UTC).replace(microsecond=0), new["ScheduleExpression"]
     start = new.get("StartDate") if old and old["ScheduleExpression"] == expression else None

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-from msgspec import UNSET
 from msgspec.structs import asdict
 
 from eachturn import events
@@ -12,7 +11,6 @@ from eachturn._commands import backfill, control, erase, retry, settle, try_run
 from eachturn._engine.deadlines import Time
 from eachturn._model.encoding.codec import attributes
 from eachturn._queries import effects, overview, runs
-from eachturn._queries.describe import describe
 from eachturn._store.runtime import Runtime
 
 
@@ -32,7 +30,7 @@ def answer(runtime: Runtime, time: Time, event: events.Action) -> Any:
         case events.Status():
             return runs.status(runtime, **fields)
         case events.Describe():
-            return describe(runtime, **fields)
+            return overview.describe(runtime, **fields)
         case events.Backfill():
             return backfill.backfill(runtime, time, event)
         case events.CancelBackfill():
@@ -46,7 +44,5 @@ def answer(runtime: Runtime, time: Time, event: events.Action) -> Any:
         case events.Unsettled():
             return overview.unsettled_answer(runtime, **fields)
         case events.Jobs():
-            described = describe(runtime, job=None, handler=None, data=UNSET)["jobs"]
-            states = overview.jobs(runtime, described, runtime.settings.schedule_group, **fields)
-            return {"jobs": [one.fields() for one in states], "notes": overview.notes(runtime)}
+            return overview.jobs_answer(runtime, **fields)
     raise AssertionError(f"Nothing handles {type(event).__name__}.")

@@ -12,7 +12,7 @@ from starlette.routing import Route
 from eachturn._dev.local_app import LocalApp
 from eachturn._dev.wire import SERVICES
 from eachturn._engine.job_errors import explain
-from eachturn.console._visit import Visit, page
+from eachturn.console._request import Visit, page
 
 _STEPS = {
     "1 minute": timedelta(minutes=1),

@@ -16,7 +16,7 @@ from starlette.routing import Route
 
 from eachturn._dev.local_app import LocalApp
 from eachturn._dev.wire import OUTSIDE, SERVICES
-from eachturn.console._visit import Visit, page
+from eachturn.console._request import Visit, page
 from eachturn.testing.mailbox import NOTICE_TAG, AcceptedEmail
 
 T = TypeVar("T")

@@ -14,9 +14,9 @@ from eachturn._dev.controls import Controls
 from eachturn._dev.local_app import LocalApp
 from eachturn._dev.pages import Pages
 from eachturn.console._app import Extras, build_app
-from eachturn.console._guard import Authorize
+from eachturn.console._middleware import Authorize
+from eachturn.console._request import User
 from eachturn.console._serving import serving
-from eachturn.console._visit import User
 
 _HERE = Path(__file__).parent
 

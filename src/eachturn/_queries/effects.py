@@ -1,61 +1,43 @@
-"""`find`: every effect and failure that concerns one address, row or service's id, across jobs and runs."""
+"""Emails, payments and other calls as people read them: those of one run, and `find` for one customer's."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from datetime import datetime
 from functools import cache
 from itertools import islice
 from typing import Any, NamedTuple
 
 from eachturn._effects.email.headers import address
-from eachturn._effects.registry import kind_of
+from eachturn._effects.keys import idempotency_key
+from eachturn._effects.registry import KINDS, kind_of
+from eachturn._effects.stripe.answers import Answer
+from eachturn._effects.stripe.writes import StripeWrite
+from eachturn._effects.unfinished import payments
 from eachturn._model.children import retry_prefix
-from eachturn._model.entries import FAILURE, GUARD, MARK, Entry, FailedRow, Reference
+from eachturn._model.encoding import values
+from eachturn._model.entries import FAILURE, GUARD, MARK, Entry, FailedRow, Rank, Reference
 from eachturn._model.run import FINISHED, Run
-from eachturn._queries.runs import fate
+from eachturn._model.views import Finding, Findings
+from eachturn._queries.unsettled import UNDER_WAY
 from eachturn._store.runtime import Runtime
-from eachturn.errors import InvalidEmail
+from eachturn.errors import InvalidEmail, refusal
 
-# How many of an address's rows are looked up too.
+# A search also looks up the rows that wrote to the address or made the id, up to this many.
 _ROWS_FOLLOWED = 20
-# A term's references to other organisations and other people are read past, up to this many for each that is wanted.
+# Some references are to other organisations or people. For each result wanted, up to this many are read.
 _READ_PAST = 20
-
-
-@dataclass(frozen=True, kw_only=True)
-class Finding:
-    """One effect, or with `kind` "failure" one failure of a row. `status` is what became of it."""
-
-    at: datetime
-    job: str
-    # None for a live try.
-    run: str | None
-    org: str | None
-    step: str | None
-    row: str | None
-    kind: str
-    status: str
-    what: str
-    # SES's or Stripe's id.
-    id: str | None = None
-    # For `settle`.
-    key: str | None = None
-    code: str | None = None
-    error: str | None = None
-
-
-@dataclass(frozen=True, kw_only=True)
-class Findings:
-    """Newest first. With `truncated`, there are older ones."""
-
-    found: tuple[Finding, ...]
-    truncated: bool
+# The `kind` of a `Finding` for a row that has paid and not finished.
+_PAYMENT = "payment"
+_UNFINISHED = (
+    "This customer was charged, or may have been, and the job did not finish their row. "
+    "They will not be charged again while this is open"
+)
 
 
 def find(runtime: Runtime, *, term: str, job: str | None, org: str | None, limit: int) -> Findings:
+    """Every effect and failure for an address, a row's uid or a service's id, newest first."""
     search = Search(runtime, term, job, org)
     found = list(islice(search.findings(None, limit), limit + 1))
     for row in list(search.rows)[:_ROWS_FOLLOWED]:
@@ -64,27 +46,99 @@ def find(runtime: Runtime, *, term: str, job: str | None, org: str | None, limit
     return Findings(found=tuple(found[:limit]), truncated=len(found) > limit or len(search.rows) > _ROWS_FOLLOWED)
 
 
-def finding_of(entry: Entry, run: str | None) -> Finding:
+def of_run(
+    runtime: Runtime, run: Run, *, kind: str | None, to: str | None, only_unsettled: bool, limit: int | None
+) -> Findings:
+    """The effects of a run and its retries: the unsettled, then the late or bounced, then the rest."""
+    log = runtime.stores.log
+    if limit and not (kind or to or only_unsettled):
+        # Each shard is in rank order, so its first few entries include all that the answer can hold.
+        listed: Iterator[Entry] = iter(sorted(log.entries(run.origin, each_shard=limit + 1), key=by_rank))
+    else:
+        listed = _in_rank_order(runtime, run.origin, only_unsettled=only_unsettled)
+    wanted = (
+        entry
+        for entry in listed
+        if kind in (None, entry.kind) and (to is None or any(to.lower() in one.lower() for one in entry.recipients))
+    )
+    first = sorted(islice(wanted, limit), key=by_rank)
+    found = tuple(finding_of(runtime, entry, run.first_run) for entry in first if not entry.forgotten)
+    return Findings(found=found, truncated=next(wanted, None) is not None)
+
+
+def by_rank(entry: Entry) -> tuple[Rank, datetime]:
+    return entry.rank, entry.at
+
+
+def _in_rank_order(runtime: Runtime, origin: str, *, only_unsettled: bool) -> Iterator[Entry]:
+    log = runtime.stores.log
+    yield from log.entries(origin, up_to=Rank.UNSETTLED)
+    if not only_unsettled:
+        yield from (entry for entry in log.entries(origin, up_to=Rank.NOTED) if not entry.unsettled)
+        yield from (entry for entry in log.entries(origin) if entry.rank is Rank.SETTLED)
+
+
+def one_unsettled(runtime: Runtime, job: str, run: str | None, kind: str, key: str, org: str | None) -> Finding:
+    is_known = kind in (_PAYMENT, *(one.name for one in KINDS)) and key.isalnum() and len(key) <= 64
+    entry = runtime.stores.log.read(GUARD if kind == _PAYMENT else kind, key) if is_known else None
+    if entry is None or entry.job != job or org not in (None, entry.org) or not entry.unsettled:
+        raise refusal("NOTHING_TO_SETTLE", f"The job {job!r} has no such call in doubt. It may have been settled.")
+    return finding_of(runtime, entry, run)
+
+
+def finding_of(runtime: Runtime, entry: Entry, run: str | None) -> Finding:
+    can_be_settled = entry.unsettled and not _may_be_under_way(runtime, entry, run)
+    place: dict[str, Any] = {"job": entry.job, "run": run, "org": entry.org, "step": entry.step, "row": entry.row}
     if entry.kind == GUARD:
-        place: dict[str, Any] = {"job": entry.job, "run": run, "org": entry.org, "step": entry.step, "row": entry.row}
+        made = [one for one in payments(runtime.stores.log, entry) if one.kind != GUARD]
         return Finding(
-            at=entry.at, **place, kind="payment", status="unfinished", what=str(entry.request), key=entry.key
+            at=entry.at,
+            **place,
+            kind=_PAYMENT,
+            status="unfinished",
+            what=str(entry.request),
+            key=entry.key,
+            advice=_UNFINISHED if can_be_settled else None,
+            details={"request": entry.request},
+            **(_at_service(made[-1]) if made else {}),
         )
     kind, is_declined = kind_of(entry), not (entry.made or entry.unsettled) and entry.status == 402
     return Finding(
         at=entry.at,
-        job=entry.job,
-        run=run,
-        org=entry.org,
-        step=entry.step,
-        row=entry.row,
+        **place,
         kind=entry.kind,
-        status="declined" if is_declined else fate(entry),
+        status="declined" if is_declined else entry.note or ("sent after all" if entry.late else entry.state.value),
         what=kind.describe(entry),
-        id=kind.service_id(entry),
         key=entry.key,
         error=entry.error,
+        advice=kind.advice if can_be_settled else None,
+        details={name: getattr(entry, name) for name in ("state", *kind.details, "late")},
+        **_at_service(entry),
     )
+
+
+def _at_service(entry: Entry) -> dict[str, Any]:
+    """The fields of a `Finding` that a person needs in order to look the call up at its service."""
+    kind = kind_of(entry)
+    fields = {"service": kind.service, "id": kind.service_id(entry), "idempotency_key": entry.token}
+    if kind is not StripeWrite:
+        return fields
+    answer = Answer(200, entry.answer or "{}").parsed()
+    amount = values.amount_of(answer) or entry.amount
+    return fields | {
+        "amount": amount and values.in_words(*amount),
+        "outcome": status if isinstance(status := answer.get("status"), str) else None,
+        "is_test": not answer["livemode"] if "livemode" in answer else None,
+        "idempotency_key": idempotency_key(entry.key, entry.generation),
+        "settles_by_id": kind.settles_by_id and not str(entry.request).startswith("DELETE"),
+    }
+
+
+def _may_be_under_way(runtime: Runtime, entry: Entry, run: str | None) -> bool:
+    """True for a recent call whose run is still going. `settle` refuses such a call."""
+    if run is None or runtime.now() - entry.at >= UNDER_WAY:
+        return False
+    return any(one.is_going and one.origin == entry.origin for one in runtime.stores.runs.starting_with(entry.job, run))
 
 
 class LedTo(NamedTuple):
@@ -93,7 +147,7 @@ class LedTo(NamedTuple):
     job: str
     org: str | None
     uid: str
-    # A number may be a mere place in a list, where another firing has another person. So it holds for one firing.
+    # Set if the uid is a number. That may be an index in a list, which means another person in another firing.
     firing: str | None
 
     @classmethod
@@ -109,7 +163,7 @@ def _firing_of(reference: Reference) -> str:
 
 
 class Search:
-    """The references of a term, and then those of the rows that it led to. Each target is given once."""
+    """Reads the references stored under a term, and under the rows that those lead to. No entry is given twice."""
 
     def __init__(self, runtime: Runtime, term: str, job: str | None, org: str | None) -> None:
         self.term = term
@@ -117,7 +171,7 @@ class Search:
         with suppress(InvalidEmail):
             self.address = address(term, "to").mailbox.lower() if "@" in term else None
         self.rows: dict[LedTo, None] = {}
-        # Whether it passed over something of a run for all, which may be this organisation's or another's.
+        # True if a search for one organisation skipped a match in a run for all, whose owner is not known.
         self.passed_runs_for_all = False
         self._runtime, self._job, self._org = runtime, job, org
         self._seen: set[tuple[object, ...]] = set()
@@ -125,7 +179,7 @@ class Search:
         self._retries = cache(lambda job, prefix: runtime.stores.runs.starting_with(job, prefix))
 
     def references(self, row: LedTo | None, most: int | None = None) -> Iterator[tuple[str, Reference]]:
-        """Those of a row or, with None, of the term. Each comes with the spelling that it is stored under."""
+        """The references of a row or, with None, of the term. Each comes with the spelling that it is stored under."""
         # An address with letters beyond ASCII was sent to in its ASCII spelling.
         other = [self.address] if self.address and self.address != self.term.lower() else []
         for spelling in [row.uid] if row else [self.term, *other]:
@@ -156,13 +210,13 @@ class Search:
         return uid is not None and (uid.lower() == term.lower() if "@" in term else uid == term)
 
     def findings(self, row: LedTo | None, limit: int) -> Iterator[Finding]:
-        # The firings and steps in which a newer failure of this row has been met, and that failure's invocation.
+        # For each firing and step, the last failure of this row that was read. References come newest first.
         newer: dict[tuple[object, ...], Finding] = {}
         for _, reference in self.references(row, _READ_PAST * limit):
             if reference.kind == FAILURE:
                 yield from self._failures(reference, row.uid if row else self.term, newer)
             elif reference.kind != MARK and (entry := self.entry(reference)):
-                yield finding_of(entry, reference.run and reference.run.partition("#lane-")[0])
+                yield finding_of(self._runtime, entry, reference.run and reference.run.partition("#lane-")[0])
 
     def _failures(self, reference: Reference, uid: str, newer: dict[tuple[object, ...], Finding]) -> Iterator[Finding]:
         if (*reference.target, uid) in self._seen:
@@ -190,13 +244,13 @@ class Search:
                 code=failure.code,
                 error=failure.message,
             )
-            # A retry that leaves a row out lists its failure again, which is no new one.
+            # A retry that skips a row copies its failure with the same time. Do not list that twice.
             if place not in newer or newer[place].at != found.at:
                 yield found
             newer[place] = found
 
     def _what_became_of(self, run: Run, row: FailedRow) -> str:
-        """For a row's newest failure in its firing. A later retry would have listed it if it still failed."""
+        """The status of a row's newest failure. If a later retry has finished and does not list it, it is mended."""
         own = run.run.partition("#lane-")[0]
         later = [one for one in self._retries(run.job, retry_prefix(run)) if one.run > own and one.status in FINISHED]
         if later:

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Iterator
-from datetime import datetime
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -21,11 +22,12 @@ from eachturn._model.entries import GUARD, Entry, MissedFiring
 from eachturn._model.run import ACTIVE, HaltRequest, Run, Status, Trigger
 from eachturn._model.transitions import HALTS_FROM
 from eachturn._queries import unsettled
-from eachturn._queries.health import OVERDUE
 from eachturn._queries.lookup import follower, may_resume
 from eachturn._store.runtime import Runtime
 from eachturn.errors import BadEvent, refusal
 
+# How late the sweep or a run's next turn may be before that counts as trouble.
+OVERDUE = timedelta(minutes=10)
 SETTLING = (
     "What is in doubt or unfinished stays listed by `eachturn unsettled` until its row is finished or you settle it. "
     "Until then, no later run pays for that row."
@@ -36,7 +38,8 @@ _COMMANDS = {"status": "show", "run_now": "run", "retry_failed": "retry-failed"}
 _CANNOT_GO_ON = ("FILE_CHANGED", "JOB_TOO_MANY_STEPS")
 
 
-class AllowedActions(NamedTuple):
+@dataclass(frozen=True)
+class AllowedActions:
     """`actions` are the names of events, such as "resume". `warning` says why going on needs `force`, if it does."""
 
     actions: frozenset[str] = frozenset()

@@ -1,68 +1,183 @@
-"""`jobs` and `unsettled`: the whole stack at a glance. Each job costs a few calls, however many runs it has had."""
+"""The whole stack at a glance: the `jobs`, `describe` and `unsettled` events.
+
+Each job costs a few calls, however many runs it has had.
+"""
 
 from __future__ import annotations
 
+import inspect
+import sys
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
-from datetime import timedelta
-from itertools import islice
-from typing import Any
+from contextvars import copy_context
+from datetime import datetime, timedelta
+from itertools import islice, starmap
+from typing import Any, TypeVar
 
+import msgspec
+
+from eachturn._api import loader
 from eachturn._api.probe import PROBE
 from eachturn._effects.unfinished import payments
+from eachturn._engine.job_errors import explain
 from eachturn._model.definitions import RUN_TIME_ID, ScheduleReport, fire_event, schedule_report
 from eachturn._model.encoding.codec import attributes, digest
-from eachturn._model.entries import GUARD, POINTER, MissedFirings, Rank
-from eachturn._model.limits import MAX_FOUND
+from eachturn._model.entries import GUARD, POINTER, Entry, MissedFirings, Rank
+from eachturn._model.limits import MAX_FOUND, STATE_TTL
+from eachturn._model.params import schema_of
 from eachturn._model.run import ACTIVE, Run, Status
-from eachturn._queries import health, unsettled
-from eachturn._queries.effects import Finding, finding_of
+from eachturn._model.starts import stored_data
+from eachturn._model.views import Finding, JobOverview, JobReport, Need, Overview, report_of
+from eachturn._queries import unsettled
+from eachturn._queries.effects import finding_of
 from eachturn._queries.lookup import runs_of, still_missed
-from eachturn._queries.next_actions import Advice, backfill_advice, when
-from eachturn._queries.parallel import read_each
-from eachturn._queries.runs import RunReport
+from eachturn._queries.next_actions import OVERDUE, Advice, backfill_advice, when
+from eachturn._queries.runs import RunReader
 from eachturn._store import legacy
 from eachturn._store.runtime import Runtime
+from eachturn.errors import BadEvent, refusal
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 _OF_LAST = ("run", "org", "status", "summary", "done", "failed", "progress", "created_at", "ended_at")
 _RECENT = 20
 _OF_EACH_KIND = 3
 _WATCHED = 5
+_ORG_SCHEDULES = 10
+_THREADS = 8
 _SCAN_SILENT = timedelta(hours=6)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Need:
-    """Something that waits for a person. `command` is the words after `eachturn` that show or mend it."""
-
-    code: str
-    text: str
-    run: str | None
-    command: tuple[str, ...]
-
-
-@dataclass(frozen=True, kw_only=True)
-class JobState:
-    job: str
-    schedules: tuple[ScheduleReport, ...]
-    last: Run | None
-    recent: tuple[Status, ...]
-    needs: tuple[Need, ...]
-
-    def fields(self) -> dict[str, Any]:
-        record = self.last.attributes() if self.last else None
-        last = record and {name: record[name] for name in _OF_LAST}
-        return {"job": self.job, "schedules": attributes(self.schedules), "last": last, "needs": attributes(self.needs)}
+def describe(runtime: Runtime, *, job: str | None, handler: str | None, data: Any) -> dict[str, Any]:
+    """The `describe` event: what each job declares in its code."""
+    if (name := handler or job) is None:
+        if data is not msgspec.UNSET:
+            raise BadEvent("The describe event has `data` and no `job`. Name the job whose data it is.")
+        return {"jobs": [_described(runtime, name) for name in loader.names(runtime) if _may_be_a_job(runtime, name)]}
+    loader.require(runtime, name)
+    described = _described(runtime, name) | {"job": job or name}
+    if described["error"]:
+        raise refusal("JOB_BROKEN", f"The job {name!r} cannot be loaded. {described['error']}", "Fix it, and deploy.")
+    if data is not msgspec.UNSET:
+        stored_data(data)
+        loader.load(runtime, name).parameters(data, job or name)
+    return {"jobs": [described]}
 
 
-def jobs(runtime: Runtime, described: Sequence[dict[str, Any]], group: str | None, org: str | None) -> list[JobState]:
-    """Every job that is deployed, is scheduled or has run. Without `org`, organisations' own schedules are left out."""
-    scheduled, by_job = [], {one["job"]: one for one in described}
-    if group:
-        scheduled = read_schedules(runtime, group, (one for one in schedule_names(runtime, group) if is_for(one, org)))
-    return states(runtime, job_names(runtime, {*by_job, *(one.job for one in scheduled)}), by_job, scheduled, org)
+def _may_be_a_job(runtime: Runtime, name: str) -> bool:
+    """A module that jobs only import is left out. One that cannot be imported is listed, with its error."""
+    try:
+        return loader.has_handler(runtime, name)
+    except (Exception, SystemExit):
+        return not name.startswith("_")
+
+
+def _described(runtime: Runtime, name: str) -> dict[str, Any]:
+    try:
+        spec = loader.load(runtime, name)
+        declared, module = spec.declaration, sys.modules[f"{runtime.settings.app}.jobs.{name}"]
+        return {
+            "job": name,
+            "doc": inspect.cleandoc(spec.handler.__doc__ or module.__doc__ or "") or None,
+            "params": declared.params and schema_of(declared.params),
+            "schedules": [
+                {"expression": one.aws_expression, "tz": one.tz, "data": one.data} for one in declared.schedules
+            ],
+            "after": list(declared.after),
+            "has_overlap_key": declared.overlap_key is not None,
+            "error": None,
+        }
+    except (Exception, SystemExit) as error:
+        return {
+            "job": name,
+            "doc": None,
+            "params": None,
+            "schedules": [],
+            "after": [],
+            "has_overlap_key": False,
+            "error": ": ".join(explain(error)),
+        }
+
+
+def jobs_answer(runtime: Runtime, *, org: str | None) -> dict[str, Any]:
+    """The `jobs` event."""
+    described = msgspec.convert(describe(runtime, job=None, handler=None, data=msgspec.UNSET)["jobs"], list[JobReport])
+    found = jobs(runtime, described, runtime.settings.schedule_group, org)
+    listed = [
+        {
+            "job": one.job,
+            "schedules": attributes(one.schedules),
+            "last": one.last and {name: one.last.record[name] for name in _OF_LAST},
+            "needs": attributes(one.needs),
+        }
+        for one in found.jobs
+    ]
+    return {"jobs": listed, "notes": list(found.notes)}
+
+
+def jobs(
+    runtime: Runtime,
+    described: Sequence[JobReport],
+    group: str | None,
+    org: str | None,
+    *,
+    only: str | None = None,
+    matching: str = "",
+    start: str | None = None,
+    limit: int | None = None,
+) -> Overview:
+    """Every job that is deployed, is scheduled or has run. Only the jobs of the page asked for are read.
+
+    Without `org`, organisations' own schedules are only counted. For the one job named by `only`, some are listed.
+    """
+    by_name = {one.job: one for one in described}
+    known = job_names(runtime, by_name)
+    ids = _schedule_ids(runtime, group) if group else []
+    ids_of = _by_job(ids, known)
+    # A schedule whose id names no known job has to be read to learn its job.
+    scheduled = _read_schedules(runtime, group, (one for one in ids_of[None] if _is_for(one, org)))
+    every = sorted({*known, *(one.job for one in scheduled)} - {PROBE})
+    later = [job for job in every if job > (start or "") and only in (None, job) and matching.lower() in job.lower()]
+    names = later[:limit]
+    of_orgs = {job: [one for one in ids_of[job] if not (org or _is_for(one, None))] for job in names}
+    wanted = [one for job in names for one in ids_of[job] if _is_for(one, org)]
+    scheduled += _read_schedules(runtime, group, wanted + of_orgs.get(only or "", [])[:_ORG_SCHEDULES])
+    watched, missed = defaultdict(list), runtime.stores.log.missed_by_job()
+    for job, key in runtime.stores.runs.needing_a_look():
+        watched[job].append(key)
+
+    def overview_of(job: str) -> JobOverview:
+        recent, declared = _recent(runtime, job, org), by_name.get(job)
+        keys = sorted(set(watched[job]) - {run.run for run in recent})
+        older = (runtime.stores.runs.read(job, key) for key in islice((k for k in keys if "#lane-" not in k), _WATCHED))
+        runs = [*recent, *(run for run in older if run and org in (None, run.org))]
+        needs = [*_of_runs(runtime, runs), *_of_job(runtime, job, org, runs, missed.get(job, MissedFirings()))]
+        if declared and declared.error:
+            needs.insert(0, _need("JOB_BROKEN", Advice(f"It cannot be loaded. {declared.error}", "check")))
+        shown = [run for run in recent if run.has_begun or run.status is Status.SKIPPED]
+        # Prefer an unfinished run to the newer firings that were skipped because of it.
+        last = next((run for run in shown if run.status is not Status.SKIPPED), None)
+        last = last if last and last.status in ACTIVE else next(iter(shown), None)
+        return JobOverview(
+            job=job,
+            doc=declared.doc if declared else None,
+            after=declared.after if declared else (),
+            schedules=tuple(one for one in scheduled if one.job == job and org in (None, one.org)),
+            org_schedules=len(of_orgs[job]),
+            last=report_of(RunReader(runtime, last).run) if last else None,
+            recent=tuple(run.status.value for run in recent),
+            needs=tuple(needs),
+        )
+
+    return Overview(
+        jobs=tuple(_in_parallel(overview_of, names)),
+        notes=tuple(_notes(runtime)),
+        total=len(every),
+        next=names[-1] if len(later) > len(names) else None,
+    )
 
 
 def job_names(runtime: Runtime, known: Collection[str] = ()) -> list[str]:
@@ -70,44 +185,10 @@ def job_names(runtime: Runtime, known: Collection[str] = ()) -> list[str]:
     return sorted({*known, *runtime.stores.locks.jobs()} - {PROBE})
 
 
-def states(
-    runtime: Runtime,
-    names: Sequence[str],
-    described: dict[str, dict[str, Any]],
-    scheduled: Sequence[ScheduleReport],
-    org: str | None,
-) -> list[JobState]:
-    watched, missed = defaultdict(list), runtime.stores.log.missed_by_job()
-    for job, key in runtime.stores.runs.needing_a_look():
-        watched[job].append(key)
-
-    def state(job: str) -> JobState:
-        recent = _recent(runtime, job, org)
-        keys = sorted(set(watched[job]) - {run.run for run in recent})
-        older = (runtime.stores.runs.read(job, key) for key in islice((k for k in keys if "#lane-" not in k), _WATCHED))
-        runs = [*recent, *(run for run in older if run and org in (None, run.org))]
-        needs = [*_of_runs(runtime, runs), *_of_job(runtime, job, org, runs, missed.get(job, MissedFirings()))]
-        if error := described.get(job, {}).get("error"):
-            needs.insert(0, _need("JOB_BROKEN", Advice(f"It cannot be loaded. {error}", "check")))
-        shown = [run for run in recent if run.has_begun or run.status is Status.SKIPPED]
-        # A firing that was skipped must not hide the run in its way.
-        last = next((run for run in shown if run.status is not Status.SKIPPED), None)
-        last = last if last and last.status in ACTIVE else next(iter(shown), None)
-        return JobState(
-            job=job,
-            schedules=tuple(one for one in scheduled if one.job == job),
-            last=last and RunReport(runtime, last).run,
-            recent=tuple(run.status for run in recent),
-            needs=tuple(needs),
-        )
-
-    return read_each(state, names)
-
-
-def notes(runtime: Runtime) -> list[str]:
-    """What would keep trouble from showing."""
-    now, beat, scan = runtime.now(), health.last_sweep(runtime), runtime.stores.log.last_scan()
-    if beat is None or now - beat > health.OVERDUE:
+def _notes(runtime: Runtime) -> list[str]:
+    """Warns if the sweep or the missed-firing scan is not running, since trouble would then go unlisted."""
+    now, beat, scan = runtime.now(), last_sweep(runtime), runtime.stores.log.last_scan()
+    if beat is None or now - beat > OVERDUE:
         return ["The sweep is not running, so dead turns and missed firings go unnoticed. Run `eachturn doctor`."]
     if scan is None or now - scan.until > _SCAN_SILENT:
         return [
@@ -116,34 +197,67 @@ def notes(runtime: Runtime) -> list[str]:
     return []
 
 
-def every_unsettled(runtime: Runtime, *, job: str | None, org: str | None) -> list[Finding]:
-    return unsettled_in(runtime, [job] if job else runtime.stores.locks.jobs(), org, most=None)
+def last_sweep(runtime: Runtime) -> datetime | None:
+    beat = runtime.stores.log.last_beat()
+    return beat.at if beat else None
 
 
-def unsettled_in(runtime: Runtime, names: Iterable[str], org: str | None, *, most: int | None) -> list[Finding]:
-    """The jobs' open doubts and unfinished payments, oldest first. `most` limits each sort in each job."""
-    lists = read_each(lambda job: _unsettled(runtime, job, org, _recent(runtime, job, org), most=most), names)
-    return sorted((one for found in lists for one in found), key=lambda one: one.at)
+def overdue_runs(runtime: Runtime) -> list[tuple[str, str]]:
+    """The job and key of each run that the sweep should have looked at by now."""
+    return list(runtime.stores.runs.due(runtime.now() - OVERDUE))
+
+
+def stopped_runs(runtime: Runtime) -> list[Run]:
+    """The runs that wait for an operator: those that have stopped, and those that are stuck."""
+    store = runtime.stores.runs
+    # A stopped run whose owner has not been told, or whose journal is kept, is still listed as due, at some later time.
+    keys = dict.fromkeys([*store.stopped(), *store.due(runtime.now() + timedelta(seconds=STATE_TTL))])
+    return [
+        run
+        for run in starmap(store.read, keys)
+        if run and run.lane is None and (run.stuck or run.status is Status.STOPPED)
+    ]
+
+
+def every_unsettled(runtime: Runtime, jobs: Sequence[str] | None, org: str | None, limit: int | None) -> list[Finding]:
+    """The open doubts and unfinished payments of these jobs, or of all, oldest first."""
+    names = runtime.stores.locks.jobs() if jobs is None else jobs
+    lists = _in_parallel(lambda job: _unsettled(runtime, job, org, _recent(runtime, job, org), most=limit), names)
+    first = sorted((one for found in lists for one in found), key=lambda one: one[0].at)[:limit]
+    return _in_parallel(lambda one: finding_of(runtime, *one), first)
 
 
 def unsettled_answer(runtime: Runtime, *, job: str | None, org: str | None) -> dict[str, Any]:
-    """As many as Lambda's answer can be sure to hold."""
-    found = every_unsettled(runtime, job=job, org=org)
+    """The `unsettled` event. It lists no more than is sure to fit in Lambda's answer."""
+    found = every_unsettled(runtime, [job] if job else None, org, None)
     return {"found": attributes(found[:MAX_FOUND]), "truncated": len(found) > MAX_FOUND}
 
 
-def schedule_names(runtime: Runtime, group: str) -> list[str]:
+def _schedule_ids(runtime: Runtime, group: str) -> list[str]:
     pages = runtime.client("scheduler").get_paginator("list_schedules").paginate(GroupName=group)
     return sorted(pages.search("Schedules[].Name"))
 
 
-def is_for(name: str, org: str | None) -> bool:
+def _by_job(ids: Iterable[str], jobs: Collection[str]) -> defaultdict[str | None, list[str]]:
+    """Groups schedule ids by the job that each names, without reading them. The others are under None."""
+    by_digest, grouped = {digest(job)[:8]: job for job in jobs}, defaultdict[str | None, list[str]](list)
+    for one in sorted(ids, key=lambda one: bool(RUN_TIME_ID.fullmatch(one))):
+        if RUN_TIME_ID.fullmatch(one):
+            grouped[by_digest.get(one.split(".")[1][-8:])].append(one)
+        else:
+            grouped[job if (job := one.partition(".")[0]) in jobs else None].append(one)
+    return grouped
+
+
+def _is_for(name: str, org: str | None) -> bool:
     """Whether the schedule of this name was made for `org` or, with None, for no organisation."""
     return made["org"] == digest(org)[:24] if (made := RUN_TIME_ID.fullmatch(name)) else not org
 
 
-def read_schedules(runtime: Runtime, group: str, names: Iterable[str]) -> list[ScheduleReport]:
-    """Those that start a job. Each costs a call."""
+def _read_schedules(runtime: Runtime, group: str | None, names: Iterable[str]) -> list[ScheduleReport]:
+    """Reads these schedules, one call for each, and leaves out any that starts no job."""
+    if not group:
+        return []
     scheduler = runtime.client("scheduler")
 
     def read(name: str) -> ScheduleReport | None:
@@ -152,7 +266,12 @@ def read_schedules(runtime: Runtime, group: str, names: Iterable[str]) -> list[S
             return schedule_report(definition) if fire_event(definition) else None
         return None
 
-    return [report for report in read_each(read, names) if report]
+    return [report for report in _in_parallel(read, names) if report]
+
+
+def _in_parallel(read: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    with ThreadPoolExecutor(_THREADS) as pool:
+        return [future.result() for future in [pool.submit(copy_context().run, read, item) for item in items]]
 
 
 def _recent(runtime: Runtime, job: str, org: str | None) -> list[Run]:
@@ -164,7 +283,7 @@ def _need(code: str, advice: Advice) -> Need:
 
 
 def _of_runs(runtime: Runtime, runs: list[Run]) -> Iterable[Need]:
-    # A firing stands as its last run does. A retry's key sorts after its run's.
+    # Judge each firing by its last run. A retry's key sorts after that of the run that it retries.
     last = {run.origin: run for run in sorted(runs, key=lambda run: run.run) if not _is_dropped_retry(run)}
     found = defaultdict(list)
     for run in reversed(last.values()):
@@ -204,7 +323,10 @@ def _of_job(runtime: Runtime, job: str, org: str | None, runs: list[Run], told: 
         yield _need("UNSETTLED", Advice(f"{said} in doubt or unfinished.", "unsettled", job))
 
 
-def _unsettled(runtime: Runtime, job: str, org: str | None, runs: list[Run], *, most: int | None) -> list[Finding]:
+def _unsettled(
+    runtime: Runtime, job: str, org: str | None, runs: list[Run], *, most: int | None
+) -> list[tuple[Entry, str | None]]:
+    """Up to `most` doubts and as many unfinished payments, each with the key of its run."""
     log, now = runtime.stores.log, runtime.now()
     # A firing is listed under its job only once it has been reviewed.
     origins: dict[str, str | None] = {
@@ -223,8 +345,4 @@ def _unsettled(runtime: Runtime, job: str, org: str | None, runs: list[Run], *, 
     keys = {entry.key for entry, _ in doubts}
     guards = (one for one in log.open_in_job(job, GUARD) if org in (None, one.org) and keys.isdisjoint(one.effects))
     doubts += islice(((guard, str(guard.run)) for guard in guards if payments(log, guard)), most)
-    return [
-        finding_of(entry, key)
-        for entry, key in doubts
-        if entry.origin not in going or now - entry.at > unsettled.UNDER_WAY
-    ]
+    return [(entry, key) for entry, key in doubts if entry.origin not in going or now - entry.at > unsettled.UNDER_WAY]

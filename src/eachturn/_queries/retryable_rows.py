@@ -5,12 +5,10 @@ from __future__ import annotations
 from collections import Counter
 from typing import NamedTuple
 
-from eachturn._effects.registry import kind_of
 from eachturn._model.children import retry_prefix
 from eachturn._model.run import Run, Selection, Status
 from eachturn._queries.lookup import find
 from eachturn._queries.next_actions import refusal_for, require_allowed
-from eachturn._queries.runs import RunReport
 from eachturn._store import failures
 from eachturn._store.runtime import Runtime
 
@@ -21,13 +19,6 @@ class Count(NamedTuple):
     in_doubt: int
     # How many of the rows that were not chosen are dismissed.
     left_dismissed: int
-
-
-class RowCount(NamedTuple):
-    """`number` is None if it is not known."""
-
-    number: int | None
-    estimated: bool = False
 
 
 class RetryableRows:
@@ -65,27 +56,3 @@ class RetryableRows:
             )
             raise refusal_for(self.run, "NO_SUCH_FAILURE", fault, remedy, choices)
         return Count(chosen, in_doubt, left_dismissed)
-
-
-def rows_left(run: Run) -> RowCount:
-    """How many rows the run's current step has yet to do."""
-    progress = run.progress
-    if not progress or progress["total"] is None:
-        return RowCount(None)
-    return RowCount(max(0, progress["total"] - progress["rows"]), progress["estimated"])
-
-
-def rows_chosen(report: RunReport, only: Selection) -> RowCount:
-    """How many failed rows a retry or a dismissal would take, without reading them all."""
-    if only.rows:
-        return RowCount(len(set(only.rows)))
-    if not only.codes:
-        return RowCount(report.run.failed - report.run.dismissed)
-    found = report.causes(with_dismissed=False)
-    return RowCount(sum(one.rows for one in found.causes if one.code in only.codes), found.sample is not None)
-
-
-def resendable(report: RunReport, only: Selection) -> int:
-    """How many calls `resend_in_doubt` would make again, as far as they are listed."""
-    chosen = (entry for entry in report.notable_effects if not only.rows or entry.row in only.rows)
-    return sum(entry.unsettled and kind_of(entry).resendable for entry in chosen)

@@ -1,43 +1,62 @@
-"""The one read model of a run, behind the `status` event and the command line."""
+"""Reading runs from the tables, for `Client` and the `status` event."""
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator
 from datetime import datetime
 from functools import cached_property
 from itertools import islice
 from typing import Any
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from eachturn._effects.registry import KINDS, kind_of
-from eachturn._model.children import FiringTotals, firing_of, retry_prefix, summed_step
+from eachturn._model.children import firing_of, retry_prefix, summed_step
 from eachturn._model.encoding.codec import attributes
-from eachturn._model.entries import Entry, FailedRow, Rank
-from eachturn._model.run import Happening, Run, Status, Step
+from eachturn._model.entries import Entry, Rank
+from eachturn._model.run import ACTIVE, Happening, Run, Selection, Status, Step
 from eachturn._model.timeline import MAX_HISTORY
-from eachturn._queries import quota, unsettled
-from eachturn._queries.failure_causes import Causes, causes_of
+from eachturn._model.views import (
+    Explanation,
+    Findings,
+    HistoryEntry,
+    Impact,
+    NextStep,
+    Page,
+    Report,
+    SettlementReport,
+    report_of,
+)
+from eachturn._queries import unsettled
+from eachturn._queries.effects import by_rank, finding_of
+from eachturn._queries.failures import Batch, causes_of
 from eachturn._queries.lookup import find, may_resume, runs_of
 from eachturn._queries.next_actions import SETTLING, Advice, about_doubts, next_steps
+from eachturn._queries.retryable_rows import RetryableRows
 from eachturn._queries.unsettled import LISTED
-from eachturn._store import failures
+from eachturn._store import failures, starts
+from eachturn._store.aws_errors import AWS_ERRORS, aws_code
 from eachturn._store.runtime import Runtime
 
 _MOST_JOURNALS = 5
+_RUNS_A_PAGE = 25
+# An organisation's runs are read one by one, so a page that is filtered by status ends after this many.
+_MOST_LOOKED_AT = 50
 _LANE = ("run", "lane", "status", "summary", "done", "failed", "turns", "attempt", "error")
+_GUARD = ("run", "step", "row", "request", "at", "key")
 
 
-class RunReport:
-    """Where a run stands. Each part is read from the tables when it is first asked for, and then kept."""
+class RunReader:
+    """Reads what there is to know about one run. Each part is read when it is first needed, and then kept."""
 
     def __init__(self, runtime: Runtime, stored: Run) -> None:
         self._runtime = runtime
         self._stored = stored
 
     @classmethod
-    def find(cls, runtime: Runtime, job: str, key: str | None, org: str | None = None) -> RunReport:
-        """Reports on the run named, or else on the one that is under way, or else on the newest that has begun."""
+    def find(cls, runtime: Runtime, job: str, key: str | None, org: str | None = None) -> RunReader:
+        """Finds the run named, or else the one that is under way, or else the newest that has begun."""
         return cls(runtime, find(runtime, job, key, "status", org=org))
 
     @cached_property
@@ -46,49 +65,19 @@ class RunReport:
 
     @cached_property
     def run(self) -> Run:
-        """The run with its lanes summed afresh, since its stored totals lag theirs by up to a minute."""
+        """The run with its lanes summed again, since its stored totals lag theirs by up to a minute."""
         if not self._stored.awaits_lanes:
             return self._stored
         return replace(self._stored, steps=tuple(_summed(step, self.lanes) for step in self._stored.steps))
 
-    @cached_property
-    def firing(self) -> FiringTotals:
-        run, store = self.run, self._runtime.stores.runs
-        first = run if run.parent is None else store.read(run.job, run.first_run) or run
-        return firing_of(first, store.starting_with(run.job, retry_prefix(run)) if first.failed else [])
-
-    @cached_property
-    def open_in_job(self) -> tuple[list[Entry], list[Entry]]:
-        """The job's unfinished payments, of any run, and the doubts of its other firings."""
-        return unsettled.of_job(self._runtime, self._stored.job, self._stored.origin, self._stored.org)
-
-    def attributes(self) -> dict[str, Any]:
-        return self.run.attributes() | {"firing": attributes(self.firing)}
-
-    def open_in_job_fields(self) -> dict[str, list[dict[str, Any]]]:
-        guards, earlier = self.open_in_job
-        names = ("run", "step", "row", "request", "at", "key")
-        return {
-            "unfinished_payments": [{name: getattr(guard, name) for name in names} for guard in guards],
-            "unsettled_in_other_runs": [{"run": entry.run} | effect_fields(entry) for entry in earlier],
-        }
-
-    @classmethod
-    def to_resume(cls, runtime: Runtime, job: str, key: str | None, org: str | None) -> RunReport:
-        """Reports on the run that `resume` would take."""
-        return cls(runtime, find(runtime, job, key, "resume", lambda run: may_resume(runtime, run), org=org))
-
-    def failures(self) -> Iterator[FailedRow]:
-        """Every failed row. Raises `SetupError` once they have expired from the log."""
-        return failures.every(self._runtime, self._stored)
+    @property
+    def is_moving(self) -> bool:
+        """True while the run or a lane is going. A lane notices its parent's halt only at its next checkpoint."""
+        return self.run.is_going or any(lane.status is Status.RUNNING for lane in self.lanes)
 
     @property
-    def failure_batches(self) -> list[tuple[Run, int]]:
-        """Each is the run or lane that holds a batch of failed rows, and the batch's number."""
+    def failure_batches(self) -> list[Batch]:
         return [(one, number) for one in (self._stored, *self.lanes) for number in range(one.failure_batches)]
-
-    def causes(self, *, with_dismissed: bool = True) -> Causes:
-        return causes_of(self._runtime, self.run, self.failure_batches, with_dismissed=with_dismissed)
 
     @cached_property
     def history(self) -> list[Happening]:
@@ -102,10 +91,6 @@ class RunReport:
         return sorted([*self.run.history, *sorted(in_lanes, key=_at)[-MAX_HISTORY:]], key=_at)
 
     @cached_property
-    def quota(self) -> dict[str, Any] | None:
-        return quota.outlook(self._runtime, self.run)
-
-    @cached_property
     def rows_in_hand(self) -> list[str]:
         """For a run whose last turn died: the rows that it had begun and not finished, as far as is known."""
         died = [one for one in (self._stored, *self.lanes) if one.error and one.error.code == "JOB_LEASE_EXPIRED"]
@@ -114,74 +99,185 @@ class RunReport:
             uids += filter(None, (row.uid for row in self._runtime.stores.journals.read(one.run_uid).rows.values()))
         return list(dict.fromkeys(uids))
 
-    def particulars(self) -> dict[str, Any]:
-        """What `status` and `show` add to the record."""
-        return {"history": attributes(self.history), "ses_quota": self.quota, "rows_in_hand": self.rows_in_hand}
-
-    def effects(self, *, only_unsettled: bool = False) -> Iterator[Entry]:
-        """Every effect: the unsettled, then the late or noted, then the rest. So a limit leaves out the dullest."""
-        log, origin = self._runtime.stores.log, self._stored.origin
-        yield from log.entries(origin, up_to=Rank.UNSETTLED)
-        if not only_unsettled:
-            yield from (entry for entry in log.entries(origin, up_to=Rank.NOTED) if not entry.unsettled)
-            yield from (entry for entry in log.entries(origin) if entry.rank is Rank.SETTLED)
-
     @cached_property
     def notable_effects(self) -> list[Entry]:
         """The effects that are unsettled, late or noted. If there are more than `LISTED`, some may be missing."""
         found = self._runtime.stores.log.entries(self._stored.origin, up_to=Rank.NOTED, each_shard=LISTED + 1)
-        return sorted(found, key=lambda entry: (entry.rank, entry.at))
+        return sorted(found, key=by_rank)
 
-    def advice(self) -> list[Advice]:
-        advice = [*next_steps(self._runtime, self.run), *about_doubts(self.run, self.notable_effects)]
-        is_open = any(self.open_in_job) or any(entry.unsettled for entry in self.notable_effects)
-        return advice + [Advice(SETTLING)] * (is_open and not self.run.is_going)
+    def report(self) -> Report:
+        return dataclasses.replace(report_of(self.run), lanes=tuple(map(report_of, self.lanes)), firing=self._firing())
+
+    def explanation(self, *, other_runs: bool) -> Explanation:
+        runtime, run, notable = self._runtime, self.run, self.notable_effects
+        guards, earlier = unsettled.of_job(runtime, run.job, run.origin, run.org) if other_runs else ([], [])
+        causes = causes_of(runtime, run, self.failure_batches)
+        notes = list(about_doubts(run, notable))
+        if not run.is_going and (guards or earlier or any(entry.unsettled for entry in notable)):
+            notes.append(Advice(SETTLING))
+        return Explanation(
+            report=self.report(),
+            history=tuple(HistoryEntry(**asdict(one)) for one in self.history),
+            history_dropped=run.history_dropped,
+            causes=causes.causes,
+            sample=causes.sample,
+            log_expired=causes.has_expired,
+            rows_in_hand=tuple(self.rows_in_hand),
+            ses_quota=_ses_quota(runtime, run),
+            problems=tuple(filter(None, [run.stuck.message if run.stuck else None, run.notice_error])),
+            effects=Findings(
+                found=tuple(finding_of(runtime, one, run.first_run) for one in notable[:LISTED] if not one.forgotten),
+                truncated=len(notable) > LISTED,
+            ),
+            unfinished_payments=tuple(finding_of(runtime, one, one.run) for one in guards),
+            unsettled_in_other_runs=tuple(finding_of(runtime, one, one.run) for one in earlier),
+            settlements=tuple(SettlementReport(job=run.job, run=run.run, **asdict(one)) for one in run.settlements),
+            next=(
+                *(_next_step(one, one.text) for one in next_steps(runtime, run)),
+                *(_next_step(one, None) for one in notes),
+            ),
+        )
 
     def status_answer(self) -> dict[str, Any]:
+        runtime, run = self._runtime, self.run
         lists: dict[str, list[Any]] = {"sent_after_all": [], "bounces": []} | {one.unsettled_list: [] for one in KINDS}
         for entry in self.notable_effects:
             name = kind_of(entry).unsettled_list if entry.unsettled else "bounces" if entry.note else "sent_after_all"
-            lists[name].append(effect_fields(entry))
-        lists |= self.open_in_job_fields()
+            lists[name].append(_effect_fields(entry))
+        guards, earlier = unsettled.of_job(runtime, run.job, run.origin, run.org)
+        lists["unfinished_payments"] = [{name: getattr(guard, name) for name in _GUARD} for guard in guards]
+        lists["unsettled_in_other_runs"] = [{"run": entry.run} | _effect_fields(entry) for entry in earlier]
         lanes = [lane.attributes() for lane in self.lanes]
-        return (
-            self.attributes()
-            | self.particulars()
-            | {
-                **{name: entries[:LISTED] for name, entries in lists.items()},
-                "lists_truncated": any(len(entries) > LISTED for entries in lists.values()),
-                "lanes": [{"step": lane["steps"][-1]["name"]} | {name: lane[name] for name in _LANE} for lane in lanes],
-            }
-        )
+        return run.attributes() | {
+            "firing": self._firing(),
+            "history": attributes(self.history),
+            "ses_quota": _ses_quota(runtime, run),
+            "rows_in_hand": self.rows_in_hand,
+            **{name: entries[:LISTED] for name, entries in lists.items()},
+            "lists_truncated": any(len(entries) > LISTED for entries in lists.values()),
+            "lanes": [{"step": lane["steps"][-1]["name"]} | {name: lane[name] for name in _LANE} for lane in lanes],
+        }
+
+    def _firing(self) -> dict[str, Any]:
+        run, store = self.run, self._runtime.stores.runs
+        first = run if run.parent is None else store.read(run.job, run.first_run) or run
+        retries = store.starting_with(run.job, retry_prefix(run)) if first.failed else []
+        return dict(attributes(firing_of(first, retries)))
 
 
 def status(runtime: Runtime, *, job: str, run: str | None, org: str | None) -> dict[str, Any]:
-    """Without `run`, a firing that was skipped is shown until a later one begins, since it names the run in its way."""
-    report = RunReport.find(runtime, job, run, org)
-    if run is None and (last := next(recent(runtime, job, None, 1, org), report)).run.status is Status.SKIPPED:
-        report = last
-    return report.status_answer()
+    """The `status` event. Without `run`, it shows the newest run if that was skipped, as it names what blocked it."""
+    reader = RunReader.find(runtime, job, run, org)
+    if run is None and (last := next(recent(runtime, job, None, 1, org), reader)).run.status is Status.SKIPPED:
+        reader = last
+    return reader.status_answer()
 
 
 def recent(
     runtime: Runtime, job: str | None, status: str | None, limit: int, org: str | None = None
-) -> Iterator[RunReport]:
-    """Reports on up to `limit` runs of one job, or of each job, newest first. `org` picks one organisation's."""
+) -> Iterator[RunReader]:
+    """Up to `limit` runs of one job, or of each job, newest first. `org` picks one organisation's."""
     for name in runtime.stores.locks.jobs() if job is None else [job]:
         is_searched = status is not None and org is None
         runs = runtime.stores.runs.having(name, "status", status) if is_searched else runs_of(runtime, name, org)
         for run in islice((run for run in runs if status in (None, run.status) and run.lane is None), limit):
-            yield RunReport(runtime, run)
+            yield RunReader(runtime, run)
 
 
-def effect_fields(entry: Entry) -> dict[str, Any]:
+def page(runtime: Runtime, job: str, org: str | None, status: str | None, before: str | None) -> Page[Report]:
+    """The job's runs whose keys sort before `before`, newest first."""
+    if org is not None:
+        # The index gives a run together with its retries, and the previous page may have shown some of those.
+        found = (run for run in starts.newest_first(runtime, job, org, before=before) if not before or run.run < before)
+    else:
+        having = ("status", status) if status else ("lane", None)
+        found = (run for run in runtime.stores.runs.having(job, *having, before=before) if run.lane is None)
+    listed: list[Report] = []
+    for looked_at, run in enumerate(found, 1):
+        if status in (None, run.status):
+            if len(listed) == _RUNS_A_PAGE:
+                return Page(tuple(listed), listed[-1].run)
+            listed.append(report_of(RunReader(runtime, run).run))
+        if looked_at == _MOST_LOOKED_AT:
+            return Page(tuple(listed), run.run)
+    return Page(tuple(listed), None)
+
+
+def impact(
+    runtime: Runtime, action: str, job: str, key: str | None, org: str | None, only: Selection, *, estimate: bool
+) -> Impact:
+    """Counts what `action` would reach. With `estimate`, a long list of failed rows is sampled and not read whole."""
+    in_doubt: int | None = None
+    leaves_none = False
+    if action in ("retry_failed", "dismiss"):
+        retryable = RetryableRows(runtime, job, key, org, action)
+        reader = RunReader(runtime, retryable.run)
+        if estimate:
+            (rows, estimated), dismissed = _estimate_chosen(runtime, reader, only), reader.run.dismissed
+        else:
+            (rows, in_doubt, dismissed), estimated = retryable.count(only), False
+        leaves_none = (rows or 0) + dismissed >= reader.run.failed
+    else:
+        found = find(runtime, job, key, action, lambda run: action != "resume" or may_resume(runtime, run), org=org)
+        reader = RunReader(runtime, found)
+        rows, estimated = _rows_left(reader.run)
+    doubts = [one for one in reader.notable_effects if one.unsettled and (not only.rows or one.row in only.rows)]
+    return Impact(
+        report=report_of(reader.run),
+        rows=rows,
+        estimated=estimated,
+        leaves_none=leaves_none,
+        in_doubt=len(doubts) if in_doubt is None else in_doubt,
+        resendable=sum(kind_of(entry).resendable for entry in doubts),
+    )
+
+
+def _rows_left(run: Run) -> tuple[int | None, bool]:
+    if not (progress := run.progress) or progress["total"] is None:
+        return None, False
+    return max(0, progress["total"] - progress["rows"]), progress["estimated"]
+
+
+def _estimate_chosen(runtime: Runtime, reader: RunReader, only: Selection) -> tuple[int | None, bool]:
+    if only.rows:
+        return len(set(only.rows)), False
+    if not only.codes:
+        return reader.run.failed - reader.run.dismissed, False
+    found = causes_of(runtime, reader.run, reader.failure_batches)
+    return sum(one.open_rows for one in found.causes if one.code in only.codes), found.sample is not None
+
+
+def _ses_quota(runtime: Runtime, run: Run) -> dict[str, Any] | None:
+    """Whether SES's daily quota will last for the run. None unless the run is unfinished and has been sending."""
+    measure, progress = run.steps[-1].measure if run.steps else None, run.progress
+    if run.status not in ACTIVE or not (progress and measure and measure.emails):
+        return None
+    needed = progress["emails_left"]
+    try:
+        quota = runtime.client("sesv2").get_account()["SendQuota"]
+    except AWS_ERRORS as error:
+        said = f"SES's quota could not be read: {aws_code(error)}."
+        remedy = " That needs ses:GetAccount, which `eachturn sync` grants." * ("AccessDenied" in aws_code(error))
+        return {"left": None, "needed": needed, "lasts": None, "text": said + remedy}
+    if quota["Max24HourSend"] < 0:
+        return {"left": None, "needed": needed, "lasts": True, "text": "SES's daily quota is unlimited."}
+    left = max(0, int(quota["Max24HourSend"] - quota["SentLast24Hours"]))
+    said, lasts = f"SES's daily quota has {left:,} emails left", None if needed is None else needed <= left
+    if needed is not None:
+        verdict = "It will last." if lasts else "It will not last, and the run will be held until there is room."
+        said += f", and the step needs about {needed:,}. {verdict}"
+    return {"left": left, "needed": needed, "lasts": lasts, "text": said + "." * (needed is None)}
+
+
+def _next_step(advice: Advice, plain_text: str | None) -> NextStep:
+    words = tuple(advice.words)
+    return NextStep(text=advice.said, command=words, plain_text=plain_text, action=advice.action, run=advice.run)
+
+
+def _effect_fields(entry: Entry) -> dict[str, Any]:
     """A log entry, less the bookkeeping and the service's answer."""
     names = ("kind", "state", "at", "step", "row", *kind_of(entry).details, "late", "error", "key")
     return {name: getattr(entry, name) for name in names}
-
-
-def fate(entry: Entry) -> str:
-    return entry.note or ("sent after all" if entry.late else entry.state.value)
 
 
 def _summed(step: Step, lanes: list[Run]) -> Step:

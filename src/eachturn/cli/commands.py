@@ -3,6 +3,8 @@
 import inspect
 import json
 from collections.abc import Callable
+from contextlib import suppress
+from datetime import datetime
 from importlib import import_module
 from pathlib import Path
 from typing import Annotated, Any
@@ -34,6 +36,17 @@ def _parsed(data: str | None) -> Any:
     return parsed
 
 
+def _moment(given: str | None) -> datetime | None:
+    if given is None:
+        return None
+    moment = None
+    with suppress(ValueError):
+        moment = datetime.fromisoformat(given)
+    if moment is None or moment.tzinfo is None:
+        fail(f"{given!r:.80} is not a time with its zone. Write it as in 2026-12-25T09:00:00Z.")
+    return moment
+
+
 Job = Annotated[str, Argument(metavar="JOB", help="The job's name.")]
 AnyJob = Annotated[str | None, Argument(metavar="JOB", help="By default, every job.")]
 Key = Annotated[
@@ -50,11 +63,13 @@ Csv = Annotated[bool, Option("--csv", help="Print all of them as CSV that is saf
 Senders = Annotated[list[str] | None, Option(metavar="ADDRESS", help="Another sender to check.")]
 Rows = Annotated[int | None, Option(metavar="N", help="Rows for each loop. By default, its first page.")]
 Live = Annotated[bool, Option("--live", help="Really send, write and bill.")]
-Strict = Annotated[bool | None, Option("--strict", help="Refuse connections that the job opens by itself.")]
+Strict = Annotated[bool, Option("--strict", help="Refuse connections that the job opens by itself.")]
 Data = Annotated[str | None, Option(metavar="JSON", callback=_parsed, help="The job's data.")]
 Handler = Annotated[str | None, Option(metavar="NAME", help="The handler, if it is not named as the job is.")]
 Org = Annotated[str | None, Option(metavar="ID", help="Reach only this organisation's rows.")]
-Start = Annotated[str | None, Option(metavar="TIME", help="The run's time, such as 2026-12-25T09:00:00Z.")]
+Start = Annotated[
+    str | None, Option(metavar="TIME", callback=_moment, help="The run's time, such as 2026-12-25T09:00:00Z.")
+]
 Follow = Annotated[bool, Option("--watch/--no-watch", help="Follow the run to its end.")]
 Timeout = Annotated[int | None, Option(min=0, metavar="SECONDS", help="Stop watching after this long.")]
 Word = Annotated[str | None, Option(metavar="WORD", help="Only runs with this status, such as stopped.")]
@@ -64,7 +79,7 @@ Unsettled = Annotated[bool, Option("--unsettled", help="Only those whose fate is
 Every = Annotated[bool, Option("--all", help="All of them, and not only 100.")]
 Force = Annotated[bool, Option("--force", help="Even after a cancel, or a newer run that may have had the same rows.")]
 Resend = Annotated[bool, Option("--resend-in-doubt", help="Repeat emails and calls in doubt. They may arrive twice.")]
-Skip = Annotated[bool | None, Option("--skip-row", help="List the row that the run is stuck on as failed, and go on.")]
+Skip = Annotated[bool, Option("--skip-row", help="List the row that the run is stuck on as failed, and go on.")]
 Row = Annotated[str | None, Option(metavar="UID", help="The row that the call was made for.")]
 Entry = Annotated[
     str | None, Option("--key", metavar="KEY", help="The start of the call's key, as show --json lists it.")
@@ -78,7 +93,9 @@ Params = Annotated[
 ]
 Whose = Annotated[str | None, Option("--org", metavar="ID", help="Only this organisation's.")]
 Once = Annotated[str | None, Option("--key", metavar="TEXT", help="Start one run, however often this key is given.")]
-At = Annotated[str | None, Option(metavar="TIME", help="Start later, such as at 2026-12-25T09:00:00Z.")]
+At = Annotated[
+    str | None, Option(metavar="TIME", callback=_moment, help="Start later, such as at 2026-12-25T09:00:00Z.")
+]
 FollowNow = Annotated[
     bool | None, Option("--watch/--no-watch", help="Follow the run to its end. By default, unless --at is given.")
 ]
@@ -128,7 +145,7 @@ class _WithParams(TyperCommand):
         given = ctx.meta.get("given", {})
         if not (job := given.get("job") and (given.get("handler") or given["job"])):
             return
-        # A stack that cannot be reached has said why, and the rest of the help is still wanted.
+        # If the stack cannot be reached, the reason has been printed. Show the rest of the help anyway.
         with formatter.section(f"Parameters of {inert(job)}"):
             try:
                 rows = _load("params.described")(job, *map(given.get, ("stack", "profile", "region")))
@@ -224,30 +241,30 @@ def dev(
     as_json: Json = False,
 ) -> None:
     """Run the app on an emulated stack, and open the console."""
-    _load("dev.dev")(template, seed=seed, port=port, open_browser=open_browser, as_json=as_json)
+    _load("serve.dev")(template, seed=seed, port=port, open_browser=open_browser, as_json=as_json)
 
 
-@_on_a_stack("console.console")
+@_on_a_stack("serve.console")
 def console(org: Whose = None, read_only: ReadOnly = False, port: Port = None, open_browser: Open = True) -> None:
     """Open the web console on a deployed stack."""
 
 
-@_on_a_stack("doctor.doctor")
+@_on_a_stack("lists.doctor")
 def doctor(sender: Senders = None, live: Prove = False) -> None:
     """Look for trouble in a deployed stack."""
 
 
-@_on_a_stack("trial.try_once", _a_start)
-def try_(limit: Rows = None, live: Live = False, strict: Strict = None) -> None:
+@_on_a_stack("try_run.try_once", _a_start)
+def try_(limit: Rows = None, live: Live = False, strict: Strict = False) -> None:
     """Show what one turn would send, write and bill."""
 
 
-@_on_a_stack("changes.start", _a_start, _signed)
+@_on_a_stack("run_actions.start", _a_start, _signed)
 def run(key: Once = None, at: At = None, follow: FollowNow = None, timeout: Timeout = None) -> None:
     """Start a run, now or later."""
 
 
-@_on_a_stack("jobs.jobs")
+@_on_a_stack("lists.jobs")
 def jobs(org: Whose = None) -> None:
     """List every job, and what needs a person."""
 
@@ -262,7 +279,7 @@ def show() -> None:
     """Show a run's steps, its failures and what to do next."""
 
 
-@_on_a_stack("watch.watch", _a_run)
+@_on_a_stack("show.watch", _a_run)
 def watch(timeout: Timeout = None) -> None:
     """Follow a run until it ends, stops or is paused."""
 
@@ -277,52 +294,52 @@ def emails(to: To = None, unsettled: Unsettled = False, every: Every = False) ->
     """List a run's emails, doubts and bounces first."""
 
 
-@_on_a_stack("logs.logs", _a_run)
+@_on_a_stack("lists.logs", _a_run)
 def logs(row: OfRow = None, follow: Tail = False, limit: Lines = 1_000) -> None:
     """Print a run's lines from CloudWatch."""
 
 
-@_on_a_stack("people.find")
+@_on_a_stack("lists.find")
 def find(term: Term, job: OfJob = None, org: Whose = None, limit: Found = 50) -> None:
     """List what one customer was sent and charged, in any job."""
 
 
-@_on_a_stack("people.unsettled")
+@_on_a_stack("lists.unsettled")
 def unsettled(job: AnyJob = None, org: Whose = None) -> None:
     """List every call in doubt and unfinished payment."""
 
 
-@_on_a_stack("changes.change", _a_run, _signed, action="pause")
+@_on_a_stack("run_actions.change", _a_run, _signed, method="pause")
 def pause() -> None:
     """Halt a run until it is resumed."""
 
 
-@_on_a_stack("mending.resume", _a_run, _going_on, _signed, _watching)
-def resume(skip_row: Skip = None) -> None:
+@_on_a_stack("run_actions.resume", _a_run, _going_on, _signed, _watching)
+def resume(skip_row: Skip = False) -> None:
     """Carry on a stopped, paused, retrying or held run."""
 
 
-@_on_a_stack("changes.change", _a_run, _signed, action="cancel")
+@_on_a_stack("run_actions.change", _a_run, _signed, method="cancel")
 def cancel() -> None:
     """End a run, leaving its other rows unhandled."""
 
 
-@_on_a_stack("mending.retry_failed", _a_run, _some_failures, _going_on, _signed, _watching)
+@_on_a_stack("run_actions.retry_failed", _a_run, _some_failures, _going_on, _signed, _watching)
 def retry_failed(dry: Dry = False) -> None:
     """Run the failed rows again, repeating no email or payment."""
 
 
-@_on_a_stack("mending.dismiss", _a_run, _some_failures, _signed)
+@_on_a_stack("run_actions.dismiss", _a_run, _some_failures, _signed)
 def dismiss(yes: Yes = False) -> None:
     """Close failed rows that nobody will mend."""
 
 
-@_on_a_stack("people.forget")
+@_on_a_stack("run_actions.forget")
 def forget(term: Term, job: AlsoOld = None, org: Whose = None, dry: Dry = False, yes: Yes = False) -> None:
     """Erase what eachturn holds about one person."""
 
 
-@_on_a_stack("settle.settle", _a_run)
+@_on_a_stack("run_actions.settle", _a_run)
 def settle(
     row: Row = None, key: Entry = None, happened: Happened = None, id: Id = None, by: By = None, why: Why = None
 ) -> None:
@@ -336,7 +353,7 @@ def schedules(
     """List schedules, or turn one off or on without a deploy."""
 
 
-@_on_a_stack("backfill.backfill")
+@_on_a_stack("schedules.backfill")
 def backfill(
     job: Job,
     start: From = None,

@@ -1,46 +1,61 @@
-"""`runs`, `emails` and `failures`."""
+"""The commands that list: `jobs`, `runs`, `failures`, `emails`, `find`, `unsettled`, `logs` and `doctor`."""
 
-import csv
 import io
+import json
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict
 from itertools import islice
 
-from eachturn._client.connection import check_names
-from eachturn._effects.email.send import EmailSend
-from eachturn._model.encoding.codec import attributes
-from eachturn._model.run import Failure, Status
-from eachturn._queries.failed_rows import as_text
-from eachturn._queries.runs import effect_fields, fate, recent
-from eachturn._queries.unsettled import LISTED
-from eachturn.cli import progress
-from eachturn.cli.deployed import Deployed
-from eachturn.cli.exits import fail, inert
-from eachturn.cli.terminal import compact, print_json, print_json_list, show, state, table, text
+from rich.console import RenderableType
+from rich.padding import Padding
+from rich.text import Text
 
-_BESIDE = ("where", "request_id", "dismissed")
+from eachturn import Finding, JobOverview
+from eachturn._model.encoding.codec import jsonable
+from eachturn._model.views import RunStatus
+from eachturn.cli.deployed import Deployed
+from eachturn.cli.exits import Exit, fail
+from eachturn.cli.show import effect_as_json, progress_in_words
+from eachturn.cli.terminal import (
+    compact,
+    console,
+    heading,
+    in_utc,
+    print_json,
+    print_json_list,
+    show,
+    state,
+    table,
+    text,
+)
+
+_LISTED = 100
+_COLOURS = {"ERROR": "red", "WARNING": "yellow"}
+_UNSEEN = (
+    "It looks for a whole address, a row's uid, or an id from Stripe or SES, in the last 97 days. It cannot see what a "
+    "release without `find` wrote: for that, use `emails` and `failures`."
+)
 
 
 def runs(
-    deployed: Deployed, job: str | None, *, org: str | None, status: str | None, limit: int | None, as_json: bool
+    deployed: Deployed, job: str | None, *, org: str | None, status: RunStatus | None, limit: int | None, as_json: bool
 ) -> None:
-    if status is not None and status not in list(Status):
-        fail(f"--status is {status!r:.80}. Choose one of: {', '.join(Status)}.")
-    check_names(org=org)
-    if job is not None:
-        deployed.report(job, None)  # Refuses a job that has no runs.
-    found = list(recent(deployed.runtime, job, status, limit or (20 if job else 3), org=org))
+    found = deployed.client.runs(job, org=org, status=status, limit=limit or (20 if job else 3))
+    if job is not None and not found:
+        deployed.client.get(job)  # Refuses a job that has no runs.
     if as_json:
-        print_json([report.attributes() for report in found])
+        print_json([run.record | {"firing": run.firing} for run in found])
     elif found:
-        rows = [[run.job, run.run, state(run.status), run.done, run.failed] for run in (one.run for one in found)]
+        rows = [[run.job, run.run, state(run.status), run.done, run.failed] for run in found]
         show(table(["job", "run", "status", "done", "failed"], rows))
-        for run in (one.run for one in found):
-            show(*[text(f"{run.job} {run.run}: {said}")] if (said := progress.in_words(run.progress)) else [])
-        for run, firing in {one.run.origin: (one.run, one.firing) for one in found if one.firing.retried}.values():
-            show(text(f"{run.job} {run.first_run} as a whole: ") + state(firing.status) + text(f", {firing.summary}"))
+        show(*(text(f"{run.job} {run.run}: {said}") for run in found if (said := progress_in_words(run.progress))))
+        firings = {f"{run.job} {run.run.partition('#')[0]}": run.firing for run in found}
+        for name, firing in firings.items():
+            if firing and firing["retried"]:
+                show(text(f"{name} as a whole: ") + state(firing["status"]) + text(f", {firing['summary']}"))
     else:
-        start = f"No job has run yet. Start one with {deployed.target.command('run', 'JOB')}."
+        start = f"No job has run yet. Start one with {deployed.command('run', 'JOB')}."
         whose = f" of {org}" if org else ""
         show(text(f"No run{whose} is {status}." if status else f"There is no run{whose}." if org else start))
 
@@ -56,47 +71,151 @@ def emails(
     every: bool,
     as_json: bool,
 ) -> None:
-    report, limit = deployed.report(job, run, org), None if every or as_json else LISTED
-    sent = (entry for entry in report.effects(only_unsettled=unsettled) if entry.kind == EmailSend.name)
-    wanted = (entry for entry in sent if to is None or any(to.lower() in one.lower() for one in entry.recipients))
-    found = sorted(islice(wanted, limit), key=lambda entry: (entry.rank, entry.at))
+    client, limit = deployed.client, None if every or as_json else _LISTED
+    report = client.get(job, run, org=org)
+    sent = client.effects(report, kind="email", to=to, unsettled=unsettled, limit=limit)
     if as_json:
-        print_json([effect_fields(entry) for entry in found])
-    elif found:
-        rows = [[state(fate(entry)), entry.row, ", ".join(entry.recipients), entry.subject] for entry in found]
+        print_json([effect_as_json(one) for one in sent.found])
+    elif sent.found:
+        rows = [
+            [state(it.status), it.row, ", ".join(it.details["recipients"]), it.details["subject"]] for it in sent.found
+        ]
         show(table(["status", "row", "to", "subject"], rows))
     else:
-        show(text(f"The log holds no {'such ' if to or unsettled else ''}email for run {report.run.run} of {job}."))
-        if to and (elsewhere := [one for one in deployed.client.find(to, org=org).found if one.kind == EmailSend.name]):
+        show(text(f"The log holds no {'such ' if to or unsettled else ''}email for run {report.run} of {job}."))
+        if to and (elsewhere := [one for one in client.find(to, org=org).found if one.kind == "email"]):
             there = f"There {'is one' if len(elsewhere) == 1 else 'are others'}, the last {elsewhere[0].status}"
-            show(text(f"{there}: {deployed.target.command('find', to)}", "yellow"))
-    if next(wanted, None):
-        print(f"These are only {len(found):,} of them. Add --all, or narrow them with --to.", file=sys.stderr)
+            show(text(f"{there}: {deployed.command('find', to)}", "yellow"))
+    if sent.truncated:
+        print(f"These are only {len(sent.found):,} of them. Add --all, or narrow them with --to.", file=sys.stderr)
 
 
 def failures(deployed: Deployed, job: str, run: str | None, *, org: str | None, as_csv: bool, as_json: bool) -> None:
     if as_csv and as_json:
         fail("--csv and --json were both given. Choose one.")
-    failed = (report := deployed.report(job, run, org)).failures()
     if as_csv:
-        _write_csv(row.failure for row in failed)
-    elif as_json:
-        print_json_list(attributes(row.failure) | {name: getattr(row, name) for name in _BESIDE} for row in failed)
-    elif rows := [
-        [one.uid, text(one.code, "red"), one.message] for one in (row.failure for row in islice(failed, LISTED))
-    ]:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(encoding="utf-8")
+        sys.stdout.writelines(deployed.client.failures_csv(job, run, org=org))
+        return
+    failed = deployed.client.failures(job, run, org=org)
+    if as_json:
+        print_json_list(failed)
+    elif rows := [[one.uid, text(one.code, "red"), one.message] for one in islice(failed, _LISTED)]:
         show(table(["row", "code", "message"], rows))
         if next(failed, None):
-            print(f"These are the first {LISTED}. Add --csv or --json for all of them.", file=sys.stderr)
+            print(f"These are the first {_LISTED}. Add --csv or --json for all of them.", file=sys.stderr)
     else:
-        show(text(f"No row has failed in run {report.run.run} of {job}."))
+        show(text(f"No row has failed in run {deployed.client.get(job, run, org=org).run} of {job}."))
 
 
-def _write_csv(failed: Iterable[Failure]) -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8")
-    writer = csv.writer(sys.stdout, quoting=csv.QUOTE_ALL, lineterminator="\n")
-    writer.writerow(["step", "uid", "key", "code", "message"])
-    for one in failed:
-        cells = one.step, one.uid, compact(one.key), one.code, one.message
-        writer.writerow([as_text(inert(cell)) for cell in cells])
+def find(deployed: Deployed, term: str, *, job: str | None, org: str | None, limit: int, as_json: bool) -> Exit:
+    findings = deployed.client.find(term, job=job, org=org, limit=limit)
+    if as_json:
+        print_json(asdict(findings))
+    elif findings.found:
+        show(*_drawn(findings.found))
+        show(*[text("There are more. Raise --limit, or give --job.", "dim")] * findings.truncated)
+    else:
+        show(text(f"Nothing was found for {term}."), text(_UNSEEN, "dim"))
+    return Exit.OK if findings.found else Exit.PROBLEM
+
+
+def unsettled(deployed: Deployed, job: str | None, *, org: str | None, as_json: bool) -> Exit:
+    found = deployed.client.unsettled(job, org=org)
+    if as_json:
+        print_json([asdict(one) for one in found])
+    elif found:
+        show(*_drawn(found, with_keys=True))
+        show(text(f"For what to do, see: {deployed.command('show', found[0].job, *filter(None, [found[0].run]))}"))
+    else:
+        show(text("Nothing is in doubt or unfinished."))
+    return Exit.PROBLEM if found else Exit.OK
+
+
+def _drawn(found: Iterable[Finding], *, with_keys: bool = False) -> Iterator[RenderableType]:
+    for one in found:
+        yield Text("  ").join([text(in_utc(one.at)), state(one.status), text(one.kind, "bold")])
+        facts = [one.what, *filter(None, [one.error if one.kind != "failure" else None, one.id])]
+        place = f"{one.job} {one.run or '(a live try)'}" + (f", row {one.row}" if one.row else "")
+        place += f", key {one.key[:12]}" if with_keys and one.key else ""
+        yield from (Padding(line, (0, 0, 0, 2), expand=False) for line in (*map(text, facts), text(place, "dim")))
+
+
+def logs(
+    deployed: Deployed,
+    job: str,
+    run: str | None,
+    *,
+    org: str | None,
+    row: str | None,
+    follow: bool,
+    limit: int,
+    as_json: bool,
+) -> Exit:
+    out, shown, lines = console(), 0, deployed.client.logs(job, run, org=org, row=row, follow=follow)
+    try:
+        for line in islice(lines, None if follow else limit):
+            shown += 1
+            if as_json:
+                print(json.dumps(jsonable(asdict(line))), flush=True)
+                continue
+            fields = " ".join(f"{name}={compact(value)}" for name, value in line.fields.items() if value is not None)
+            said = text(f"{line.at:%H:%M:%S} ", "dim") + text(line.message, _COLOURS.get(line.level or "", "bold"))
+            out.print(said + text(f" {fields}".rstrip()))
+    except KeyboardInterrupt:
+        return Exit.INTERRUPTED
+    if next(lines, None):
+        print(f"These are the first {limit:,} lines. Raise --limit, or give --row.", file=sys.stderr)
+    elif not shown:
+        print(
+            "CloudWatch has no such line. A new one can take some seconds to show, and old ones expire.",
+            file=sys.stderr,
+        )
+    return Exit.OK
+
+
+def jobs(deployed: Deployed, *, org: str | None, as_json: bool) -> Exit:
+    overview = deployed.client.overview(org=org)
+    needs = [(one.job, need) for one in overview.jobs for need in one.needs]
+    if as_json:
+        print_json(asdict(overview, dict_factory=lambda fields: {name: it for name, it in fields if name != "record"}))
+        return Exit.PROBLEM if needs else Exit.OK
+    out = console()
+    out.print(table(["job", "schedule", "next", "last run"], map(_row, overview.jobs)) if overview.jobs else "No jobs.")
+    out.print(heading("Needs a person" if needs else "Nothing needs a person."))
+    for job, need in needs:
+        out.print(text(f"{job}: ", "bold") + text(need.text))
+        out.print(text(f"  {deployed.command(*need.command)}", "cyan"), soft_wrap=True)
+    for note in overview.notes:
+        out.print(text(note, "yellow"))
+    return Exit.PROBLEM if needs else Exit.OK
+
+
+def _row(one: JobOverview) -> list[object]:
+    schedules = [text(f"{it.expression} {it.tz} ") + state("off" if it.paused else "on") for it in one.schedules]
+    schedules += [text(f"after {leader}") for leader in one.after]
+    coming = min((it.next_at for it in one.schedules if it.next_at), default=None)
+    last = text("never ran", "dim")
+    if one.last:
+        far = one.last.progress
+        percent = f", {'about ' * far.estimated}{far.percent}%" if far and far.percent else ""
+        last = state(one.last.status) + text(f" {one.last.created_at:%Y-%m-%d %H:%M}")
+        last = Text("\n").join([last, text(one.last.summary + percent, "dim")])
+    return [one.job, Text("\n").join(schedules) or text("none", "dim"), coming and f"{coming:%Y-%m-%d %H:%M %Z}", last]
+
+
+def doctor(deployed: Deployed, sender: Sequence[str] | None, *, live: bool, as_json: bool) -> Exit:
+    if live:
+        print("Taking a built-in job through the stack. This takes about four minutes.", file=sys.stderr)
+    found = deployed.client.doctor(senders=sender or (), live=live)
+    rows = [
+        (one.status, one.check, one.detail + (f" See: {deployed.command(*one.command)}" if one.command else ""))
+        for one in found
+    ]
+    if as_json:
+        print_json([{"check": check, "status": status, "detail": detail} for status, check, detail in rows])
+    else:
+        show(table(["status", "check", "detail"], [[state(status), check, detail] for status, check, detail in rows]))
+    statuses = {one.status for one in found}
+    return Exit.PROBLEM if "problem" in statuses else Exit.NO_ANSWER if "unknown" in statuses else Exit.OK

@@ -46,8 +46,7 @@ def described(job: str, stack: str | None, profile: str | None, region: str | No
 
 
 def _schema(deployed: Deployed, job: str) -> Schema | None:
-    schema: Schema | None = deployed.connection.describe(job)["params"]
-    return schema
+    return deployed.client.describe(job).params
 
 
 def _field(root: Schema, kinds: list[Schema], name: str) -> list[Schema]:

@@ -1,11 +1,17 @@
-"""`schedules`: listing the stack's schedules, and turning one off or on."""
+"""`schedules` and `backfill`: listing schedules, turning one off or on, and running the firings that one missed."""
 
+from contextlib import suppress
 from dataclasses import asdict
+from datetime import date, datetime
+from typing import Any
 
-from eachturn._model.definitions import ScheduleReport
+from eachturn import BackfillReport, ScheduleReport
+from eachturn._model.schedules import Cron
 from eachturn.cli.deployed import Deployed
 from eachturn.cli.exits import fail
-from eachturn.cli.terminal import compact, local, print_json, show, state, table, text
+from eachturn.cli.params import with_params
+from eachturn.cli.terminal import agrees, compact, is_terminal, local, print_json, show, state, table, text
+from eachturn.errors import SetupError, counted
 
 _AFTER_A_DEPLOY = (
     "It stays so until a deploy changes this schedule, which sets it as its `enabled` says. To make it last, change "
@@ -20,7 +26,7 @@ def schedules(
         fail("--pause and --resume were both given. Choose one.")
     if pause or resume:
         if job is None:
-            fail(f"Name the job whose schedule is meant, as {deployed.target.command('schedules')} lists it.")
+            fail(f"Name the job whose schedule is meant, as {deployed.command('schedules')} lists it.")
         switch = deployed.client.schedules.pause if pause else deployed.client.schedules.resume
         _switched(switch(job, org=org, name=name), as_json=as_json)
         return
@@ -58,3 +64,116 @@ def _switched(one: ScheduleReport, *, as_json: bool) -> None:
     show(text(which) + state("paused" if one.paused else "on") + text(f".{coming}"))
     if one.declared:
         show(text(_AFTER_A_DEPLOY, "dim"))
+
+
+def backfill(
+    deployed: Deployed, job: str, *, org: str | None, start: str | None, cancel: bool, as_json: bool, **options: Any
+) -> None:
+    if cancel and (start is not None or any(options.values())):
+        fail("--cancel ends the job's whole backfill, and takes only --org. Leave the other options out.")
+    if cancel:
+        dropped = deployed.client.cancel_backfill(job, org=org)
+        if as_json:
+            print_json({"job": job, "org": org, "dropped": dropped})
+        else:
+            show(text(f"The backfill of {job} is cancelled, with {counted(dropped, 'firing')} not begun."))
+    elif start is not None:
+        _fill(deployed, job, org, start, as_json=as_json, **options)
+    elif any(options.values()):
+        fail("Say where the backfill starts, as in --from 2026-11-01.")
+    elif as_json:
+        print_json(asdict(deployed.client.get_backfill(job, org=org)))
+    else:
+        _progress(deployed, deployed.client.get_backfill(job, org=org))
+
+
+def _fill(
+    deployed: Deployed,
+    job: str,
+    org: str | None,
+    start: str,
+    *,
+    end: str | None,
+    yes: bool,
+    dry_run: bool,
+    as_json: bool,
+    **which: Any,
+) -> None:
+    first, last = _time("--from", start), None if end is None else _time("--to", end)
+    schedule = _schedule(deployed, job, **which)
+    report = deployed.client.backfill(job, first, last, org=org, schedule=schedule, dry_run=True)
+    missing = sum(one.missing for one in report.firings)
+    if not as_json:
+        _list(report, missing)
+    wanted = bool(missing) and not dry_run
+    unasked = wanted and not yes and not is_terminal()
+    started = wanted and not unasked and (yes or agrees(f"Run {counted(missing, 'firing')} of {job}, oldest first?"))
+    if started:
+        # End at the last firing that was listed, in case another has fallen due since.
+        report = deployed.client.backfill(job, first, report.firings[-1].time, org=org, schedule=schedule)
+    if as_json:
+        print_json(asdict(report) | {"started": started})
+    elif wanted and not (started or unasked):
+        show(text("Nothing was started."))
+    elif report.current:
+        _progress(deployed, report)
+    if unasked:
+        fail("Nothing was started, as there is no terminal to ask on. Add --yes.")
+
+
+def _time(option: str, given: str) -> date:
+    with suppress(ValueError):
+        return date.fromisoformat(given)
+    try:
+        return datetime.fromisoformat(given)
+    except ValueError:
+        fail(f"{option} is {given!r:.80}. Give a date or a time, such as 2026-11-01 or 2026-11-01T09:00:00Z.")
+
+
+def _schedule(
+    deployed: Deployed, job: str, *, name: str | None, cron: str | None, tz: str | None, data: Any, param: Any
+) -> Cron | str | None:
+    if cron is None:
+        if tz is not None or data is not None or param:
+            fail("--tz, --data and --param go with --cron. A schedule of the job has its own zone and parameters.")
+        return name
+    if name is not None:
+        fail("--name and --cron were both given. Choose one.")
+    try:
+        return Cron(cron, tz="UTC" if tz is None else tz, params=with_params(deployed, job, None, data, param))
+    except SetupError as error:
+        fail(str(error))
+
+
+def _list(report: BackfillReport, missing: int) -> None:
+    if not report.firings:
+        show(text("The schedule had no firing in that time."))
+        return
+    rows = [
+        [
+            local(one.time),
+            state("missing" if one.missing else one.status or "pending"),
+            one.run,
+            None if one.params is None else compact(one.params),
+        ]
+        for one in report.firings
+    ]
+    said = f"{counted(len(rows), 'firing')}: {len(rows) - missing:,} with a run, {missing:,} missing."
+    show(table(["firing", "status", "run", "params"], rows), text(said, "bold"))
+
+
+def _progress(deployed: Deployed, report: BackfillReport) -> None:
+    job, org = report.job, ("--org", report.org) if report.org else ()
+    if not (report.current or report.pending):
+        show(text(f"No backfill of {job} is under way."))
+        return
+    at = text(f"The backfill of {job} has {counted(report.pending, 'firing')} still to begin.")
+    if report.current:
+        at += (
+            text(f" Its run {report.current} is ") + state(deployed.client.get(job, report.current).status) + text(".")
+        )
+    show(
+        at,
+        text("To see how far it is: ") + text(deployed.command("backfill", job, *org), "cyan"),
+        text("To end it: ") + text(deployed.command("backfill", job, *org, "--cancel"), "cyan"),
+    )

@@ -1,107 +1,170 @@
-"""`show`: one run, in full."""
+"""`show` and `watch`: one run in full, and following it until it can go no further by itself."""
 
+import sys
 from collections.abc import Iterator
+from dataclasses import asdict
+from datetime import UTC, datetime, timedelta
+from typing import Any
 
-from rich.console import Console, RenderableType
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.spinner import Spinner
 from rich.text import Text
 
-from eachturn._effects.registry import KINDS, kind_of
-from eachturn._model.encoding.codec import attributes
-from eachturn._model.run import ACTIVE, Happening, Run, Status, Step
-from eachturn._queries.failure_causes import Cause
-from eachturn._queries.next_actions import Advice, when
-from eachturn._queries.runs import RunReport, effect_fields, fate
-from eachturn._queries.unsettled import LISTED
-from eachturn.cli import progress
+from eachturn import CauseReport, Explanation, Finding, HistoryEntry, NextStep, ProgressReport, Report
 from eachturn.cli.deployed import Deployed
-from eachturn.cli.drawings import ALWAYS_NAMED
-from eachturn.cli.exits import Exit
-from eachturn.cli.target import Target
-from eachturn.cli.terminal import (
-    compact,
-    console,
-    counted,
-    heading,
-    listed,
-    print_json,
-    span,
-    state,
-    table,
-    text,
-    titled,
-)
+from eachturn.cli.exits import Exit, inert
+from eachturn.cli.terminal import compact, console, heading, in_utc, print_json, span, state, table, text
+from eachturn.errors import counted
 
 _SHOWN = 10
-_EXITS = {Status.COMPLETED: Exit.OK, Status.PARTIAL: Exit.PARTIAL} | dict.fromkeys(ACTIVE, Exit.UNFINISHED)
+_EXITS = {"completed": Exit.OK, "partial": Exit.PARTIAL}
+_BASES = {"bytes": "by the file's size", "table": "by the table's item count", "last_firing": "by the last firing"}
 
 
 def show(deployed: Deployed, job: str, run: str | None, *, org: str | None = None, as_json: bool) -> Exit:
-    target, report = deployed.target, deployed.report(job, run, org)
+    explained = deployed.client.explain(job, run, org=org)
     if as_json:
-        grouped = report.causes()
-        causes, warnings = grouped.causes, grouped.warnings
-        parts = {
-            "warnings": report.run.warnings + warnings,
-            "lanes": [lane.attributes() for lane in report.lanes],
-            "causes": attributes(causes),
-            "effects": [effect_fields(entry) for entry in report.notable_effects[:LISTED]],
-            "effects_truncated": len(report.notable_effects) > LISTED,
-            "next": [{"text": advice.said, "command": _command(target, advice)} for advice in report.advice()],
-        }
-        print_json(report.attributes() | report.open_in_job_fields() | report.particulars() | parts)
+        print_json(_as_json(deployed, explained))
     else:
-        draw(console(), target, report)
-    return _EXITS.get(report.run.status, Exit.PROBLEM)
+        draw(console(), deployed, explained)
+    return _EXITS.get(explained.report.status, Exit.PROBLEM) if explained.report.ended else Exit.UNFINISHED
 
 
-def draw(out: Console, target: Target, report: RunReport) -> None:
-    for part in (title(report.run), totals(report.run), *_details(target, report), heading("Next")):
+def watch(
+    deployed: Deployed, job: str, run: str | None, *, org: str | None = None, timeout: float | None, as_json: bool
+) -> Exit:
+    out, last, steered = console(), None, run
+    spinner, display = Spinner("dots", style="cyan"), Live(console=out, transient=True, refresh_per_second=8)
+    try:
+        for report in deployed.client.watch(job, run, org=org, timeout=timeout):
+            run, steered = report.run, report.run if report.lane is None else report.parent
+            if as_json or report.ended:
+                continue
+            line = _one_line(report)
+            if out.is_interactive:
+                spinner.update(text=line)
+                display.update(Group(_title(report), spinner, *(["", _steps(report)] if report.steps else [])))
+                display.start(refresh=True)
+            elif line.plain != last:
+                out.print(text(f"{datetime.now(UTC):%H:%M:%S}  ") + line)
+                last = line.plain
+    except KeyboardInterrupt:
+        pause = deployed.command("pause", job, *filter(None, [steered]))
+        print(inert(f"The run goes on unwatched. To halt it: {pause}"), file=sys.stderr)
+        return Exit.INTERRUPTED
+    finally:
+        display.stop()
+    return show(deployed, job, run, as_json=as_json)
+
+
+def draw(out: Console, deployed: Deployed, explained: Explanation) -> None:
+    run = explained.report
+    for part in (_title(run), _totals(run), *_summary(explained), *_sections(deployed, explained), heading("Next")):
         out.print(part)
-    for advice in report.advice():
-        out.print(text(advice.said))
-        if command := _command(target, advice):
+    for step in explained.next:
+        out.print(text(step.text))
+        if command := _command(deployed, step):
             out.print(text(f"  {command}", "cyan"), soft_wrap=True)
 
 
-def _command(target: Target, advice: Advice) -> str | None:
-    return advice.action and target.command(*advice.words)
+def effect_as_json(effect: Finding) -> dict[str, Any]:
+    fields = asdict(effect)
+    details = fields.pop("details")
+    return fields | dict(details)
 
 
-def title(run: Run) -> Text:
+def progress_in_words(progress: ProgressReport | None) -> str:
+    """Whatever is an estimate says "about"."""
+    if not progress:
+        return ""
+    parts, about = [], "about " * progress.estimated
+    if progress.total is not None:
+        basis = f" ({_BASES[str(progress.basis)]})" if progress.estimated else ""
+        parts.append(f"{about}{progress.percent}% of {about}{progress.total:,} rows{basis}")
+    if (speed := progress.rows_a_second) is not None:
+        parts.append(f"{speed:,.1f} rows a second" if speed >= 0.05 else f"{speed * 3_600:,.1f} rows an hour")
+    if progress.seconds_left is not None:
+        parts.append(f"about {span(progress.seconds_left)} left")
+    if progress.limited_by:
+        parts.append(f"limited by {progress.limited_by}")
+    return ", ".join(parts)
+
+
+def _as_json(deployed: Deployed, explained: Explanation) -> dict[str, Any]:
+    run = explained.report
+    return run.record | {
+        "firing": run.firing,
+        "unfinished_payments": [effect_as_json(one) for one in explained.unfinished_payments],
+        "unsettled_in_other_runs": [effect_as_json(one) for one in explained.unsettled_in_other_runs],
+        "history": explained.history,
+        "ses_quota": explained.ses_quota,
+        "rows_in_hand": explained.rows_in_hand,
+        "warnings": _warnings(explained),
+        "lanes": [lane.record for lane in run.lanes],
+        "causes": explained.causes,
+        "effects": [effect_as_json(one) for one in explained.effects.found],
+        "effects_truncated": explained.effects.truncated,
+        "next": [{"text": step.text, "command": _command(deployed, step)} for step in explained.next],
+    }
+
+
+def _command(deployed: Deployed, step: NextStep) -> str | None:
+    return deployed.command(*step.command) if step.command else None
+
+
+def _warnings(explained: Explanation) -> list[str]:
+    warnings = list(explained.report.warnings)
+    if explained.log_expired:
+        warnings.append("The log has expired, so causes cover only the first failures.")
+    elif explained.sample is not None:
+        read = f"{explained.sample:,} of the failed rows"
+        warnings.append(f"The causes' counts are estimated from {read}. `failures` lists every one.")
+    return warnings
+
+
+def _title(run: Report) -> Text:
     return Text("  ").join([text(run.job, "bold"), text(run.run)])
 
 
-def totals(run: Run) -> Text:
-    asked = [text(f"({run.request} requested)", "yellow")] if run.request else []
+def _totals(run: Report) -> Text:
+    asked = [text(f"({run.requested} requested)", "yellow")] if run.requested else []
     rows = run.summary if run.behind else f"{run.done:,} done, {run.failed:,} failed, {counted(run.turns, 'turn')}"
     return Text("  ").join([state(run.status), text(rows), *asked])
 
 
-def steps(run: Run, lanes: list[Run]) -> RenderableType:
+def _one_line(run: Report) -> Text:
+    parts = [_totals(run)]
+    if run.status != "running" and run.due_at and run.due_at > datetime.now(UTC) + timedelta(seconds=1):
+        parts.append(text(f"next turn at {in_utc(run.due_at)}"))
+    if said := progress_in_words(run.progress):
+        parts.append(text(said, "bold"))
+    if run.error_code:
+        parts.append(text(f"{run.error_code}: {run.error_message}", "red"))
+    return Text("  ").join(parts)
+
+
+def _steps(run: Report) -> RenderableType:
     rows: list[list[object]] = []
-    for step in run.own_steps:
-        counts = ", ".join(f"{name} {n:,}" for name, n in (step.counts | _passed_over(step)).items())
+    for step in run.steps:
+        passed_over = {f"passed over ({reason.replace('_', ' ')})": n for reason, n in step.passed_over.items()}
+        counts = ", ".join(f"{name} {n:,}" for name, n in (step.counts | passed_over).items())
         progress = state("finished" if step.finished else "unfinished")
         rows.append([step.name, progress, step.done, step.failed, step.pages, counts])
-        for lane in lanes:
+        for lane in run.lanes:
             if (part := lane.steps[-1]).name == step.name:
-                error = text(lane.error.code if lane.error else "", "red")
+                error = text(lane.error_code or "", "red")
                 rows.append([f"  lane {lane.lane}", state(lane.status), part.done, part.failed, part.pages, error])
     return table(["step", "status", "done", "failed", "pages", ""], rows)
 
 
-def _passed_over(step: Step) -> dict[str, int]:
-    return {f"passed over ({reason.replace('_', ' ')})": n for reason, n in step.passed_over.items()}
-
-
-def _details(target: Target, report: RunReport) -> Iterator[RenderableType]:
-    run, grouped = report.run, report.causes()
-    causes, unread = grouped.causes, grouped.warnings
+def _summary(explained: Explanation) -> Iterator[RenderableType]:
+    run = explained.report
     took = f", took {span((run.ended_at - run.created_at).total_seconds())}" if run.ended_at else ""
-    yield text(f"Started by {run.trigger} at {when(run.created_at)}{took}", "dim")
-    if said := progress.in_words(run.progress):
+    yield text(f"Started by {run.trigger} at {in_utc(run.created_at)}{took}", "dim")
+    if said := progress_in_words(run.progress):
         yield text(f"Step {run.steps[-1].name}: {said}")
-    if quota := report.quota:
+    if quota := explained.ses_quota:
         yield text(quota["text"], "yellow" if quota["lasts"] is False else "")
     if run.only:
         yield text(f"Only for {run.only}", "dim")
@@ -109,63 +172,61 @@ def _details(target: Target, report: RunReport) -> Iterator[RenderableType]:
         yield text(f"For the organisation {run.org}", "dim")
     if run.started_by:
         yield text(f"It came from run {run.started_by[1]} of {run.started_by[0]}", "dim")
-    if (firing := report.firing).summary != run.summary and run.lane is None:
-        yield text("The firing as a whole: ") + state(firing.status) + text(f"  {firing.summary}")
+    if run.firing and run.firing["summary"] != run.summary and run.lane is None:
+        yield text("The firing as a whole: ") + state(run.firing["status"]) + text(f"  {run.firing['summary']}")
     if run.result is not None:
         yield text(f"Result: {compact(run.result)}", "dim")
-    if run.error:
+    if run.error_code:
         yield heading(f"Error, on attempt {run.attempt}" if run.attempt else "Error")
-        yield text(run.error.code, "red") + text(f": {run.error.message}")
-        if run.error_at and run.status is not Status.HELD:
+        yield text(run.error_code, "red") + text(f": {run.error_message}")
+        if run.error_at and run.status != "held":
             yield text(f"Raised at {run.error_at}", "dim")
-        if report.rows_in_hand:
-            yield text(f"In hand when it died: {', '.join(report.rows_in_hand[:_SHOWN])}")
+        if explained.rows_in_hand:
+            yield text(f"In hand when it died: {', '.join(explained.rows_in_hand[:_SHOWN])}")
+
+
+def _sections(deployed: Deployed, explained: Explanation) -> Iterator[RenderableType]:
+    run = explained.report
     if run.steps:
         yield heading("Steps")
-        yield steps(run, report.lanes)
-    if causes:
+        yield _steps(run)
+    if causes := explained.causes:
         yield heading("Failures by cause")
-        rows = [[cause.rows, text(cause.code, "red"), _example(cause)] for cause in causes[:_SHOWN]]
-        if len(run.own_steps) > 1:
-            rows = [[*row[:2], f"{cause.step}, {row[2]}"] for row, cause in zip(rows, causes, strict=False)]
+        rows = [[one.rows, text(one.code, "red"), _example(one, len(run.steps) > 1)] for one in causes[:_SHOWN]]
         yield table(["rows", "code", "for example"], rows)
         if rest := causes[_SHOWN:]:
-            every = target.command("failures", run.job, run.run)
+            every = deployed.command("failures", run.job, run.run)
             yield text(f"And {counted(sum(cause.rows for cause in rest), 'row')} with other causes: {every}", "dim")
-    if effects := report.notable_effects:
-        present = {entry.kind for entry in effects}
-        kinds = [kind for kind in KINDS if kind.try_list in ALWAYS_NAMED or kind.name in present]
-        yield titled(f"{listed([f'{kind.noun}s' for kind in kinds if kind.try_list != 'writes'])} to look at")
-        rows = [[state(fate(entry)), entry.row, kind_of(entry).describe(entry)] for entry in effects[:_SHOWN]]
-        yield table(["status", "row", "what"], rows)
+    if effects := explained.effects.found:
+        yield heading("Emails and calls to look at")
+        yield table(["status", "row", "what"], [[state(one.status), one.row, one.what] for one in effects[:_SHOWN]])
         if len(effects) > _SHOWN:
-            yield text(f"There are more: {target.command('show', run.job, run.run, '--json')}", "dim")
-    guards, earlier = report.open_in_job
-    if guards or earlier:
+            yield text(f"There are more: {deployed.command('show', run.job, run.run, '--json')}", "dim")
+    if still_open := explained.unfinished_payments[:_SHOWN] + explained.unsettled_in_other_runs[:_SHOWN]:
         yield heading("Still open in this job")
-        rows = [[state("unfinished"), one.run, one.row, one.request] for one in guards[:_SHOWN]]
-        rows += [[state(fate(one)), one.run, one.row, kind_of(one).describe(one)] for one in earlier[:_SHOWN]]
-        yield table(["status", "run", "row", "what"], rows)
-    for word in run.settlements:
-        what = "happened" if word.happened else "did not happen"
-        said = f"{word.by or 'Someone'} said at {when(word.at)} that the call for {word.row or 'the handler'} {what}"
-        yield text(f"{said}: {word.why}" if word.why else f"{said}.", "dim")
-    if report.history:
-        yield heading("History, in UTC")
-        yield table(["time", "what"], ([f"{one.at:%m-%d %H:%M:%S}", _happened(one)] for one in report.history))
-        yield from [text(f"{run.history_dropped:,} entries after the fifth were dropped.", "dim")] * bool(
-            run.history_dropped
+        yield table(
+            ["status", "run", "row", "what"], [[state(it.status), it.run, it.row, it.what] for it in still_open]
         )
-    if warnings := [*run.warnings, *unread, *filter(None, [run.stuck and run.stuck.message, run.notice_error])]:
+    for word in explained.settlements:
+        what = "happened" if word.happened else "did not happen"
+        said = f"{word.by or 'Someone'} said at {in_utc(word.at)} that the call for {word.row or 'the handler'} {what}"
+        yield text(f"{said}: {word.why}" if word.why else f"{said}.", "dim")
+    if explained.history:
+        yield heading("History, in UTC")
+        yield table(["time", "what"], ([f"{one.at:%m-%d %H:%M:%S}", _happened(one)] for one in explained.history))
+        if explained.history_dropped:
+            yield text(f"{explained.history_dropped:,} entries after the fifth were dropped.", "dim")
+    if warnings := [*_warnings(explained), *explained.problems]:
         yield heading("Warnings")
         yield from (text(warning, "yellow") for warning in warnings)
 
 
-def _example(cause: Cause) -> str:
-    return f"{cause.uid}: {cause.message}" + (f" ({cause.where})" if cause.where else "")
+def _example(cause: CauseReport, with_step: bool) -> str:
+    step = f"{cause.step}, " if with_step else ""
+    return f"{step}{cause.uid}: {cause.message}" + (f" ({cause.where})" if cause.where else "")
 
 
-def _happened(one: Happening) -> str:
+def _happened(one: HistoryEntry) -> str:
     what = one.what.replace("deployed", "a deploy fell in mid-run")
     times = f" {one.times:,} times until {one.last_at:%m-%d %H:%M:%S}" if one.last_at else ""
     facts = [

@@ -1,4 +1,7 @@
-"""Printing. Every value reaches the terminal through `text` or `print_json`, which leave it no way to steer."""
+"""Printing, and asking for confirmation.
+
+Every value is printed through `text` or `print_json`, which escape whatever could control the terminal.
+"""
 
 import json
 import sys
@@ -12,11 +15,11 @@ from rich.table import Table
 from rich.text import Text
 
 from eachturn._model.encoding.codec import jsonable
-from eachturn.cli.exits import inert
+from eachturn.cli.exits import Exit, fail, inert
 
 _UNWRAPPED = 10_000
 _NUMBERS = frozenset({"done", "failed", "pages", "turns", "rows"})
-# Cut or folded, these could not be copied into the next command.
+# These columns are never wrapped, so that their values can be copied into the next command.
 _WHOLE = frozenset({"run", "status", "code", "firing", "time"})
 _COLOURS = {
     "green": ("completed", "sent", "ok", "finished", "on", "done on retry"),
@@ -27,7 +30,7 @@ _COLOURS = {
 
 
 def console() -> Console:
-    """A pipe gets whole lines, so that they can be searched."""
+    """Lines are not wrapped when the output is a pipe, so that they can be searched."""
     return Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else _UNWRAPPED)
 
 
@@ -42,7 +45,7 @@ def print_json(value: Any) -> None:
 
 
 def print_json_list(values: Iterable[Any]) -> None:
-    """Prints what `print_json` would of a list, without holding it."""
+    """Prints a JSON list item by item, so that a long one is never all in memory."""
     opening = "["
     for value in values:
         print(opening, textwrap.indent(json.dumps(jsonable(value), indent=2), "  "), sep="\n", end="")
@@ -55,7 +58,7 @@ def text(value: object, style: str = "") -> Text:
 
 
 def paragraphs(value: str) -> Text:
-    """Keeps line breaks, so it belongs inside a frame, where a line cannot pass for the command's own."""
+    """Keeps line breaks. Use it only inside a frame, so that no line can be mistaken for the command's own."""
     return Text("\n").join(text(line.expandtabs(4)) for line in value.replace("\r\n", "\n").split("\n"))
 
 
@@ -74,21 +77,12 @@ def span(seconds: float) -> str:
     return f"{max(seconds, 0):.0f} s"
 
 
+def in_utc(moment: datetime) -> str:
+    return f"{moment:%Y-%m-%d %H:%M:%S} UTC"
+
+
 def local(moment: datetime) -> str:
     return f"{moment:%a %Y-%m-%d %H:%M %Z}"
-
-
-def counted(number: int, noun: str, plural: str | None = None) -> str:
-    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
-
-
-def listed(words: Sequence[str]) -> str:
-    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
-
-
-def titled(words: str) -> Text:
-    """A heading made of nouns, with its first letter raised."""
-    return heading(words[:1].upper() + words[1:])
 
 
 def compact(value: Any) -> str:
@@ -109,3 +103,19 @@ def _cell(value: object) -> Text:
     if isinstance(value, Text):
         return value
     return text(f"{value:,}" if isinstance(value, int) else "" if value is None else value)
+
+
+def is_terminal() -> bool:
+    return sys.stdin.isatty()
+
+
+def agrees(question: str) -> bool:
+    print(f"{inert(question)} [y/N] ", end="", file=sys.stderr, flush=True)
+    return sys.stdin.readline().strip().lower() in ("y", "yes")
+
+
+def announce(what: str, *, yes: bool) -> None:
+    """Says what is about to happen and, on a terminal, asks first. A script is never asked."""
+    print(inert(what), file=sys.stderr)
+    if not yes and is_terminal() and not agrees("Go ahead?"):
+        fail("Nothing was changed.", Exit.BAD_INPUT)

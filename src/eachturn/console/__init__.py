@@ -6,6 +6,6 @@ if _missing := [name for name in ("jinja2", "starlette", "uvicorn") if find_spec
     raise ImportError(f"The console needs {_missing[0]!r}, which is not installed. Install `eachturn[console]`.")
 
 from eachturn.console._app import create_app
-from eachturn.console._visit import User
+from eachturn.console._request import User
 
 __all__ = ["User", "create_app"]

@@ -1,4 +1,4 @@
-"""Putting the console together."""
+"""The console's ASGI app, and its routes."""
 
 from __future__ import annotations
 
@@ -13,20 +13,48 @@ from starlette.middleware.base import BaseHTTPMiddleware
 from starlette.routing import BaseRoute, Mount
 from starlette.staticfiles import StaticFiles
 
-from eachturn._client.client import Client
-from eachturn.console._guard import Authorize, Guard
-from eachturn.console._problems import problem_page
-from eachturn.console._routes import ROUTES
+from eachturn import Client
+from eachturn.console import _find, _jobs, _runs, _start
+from eachturn.console._middleware import Authorize, Gatekeeper, problem_page
+from eachturn.console._request import Site, Visit, change, check_org, page
 from eachturn.console._templates import environment
-from eachturn.console._visit import Site, Visit, check_org
 from eachturn.errors import SetupError
+
+_JOB = "/jobs/{job}"
+_RUN = "/jobs/{job}/runs/{run}"
+
+ROUTES = [
+    page("/", _jobs.overview_page),
+    page("/find", _find.find),
+    page("/unsettled", _find.unsettled),
+    change("/unsettled/{job}/{kind}/{key}", _find.settle),
+    page(_JOB, _jobs.job_page),
+    change(f"{_JOB}/new", _start.form_page, methods=["GET"]),
+    change(f"{_JOB}/preview", _start.preview, methods=["GET"]),
+    change(f"{_JOB}/start", _start.start),
+    change(f"{_JOB}/schedule/off", _jobs.pause, methods=["POST"]),
+    change(f"{_JOB}/schedule/on", _jobs.resume),
+    change(f"{_JOB}/backfill", _jobs.backfill),
+    change(f"{_JOB}/backfill/cancel", _jobs.cancel_backfill, methods=["POST"]),
+    page(_RUN, _runs.run_page),
+    page(f"{_RUN}/failures", _runs.failures_page),
+    page(f"{_RUN}/failures.csv", _runs.failures_csv),
+    page(f"{_RUN}/effects", _runs.effects_page),
+    change(f"{_RUN}/pause", _runs.pause, methods=["POST"]),
+    change(f"{_RUN}/resume", _runs.resume),
+    change(f"{_RUN}/cancel", _runs.cancel),
+    change(f"{_RUN}/retry", _runs.retry),
+    change(f"{_RUN}/retry/preview", _runs.preview_retry, methods=["GET"]),
+    change(f"{_RUN}/dismiss", _runs.dismiss),
+]
+
 
 LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Extras:
-    """What `eachturn dev` adds. Its routes pass the same guard as the console's own.
+    """What `eachturn dev` adds. Its routes pass the same checks as the console's own.
 
     Make each route with `_visit.page`. Its template extends `base.html` and imports `parts.html`, which lists the
     macros. A POST form holds `parts.guard()`, and its view ends in `visit.redirect`, which makes it act once.
@@ -79,7 +107,7 @@ def build_app(
     extras = extras or Extras()
     site = Site(
         client=client,
-        name=name or client._connection.stack or "eachturn",
+        name=name or client.stack or "eachturn",
         org=org,
         templates=environment(extras.templates),
         links=extras.links,
@@ -87,6 +115,6 @@ def build_app(
     )
     return Starlette(
         routes=[*extras.routes, *ROUTES, Mount("/static", StaticFiles(directory=Path(__file__).parent / "static"))],
-        middleware=[Middleware(BaseHTTPMiddleware, dispatch=Guard(site, authorize, names))],
+        middleware=[Middleware(BaseHTTPMiddleware, dispatch=Gatekeeper(site, authorize, names))],
         exception_handlers={HTTPException: problem_page},
     )

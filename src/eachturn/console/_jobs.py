@@ -1,22 +1,51 @@
-"""The overview, and a job's page."""
+"""The overview, a job's page, and its schedules and backfills."""
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from datetime import date, datetime
+from typing import Any, NamedTuple, cast, get_args
 
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from eachturn._client.connection import check_names
-from eachturn._model.run import Run, Status
-from eachturn._queries import listing, overview
-from eachturn._queries.overview import Need
-from eachturn.console._catalogue import catalogue, chosen_org, schedules
+from eachturn import JobReport, Need, Report
+from eachturn._model.views import RunStatus
+from eachturn.console._request import Visit
 from eachturn.console._templates import duration, job_path, number, run_path
-from eachturn.console._visit import Visit
+from eachturn.errors import NoAnswer, Refused, counted
 
-_ORGS_SCHEDULES = 10
+JOBS_A_PAGE = 10
+
+_KEPT_SECONDS = 60
+
+
+class Catalogue(NamedTuple):
+    """The deployed jobs. If the function could not be invoked, as with a reader's credentials, `note` says why."""
+
+    jobs: list[JobReport]
+    note: str | None
+    read_at: float
+
+
+def catalogue(visit: Visit) -> Catalogue:
+    """Invokes the function for each page load, and at most once a minute for live updates."""
+    state = visit.request.app.state
+    kept: Catalogue | None = getattr(state, "catalogue", None)
+    if kept and visit.is_update and 0 <= time.time() - kept.read_at < _KEPT_SECONDS:
+        return kept
+    try:
+        kept = Catalogue(visit.client.jobs(), None, time.time())
+    except (NoAnswer, Refused) as error:
+        kept = Catalogue([], f"Descriptions, and jobs that have never run, are not shown. {error}", time.time())
+    state.catalogue = kept
+    return kept
+
+
+def followers(visit: Visit, job: str) -> list[str]:
+    """The jobs that run when one of this job's firings completes."""
+    return [one.job for one in catalogue(visit).jobs if job in one.after]
 
 
 class Chart(NamedTuple):
@@ -25,32 +54,26 @@ class Chart(NamedTuple):
     title: str
     tone: str
     most: str
-    bars: list[tuple[Run, str, float]]
+    bars: list[tuple[Report, str, float]]
 
 
 def overview_page(visit: Visit) -> Response:
-    runtime, known = visit.runtime, catalogue(visit)
-    every = overview.job_names(runtime, known.described)
-    named, after = visit.query.get("name", "").strip(), visit.query.get("after", "")
-    jobs, following = listing.page_of([job for job in every if named.lower() in job.lower()], after)
-    scheduled, note = schedules(visit, jobs, every, visit.org)
+    known, named, after = catalogue(visit), visit.query.get("name", "").strip(), visit.query.get("after", "")
+    overview = visit.client.overview(org=visit.org, matching=named, start=after, limit=JOBS_A_PAGE, jobs=known.jobs)
     return visit.render(
         "overview.html",
-        states=overview.states(runtime, jobs, known.described, scheduled.listed, visit.org),
-        of_orgs=scheduled.of_orgs,
-        described=known.described,
-        notes=[*filter(None, [known.note, note]), *([] if visit.org else overview.notes(runtime))],
-        total=len(every),
+        overview=overview,
+        # The overview's notes are about the whole stack.
+        notes=[*filter(None, [known.note]), *(() if visit.org else overview.notes)],
         named=named,
         after=after,
-        following=following,
         need_link=lambda job, need: _need_link(visit, job, need),
     )
 
 
 def _need_link(visit: Visit, job: str, need: Need) -> tuple[str, str]:
     if need.code == "UNSETTLED":
-        return "Settle", visit.url("/unsettled", job=job)
+        return "Check", visit.url("/unsettled", job=job)
     if need.code == "MISSED" and visit.may_change:
         options = dict(zip(need.command[2::2], need.command[3::2], strict=True))
         return "Backfill", visit.url(f"{job_path(job)}/backfill", start=options["--from"], org=options.get("--org"))
@@ -60,16 +83,15 @@ def _need_link(visit: Visit, job: str, need: Need) -> tuple[str, str]:
 
 
 def job_page(visit: Visit, job: str) -> Response:
-    status, before, org = visit.query.get("status") or None, visit.query.get("before") or None, chosen_org(visit)
-    check_names(job=job, run=before)
-    if status is not None and status not in list(Status):
-        raise HTTPException(400, f"No run has the status {status!r:.80}. Choose one of: {', '.join(Status)}.")
-    runtime, known = visit.runtime, catalogue(visit)
-    if job not in (every := overview.job_names(runtime, known.described)):
+    status, before, org = visit.query.get("status") or None, visit.query.get("before") or None, visit.chosen_org
+    if status is not None and status not in (statuses := get_args(RunStatus)):
+        raise HTTPException(400, f"No run has the status {status!r:.80}. Choose one of: {', '.join(statuses)}.")
+    runs, known = visit.client.runs_page(job, org=org, status=cast(RunStatus, status), start=before), catalogue(visit)
+    overview = visit.client.overview(job, org=org, jobs=known.jobs)
+    if not overview.jobs:
         raise HTTPException(404, f"The stack has no job {job!r:.80}. The overview lists those that it has.")
-    runs, older = listing.runs(runtime, job, org=org, status=Status(status) if status else None, before=before)
-    scheduled, note = schedules(visit, [job], every, org, of_orgs=_ORGS_SCHEDULES)
-    ended = [run for run in reversed(runs) if run.ended_at and run.status is not Status.SKIPPED]
+    schedules = overview.jobs[0].schedules
+    ended = [run for run in reversed(runs.items) if run.ended_at and run.status != "skipped"]
     charts = [
         _chart("Rows done", "busy", ended, lambda run: run.done, number),
         _chart("Rows failed", "bad", ended, lambda run: run.failed, number),
@@ -78,21 +100,84 @@ def job_page(visit: Visit, job: str) -> Response:
     return visit.render(
         "job.html",
         job=job,
-        described=known.described.get(job),
-        notes=[*filter(None, [known.note, note])],
-        schedules=scheduled.listed,
-        unlisted=scheduled.of_orgs.get(job, 0) - _ORGS_SCHEDULES,
-        runs=runs,
+        described=next((one for one in known.jobs if one.job == job), None),
+        notes=[*filter(None, [known.note]), *(() if visit.org else overview.notes)],
+        schedules=schedules,
+        unlisted=overview.jobs[0].org_schedules - sum(one.org is not None for one in schedules),
+        runs=runs.items,
         charts=charts if len(ended) > 1 else [],
-        statuses=list(Status),
+        statuses=get_args(RunStatus),
         chosen=status,
         org=None if visit.org else org,
         before=before,
-        older=older,
+        older=runs.next,
     )
 
 
-def _chart(title: str, tone: str, runs: list[Run], measure: Callable[[Any], float], said: Callable[..., str]) -> Chart:
+def _chart(
+    title: str, tone: str, runs: list[Report], measure: Callable[[Any], float], said: Callable[..., str]
+) -> Chart:
     most = max(map(measure, runs), default=0)
     heights = [(run, measure(run) and max(2, 100 * measure(run) / most)) for run in runs]
     return Chart(title, tone, said(most), [(run, said(measure(run)), round(height, 1)) for run, height in heights])
+
+
+def pause(visit: Visit, job: str) -> Response:
+    org = visit.chosen_org
+    visit.client.schedules.pause(job, org=org, name=visit.form.get("name"))
+    visit.log("schedule.paused", job)
+    return visit.redirect(job_path(job), notice="The schedule is off. A run under way goes on.", org=_shown(visit, org))
+
+
+def resume(visit: Visit, job: str) -> Response:
+    org, name = visit.chosen_org, visit.given.get("name")
+    if visit.is_asking:
+        return visit.render("schedule_on.html", job=job, schedule=visit.client.schedules.get(job, org=org, name=name))
+    visit.client.schedules.resume(job, org=org, name=name)
+    visit.log("schedule.resumed", job)
+    return visit.redirect(job_path(job), notice="The schedule is on.", org=_shown(visit, org))
+
+
+def backfill(visit: Visit, job: str) -> Response:
+    org, name, errors = visit.chosen_org, visit.given.get("name") or None, {}
+    days: dict[str, date] = {}
+    for field in ("start", "end"):
+        try:
+            if text := visit.given.get(field, "").strip():
+                days[field] = datetime.fromisoformat(text) if "T" in text else date.fromisoformat(text)
+        except ValueError:
+            errors[field] = "Give a date, such as 2026-12-25."
+    plan = None
+    if "start" in days and not errors:
+        try:
+            plan = visit.client.backfill(
+                job, days["start"], days.get("end"), org=org, schedule=name, dry_run=visit.is_asking
+            )
+        except Refused as error:
+            errors[""] = str(error)
+    if plan and not visit.is_asking:
+        visit.log("backfill.started", job)
+        notice = f"The backfill of {counted(sum(one.missing for one in plan.firings), 'firing')} has begun."
+        return visit.redirect(job_path(job), notice=notice, org=_shown(visit, org))
+    return visit.render(
+        "backfill.html",
+        status=422 if errors else 200,
+        job=job,
+        org=org,
+        name=name,
+        errors=errors,
+        plan=plan,
+        followers=followers(visit, job) if plan else [],
+        standing=plan or visit.client.get_backfill(job, org=org),
+    )
+
+
+def cancel_backfill(visit: Visit, job: str) -> Response:
+    org = visit.chosen_org
+    notice = f"The backfill is cancelled, and {counted(visit.client.cancel_backfill(job, org=org), 'firing')} dropped."
+    visit.log("backfill.cancelled", job)
+    return visit.redirect(job_path(job), notice=notice, org=_shown(visit, org))
+
+
+def _shown(visit: Visit, org: str | None) -> str | None:
+    return None if visit.org else org

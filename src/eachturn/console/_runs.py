@@ -1,70 +1,133 @@
-"""A run's pages: where it stands, its failed rows, and its emails and calls."""
+"""A run's pages, and its actions: pause, resume, cancel, retry and dismiss. All but pause ask first."""
 
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 from itertools import chain
+from typing import Any, Literal
 
 from starlette.exceptions import HTTPException
 from starlette.responses import Response, StreamingResponse
 
+from eachturn import AllowedActions, Report
 from eachturn._model.limits import MAX_CHOSEN
-from eachturn._queries import effect_details, failed_rows
-from eachturn._queries.failure_causes import cause_id
-from eachturn._queries.next_actions import allowed_actions, next_steps
-from eachturn._queries.runs import RunReport
-from eachturn.console._visit import Visit
+from eachturn.console._jobs import followers
+from eachturn.console._request import Visit
+from eachturn.console._start import previewed
+from eachturn.console._templates import run_path
+from eachturn.errors import Refused
 
+Action = Literal["resume", "cancel", "retry_failed", "dismiss"]
 
-def report_on(visit: Visit, job: str, run: str) -> RunReport:
-    return visit.connection.report(job, run, visit.org)
+_EFFECTS_SHOWN = 50
 
 
 def run_page(visit: Visit, job: str, run: str) -> Response:
-    runtime, report = visit.runtime, report_on(visit, job, run)
+    explained = visit.client.explain(job, run, org=visit.org, other_runs=False)
     return visit.render(
         "run.html",
-        report=report,
-        run=report.run,
-        shown=report.run.attributes(),
-        offers=allowed_actions(runtime, report.run),
-        advice=next_steps(runtime, report.run),
-        notable=effect_details.of_entries(runtime, report.run, report.notable_effects[:10]),
-        failed=report.causes(with_dismissed=False),
-        cause_id=cause_id,
+        explained=explained,
+        run=explained.report,
+        allowed=visit.client.allowed_actions(explained.report),
         # The quota is the whole account's.
-        quota=None if visit.org else report.quota,
+        quota=None if visit.org else explained.ses_quota,
     )
 
 
 def failures_page(visit: Visit, job: str, run: str) -> Response:
-    report, cause = report_on(visit, job, run), visit.query.get("cause") or None
-    if not (start := re.fullmatch(r"(\d{1,9})\.(\d{1,9})", visit.query.get("from", "0.0"))):
-        raise HTTPException(400, "This link does not name a page of the failed rows. Open them from the run again.")
-    rows, following = failed_rows.page(visit.runtime, report, (int(start[1]), int(start[2])), cause)
-    return visit.render(
-        "failures.html",
-        run=report.run,
-        rows=rows,
-        cause=cause,
-        following=following and f"{following[0]}.{following[1]}",
-        offers=allowed_actions(visit.runtime, report.run),
-        most=MAX_CHOSEN,
-    )
+    report, cause = visit.client.get(job, run, org=visit.org), visit.query.get("cause") or None
+    page = visit.client.failures_page(report, cause=cause, start=visit.query.get("from"))
+    allowed = visit.client.allowed_actions(report)
+    return visit.render("failures.html", run=report, page=page, cause=cause, allowed=allowed, most=MAX_CHOSEN)
 
 
 def failures_csv(visit: Visit, job: str, run: str) -> Response:
-    report = report_on(visit, job, run)
-    pieces = failed_rows.as_csv(report, visit.query.get("cause") or None)
-    # The first piece is read now, while trouble can still be answered with a page. The mark tells Excel it is UTF-8.
-    body = (piece.encode(errors="backslashreplace") for piece in chain(["\ufeff" + next(pieces)], pieces))
-    name = re.sub(r"[^A-Za-z0-9_-]+", "-", f"{job}-{report.run.run}-failures")
+    report = visit.client.get(job, run, org=visit.org)
+    pieces = visit.client.failures_csv(report, cause=visit.query.get("cause") or None)
+    # Read the first piece now, while an error can still become a page. The byte order mark tells Excel it is UTF-8.
+    body = chain(["\ufeff" + next(pieces)], pieces)
+    name = re.sub(r"[^A-Za-z0-9_-]+", "-", f"{job}-{report.run}-failures")
     return StreamingResponse(
         body, media_type="text/csv", headers={"Content-Disposition": f'attachment; filename="{name}.csv"'}
     )
 
 
 def effects_page(visit: Visit, job: str, run: str) -> Response:
-    report = report_on(visit, job, run)
-    effects, has_more = effect_details.of_run(visit.runtime, report.run)
-    return visit.render("effects.html", run=report.run, effects=effects, has_more=has_more)
+    report = visit.client.get(job, run, org=visit.org)
+    return visit.render("effects.html", run=report, effects=visit.client.effects(report, limit=_EFFECTS_SHOWN))
+
+
+def pause(visit: Visit, job: str, run: str) -> Response:
+    paused = visit.client.pause(job, run, org=visit.org, by=visit.by)
+    return visit.redirect(run_path(job, paused.run))
+
+
+def cancel(visit: Visit, job: str, run: str) -> Response:
+    return _confirm_or_act(visit, "cancel", job, run)
+
+
+def resume(visit: Visit, job: str, run: str) -> Response:
+    ticked = {name: name in visit.form for name in ("force", "resend_in_doubt", "skip_row")}
+    return _confirm_or_act(visit, "resume", job, run, **ticked)
+
+
+def retry(visit: Visit, job: str, run: str) -> Response:
+    ticked = {name: name in visit.form for name in ("force", "resend_in_doubt")}
+    return _confirm_or_act(visit, "retry_failed", job, run, **ticked, **_chosen(visit))
+
+
+def dismiss(visit: Visit, job: str, run: str) -> Response:
+    return _confirm_or_act(visit, "dismiss", job, run, **_chosen(visit))
+
+
+def preview_retry(visit: Visit, job: str, run: str) -> Response:
+    report, allowed = _require_allowed(visit, "retry_failed", job, run)
+    if visit.is_from_elsewhere:
+        return _confirmation(visit, "retry_failed", report, allowed)
+    answer = visit.client.try_retry(report, org=visit.org, **_chosen(visit))
+    return visit.render("retry_preview.html", run=report, only=_chosen(visit), **previewed(answer))
+
+
+def _confirm_or_act(visit: Visit, action: Action, job: str, run: str, **options: Any) -> Response:
+    """A GET shows the confirmation. A POST calls the client's method that is named `action`."""
+    report, allowed = _require_allowed(visit, action, job, run)
+    if visit.is_asking:
+        return _confirmation(visit, action, report, allowed)
+    try:
+        changed = getattr(visit.client, action)(report, org=visit.org, by=visit.by, why=visit.why, **options)
+    except Refused as error:
+        if error.code != "NEEDS_FORCE":
+            raise
+        return _confirmation(visit, action, report, replace(allowed, warning=error.reason), status=409)
+    notice = "Those rows no longer ask for attention." if action == "dismiss" else None
+    return visit.redirect(run_path(job, changed.run), notice=notice)
+
+
+def _require_allowed(visit: Visit, action: Action, job: str, run: str) -> tuple[Report, AllowedActions]:
+    """Also refuses a form that was shown before the run's last resume or retry."""
+    report = visit.client.get(job, run, org=visit.org)
+    allowed = visit.client.allowed_actions(report)
+    if action not in allowed.actions or not (visit.is_asking or visit.form.get("state") == allowed.state):
+        raise HTTPException(409, f"The run is {report.status}, and has moved on since that was offered. Open it again.")
+    return report, allowed
+
+
+def _chosen(visit: Visit) -> dict[str, Any]:
+    rows, codes = visit.given.getlist("row"), visit.given.getlist("code")
+    if ("some" in visit.given and not (rows or codes)) or len(rows) > MAX_CHOSEN:
+        raise HTTPException(400, f"{len(rows)} rows were ticked. Go back, and tick from 1 to {MAX_CHOSEN}.")
+    return {"rows": rows or None, "codes": codes or None}
+
+
+def _confirmation(visit: Visit, action: Action, run: Report, allowed: AllowedActions, status: int = 200) -> Response:
+    return visit.render(
+        "run_question.html",
+        status=status,
+        action=action.removesuffix("_failed"),
+        run=run,
+        allowed=allowed,
+        only=_chosen(visit),
+        impact=visit.client.impact(action, run, **_chosen(visit), estimate=True),
+        followers=[] if run.only and not run.parent else followers(visit, run.job),
+    )

@@ -14,8 +14,8 @@ from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 from starlette.types import ASGIApp
 
-from eachturn.console._guard import Authorize
-from eachturn.console._visit import User
+from eachturn.console._middleware import Authorize
+from eachturn.console._request import User
 from eachturn.errors import SetupError
 
 _USUAL_PORT = 8321

@@ -14,8 +14,8 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup, escape
 
 from eachturn._model import schedule_words
-from eachturn._model.encoding.codec import from_json
-from eachturn.console._visit import Visit
+from eachturn.console._request import Visit
+from eachturn.errors import counted
 
 _EMAIL_HEAD = (
     '<!doctype html><meta http-equiv="Content-Security-Policy" '
@@ -37,7 +37,7 @@ def environment(more: Path | None) -> Environment:
         auto_reload=False,
     )
     templates.filters |= {"number": number, "counted": counted, "duration": duration, "utc": utc, "pretty": pretty}
-    templates.filters |= {"from_json": from_json, "prose": prose}
+    templates.filters |= {"prose": prose}
     templates.globals |= {"job_path": job_path, "run_path": run_path, "email_document": email_document}
     templates.globals |= {"now": lambda: datetime.now(UTC), "schedule_in_words": schedule_words.in_words}
     return templates
@@ -64,10 +64,6 @@ def prose(text: str) -> Markup:
 
 def number(value: Any) -> str:
     return f"{value:,}" if isinstance(value, int | float | Decimal) and not isinstance(value, bool) else str(value)
-
-
-def counted(count: int, noun: str, plural: str | None = None) -> str:
-    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 
 def duration(seconds: float) -> str:

@@ -67,7 +67,7 @@ def test_it_names_what_is_missing_and_leaves_nothing_going(stack, cli, account, 
     assert all(run.ended_at or run.request == "cancel" for run in stack.runs())
 
 
-def test_under_an_older_template_it_proves_all_but_the_schedule(cli, account):
+def test_without_a_schedule_group_it_proves_all_but_the_schedule(cli, account):
     del cli.outputs["ScheduleGroup"]
 
     found = verdicts(cli)

@@ -16,11 +16,8 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 from starlette.routing import Route
 
-from eachturn._client.client import Client
-from eachturn._client.connection import Connection, check_names
-from eachturn._client.failures import translated
-from eachturn._store.runtime import Runtime
-from eachturn.errors import Refused, SetupError
+from eachturn import Client
+from eachturn.errors import Refused, SetupError, check_names
 
 LOG = logging.getLogger("eachturn.console")
 CSRF_COOKIE = "eachturn_csrf"
@@ -29,7 +26,7 @@ _NOTICE_COOKIE = "eachturn_notice"
 
 @dataclass(frozen=True)
 class User:
-    """Whom `authorize` lets in. `name` goes into runs' histories. With `org`, they reach only that organisation."""
+    """A signed-in user. `name` goes into runs' histories. With `org`, they reach only that organisation."""
 
     name: str
     read_only: bool = False
@@ -42,7 +39,7 @@ class User:
 
 
 def check_org(org: str | None) -> None:
-    """An empty name must never pass for no limit."""
+    """Refuses a malformed name, so that an empty one is not taken to mean every organisation."""
     try:
         check_names(org=org)
     except Refused as error:
@@ -79,21 +76,19 @@ class Visit:
         return self.site.org or (self.user.org if self.user else None)
 
     @property
+    def chosen_org(self) -> str | None:
+        """The organisation that the request is held to, or else the one that it asks for."""
+        org = self.org or self.given.get("org", "").strip() or None
+        check_names(org=org)
+        return org
+
+    @property
     def by(self) -> str | None:
         return self.user.name if self.user else None
 
     @property
-    def connection(self) -> Connection:
-        """Pages show stored records, which `Client` does not give out."""
-        return self.client._connection
-
-    @property
-    def runtime(self) -> Runtime:
-        return self.connection.runtime
-
-    @property
     def is_asking(self) -> bool:
-        """A change has one address. A GET there asks the question, and a POST is the answer."""
+        """True for a GET, which shows a change's confirmation page. A POST to the same address makes the change."""
         return self.request.method != "POST"
 
     @property
@@ -106,12 +101,12 @@ class Visit:
 
     @property
     def is_update(self) -> bool:
-        """Whether the page's script asks, to bring it up to date."""
+        """True if this is a live update that the page's script requested."""
         return "x-eachturn-live" in self.request.headers
 
     @property
     def is_from_elsewhere(self) -> bool:
-        """Whether another site led here. Its links must not run a job's code, even dry."""
+        """True if a link on another site led here. Such a request must not run a job's code, even dry."""
         return self.request.headers.get("sec-fetch-site", "none") not in ("none", "same-origin")
 
     def log(self, event: str, job: str) -> None:
@@ -162,14 +157,13 @@ def page(path: str, view: Callable[..., Response], *, methods: Sequence[str] = (
     """A route whose view runs in a thread, and is given the `Visit` and then the path's parameters by name."""
 
     def endpoint(request: Request) -> Response:
-        with translated():
-            return view(request.state.eachturn_visit, **request.path_params)
+        return view(request.state.eachturn_visit, **request.path_params)
 
     return Route(path, endpoint, methods=list(methods))
 
 
 def change(path: str, view: Callable[..., Response], *, methods: Sequence[str] = ("GET", "POST")) -> Route:
-    """A page on the way to a change. Someone who may only read is not shown its question either."""
+    """A route that makes or confirms a change. A read-only user is refused both."""
 
     def guarded(visit: Visit, **names: str) -> Response:
         visit.require_change()

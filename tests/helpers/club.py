@@ -1,9 +1,3 @@
-import re
-import shlex
-
-import pytest
-
-from command_line import CommandLine
 from eachturn import App, Email, Http, Stripe, Table
 
 DECLINED = "pm_card_chargeDeclined"
@@ -72,24 +66,3 @@ class Club:
         """All that eachturn's two tables hold, references included."""
         scan = self.stack.client("dynamodb").scan
         return [scan(TableName=self.stack.table_name(table))["Items"] for table in ("RunsTable", "LogTable")]
-
-
-class Terminal(CommandLine):
-    def suggested(self, text):
-        """The words of each command in some output, or in a notice."""
-        return [shlex.split(line) for line in re.findall(r"^ *eachturn (.*)", text, re.MULTILINE)]
-
-    def follow(self, *words, choice=0):
-        """Runs a command, and then one that it suggests."""
-        return self(*self.suggested(self(*words).stdout)[choice])
-
-
-@pytest.fixture
-def club(stack):
-    return Club(stack)
-
-
-@pytest.fixture
-def cli(stack):
-    with pytest.MonkeyPatch.context() as monkeypatch:
-        yield Terminal(stack, monkeypatch)

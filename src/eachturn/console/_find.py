@@ -1,16 +1,17 @@
-"""Find, and what is unsettled: the pages that are about customers, whatever the job."""
+"""Find and Needs checking: the pages that are about customers, whatever the job."""
 
 from __future__ import annotations
 
 from starlette.responses import Response
 
-from eachturn._client.connection import check_names
-from eachturn._queries import effect_details, listing, overview
+from eachturn import Finding
+from eachturn.console._jobs import JOBS_A_PAGE
+from eachturn.console._request import Visit
 from eachturn.console._templates import run_path
-from eachturn.console._visit import Visit
 from eachturn.errors import Refused
 
 _FOUND, _MOST_FOUND = 50, 500
+_DOUBTS_SHOWN = 25
 
 
 def find(visit: Visit) -> Response:
@@ -23,24 +24,28 @@ def find(visit: Visit) -> Response:
     return visit.render(
         "find.html",
         term=term,
-        found=effect_details.of_findings(visit.runtime, findings.found) if findings else [],
+        found=findings.found if findings else [],
         has_more=bool(findings and findings.truncated),
     )
 
 
 def unsettled(visit: Visit) -> Response:
     job, after = visit.query.get("job"), visit.query.get("after", "")
-    if job:
-        check_names(job=job)
-    jobs, following = listing.page_of([job] if job else overview.job_names(visit.runtime), after)
-    doubts, has_more = effect_details.unsettled(visit.runtime, jobs, visit.org)
-    return visit.render("unsettled.html", job=job, after=after, doubts=doubts, has_more=has_more, following=following)
+    later = [name for name in ([job] if job else visit.client.job_names()) if name > after]
+    doubts = visit.client.unsettled(later[:JOBS_A_PAGE], org=visit.org, limit=_DOUBTS_SHOWN + 1)
+    return visit.render(
+        "unsettled.html",
+        job=job,
+        after=after,
+        doubts=doubts[:_DOUBTS_SHOWN],
+        has_more=len(doubts) > _DOUBTS_SHOWN,
+        following=later[JOBS_A_PAGE - 1] if len(later) > JOBS_A_PAGE else None,
+    )
 
 
 def settle(visit: Visit, job: str, kind: str, key: str) -> Response:
     run = visit.given.get("run") or None
-    check_names(job=job, run=run)
-    doubt, errors = effect_details.doubt(visit.runtime, job, run, kind, key, visit.org), {}
+    doubt, errors = visit.client.get_unsettled(job, run, kind=kind, key=key, org=visit.org), {}
     answer, made = visit.form.get("happened"), visit.form.get("id", "").strip()
     if not visit.is_asking and answer not in ("yes", "no"):
         errors["happened"] = "Say whether it happened."
@@ -58,10 +63,20 @@ def settle(visit: Visit, job: str, kind: str, key: str) -> Response:
                 why=visit.why,
             )
         except Refused as error:
-            is_about_id = error.code == "NOT_THAT_CALL" or "`id`" in error.reason
+            # The id is the only field that reaches the function as it was typed.
+            is_about_id = error.code == "NOT_THAT_CALL" or (error.code == "BAD_EVENT" and happened and made)
             errors["id" if is_about_id and doubt.settles_by_id else ""] = error.reason
         else:
-            notice = f"Settled as {'made' if happened else 'not made'}. "
-            notice += said.next.replace("Send retry_failed", "Retry the failed rows")
+            notice = _confirmed(doubt, visit.by, happened=happened)
             return visit.redirect(run_path(job, said.run) if said.run else "/unsettled", notice=notice)
     return visit.render("settle.html", status=422 if errors else 200, doubt=doubt, errors=errors)
+
+
+def _confirmed(doubt: Finding, by: str | None, *, happened: bool) -> str:
+    done = "sent" if doubt.kind == "email" else "done"
+    said = f"Confirmed as {'not ' * (not happened)}{done}, by {by}. Retry the failed rows, or resume a stopped run."
+    if not happened:
+        return f"{said} It will then be {done}."
+    if doubt.status == "unfinished":
+        return f"{said} Do that before the job next runs, or it will charge them again."
+    return f"{said} It will not be {done} again."

@@ -1,7 +1,8 @@
-"""`eachturn dev`: the app on an emulated stack, behind the console."""
+"""`console` and `dev`: serving the web console on loopback, for a deployed stack or an emulated one."""
 
 import gc
 import json
+import logging
 import sys
 import threading
 import webbrowser
@@ -13,9 +14,38 @@ from pathlib import Path
 from typing import Any
 
 from eachturn.cli.check import reading
-from eachturn.cli.deployed import user_name
+from eachturn.cli.deployed import Deployed, user_name
 from eachturn.cli.exits import Exit, fail, inert
-from eachturn.errors import SetupError
+from eachturn.errors import SetupError, check_names
+
+
+def console(
+    deployed: Deployed, *, org: str | None, read_only: bool, port: int | None, open_browser: bool, as_json: bool
+) -> None:
+    check_names(org=org)
+    deployed.client.job_names()  # Fails now, and not in the browser, if the stack cannot be reached.
+    try:
+        from eachturn.console import User, create_app
+        from eachturn.console._serving import serving
+    except ImportError as error:
+        fail(str(error))
+    log = logging.getLogger("eachturn.console")
+    log.addHandler(logging.StreamHandler())
+    log.setLevel(logging.INFO)
+    user, stack = User(user_name() or "console", read_only=read_only), deployed.client.stack
+    try:
+        with (
+            suppress(KeyboardInterrupt),
+            serving(lambda hook: create_app(deployed.client, authorize=hook, org=org), user, port=port) as url,
+        ):
+            said = f"The console of {inert(stack)} is at {url}\nWhoever has this link acts as you. Ctrl-C ends it."
+            print(json.dumps({"stack": stack, "url": url}) if as_json else said, flush=True)
+            if open_browser:
+                webbrowser.open(url)
+            threading.Event().wait()
+    except SetupError as error:
+        fail(str(error))
+
 
 _EXTRAS = {"testing": ("moto", "time_machine"), "console": ("jinja2", "starlette", "uvicorn")}
 
@@ -58,5 +88,5 @@ def dev(
             serve(local, user_name() or "dev", port=port, announce=announce)
         except SetupError as error:
             fail(str(error))
-    # Or the exit would spend seconds collecting the emulated account.
+    # Otherwise the exit would spend seconds collecting the emulated account.
     gc.freeze()

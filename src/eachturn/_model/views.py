@@ -1,0 +1,419 @@
+"""What `Client` returns. These views are public, and apart from the stored records, so that those can change."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, Generic, Literal, TypeVar
+
+from msgspec.structs import asdict
+
+from eachturn._model.definitions import ScheduleReport
+from eachturn._model.encoding.codec import from_json
+from eachturn._model.run import ACTIVE, Run
+
+T = TypeVar("T")
+
+RunStatus = Literal[
+    "queued",
+    "running",
+    "retrying",
+    "held",
+    "waiting",
+    "paused",
+    "stopped",
+    "cancelled",
+    "completed",
+    "partial",
+    "skipped",
+]
+
+
+@dataclass(frozen=True)
+class Page(Generic[T]):
+    """Part of a long list. Pass `next` as `start` to get the following page. It is None on the last page."""
+
+    items: tuple[T, ...]
+    next: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class FailedRow:
+    step: str
+    uid: str
+    key: Any
+    code: str
+    message: str
+    # The rest is not set in `Report.failures`. `where` is the file and line of the job's code.
+    where: str | None = None
+    request_id: str | None = None
+    dismissed: bool = False
+    forgotten: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class CauseReport:
+    """Failures of one step with one code and a similar message. `uid`, `message` and `where` are one example's."""
+
+    id: str
+    rows: int
+    # How many of the rows have not been dismissed.
+    open_rows: int
+    step: str
+    code: str
+    uid: str
+    message: str
+    where: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    """One effect, or with `kind` "failure" one failure of a row. `status` is what became of it."""
+
+    at: datetime
+    job: str
+    # None for a live try.
+    run: str | None
+    org: str | None
+    step: str | None
+    row: str | None
+    kind: str
+    status: str
+    what: str
+    # SES's or Stripe's id.
+    id: str | None = None
+    # For `settle`.
+    key: str | None = None
+    code: str | None = None
+    error: str | None = None
+    service: str | None = None
+    # Only the id, amount and status of Stripe's answer are given, since the rest may be secret.
+    amount: str | None = None
+    outcome: str | None = None
+    is_test: bool | None = None
+    # Set if it can be settled now: what its state means for the customer.
+    advice: str | None = None
+    idempotency_key: str | None = None
+    # Whether settling it as having happened needs the service's id.
+    settles_by_id: bool = False
+    # Its stored `state`, `late`, and the fields of its kind, such as an email's `recipients` and `subject`.
+    details: dict[str, Any] = field(default_factory=dict, hash=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Findings:
+    """With `truncated`, there are more than these."""
+
+    found: tuple[Finding, ...]
+    truncated: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProgressReport:
+    """How far the current step is. What is not known is None. `basis` says where `total` comes from."""
+
+    step: str
+    rows: int
+    total: int | None
+    percent: int | None
+    basis: str | None
+    estimated: bool
+    rows_a_second: float | None
+    seconds_left: int | None
+    ends_at: datetime | None
+    limited_by: str | None
+    emails_left: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class HistoryEntry:
+    """`note` is an error's message, or the reason that `by` gave. It happened `times` times, the last at `last_at`."""
+
+    at: datetime
+    what: str
+    note: str | None
+    by: str | None
+    code: str | None
+    where: str | None
+    request_id: str | None
+    version: str | None
+    times: int
+    last_at: datetime | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepReport:
+    name: str
+    finished: bool
+    done: int
+    failed: int
+    passed_over: dict[str, int]
+    pages: int
+    counts: dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """A run, as it stood when it was read. `job` with `run` or `uid` names it."""
+
+    job: str
+    run: str
+    uid: str
+    org: str | None
+    params: Any
+    trigger: str
+    # The job and the run that started this one, or that it follows.
+    started_by: tuple[str, str] | None
+    # For a retry or a lane: the run that it came from.
+    parent: str | None
+    lane: int | None
+    # The rows or codes that the run is limited to, in words.
+    only: str | None
+    status: RunStatus
+    # False while it waits for its time or for another run, and if it was skipped.
+    begun: bool
+    # True until it ends or is paused.
+    going: bool
+    ended: bool
+    summary: str
+    done: int
+    failed: int
+    dismissed: int
+    passed_over: dict[str, int]
+    turns: int
+    attempt: int
+    progress: ProgressReport | None
+    counts: dict[str, Any]
+    steps: tuple[StepReport, ...]
+    # The first of them. `Client.failures` has all.
+    failures: tuple[FailedRow, ...]
+    result: Any
+    error_code: str | None
+    error_message: str | None
+    # The file and line that raised the error, and the uid of the row that `skip_row` would skip.
+    error_at: str | None
+    stuck_row: str | None
+    warnings: tuple[str, ...]
+    # "pause" or "cancel", until the turn under way has noticed.
+    requested: str | None
+    # The run that this one waits for, or was skipped for.
+    behind: str | None
+    window_start: datetime
+    created_at: datetime
+    ended_at: datetime | None
+    due_at: datetime | None
+    # These need more reads, so only `get`, `wait`, `watch`, `explain` and `runs` set them. `firing` holds the totals
+    # of the first run and its retries together.
+    lanes: tuple[Report, ...] = field(default=(), compare=False)
+    firing: dict[str, Any] | None = field(default=None, compare=False)
+    # The run in the form that events answer with, and that `--json` prints.
+    record: dict[str, Any] = field(compare=False, repr=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SettlementReport:
+    """What was said of a call in doubt. `next` is what is left to do."""
+
+    job: str
+    run: str | None
+    row: str | None
+    key: str
+    happened: bool
+    by: str | None
+    why: str | None
+    at: datetime
+    next: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class NextStep:
+    """`command` is the words after `eachturn`, and is empty if there is nothing to run."""
+
+    text: str
+    command: tuple[str, ...]
+    # The text without the command line's options. None if it is only about the command line.
+    plain_text: str | None
+    # The command as an event's action, and the run that it is for.
+    action: str | None
+    run: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Explanation:
+    """What happened to a run, and what to do. `ses_quota` has `left`, `needed`, `lasts` and `text`."""
+
+    report: Report
+    history: tuple[HistoryEntry, ...]
+    history_dropped: int
+    causes: tuple[CauseReport, ...]
+    # If the causes' counts are estimates, how many rows they come from.
+    sample: int | None
+    # If so, the causes cover only `report.failures`.
+    log_expired: bool
+    rows_in_hand: tuple[str, ...]
+    ses_quota: dict[str, Any] | None
+    # Why the run is stuck, and why its owner could not be told.
+    problems: tuple[str, ...]
+    # Its effects that are in doubt, were confirmed late, or bounced.
+    effects: Findings
+    unfinished_payments: tuple[Finding, ...]
+    unsettled_in_other_runs: tuple[Finding, ...]
+    settlements: tuple[SettlementReport, ...]
+    next: tuple[NextStep, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Impact:
+    """What an action would reach. `report` is the run that it would act on."""
+
+    report: Report
+    # The failed rows that are chosen or, for resume and cancel, the rows left in the step. None if not known.
+    rows: int | None
+    estimated: bool
+    # True if every failed row is either chosen or already dismissed.
+    leaves_none: bool
+    # How many of the chosen calls are in doubt, and how many of those `resend_in_doubt` would make again.
+    in_doubt: int
+    resendable: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobReport:
+    """A deployed job. `params` is the JSON Schema of its parameters, and `error` why it cannot be imported."""
+
+    job: str
+    doc: str | None
+    params: dict[str, Any] | None
+    after: tuple[str, ...]
+    error: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Need:
+    """Something that waits for a person. `command` is the words after `eachturn` that show or mend it."""
+
+    code: str
+    text: str
+    run: str | None
+    command: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobOverview:
+    job: str
+    doc: str | None
+    after: tuple[str, ...]
+    schedules: tuple[ScheduleReport, ...]
+    # How many schedules the job has for single organisations. It is 0 in the overview of one organisation.
+    org_schedules: int
+    last: Report | None
+    # The statuses of its latest runs, newest first.
+    recent: tuple[RunStatus, ...]
+    needs: tuple[Need, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Overview:
+    """`notes` say what could not be looked at. `total` counts all jobs, and `next` is the next page's `start`."""
+
+    jobs: tuple[JobOverview, ...]
+    notes: tuple[str, ...]
+    total: int
+    next: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class FiringReport:
+    """A time at which the schedule fires, in its zone, and the run that it had before this request."""
+
+    time: datetime
+    params: Any
+    run: str | None
+    status: RunStatus | None
+    missing: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class BackfillReport:
+    """`current` is the key of the run that the job's backfill is at, and `pending` the firings still to begin."""
+
+    job: str
+    org: str | None
+    firings: tuple[FiringReport, ...]
+    current: str | None
+    pending: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class LogLine:
+    """A line that Lambda itself wrote has no `level` and no `fields`."""
+
+    at: datetime
+    level: str | None
+    message: str
+    fields: dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckReport:
+    """One finding of `doctor`. `command` is the words after `eachturn` that show more, if any do."""
+
+    check: str
+    status: Literal["ok", "warning", "problem", "unknown"]
+    detail: str
+    command: tuple[str, ...] = ()
+
+
+def report_of(run: Run) -> Report:
+    record = run.attributes()
+    return Report(
+        job=run.job,
+        run=run.run,
+        uid=run.run_uid,
+        org=run.org,
+        params=from_json(run.data),
+        trigger=run.trigger.value,
+        started_by=run.started_by,
+        parent=run.parent,
+        lane=run.lane,
+        only=str(run.only) if run.only else None,
+        status=run.status.value,
+        begun=run.has_begun,
+        going=run.is_going,
+        ended=run.status not in ACTIVE,
+        summary=run.summary,
+        done=run.done,
+        failed=run.failed,
+        dismissed=run.dismissed,
+        passed_over=run.passed_over,
+        turns=run.turns,
+        attempt=run.attempt,
+        progress=ProgressReport(**progress) if (progress := run.progress) else None,
+        counts=record["counts"],
+        steps=tuple(
+            StepReport(
+                name=one.name,
+                finished=one.finished,
+                done=one.done,
+                failed=one.failed,
+                passed_over=dict(one.passed_over),
+                pages=one.pages,
+                counts=dict(one.counts),
+            )
+            for one in run.own_steps
+        ),
+        failures=tuple(FailedRow(**asdict(one)) for one in run.failures),
+        result=run.result,
+        error_code=run.error.code if run.error else None,
+        error_message=run.error.message if run.error else None,
+        error_at=run.error_at,
+        stuck_row=run.stuck_row.uid if run.stuck_row else None,
+        warnings=run.warnings,
+        requested=run.request.value if run.request else None,
+        behind=run.behind,
+        window_start=run.window_start,
+        created_at=run.created_at,
+        ended_at=run.ended_at,
+        due_at=run.due_at,
+        record=record,
+    )

@@ -1,0 +1,139 @@
+"""A run's failed rows: grouped by cause, a page at a time, and as CSV. Only the CSV reads all of them."""
+
+from __future__ import annotations
+
+import csv
+import io
+import json
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from typing import Any, NamedTuple
+
+from msgspec.structs import asdict
+
+from eachturn._model import entries
+from eachturn._model.encoding.codec import digest, jsonable
+from eachturn._model.run import Failure, Run
+from eachturn._model.views import CauseReport, FailedRow, Page
+from eachturn._store import failures
+from eachturn._store.runtime import Runtime
+from eachturn.errors import SetupError, inert, refusal
+
+# A stored batch of failed rows: the run or lane that holds it, and its number there.
+Batch = tuple[Run, int]
+
+# Roughly the most that is read for one page, or for one count of the causes.
+MOST_ROWS = 1_000
+_MOST_BATCHES = 20
+_ROWS_A_PAGE = 50
+# The parts of a message that differ from row to row: a word with a digit or an @, and a quotation after other words.
+_PARTICULAR = re.compile(r"""(?<=\s)'[^']*'|(?<=\s)"[^"]*"|(?<!\S)\S*[\d@]\S*""")
+# Where a spreadsheet would start a formula. Some split cells at semicolons, whatever the quotes say.
+_FORMULA = re.compile(r'(?:^|(?<=;))(?=[\s"\ufeff]*[-=+@\uff0d\uff1d\uff0b\uff20])')
+
+
+class Causes(NamedTuple):
+    """The commonest comes first. If only a `sample` of rows was read, the counts are estimates."""
+
+    causes: tuple[CauseReport, ...]
+    sample: int | None = None
+    has_expired: bool = False
+
+
+def failed_row(row: entries.FailedRow) -> FailedRow:
+    marks: dict[str, Any] = {"dismissed": row.dismissed, "forgotten": row.forgotten}
+    return FailedRow(**asdict(row.failure), where=row.where, request_id=row.request_id, **marks)
+
+
+def every(runtime: Runtime, run: Run, cause: str | None) -> Iterator[FailedRow]:
+    """Every failed row, or those of one cause. Raises `SetupError` once they have expired from the log."""
+    return (failed_row(row) for row in failures.every(runtime, run) if _has_cause(row, cause))
+
+
+def causes_of(runtime: Runtime, run: Run, batches: Sequence[Batch]) -> Causes:
+    """Groups the failed rows by cause. Past `MOST_ROWS` it reads evenly spaced batches, so its cost is bounded."""
+    chosen = batches
+    try:
+        if run.failed <= MOST_ROWS:
+            rows = list(failures.every(runtime, run))
+        else:
+            chosen = batches[:: max(math.ceil(run.failed / MOST_ROWS), math.ceil(len(batches) / _MOST_BATCHES))]
+            rows = [row for one in chosen for row in failures.batch(runtime, *one)]
+    except SetupError:
+        listed = (entries.FailedRow("", one) for one in run.failures)
+        return Causes(_grouped(listed), len(run.failures), has_expired=True)
+    if len(chosen) == len(batches):
+        return Causes(_grouped(rows))
+    open_scale = (run.failed - run.dismissed) / max(sum(not row.dismissed for row in rows), 1)
+    return Causes(_grouped(rows, run.failed / max(len(rows), 1), open_scale), len(rows))
+
+
+def page(runtime: Runtime, batches: Sequence[Batch], start: str | None, cause: str | None) -> Page[FailedRow]:
+    """`start` is "batch.row". The search is bounded, so a page of a rare cause may be short, or empty."""
+    if not (place := re.fullmatch(r"(\d{1,9})\.(\d{1,9})", start or "0.0")):
+        raise refusal("BAD_PAGE", f"{start!r:.80} does not name a page of the failed rows.", "Begin at the first page.")
+    first_batch, first_row, looked_at = int(place[1]), int(place[2]), 0
+    found: list[FailedRow] = []
+    for number, batch in islice(enumerate(batches), first_batch, None):
+        if looked_at >= MOST_ROWS or number - first_batch == _MOST_BATCHES:
+            return Page(tuple(found), f"{number}.0")
+        for at, row in islice(enumerate(failures.batch(runtime, *batch)), first_row * (number == first_batch), None):
+            looked_at += 1
+            if _has_cause(row, cause):
+                if len(found) == _ROWS_A_PAGE:
+                    return Page(tuple(found), f"{number}.{at}")
+                found.append(failed_row(row))
+    return Page(tuple(found), None)
+
+
+def as_csv(rows: Iterable[FailedRow]) -> Iterator[str]:
+    """Yields a CSV file in pieces. No cell starts a formula in a spreadsheet, or holds a control character.
+
+    The header comes with the first rows, so an expired log raises before anything has been written.
+    """
+    text = io.StringIO()
+    writer = csv.writer(text, quoting=csv.QUOTE_ALL, lineterminator="\n")
+    writer.writerow(["step", "uid", "key", "code", "message", "where", "dismissed"])
+    for count, row in enumerate(rows, 1):
+        key = json.dumps(jsonable(row.key), ensure_ascii=False)
+        cells = row.step, row.uid, key, row.code, row.message, row.where or "", "yes" if row.dismissed else "no"
+        writer.writerow([_FORMULA.sub("'", inert(cell)) for cell in cells])
+        if count % MOST_ROWS == 0:
+            yield text.getvalue()
+            text.seek(0)
+            text.truncate()
+    yield text.getvalue()
+
+
+def _cause_id(failure: Failure) -> str:
+    return digest(failure.step, failure.code, _PARTICULAR.sub("*", failure.message))[:12]
+
+
+def _has_cause(row: entries.FailedRow, cause: str | None) -> bool:
+    return cause is None or cause == _cause_id(row.failure)
+
+
+def _grouped(failed: Iterable[entries.FailedRow], scale: float = 1, open_scale: float = 1) -> tuple[CauseReport, ...]:
+    groups = defaultdict(list)
+    for row in failed:
+        groups[_cause_id(row.failure)].append(row)
+    causes = []
+    for cause, rows in groups.items():
+        still_open = [row for row in rows if not row.dismissed]
+        example = (still_open or rows)[0]
+        causes.append(
+            CauseReport(
+                id=cause,
+                rows=round(len(rows) * scale),
+                open_rows=round(len(still_open) * open_scale),
+                step=example.failure.step,
+                code=example.failure.code,
+                uid=example.failure.uid,
+                message=example.failure.message,
+                where=example.where,
+            )
+        )
+    return tuple(sorted(causes, key=lambda one: -one.rows))

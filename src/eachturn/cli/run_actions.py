@@ -1,0 +1,136 @@
+"""The commands that start or change a run, and `forget`. One that may send or charge again first says how much."""
+
+import sys
+from dataclasses import asdict
+from typing import Any
+
+from eachturn import Erasure, Report
+from eachturn.cli import try_run
+from eachturn.cli.deployed import Deployed, user_name
+from eachturn.cli.exits import Exit, fail
+from eachturn.cli.params import with_params
+from eachturn.cli.show import watch
+from eachturn.cli.terminal import agrees, announce, is_terminal, print_json, show, state, text
+from eachturn.errors import counted
+
+_FORCED = " With --force, rows that a newer run has handled may be emailed or billed again."
+
+
+def start(
+    deployed: Deployed, job: str, *, data: Any, param: list[str] | None, follow: bool | None, **options: Any
+) -> Exit:
+    params = with_params(deployed, job, options["handler"], data, param)
+    follow = options["at"] is None if follow is None else follow
+    return change(deployed, "start", job, params=params, follow=follow, **options)
+
+
+def resume(deployed: Deployed, job: str, *, yes: bool, **options: Any) -> Exit:
+    # Without these two options a resume repeats nothing, so there is nothing to confirm.
+    if options["force"] or options["resend_in_doubt"]:
+        impact = deployed.client.impact("resume", job, options["run"], org=options["org"])
+        run, left = impact.report, "the rest" if impact.rows is None else f"about {counted(impact.rows, 'row')}"
+        handled = run.done + run.failed + sum(run.passed_over.values())
+        said = f"This carries run {run.run} on after {counted(handled, 'row')}, for {left}."
+        if options["resend_in_doubt"]:
+            said += f" {counted(impact.in_doubt, 'call')} in doubt may be made twice."
+        announce(said + _FORCED * options["force"], yes=yes)
+    return change(deployed, "resume", job, **options)
+
+
+def retry_failed(deployed: Deployed, job: str, *, dry: bool, yes: bool, **options: Any) -> Exit:
+    which = {name: options[name] for name in ("run", "org", "rows", "codes")}
+    if dry:
+        answer = deployed.client.try_retry(job, resend_in_doubt=options["resend_in_doubt"], **which)
+        return try_run.shown(answer, as_json=options["as_json"])
+    impact = deployed.client.impact("retry_failed", job, **which)
+    said = f"This runs {impact.rows:,} of the {counted(impact.report.failed, 'failed row')} of {job} again."
+    if options["resend_in_doubt"]:
+        said += f" For the {impact.in_doubt:,} in doubt, a call may be made twice."
+    announce(said + _FORCED * options["force"], yes=yes)
+    return change(deployed, "retry_failed", job, **options)
+
+
+def dismiss(
+    deployed: Deployed, job: str, *, yes: bool, as_json: bool, why: str | None, by: str | None, **which: Any
+) -> None:
+    impact = deployed.client.impact("dismiss", job, **which)
+    said = f"This closes {impact.rows:,} of the {counted(impact.report.failed, 'failed row')} of {job}."
+    announce(said + " Any job that follows it then starts." * impact.leaves_none, yes=yes)
+    with deployed.changing(job) as client:
+        report = client.dismiss(job, by=by or user_name(), why=why, **which)
+    if as_json:
+        print_json(report.record)
+        return
+    undo = deployed.command("retry-failed", job, report.run, "--row", "UID")
+    show(text(f"Run {report.run} of {job}: {report.summary}."), text(f"One can still be retried: {undo}", "dim"))
+    if impact.in_doubt:
+        show(text(f"Their calls in doubt stay open: {deployed.command('unsettled', job)}", "yellow"))
+
+
+def change(
+    deployed: Deployed,
+    method: str,
+    job: str,
+    *,
+    as_json: bool,
+    by: str | None,
+    follow: bool = False,
+    timeout: int | None = None,
+    **options: Any,
+) -> Exit:
+    """Calls the client's `method`, says where the run then stands, and with `follow` watches it."""
+    with deployed.changing(job) as client:
+        report: Report = getattr(client, method)(job, by=by or user_name(), **options)
+    asked = f" It will {report.requested} at its next checkpoint." if report.requested else ""
+    said = text(f"Run {report.run} of {job} is ") + state(report.status) + text(f" ({report.summary}).{asked}")
+    # Print this before watching. If the watch then fails, the user still knows that the change was made.
+    if not as_json:
+        show(said)
+    elif follow:
+        print(said.plain, file=sys.stderr)
+    else:
+        print_json(report.record)
+    if follow:
+        return watch(deployed, job, report.run, timeout=timeout, as_json=as_json)
+    return Exit.PROBLEM if report.status == "skipped" else Exit.OK
+
+
+def settle(
+    deployed: Deployed, job: str, *, as_json: bool, happened: bool | None, by: str | None, **options: Any
+) -> None:
+    if happened is None:
+        fail("Say what became of the call, with --happened or --did-not-happen.")
+    with deployed.changing(job) as client:
+        settled = client.settle(job, happened=happened, by=by or user_name(), **options)
+    if as_json:
+        print_json(settled)
+        return
+    what = "having happened" if happened else "not having happened"
+    show(text(f"The call for {settled.row or 'the handler'} is settled as {what}."), text(settled.next))
+    if settled.run:
+        show(text(f"  {deployed.command('show', job, settled.run)}", "cyan"))
+
+
+def forget(
+    deployed: Deployed, term: str, *, job: str | None, org: str | None, dry: bool, yes: bool, as_json: bool
+) -> Exit:
+    if not (dry or yes):
+        if not is_terminal():
+            fail("Erasing cannot be undone, and there is no terminal to ask on. Add --yes, or --dry to only look.")
+        planned = deployed.client.forget(term, job=job, org=org, dry=True)
+        if (planned.effects or planned.failures or planned.runs) and not agrees(f"{_said(planned)} Go ahead?"):
+            fail("Nothing was erased.")
+    erased = deployed.client.forget(term, job=job, org=org, dry=dry)
+    if as_json:
+        print_json(asdict(erased))
+    else:
+        show(text(_said(erased)), *(text(f"Kept: {why}", "yellow") for why in erased.kept))
+    return Exit.PROBLEM if erased.kept or erased.more else Exit.OK
+
+
+def _said(erasure: Erasure) -> str:
+    what = f"{counted(erasure.effects, 'log entry', 'log entries')}, {counted(erasure.failures, 'failure')}"
+    rows = f" The rows: {', '.join(erasure.rows[:10])}{' and more' * (len(erasure.rows) > 10)}." * bool(erasure.rows)
+    final = " A forgotten failure cannot be retried." * bool(erasure.failures)
+    verb, more = "This would erase" if erasure.dry_run else "Erased", " There is more." * erasure.more
+    return f"{verb} {what} and texts in {counted(erasure.runs, 'run')}.{rows}{final}{more}"

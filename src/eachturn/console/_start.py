@@ -1,0 +1,175 @@
+"""Run now: the form, its preview, the confirmation and the start."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from collections import Counter
+from typing import Any
+
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+
+from eachturn._model.encoding import values
+from eachturn._model.limits import MAX_CHOSEN
+from eachturn._model.params import Field, fields_of, from_text
+from eachturn.console._jobs import followers
+from eachturn.console._request import Visit
+from eachturn.console._templates import run_path
+from eachturn.errors import Refused
+
+_OWN_FIELDS = ("data", "org", "rows")
+# The function names each parameter at fault in backquotes, followed by what is wrong with it.
+_FAULT = re.compile(r"`([^`]+)`: (.*?)(?= `[^`]+`: |\Z)", re.DOTALL)
+_TYPES = {"int": "a whole number", "float": "a decimal number", "str": "text", "bool": "true or false"}
+
+
+def _plain(fault: str) -> str:
+    """Puts the names of types, which are in backquotes, into words that need no Python."""
+    return re.sub(r"`([^`]*)`", lambda name: _TYPES.get(name[1], name[1]), fault)
+
+
+class StartForm:
+    """`errors` are by field name. The one under "" is about the whole form."""
+
+    def __init__(self, visit: Visit, job: str) -> None:
+        self._visit, self.job = visit, job
+        self.described = visit.client.describe(job)
+        schema = self.described.params
+        self.fields = None if schema is None else {f"p.{field.name}": field for field in fields_of(schema)}
+        names = *(self.fields or ()), *_OWN_FIELDS
+        self.typed: dict[str, Any] = {name: text for name in names if (text := visit.given.get(name))}
+        self.errors: dict[str, str] = {}
+        self.params: Any = None
+        self.org = visit.org
+        # A ticked row is taken as it is, since "ann " and "ann" are two customers. Typed ones are a line each.
+        ticked = visit.given.getlist("row")
+        lines = [line.strip() for line in visit.given.get("rows", "").splitlines()]
+        self.rows = list(dict.fromkeys(filter(None, [*ticked, *lines])))
+        self.typed |= {"row": ticked} if ticked else {}
+
+    def is_valid(self) -> bool:
+        """Parses the values, and has the deployed function check them as it would for a start."""
+        try:
+            self.org = self._visit.chosen_org
+        except Refused as error:
+            self.errors["org"] = str(error)
+        if len(self.rows) > MAX_CHOSEN:
+            self.errors["rows"] = f"That is {len(self.rows):,} rows. Name up to {MAX_CHOSEN}, or none for all of them."
+        self.params = self._untyped() if self.fields is None else self._typed(self.fields)
+        if not self.errors and self.params is not None:
+            try:
+                self._visit.client.describe(self.job, self.params)
+            except Refused as error:
+                self._place(error.reason)
+        return not self.errors
+
+    def _untyped(self) -> Any:
+        try:
+            return from_text(text) if (text := self.typed.get("data", "").strip()) else None
+        except ValueError as error:
+            self.errors["data"] = f"""This is not JSON: {error}. Write it as in {{"days": 7}}."""
+            return None
+
+    def _typed(self, fields: dict[str, Field]) -> dict[str, Any]:
+        params: dict[str, Any] = {}
+        for name, field in fields.items():
+            place = params
+            for part in field.path[:-1]:
+                place = place.setdefault(part, {})
+            if text := self.typed.get(name):
+                try:
+                    place[field.path[-1]] = field.value(text)
+                except ValueError as error:
+                    self.errors[name] = f"This is not JSON: {error}."
+            elif field.is_required:
+                self.errors[name] = "This is required."
+        return params
+
+    def _place(self, reason: str) -> None:
+        for place, fault in _FAULT.findall(reason):
+            at_fault = (name for name in self.fields or () if re.match(rf"{re.escape(name)}($|[.\[])", f"p.{place}"))
+            if name := next(at_fault, None):
+                self.errors.setdefault(name, _plain(fault))
+            else:
+                self.errors[""] = reason
+        if not self.errors:
+            self.errors[""] = reason
+
+
+_FINISHED = ("completed", "partial")
+_LIMITS = (10, 25, 100)
+_OWN_SECTIONS = ("emails", "stripe_calls", "writes")
+
+
+def form_page(visit: Visit, job: str) -> Response:
+    return _form(visit, StartForm(visit, job))
+
+
+def _form(visit: Visit, form: StartForm) -> Response:
+    return visit.render("start.html", status=422 if form.errors else 200, job=form.job, form=form)
+
+
+def preview(visit: Visit, job: str) -> Response:
+    form = StartForm(visit, job)
+    if visit.is_from_elsewhere or not form.is_valid():
+        return _form(visit, form)
+    limit = next((one for one in _LIMITS if str(one) == visit.query.get("limit")), _LIMITS[0])
+    limit = max(limit, len(form.rows))
+    answer = visit.client.try_job(job, form.params, org=form.org, rows=form.rows or None, limit=limit)
+    is_whole = answer["status"] in _FINISHED and all(one["done"] + one["failed"] < limit for one in answer["steps"])
+    more = None if is_whole or form.rows else next((one for one in _LIMITS if one > limit), None)
+    return visit.render("preview.html", job=job, form=form, is_whole=is_whole, more=more, **previewed(answer))
+
+
+def previewed(answer: dict[str, Any]) -> dict[str, Any]:
+    """A dry try's answer, with what `previewed.html` needs beside it."""
+    totals: Counter[tuple[str, str]] = Counter()
+    amounts = [values.amount_of(call["params"]) for call in answer["stripe_calls"]]
+    for call, amount in zip(answer["stripe_calls"], amounts, strict=True):
+        if amount:
+            totals[call["path"], amount[1]] += amount[0]
+    # Some calls name no amount, such as a full refund.
+    unpriced = Counter(call["path"] for call, amount in zip(answer["stripe_calls"], amounts, strict=True) if not amount)
+    others = [(noun, answer.get(name)) for name, noun in answer["nouns"].items() if name not in _OWN_SECTIONS]
+    rows = dict.fromkeys(one.get("row") for name in answer["nouns"] for one in answer.get(name, ()))
+    return {
+        "answer": answer,
+        "amounts": [amount and values.in_words(*amount) for amount in amounts],
+        "totals": [
+            (path, values.in_words(total, unit), unpriced.pop(path, 0)) for (path, unit), total in totals.items()
+        ],
+        "others": [(noun, calls) for noun, calls in others if calls],
+        "uids": [uid for uid in rows if uid][:MAX_CHOSEN],
+    }
+
+
+def start(visit: Visit, job: str) -> Response:
+    form = StartForm(visit, job)
+    if not form.is_valid():
+        return _form(visit, form)
+    if "some" in visit.given and not form.rows:
+        raise HTTPException(400, "No row was ticked, so nothing was started. Go back, and tick at least one.")
+    if visit.is_asking:
+        return _ask(visit, form)
+    # The engine starts one run for a key, whichever process is sent the form, and however often.
+    key = "console-" + hashlib.sha256(repr((visit.by, visit.form.multi_items())).encode()).hexdigest()
+    run = visit.client.start(
+        job, form.params, org=form.org, rows=form.rows or None, key=key, by=visit.by, why=visit.why
+    )
+    return visit.redirect(run_path(job, run.run))
+
+
+def _ask(visit: Visit, form: StartForm) -> Response:
+    earlier = visit.client.runs_page(form.job, org=form.org).items
+    whole = (one for one in earlier if one.org == form.org and not (one.parent or one.only))
+    met = visit.query.get("met", "")
+    return visit.render(
+        "start_question.html",
+        job=form.job,
+        form=form,
+        last=next((one for one in whole if one.status in _FINISHED), None),
+        unfinished=next((one for one in earlier if one.begun and not one.ended), None),
+        previewed=int(met) if met.isdecimal() and len(met) < 10 else None,
+        followers=[] if form.rows else followers(visit, form.job),
+    )
