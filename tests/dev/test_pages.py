@@ -9,7 +9,7 @@ import requests
 
 from adopting import edit
 from dev_command import Pages, words
-from eachturn._dev.serving import console_of
+from eachturn._dev.pages import console_of
 from eachturn.console import User
 from eachturn.console._serving import serving
 from local_shop import until, while_working, write

@@ -17,14 +17,17 @@ from eachturn._dev.wire import DevWire
 from eachturn._model.app import App
 from eachturn._model.encoding.codec import to_item
 from eachturn.errors import SetupError
-from eachturn.testing.account import Shape
+from eachturn.testing.account import TableShape
 from eachturn.testing.driver import SWEEP_SECONDS, watch_at
 from eachturn.testing.invocation import INVOCATION, Invocation, MovableClock, run_timers
 from eachturn.testing.stack import Stack
 
 T = TypeVar("T")
 
-_GLANCE = 0.05
+_WAIT_STEP_SECONDS = 0.05
+_IDLE_SECONDS = 0.1
+_FILE_POLL_SECONDS = 0.5
+_ERRORS_KEPT = 5
 
 
 @dataclass(frozen=True, order=True)
@@ -53,7 +56,7 @@ class DevClock(MovableClock):
             elif self.moving_to > time.time():
                 self.advance_to(min(when, self.moving_to))
             else:
-                time.sleep(min(left, _GLANCE))
+                time.sleep(min(left, _WAIT_STEP_SECONDS))
 
 
 class DevStack(Stack):
@@ -147,7 +150,7 @@ class DevStack(Stack):
                 found.append(Due(at, run.job, run.run, run.status))
         return sorted(due for due in found if due.time > now)
 
-    def shape(self, table: str) -> Shape | None:
+    def shape(self, table: str) -> TableShape | None:
         """Returns None for a table that neither the template nor the seed has made."""
         return self._account.shape(self.table_name(table))
 
@@ -170,11 +173,6 @@ def _runs_job_code(event: Any) -> bool:
         case {"action": "run_now"}:
             return bool(event.get("wait", True))
     return False
-
-
-_IDLE_SECONDS = 0.1
-_LOOK_SECONDS = 0.5
-_ERRORS_KEPT = 5
 
 
 class Worker:
@@ -234,7 +232,7 @@ class Worker:
         stack = self._stack
         stack.calls.clear()
         del stack.errors[:-_ERRORS_KEPT]
-        if time.monotonic() >= self._looked_at + _LOOK_SECONDS:
+        if time.monotonic() >= self._looked_at + _FILE_POLL_SECONDS:
             self._look_at_files()
             self._looked_at = time.monotonic()
         return self._fire() or self._sweep() or stack.take_turn() or self._skip_ahead()

@@ -67,7 +67,7 @@ def dev(
     # moto and botocore keep millions of objects alive, and by default the collector walks them again and again.
     gc.set_threshold(100_000, 10, 100)
     from eachturn._dev.local_app import LocalApp
-    from eachturn._dev.serving import serve
+    from eachturn._dev.pages import serve
 
     output = sys.stdout
 

@@ -30,7 +30,7 @@ from moto.dynamodb.models.utilities import dynamo_json_dump
 from moto.dynamodb.responses import DynamoHandler
 
 from eachturn._deploy.template import ACCOUNT, REGION
-from eachturn.testing.faults import Call, Refusal, is_effect, table_parts
+from eachturn.testing.faults import Call, ErrorAnswer, is_effect, table_parts
 from eachturn.testing.mailbox import Mailbox
 
 KeyShape = Mapping[str, str]
@@ -65,7 +65,7 @@ def _client(service: str) -> Any:
     return shared_session().create_client(service, config=config)
 
 
-class Shape(NamedTuple):
+class TableShape(NamedTuple):
     key: list[str]
     kinds: dict[str, str]
     """The type of each column that is in the table's key or an index's."""
@@ -139,7 +139,7 @@ class Account:
             **({"GlobalSecondaryIndexes": described} if described else {}),
         )
 
-    def shape(self, table: str) -> Shape | None:
+    def shape(self, table: str) -> TableShape | None:
         """Returns None if there is no such table."""
         self.require_open()
         with self._lock:
@@ -182,7 +182,7 @@ class Account:
             if params == call.params:
                 return response(request, 200, "{}")
             message = "This client request token was already used with other parameters."
-            return error_response(request, Refusal("IdempotentParameterMismatchException", 400, message))
+            return error_response(request, ErrorAnswer("IdempotentParameterMismatchException", 400, message))
         try:
             refusal = self._dynamodb.transact(call.params["TransactItems"])
             answer = error_response(request, refusal) if refusal else response(request, 200, "{}")
@@ -223,7 +223,7 @@ class _DynamoDB:
     def __init__(self) -> None:
         self._handler = DynamoHandler()
         self._handler.region = REGION
-        self._shapes: dict[str, Shape] = {}
+        self._shapes: dict[str, TableShape] = {}
 
     def answer(self, operation: str, body: str | bytes) -> tuple[int, str]:
         """Takes the JSON of a request, and returns the status and the JSON of its answer."""
@@ -238,13 +238,13 @@ class _DynamoDB:
         """Returns the answer's body, which has `__type` if it is an error."""
         return json.loads(self.answer(operation, json.dumps(params))[1])
 
-    def shape(self, table: str) -> Shape | None:
+    def shape(self, table: str) -> TableShape | None:
         if table not in self._shapes and (described := self._ask("DescribeTable", {"TableName": table}).get("Table")):
             kinds = {column["AttributeName"]: column["AttributeType"] for column in described["AttributeDefinitions"]}
-            self._shapes[table] = Shape([part["AttributeName"] for part in described["KeySchema"]], kinds)
+            self._shapes[table] = TableShape([part["AttributeName"] for part in described["KeySchema"]], kinds)
         return self._shapes.get(table)
 
-    def transact(self, items: Sequence[Mapping[str, Any]]) -> Refusal | None:
+    def transact(self, items: Sequence[Mapping[str, Any]]) -> ErrorAnswer | None:
         """Makes the writes one by one, and undoes them if one fails. moto's own transaction copies whole tables."""
         if not 1 <= len(items) <= _MAX_ACTIONS or any(len(item) != 1 for item in items):
             raise _Malformed
@@ -269,7 +269,7 @@ class _DynamoDB:
             return None
         codes = ", ".join(reason["Code"] for reason in reasons)
         message = f"Transaction cancelled, please refer cancellation reasons for specific reasons [{codes}]"
-        return Refusal("TransactionCanceledException", 400, message, {"CancellationReasons": reasons})
+        return ErrorAnswer("TransactionCanceledException", 400, message, {"CancellationReasons": reasons})
 
     def _target(self, action: Mapping[str, Any]) -> dict[str, Any]:
         shape, item = self.shape(action.get("TableName", "")), action.get("Item", {})
@@ -311,7 +311,7 @@ def response(request: Any, status: int, body: str | bytes, headers: Any = None) 
     return AWSResponse(request.url, status, headers, MockRawResponse(body))
 
 
-def error_response(request: Any, refusal: Refusal) -> AWSResponse:
+def error_response(request: Any, refusal: ErrorAnswer) -> AWSResponse:
     protocol = request.operation.service_model.protocol
     if "json" in protocol:
         body = json.dumps({"__type": refusal.code, "message": refusal.message, **refusal.fields})

@@ -31,7 +31,7 @@ class Driver(Tables):
 
     @property
     def calls(self) -> list[Call]:
-        """The function's calls to AWS and Stripe so far. Clear the list to count afresh."""
+        """The function's calls to AWS and Stripe so far. Clear the list to count from here."""
         return self._wire.calls
 
     @property

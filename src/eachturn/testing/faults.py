@@ -47,8 +47,8 @@ def is_effect(call: Call) -> bool:
 
 
 @dataclass(frozen=True)
-class Refusal:
-    """An error answer."""
+class ErrorAnswer:
+    """What a service answers when it refuses a call."""
 
     code: str
     status: int
@@ -97,7 +97,7 @@ class Armed:
     times: int | None = 1
     optional: bool = False
     armed_at: str = ""
-    refusal: Refusal | None = None
+    refusal: ErrorAnswer | None = None
     callback: Callable[[], object] | None = None
     hits: list[Call] = field(default_factory=list)
     _matched: int = 0
@@ -162,7 +162,7 @@ class Faults:
         **match: Unpack[Match],
     ) -> Fault:
         """The call has no effect and is answered with this error. `fields` join the error's body."""
-        return self._arm(Armed(Kind.REFUSE, nth, refusal=Refusal(code, status, message, fields or {}), **match))
+        return self._arm(Armed(Kind.REFUSE, nth, refusal=ErrorAnswer(code, status, message, fields or {}), **match))
 
     def run_before(self, callback: Callable[[], object], nth: int = 1, **match: Unpack[Match]) -> Fault:
         """The worker freezes before the call while `callback` runs, which may move the clock or invoke the function."""

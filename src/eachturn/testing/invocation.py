@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 
 import time_machine
 
+from eachturn._model.encoding import codec
 from eachturn._store.runtime import Clock
 from eachturn.errors import ProcessEnded
 
@@ -135,7 +136,7 @@ class MovableClock(Clock):
 
 
 def iso(when: float) -> str:
-    return datetime.fromtimestamp(when, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+    return codec.iso(datetime.fromtimestamp(when, UTC))
 
 
 class Record(dict[str, Any]):

@@ -15,7 +15,7 @@ from eachturn._deploy.template import ACCOUNT, REGION
 from eachturn._effects.email.headers import MAX_ENCODED
 from eachturn._effects.email.message import UTF_8, type_by_name
 from eachturn._model.app import Attachment
-from eachturn.testing.faults import Refusal
+from eachturn.testing.faults import ErrorAnswer
 from eachturn.testing.invocation import iso
 
 DAY = 86_400
@@ -67,26 +67,26 @@ class Mailbox:
         self.configuration_sets: set[str] = set()
         self.daily_quota: int | None = None
 
-    def refusal(self, params: Mapping[str, Any]) -> Refusal | None:
+    def refusal(self, params: Mapping[str, Any]) -> ErrorAnswer | None:
         sender = params.get("FromEmailAddress", "")
         recipients = [address for field in params.get("Destination", {}).values() for address in field]
         if not all(text.isascii() and text.isprintable() and "@" in text for text in (sender, *recipients)):
-            return Refusal("BadRequestException", 400, "Illegal address")
+            return ErrorAnswer("BadRequestException", 400, "Illegal address")
         if any(len(text) > MAX_ENCODED for text in (sender, *recipients, *params.get("ReplyToAddresses", ()))):
-            return Refusal("BadRequestException", 400, f"Address length is more than {MAX_ENCODED} bytes long.")
+            return ErrorAnswer("BadRequestException", 400, f"Address length is more than {MAX_ENCODED} bytes long.")
         if not 1 <= len(recipients) <= 50:
-            return Refusal("BadRequestException", 400, "An email needs from 1 to 50 recipients.")
+            return ErrorAnswer("BadRequestException", 400, "An email needs from 1 to 50 recipients.")
         for text in (text for tag in params.get("EmailTags", ()) for text in tag.values()):
             if not re.fullmatch(r"[A-Za-z0-9_-]{1,256}", text):
-                return Refusal("BadRequestException", 400, f"Invalid tag <{text}>.")
+                return ErrorAnswer("BadRequestException", 400, f"Invalid tag <{text}>.")
         if (name := params.get("ConfigurationSetName")) is not None and name not in self.configuration_sets:
-            return Refusal("NotFoundException", 404, f"Configuration set <{name}> does not exist.")
+            return ErrorAnswer("NotFoundException", 404, f"Configuration set <{name}> does not exist.")
         address = parseaddr(sender)[1]
         if not self.verified & {address, address.rpartition("@")[2]}:
             failed = f"The following identities failed the check in region {REGION.upper()}: {address}"
-            return Refusal("MessageRejected", 400, f"Email address is not verified. {failed}")
+            return ErrorAnswer("MessageRejected", 400, f"Email address is not verified. {failed}")
         if self.daily_quota is not None and self._sent_in_a_day() + len(recipients) > self.daily_quota:
-            return Refusal("TooManyRequestsException", 429, "Daily message quota exceeded.")
+            return ErrorAnswer("TooManyRequestsException", 429, "Daily message quota exceeded.")
         return None
 
     def accept(self, params: Mapping[str, Any], message_id: str) -> None:

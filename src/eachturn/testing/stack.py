@@ -56,6 +56,7 @@ def serving_clients(stack: Driver) -> Iterator[None]:
             raise AssertionError(f"Run {run.run} of {run.job} is {run.status}, and nothing here would move it on.")
         stack.run_until(datetime.fromtimestamp(min(next_at, until) + 0.001, UTC))
 
+    # The app under test makes its own clients, so nothing can be passed to them.
     with ExitStack() as patches:
         patches.enter_context(patch.object(Connection, "open_session", lambda _: shared_session()))
         patches.enter_context(patch.object(Connection, "sleep", lambda _, seconds: stack.advance(seconds)))

@@ -31,14 +31,14 @@ _PAGING = ("limit", "starting_after", "ending_before", "page", "expand", "status
 _BOUNDS = {"eq": operator.eq, "gt": operator.gt, "gte": operator.ge, "lt": operator.lt, "lte": operator.le}
 
 
-class Refused(Exception):
+class RequestFailed(Exception):
     """A request that failed once it had begun, so its answer is kept under its idempotency key."""
 
     def __init__(self, status: int, code: str | None, message: str) -> None:
         self.answer = error(status, "invalid_request_error", code, message)
 
 
-class Malformed(Refused):
+class Malformed(RequestFailed):
     """A request refused before it began, so its answer is not kept."""
 
 
@@ -75,8 +75,8 @@ class StripeObjects:
             return self._route(method, path, params)
         except Malformed:
             raise
-        except Refused as refused:
-            return refused.answer
+        except RequestFailed as failed:
+            return failed.answer
 
     def _route(self, method: str, path: str, params: dict[str, Any]) -> Answer:
         found = _PATH.fullmatch(path)
@@ -100,7 +100,7 @@ class StripeObjects:
                 return 200, target
             case "DELETE", "subscriptions", uid, None:
                 if self._find("subscriptions", uid).status == "canceled":
-                    raise Refused(404, "resource_missing", f"No such subscription: '{uid}'")
+                    raise RequestFailed(404, "resource_missing", f"No such subscription: '{uid}'")
                 return self._move(self._find("subscriptions", uid), "canceled")
             case "DELETE", resource, uid, None:
                 gone = self._find(resource, uid)
@@ -114,7 +114,7 @@ class StripeObjects:
 
     def _find(self, resource: str, uid: str) -> Record:
         if uid not in self.by_resource.get(resource, {}):
-            raise Refused(404, "resource_missing", f"No such {resource.removesuffix('s')}: '{uid}'")
+            raise RequestFailed(404, "resource_missing", f"No such {resource.removesuffix('s')}: '{uid}'")
         return self.by_resource[resource][uid]
 
     def _move(self, target: Record, status: str) -> Answer:
@@ -160,7 +160,9 @@ class StripeObjects:
     def _withdraw(self, amount: int) -> None:
         if self.balance is not None:
             if amount > self.balance:
-                raise Refused(400, "balance_insufficient", "You have insufficient available funds in your account.")
+                raise RequestFailed(
+                    400, "balance_insufficient", "You have insufficient available funds in your account."
+                )
             self.balance -= amount
 
     def _refund(self, params: dict[str, Any]) -> dict[str, Any]:
@@ -172,22 +174,24 @@ class StripeObjects:
         earlier = [one for one in self.by_resource.get("refunds", {}).values() if one.get(field) == paid.id]
         left = paid.amount - sum(one.get("amount", 0) for one in earlier)
         if not left:
-            raise Refused(400, "charge_already_refunded", f"{paid.id} has already been refunded.")
+            raise RequestFailed(400, "charge_already_refunded", f"{paid.id} has already been refunded.")
         if params.get("amount", left) > left:
-            raise Refused(400, "amount_too_large", f"The refund is greater than the unrefunded amount ({left}).")
+            raise RequestFailed(400, "amount_too_large", f"The refund is greater than the unrefunded amount ({left}).")
         return {"amount": left, "currency": paid.get("currency")} | params
 
     def _check_confirmable(self, intent: dict[str, Any]) -> None:
         if not self.strict:
             return
         if not intent.get("payment_method"):
-            raise Refused(400, "payment_intent_unexpected_state", "This PaymentIntent is missing a payment_method.")
+            raise RequestFailed(
+                400, "payment_intent_unexpected_state", "This PaymentIntent is missing a payment_method."
+            )
         stays_put = intent.get("automatic_payment_methods", {}).get("allow_redirects") == "never"
         if not (stays_put or any(map(intent.get, ("off_session", "return_url", "payment_method_types")))):
-            raise Refused(400, None, "You must provide a return_url, or set off_session if the customer is away.")
+            raise RequestFailed(400, None, "You must provide a return_url, or set off_session if the customer is away.")
         owner = self._method(intent).get("customer")
         if (owner and owner != intent.get("customer")) or (intent.get("off_session") and not intent.get("customer")):
-            raise Refused(400, None, "This payment_method is saved. Include the customer that it belongs to.")
+            raise RequestFailed(400, None, "This payment_method is saved. Include the customer that it belongs to.")
 
     def _method(self, intent: dict[str, Any]) -> dict[str, Any]:
         return self.by_resource.get("payment_methods", {}).get(intent["payment_method"], {})
@@ -235,11 +239,13 @@ class StripeObjects:
         items = [item for item in newest_first if listed(item) and all(item.get(k) == v for k, v in wanted.items())]
         after, before = params.get("starting_after") or params.get("page"), params.get("ending_before")
         if after and before:
-            raise Refused(400, "parameters_exclusive", "You may only specify one of: ending_before, starting_after.")
+            raise RequestFailed(
+                400, "parameters_exclusive", "You may only specify one of: ending_before, starting_after."
+            )
         if mark := after or before:
             ids = [item.id for item in items]
             if mark not in ids:
-                raise Refused(400, "resource_missing", f"No such {resource.removesuffix('s')}: '{mark}'")
+                raise RequestFailed(400, "resource_missing", f"No such {resource.removesuffix('s')}: '{mark}'")
             items = items[ids.index(mark) + 1 :] if after else items[: ids.index(mark)]
         limit = min(int(params.get("limit", 10)), 100)
         if resource.startswith("v2/"):

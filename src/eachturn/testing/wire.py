@@ -28,7 +28,7 @@ from eachturn._model.encoding.codec import to_wire
 from eachturn._store.runtime import Transport
 from eachturn.errors import NotMade
 from eachturn.testing.account import OWN_CLIENT, Account, error_response, shared_session
-from eachturn.testing.faults import Armed, Call, Faults, Kind, Refusal, table_parts
+from eachturn.testing.faults import Armed, Call, ErrorAnswer, Faults, Kind, table_parts
 from eachturn.testing.http_services import HttpCall, HttpServices
 from eachturn.testing.invocation import INVOCATION, Invocation, own_alarm
 from eachturn.testing.stripe_server import flat_params
@@ -186,7 +186,7 @@ class Wire(Transport):
             return fault.args[0]
 
     def call_once(self, name: str, function: Callable[[], Any], dry: Any) -> Any:
-        def refuse(refusal: Refusal) -> None:
+        def refuse(refusal: ErrorAnswer) -> None:
             raise NotMade(refusal.message, code=refusal.code)
 
         return self._cross(
@@ -204,7 +204,7 @@ class Wire(Transport):
         call: Call,
         *,
         deliver: Callable[[], T],
-        refuse: Callable[[Refusal], T],
+        refuse: Callable[[ErrorAnswer], T],
         unreachable: Exception,
         unanswered: Exception,
     ) -> T:
@@ -268,12 +268,12 @@ def _call(service: str, operation: str, params: Mapping[str, Any], tables: tuple
     return Call(service, operation, tables, row.uid if row else None, params, claimed=bool(row and row.call_in_hand))
 
 
-def _http_error(refusal: Refusal) -> Answer | NoAnswer:
+def _http_error(refusal: ErrorAnswer) -> Answer | NoAnswer:
     error = {"code": refusal.code, "message": refusal.message, **refusal.fields}
     return Answer(refusal.status, {"Content-Type": "application/json"}, json.dumps(error).encode())
 
 
-def _stripe_error(refusal: Refusal) -> requests.Response:
+def _stripe_error(refusal: ErrorAnswer) -> requests.Response:
     response = requests.Response()
     response.status_code = refusal.status
     error = {"type": "api_error", "code": refusal.code, "message": refusal.message, **refusal.fields}
