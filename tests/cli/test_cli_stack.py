@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from eachturn import FailTurn
+from eachturn.cli import Exit
 from eachturn.cli.commands import app
-from eachturn.cli.exits import Exit
 
 ROOT = Path(__file__).parents[2]
 

@@ -188,6 +188,14 @@ def test_find_gives_what_a_customer_was_sent_and_charged(stack, console):
     assert "Nothing was found" in console.get("/find", q="nobody@example.com").text
 
 
+def test_only_a_payment_that_succeeded_is_called_charged(club, console):
+    club.decline("bo")
+    club.run()
+    text = console.get("/find", q="bo").text
+    assert "Declined 9.00 USD: generic decline" in text
+    assert "Charged" not in text
+
+
 @pytest.mark.parametrize(
     ("code", "said"),
     [

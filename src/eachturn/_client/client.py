@@ -13,7 +13,7 @@ import msgspec
 from msgspec.structs import asdict
 
 from eachturn import events
-from eachturn._client import backfills, doctor, logs
+from eachturn._client import doctor, logs, schedules
 from eachturn._client.connection import Connection, translated
 from eachturn._client.schedules import Schedules
 from eachturn._commands.erase import Erasure
@@ -482,13 +482,13 @@ class Client:
         """
         check_names(job=job, org=org)
         with translated():
-            due = backfills.due_between(self._connection, job, start, end, org, schedule)
-        return backfills.send(self._connection, job, org, due, dry_run=dry_run)
+            due = schedules.due_between(self._connection, job, start, end, org, schedule)
+        return schedules.send_backfill(self._connection, job, org, due, dry_run=dry_run)
 
     def get_backfill(self, job: str, *, org: str | None = None) -> BackfillReport:
         """How far the job's backfill is. It lists no firings."""
         check_names(job=job, org=org)
-        return backfills.send(self._connection, job, org, {}, dry_run=True)
+        return schedules.send_backfill(self._connection, job, org, {}, dry_run=True)
 
     def cancel_backfill(self, job: str, *, org: str | None = None) -> int:
         """Cancels the backfill's run under way, and returns how many firings it drops."""

@@ -87,7 +87,7 @@ class Finding:
     code: str | None = None
     error: str | None = None
     service: str | None = None
-    # Only the id, amount and status of Stripe's answer are given, since the rest may be secret.
+    # Of Stripe's answer only the id, the amount, and the status or decline code are given. The rest may be secret.
     amount: str | None = None
     outcome: str | None = None
     is_test: bool | None = None

@@ -123,11 +123,13 @@ def _at_service(entry: Entry) -> dict[str, Any]:
     fields = {"service": kind.service, "id": kind.service_id(entry), "idempotency_key": entry.token}
     if kind is not StripeWrite:
         return fields
-    answer = Answer(200, entry.answer or "{}").parsed()
+    kept = Answer(entry.status or 200, entry.answer or "{}")
+    answer = kept.parsed()
+    outcome = answer.get("status") if entry.made else kept.error.get("decline_code") or kept.error.get("code")
     amount = values.amount_of(answer) or entry.amount
     return fields | {
         "amount": amount and values.in_words(*amount),
-        "outcome": status if isinstance(status := answer.get("status"), str) else None,
+        "outcome": outcome if isinstance(outcome, str) else None,
         "is_test": not answer["livemode"] if "livemode" in answer else None,
         "idempotency_key": idempotency_key(entry.key, entry.generation),
         "settles_by_id": kind.settles_by_id and not str(entry.request).startswith("DELETE"),

@@ -138,12 +138,12 @@ def jobs(
     ids = _schedule_ids(runtime, group) if group else []
     ids_of = _by_job(ids, known)
     # A schedule whose id names no known job has to be read to learn its job.
-    scheduled = _read_schedules(runtime, group, (one for one in ids_of[None] if _is_for(one, org)))
+    scheduled = _read_schedules(runtime, group, (one for one in ids_of[None] if is_for(one, org)))
     every = sorted({*known, *(one.job for one in scheduled)} - {PROBE})
     later = [job for job in every if job > (start or "") and only in (None, job) and matching.lower() in job.lower()]
     names = later[:limit]
-    of_orgs = {job: [one for one in ids_of[job] if not (org or _is_for(one, None))] for job in names}
-    wanted = [one for job in names for one in ids_of[job] if _is_for(one, org)]
+    of_orgs = {job: [one for one in ids_of[job] if not (org or is_for(one, None))] for job in names}
+    wanted = [one for job in names for one in ids_of[job] if is_for(one, org)]
     scheduled += _read_schedules(runtime, group, wanted + of_orgs.get(only or "", [])[:_ORG_SCHEDULES])
     watched, missed = defaultdict(list), runtime.stores.log.missed_by_job()
     for job, key in runtime.stores.runs.needing_a_look():
@@ -249,7 +249,7 @@ def _by_job(ids: Iterable[str], jobs: Collection[str]) -> defaultdict[str | None
     return grouped
 
 
-def _is_for(name: str, org: str | None) -> bool:
+def is_for(name: str, org: str | None) -> bool:
     """Whether the schedule of this name was made for `org` or, with None, for no organisation."""
     return made["org"] == digest(org)[:24] if (made := RUN_TIME_ID.fullmatch(name)) else not org
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from typing import Any
 
@@ -15,8 +15,9 @@ from eachturn._effects.registry import KINDS, kind_of
 from eachturn._model.children import firing_of, retry_prefix, summed_step
 from eachturn._model.encoding.codec import attributes
 from eachturn._model.entries import Entry, Rank
-from eachturn._model.run import ACTIVE, Happening, Run, Selection, Status, Step
+from eachturn._model.run import ACTIVE, HaltRequest, Happening, Run, Selection, Status, Step
 from eachturn._model.timeline import MAX_HISTORY
+from eachturn._model.transitions import HALTS_FROM
 from eachturn._model.views import (
     Explanation,
     Findings,
@@ -218,8 +219,8 @@ def impact(
             (rows, in_doubt, dismissed), estimated = retryable.count(only), False
         leaves_none = (rows or 0) + dismissed >= reader.run.failed
     else:
-        found = find(runtime, job, key, action, lambda run: action != "resume" or may_resume(runtime, run), org=org)
-        reader = RunReader(runtime, found)
+        applies = partial(may_resume, runtime) if action == "resume" else _may_cancel
+        reader = RunReader(runtime, find(runtime, job, key, action, applies, org=org))
         rows, estimated = _rows_left(reader.run)
     doubts = [one for one in reader.notable_effects if one.unsettled and (not only.rows or one.row in only.rows)]
     return Impact(
@@ -230,6 +231,10 @@ def impact(
         in_doubt=len(doubts) if in_doubt is None else in_doubt,
         resendable=sum(kind_of(entry).resendable for entry in doubts),
     )
+
+
+def _may_cancel(run: Run) -> bool:
+    return run.status in HALTS_FROM[HaltRequest.CANCEL]
 
 
 def _rows_left(run: Run) -> tuple[int | None, bool]:

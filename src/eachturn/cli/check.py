@@ -10,8 +10,8 @@ from pathlib import Path
 from yaml import YAMLError
 
 from eachturn._deploy.check import run_checks
-from eachturn.cli.exits import Exit, fail, inert
-from eachturn.errors import SetupError
+from eachturn.cli import Exit, fail
+from eachturn.errors import SetupError, inert
 
 
 def check(template: Path, parameters: list[str], *, as_json: bool) -> None:

@@ -13,7 +13,8 @@ import typer
 from typer import Argument, Option
 from typer.core import TyperCommand
 
-from eachturn.cli.exits import fail, inert
+from eachturn.cli import fail
+from eachturn.errors import inert
 
 app = typer.Typer(
     help="Scheduled jobs that loop over many rows on AWS Lambda.",

@@ -12,7 +12,7 @@ from pathlib import Path
 from botocore.session import Session
 
 from eachturn import Client
-from eachturn.cli.exits import Exit, fail
+from eachturn.cli import Exit, fail
 from eachturn.errors import EachturnError, NoAnswer, Refused, RequestError
 
 _SAMCONFIG = Path("samconfig.toml")

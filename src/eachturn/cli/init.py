@@ -10,7 +10,8 @@ from pathlib import Path
 from eachturn._deploy import bundle
 from eachturn._deploy.sync_plan import plan_for
 from eachturn._model.jobs import declaration_of
-from eachturn.cli.exits import fail, inert
+from eachturn.cli import fail
+from eachturn.errors import inert
 
 _STARTER = Path(__file__).with_name("starter")
 

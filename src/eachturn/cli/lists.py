@@ -14,8 +14,8 @@ from rich.text import Text
 from eachturn import Finding, JobOverview
 from eachturn._model.encoding.codec import jsonable
 from eachturn._model.views import RunStatus
+from eachturn.cli import Exit, fail
 from eachturn.cli.deployed import Deployed
-from eachturn.cli.exits import Exit, fail
 from eachturn.cli.show import effect_as_json, progress_in_words
 from eachturn.cli.terminal import (
     compact,

@@ -5,8 +5,9 @@ from contextlib import suppress
 from typing import Any
 
 from eachturn._model.params import Schema, from_text, kinds_of, spelled
+from eachturn.cli import fail
 from eachturn.cli.deployed import Deployed, reach
-from eachturn.cli.exits import fail, inert
+from eachturn.errors import inert
 
 _BOOLEANS = {"true": True, "false": False, "yes": True, "no": False}
 _PLACEHOLDERS = {"string": "TEXT", "integer": "N", "number": "NUMBER", "boolean": "true|false", "null": "null"}

@@ -5,9 +5,8 @@ from dataclasses import asdict
 from typing import Any
 
 from eachturn import Erasure, Report
-from eachturn.cli import try_run
+from eachturn.cli import Exit, fail, try_run
 from eachturn.cli.deployed import Deployed, user_name
-from eachturn.cli.exits import Exit, fail
 from eachturn.cli.params import with_params
 from eachturn.cli.show import watch
 from eachturn.cli.terminal import agrees, announce, is_terminal, print_json, show, state, text

@@ -7,8 +7,8 @@ from typing import Any
 
 from eachturn import BackfillReport, ScheduleReport
 from eachturn._model.schedules import Cron
+from eachturn.cli import fail
 from eachturn.cli.deployed import Deployed
-from eachturn.cli.exits import fail
 from eachturn.cli.params import with_params
 from eachturn.cli.terminal import agrees, compact, is_terminal, local, print_json, show, state, table, text
 from eachturn.errors import SetupError, counted

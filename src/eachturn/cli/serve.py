@@ -13,10 +13,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from eachturn.cli import Exit, fail
 from eachturn.cli.check import reading
 from eachturn.cli.deployed import Deployed, user_name
-from eachturn.cli.exits import Exit, fail, inert
-from eachturn.errors import SetupError, check_names
+from eachturn.errors import SetupError, check_names, inert
 
 
 def console(

@@ -12,10 +12,10 @@ from rich.spinner import Spinner
 from rich.text import Text
 
 from eachturn import CauseReport, Explanation, Finding, HistoryEntry, NextStep, ProgressReport, Report
+from eachturn.cli import Exit
 from eachturn.cli.deployed import Deployed
-from eachturn.cli.exits import Exit, inert
 from eachturn.cli.terminal import compact, console, heading, in_utc, print_json, span, state, table, text
-from eachturn.errors import counted
+from eachturn.errors import counted, inert
 
 _SHOWN = 10
 _EXITS = {"completed": Exit.OK, "partial": Exit.PARTIAL}

@@ -9,8 +9,9 @@ from eachturn._deploy.report import Report
 from eachturn._deploy.sync_plan import Plan, import_and_plan
 from eachturn._deploy.template import Template
 from eachturn._deploy.template_file import Node, at, dump, long_form, put
+from eachturn.cli import Exit, fail
 from eachturn.cli.check import reading
-from eachturn.cli.exits import Exit, fail, inert
+from eachturn.errors import inert
 
 # The rules that cfn-lint wrongly reports for a template whose included files it has not read.
 _FROM_INCLUDES = ("E1010", "E1020", "E3030", "E3031", "W8001")

@@ -15,7 +15,8 @@ from rich.table import Table
 from rich.text import Text
 
 from eachturn._model.encoding.codec import jsonable
-from eachturn.cli.exits import Exit, fail, inert
+from eachturn.cli import Exit, fail
+from eachturn.errors import inert
 
 _UNWRAPPED = 10_000
 _NUMBERS = frozenset({"done", "failed", "pages", "turns", "rows"})

@@ -9,8 +9,8 @@ from rich.console import Group, RenderableType
 from rich.panel import Panel
 from rich.text import Text
 
+from eachturn.cli import Exit
 from eachturn.cli.deployed import Deployed
-from eachturn.cli.exits import Exit
 from eachturn.cli.params import with_params
 from eachturn.cli.terminal import compact, heading, paragraphs, print_json, show, state, table, text
 from eachturn.errors import counted
