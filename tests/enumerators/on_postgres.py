@@ -8,11 +8,14 @@ from ipaddress import ip_address
 from types import SimpleNamespace
 
 import psycopg
+import psycopg2
 import pytest
 from psycopg.rows import dict_row
 
 from eachturn import SetupError
 from resuming import items, resumable_items
+from test_sql_in_a_dry_try import *  # noqa: F403
+from test_sql_in_a_dry_try import paid
 from test_sql_rows import *  # noqa: F403
 from test_sql_rows import ids, numbers, rows_of
 
@@ -33,6 +36,26 @@ def database():
             error=psycopg.Error,
             in_transaction=lambda connection: connection.info.transaction_status.name != "IDLE",
         )
+
+
+@pytest.fixture(params=[(driver, mode) for driver in (psycopg, psycopg2) for mode in (False, True)])
+def connect(request):
+    def connect():
+        driver, autocommit = request.param
+        connection = driver.connect(URL)
+        connection.autocommit = autocommit
+        return connection
+
+    return connect
+
+
+def test_a_dry_try_leaves_uncommitted_writes_alone_and_does_not_run(stack, shop):
+    stack.define(lambda data, ctx: shop.commit(), name="bill")
+    shop.autocommit = False
+    shop.cursor().execute("UPDATE bills SET paid = 1")
+    assert "holds writes that are not committed" in stack.try_job("bill").error.message
+    shop.rollback()
+    assert paid(shop) == 0
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,12 @@
-"""Noticing the connections that a job's own code opens, outside `ctx.sdk`. A driver written in C is not seen."""
+"""Noticing what a job's own code sends outside `ctx.sdk`, through Python's audit events.
+
+There is no event for a driver written in C, or for a write to a socket that is already open, unless `http.client`,
+`smtplib` or the like makes it.
+"""
 
 from __future__ import annotations
 
+import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -9,52 +14,123 @@ from contextlib import contextmanager
 from functools import cache
 from inspect import currentframe
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from eachturn._engine.scope import CURRENT
 
 # The libraries through which eachturn makes its own calls.
 _OURS = frozenset({"aws_lambda_powertools", "boto3", "botocore", "pynamodb", "requests", "stripe", "urllib3"})
-# In a test, the harness stands between a library and its socket.
-_BELOW_THE_JOB = (__name__, "eachturn.testing.wire")
+# The modules that watch a job. In a test, the harness also stands between a library and its socket.
+_BELOW_THE_JOB = (__name__, "eachturn._effects.own_calls", "eachturn._effects.read_only_sql", "eachturn.testing.wire")
+# Opening a connection in one of these changes nothing, since each request that it carries is judged by itself.
+_JUDGED_BY_REQUEST = frozenset({"botocore", "http", "psycopg", "urllib3"})
+# These modules of the standard library start a program to learn about the machine, as `uname -p` tells.
+_ASK_ABOUT_THE_MACHINE = frozenset({"ctypes", "platform", "uuid"})
+_STARTS_A_PROGRAM = frozenset({"os.exec", "os.posix_spawn", "os.system", "subprocess.Popen"})
+_SENDS_A_COMMAND = frozenset({"ftplib.sendcmd", "imaplib.send", "poplib.putline", "smtplib.send"})
+_REQUEST_LINE = re.compile(rb"(\S+) \S+ HTTP/1\.[01]\r\n")
+# CONNECT only opens a tunnel through a proxy.
+_READING_METHODS = (b"GET", b"HEAD", b"CONNECT")
 
-# Each is given where a connection goes, and the file and line of the job that opened it.
-_watchers: list[Callable[[str, str], None]] = []
+AuditHook = Callable[[str, tuple[Any, ...]], None]
+
+
+class OwnCall(NamedTuple):
+    destination: str
+    # The file and line of the job that made it.
+    line: str
+    # What it does, such as "an HTTP POST". None if it is known to change nothing.
+    change: str | None
+
+
+Watcher = Callable[[OwnCall], None]
+
+_hooks: list[AuditHook] = []
+_watchers: list[Watcher] = []
 
 
 @contextmanager
-def watching(watcher: Callable[[str, str], None]) -> Iterator[None]:
+def auditing(hook: AuditHook) -> Iterator[None]:
+    """Gives `hook` each audit event of the process, while the block runs."""
     _listen()
-    _watchers.append(watcher)
+    _hooks.append(hook)
     try:
         yield
     finally:
-        _watchers.remove(watcher)
+        _hooks.remove(hook)
 
 
 @cache
 def _listen() -> None:
     """An audit hook cannot be removed, so there is one for the life of the process."""
-    sys.addaudithook(_hear)
+
+    def pass_on(event: str, arguments: tuple[Any, ...]) -> None:
+        for hook in _hooks:
+            hook(event, arguments)
+
+    sys.addaudithook(pass_on)
+
+
+@contextmanager
+def watching(watcher: Watcher) -> Iterator[None]:
+    """Tells `watcher` of each call of the job's own before it leaves. The watcher refuses one by raising."""
+    _watchers.append(watcher)
+    try:
+        with auditing(_hear):
+            yield
+    finally:
+        _watchers.remove(watcher)
 
 
 def _hear(event: str, arguments: tuple[Any, ...]) -> None:
-    if not _watchers:
-        return
     if event == "socket.getaddrinfo" and arguments[0] and arguments[1]:
-        saw(f"{arguments[0]}:{arguments[1]}")
-    elif event in ("socket.connect", "socket.sendto") and isinstance(arguments[1], tuple):
-        saw(f"{arguments[1][0]}:{arguments[1][1]}")
+        _saw_socket(arguments)
+    elif event in ("socket.connect", "socket.sendto", "socket.sendmsg") and arguments[1]:
+        _saw_socket(arguments[1])
     elif event == "http.client.send":
-        # A client that the job made in an earlier invocation may still be connected.
-        saw(f"{arguments[0].host}:{arguments[0].port}")
+        _saw_http(*arguments)
+    elif event in _SENDS_A_COMMAND:
+        saw(f"a server ({event.partition('.')[0]})", "a command")
+    elif event in _STARTS_A_PROGRAM and not _packages_in_call() & {"botocore", *_ASK_ABOUT_THE_MACHINE}:
+        saw("another program", "a call")
 
 
-def saw(destination: str) -> None:
+def _saw_socket(address: Any) -> None:
+    destination = f"{address[0]}:{address[1]}" if isinstance(address, tuple) else str(address)
+    saw(destination, None if _packages_in_call() & _JUDGED_BY_REQUEST else "a connection")
+
+
+def _saw_http(connection: Any, data: Any) -> None:
+    """Judges a request by its first line. Data that has none is the body of a request that was let through."""
+    request = _REQUEST_LINE.match(data) if isinstance(data, bytes) else None
+    # Most of AWS's reads are POSTs, so botocore's calls are judged by their operation.
+    may_change = request and request[1] not in _READING_METHODS and "botocore" not in _packages_in_call()
+    change = f"an HTTP {request[1].decode(errors='replace'):.20}" if request and may_change else None
+    try:
+        saw(f"{connection.host}:{connection.port}", change)
+    except BaseException:
+        # The job may keep the connection for a real run, and it would wait for the answer to this request.
+        connection.close()
+        raise
+
+
+def saw(destination: str, change: str | None = None) -> None:
+    """Tells the watchers of a call, if it is the job's own code that is making it."""
     scope = CURRENT.get(None)
     if _watchers and not (scope and scope.call_in_hand) and (line := _line_of_job()):
         for watcher in _watchers:
-            watcher(destination, line)
+            watcher(OwnCall(destination, line, change))
+
+
+def _packages_in_call() -> set[str]:
+    """The packages on the stack, from here out to the engine's innermost frame."""
+    packages = set()
+    for frame, _ in traceback.walk_stack(currentframe()):
+        module = frame.f_globals.get("__name__", "")
+        if module.startswith("eachturn.") and module not in _BELOW_THE_JOB:
+            break
+        packages.add(module.partition(".")[0])
+    return packages
 
 
 def _line_of_job() -> str | None:

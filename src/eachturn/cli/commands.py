@@ -64,7 +64,7 @@ Csv = Annotated[bool, Option("--csv", help="Print all of them as CSV that is saf
 Senders = Annotated[list[str] | None, Option(metavar="ADDRESS", help="Another sender to check.")]
 Rows = Annotated[int | None, Option(metavar="N", help="Rows for each loop. By default, its first page.")]
 Live = Annotated[bool, Option("--live", help="Really send, write and bill.")]
-Strict = Annotated[bool, Option("--strict", help="Refuse connections that the job opens by itself.")]
+Strict = Annotated[bool, Option("--strict", help="Refuse even the reads that the job makes by itself.")]
 Data = Annotated[str | None, Option(metavar="JSON", callback=_parsed, help="The job's data.")]
 Handler = Annotated[str | None, Option(metavar="NAME", help="The handler, if it is not named as the job is.")]
 Org = Annotated[str | None, Option(metavar="ID", help="Reach only this organisation's rows.")]

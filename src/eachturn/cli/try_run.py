@@ -131,8 +131,8 @@ def _parts(answer: dict[str, Any]) -> Iterator[RenderableType]:
     if held_back := answer.get("held_back"):
         yield text(held_back, "dim")
     for one in answer.get("own_connections", ()):
-        verb = "was refused a connection" if one["refused"] else "really connected"
-        yield text(f"{one['at']} {verb} to {one['to']}.", "yellow")
+        verb = "was refused a call to" if one["refused"] else "really read from"
+        yield text(f"{one['at']} {verb} {one['to']}.", "yellow")
     if answer["left_out"]:
         yield text(f"{answer['left_out']:,} more did not fit in the answer. Lower --limit.", "yellow")
 

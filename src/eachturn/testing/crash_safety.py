@@ -168,9 +168,9 @@ class CrashCheck:
             stack._wire.faults, stack._observer = armed, None
             stack.cold_start()
 
-    def _saw_connection(self, destination: str, line: str) -> None:
+    def _saw_connection(self, call: socket_audit.OwnCall) -> None:
         if self._stack._wire.invocation:
-            self._connections.setdefault(line, destination)
+            self._connections.setdefault(call.line, call.destination)
 
     def _compare(self, clean: _Outcome) -> str | None:
         again = self._play(late=_LATER)

@@ -1,11 +1,15 @@
-"""What a dry try and the crash check say of the calls that they cannot hold back."""
+"""What a dry try and the crash check do about the calls that a job makes by itself."""
 
 import inspect
+import io
+import socket
 import subprocess
 import sys
 import threading
 import urllib.request
 import warnings
+from contextlib import closing, suppress
+from http.client import HTTPConnection
 
 import boto3
 import pytest
@@ -19,7 +23,7 @@ def next_line():
     return f"{__file__}:{inspect.currentframe().f_back.f_lineno + 1}"
 
 
-def test_a_dry_try_names_each_line_that_connects_by_itself(gym):
+def test_a_dry_try_names_each_line_that_reads_by_itself(gym):
     lines = []
 
     def in_a_thread():
@@ -30,7 +34,7 @@ def test_a_dry_try_names_each_line_that_connects_by_itself(gym):
         ctx.sdk.http("crm").get("/people")
         ctx.sdk.stripe("fees").v1.customers.list()
         lines.append(next_line())
-        requests.post(server.url)
+        requests.get(server.url, data=b"a query")
         lines.append(next_line())
         boto3.client("s3").list_buckets()
         (thread := threading.Thread(target=in_a_thread)).start()
@@ -42,14 +46,61 @@ def test_a_dry_try_names_each_line_that_connects_by_itself(gym):
 
     places = [f"127.0.0.1:{server.port}", "s3 (AWS)", f"127.0.0.1:{server.port}"]
     assert [(one.to, one.at) for one in answer.own_connections] == list(zip(places, lines, strict=True))
-    assert "Only calls made through ctx.sdk were held back" in answer.held_back
+    assert (answer.status, [seen.method for seen in server.seen]) == ("completed", ["GET", "GET"])
+    assert "Calls made through ctx.sdk were held back" in answer.held_back
 
 
-def test_a_strict_try_refuses_them_even_if_the_job_catches_everything(gym):
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda server: requests.post(server.url),
+        lambda server: urllib.request.urlopen(server.url, b"paid"),
+        lambda server: socket.create_connection(("127.0.0.1", server.port)),
+        lambda server: subprocess.run([sys.executable, "-c", ""]),
+        lambda server: boto3.client("s3").create_bucket(Bucket="made"),
+    ],
+)
+def test_a_dry_try_refuses_any_other_call_and_names_its_line(gym, call):
+    with serving() as server:
+        gym.define(lambda ctx, member: call(server))
+        answer = gym.send("try")
+
+    assert (answer.status, answer.error.code, server.seen) == ("failed", "JOB_NOT_DRY", [])
+    assert f"{__file__}:{call.__code__.co_firstlineno}. Make the call through sdk.http" in answer.error.message
+    assert [one.refused for one in answer.own_connections] == [True]
+    assert "made" not in [bucket["Name"] for bucket in boto3.client("s3").list_buckets()["Buckets"]]
+
+
+def test_clients_from_before_the_try_may_read_and_not_write_and_work_afterwards(gym):
+    s3 = boto3.client("s3")
+    s3.create_bucket(Bucket="files")
+    with serving() as server, closing(HTTPConnection("127.0.0.1", server.port)) as connection:
+
+        def ask(method):
+            connection.request(method, "/")
+            connection.getresponse().read()
+
+        def handle(ctx, member):
+            ask("GET")
+            s3.list_objects_v2(Bucket="files")
+            with suppress(BaseException):
+                ask("DELETE")
+            s3.upload_fileobj(io.BytesIO(b"text"), "files", "new")
+
+        ask("GET")
+        gym.define(handle)
+        assert gym.send("try").error.code == "JOB_NOT_DRY"
+        assert s3.list_objects_v2(Bucket="files")["KeyCount"] == 0
+        assert gym.stack.run_to_end("work").status == "completed"
+    assert [seen.method for seen in server.seen] == ["GET", "GET", "GET", "DELETE"]
+    assert s3.list_objects_v2(Bucket="files")["KeyCount"] == 1
+
+
+def test_a_strict_try_refuses_reads_too_even_if_the_job_catches_everything(gym):
     def handle(ctx, member):
         ctx.sdk.http("crm").get("/people")
         try:
-            requests.post(server.url)
+            requests.get(server.url)
         except BaseException:
             return
 
