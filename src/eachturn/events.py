@@ -115,6 +115,7 @@ class RetryFailed(Change, frozen=True, kw_only=True, tag="retry_failed"):
 class Dismiss(Change, frozen=True, kw_only=True, tag="dismiss"):
     rows: _Some = []
     codes: _Some = []
+    missed_steps: bool = False
 
 
 class Pause(Change, frozen=True, kw_only=True, tag="pause"):
@@ -130,7 +131,8 @@ class Status(OnRun, frozen=True, kw_only=True, tag="status"):
 
 
 class Settle(Change, frozen=True, kw_only=True, tag="settle"):
-    happened: bool
+    happened: bool | None = None
+    release: bool = False
     row: str | None = None
     key: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{8,64}\Z")] | None = None
     id: Annotated[str, msgspec.Meta(pattern=r"\A[\w-]{1,255}\Z")] | None = None

@@ -225,7 +225,8 @@ def test_what_is_still_needed_is_kept_and_named_until_it_is_not(club, stack, tro
     assert stack.client.forget("anastasia").kept
     assert [one for one in stack.client.find("anastasia").found if one.kind != "failure"]
 
-    stack.cancel("dues") if trouble == "paused run" else stack.client.settle("dues", row="anastasia", happened=False)
+    word = {"happened": False} if trouble == "doubt" else {"release": True}
+    stack.cancel("dues") if trouble == "paused run" else stack.client.settle("dues", row="anastasia", **word)
     assert (stack.client.forget("anastasia").kept, "anastasia@" in stored(club)) == ((), False)
 
 

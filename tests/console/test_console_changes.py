@@ -207,6 +207,34 @@ def test_a_payment_in_doubt_is_looked_up_settled_and_finished_without_a_second_c
     assert "Nothing needs checking" in console.get("/unsettled").text
 
 
+def charge_and_fail(stack):
+    """Runs `bill`, whose one order is charged and then fails on its address."""
+
+    @stack.define
+    def bill(data, ctx):
+        def one(order):
+            params = {"amount": int(order["amount_cents"]), "currency": "usd", "payment_method": "pm_card_visa"}
+            ctx.sdk.stripe("payments").v1.payment_intents.create(params | {"confirm": True})
+            ctx.sdk.send_email("billing", to=order["email"], subject="Receipt", body="Thank you.")
+
+        ctx.job.each("orders", {"status": "unbilled"}, one)
+
+    stack.fill("orders", [fill.orders(1)[0] | {"email": "ana at example.com"}])
+    return stack.run_to_end("bill")
+
+
+def test_an_unfinished_row_stays_listed_until_it_is_released(stack, console):
+    charge_and_fail(stack)
+
+    def answer(happened):
+        return console.send(console.get(console.get("/unsettled").link("Check")).form(), happened=happened).text
+
+    assert "It did happen" in answer("no")
+    assert "Confirmed as done" in answer("yes")
+    assert "Released." in answer("release")
+    assert "Nothing needs checking" in console.get("/unsettled").text
+
+
 def test_an_email_in_doubt_is_sent_again_only_if_that_is_ticked(stack, console):
     stack.fill("invoices", fill.invoices(6))
     stack.faults.lose_answer(operation="SendEmail")
@@ -251,3 +279,14 @@ def test_a_backfill_can_be_cancelled(stack, console):
     assert "3 firings dropped" in console.send(console.get("/jobs/tidy/backfill").form("/cancel")).text
     stack.settle()
     assert [run.status for run in stack.runs("tidy")] == ["cancelled"]
+
+
+def test_a_retry_asks_about_a_changed_call_only_if_a_row_failed_on_one(stack, console):
+    question = console.get(path_of(charge_and_fail(stack)) + "/retry")
+    assert "It is the same one" not in question.text
+    stack.fill("orders", [fill.orders(1)[0] | {"amount_cents": 700}])
+    console.send(question.form())
+    stack.settle()
+    question = console.get(path_of(stack.run("bill")) + "/retry")
+    assert "It is the same one" in question.text
+    assert "with changed=same" in console.send(question.form(), changed="same").text

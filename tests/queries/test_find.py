@@ -103,7 +103,7 @@ def test_unsettled_lists_the_doubts_and_unfinished_payments_of_every_job_until_t
     assert stack.invoke({"action": "unsettled"}).found == cli.json("unsettled")
     for one in listed:
         assert (cli("unsettled").exit_code, f"key {one.key[:12]}" in cli("unsettled").stdout) == (1, True)
-        stack.client.settle(one.job, key=one.key, happened=False)
+        stack.client.settle(one.job, key=one.key, **{"release": True} if one.job == "dues" else {"happened": False})
     assert cli("unsettled").exit_code == 0
 
 

@@ -41,15 +41,15 @@ class JobSpec(Struct, frozen=True):
         return from_data(self.declaration.params, data, job)
 
     def applied_to(self, run: Run) -> Run:
-        """Gives a new run its policy and its scope, or refuses its parameters."""
+        """Gives a new run its policy and the name of its lock, or refuses its parameters."""
         params, overlap_key = self.parameters(from_json(run.data), run.job), self.declaration.overlap_key
         try:
             key = run.org if overlap_key is None else overlap_key({} if params is None else params, run.org)
-            scope = tag(None if key is None else _as_text(key))
+            lock_name = tag(None if key is None else _as_text(key))
         except Exception as error:
             reason = f"The overlap_key of {run.job!r} failed with {': '.join(explain(error))}."
             raise refusal("BAD_OVERLAP_KEY", f"{reason} It takes (params, org), and returns text or None.") from error
-        return replace(run, policy=self.policy, lock_name=scope)
+        return replace(run, policy=self.policy, lock_name=lock_name)
 
 
 def _as_text(key: object) -> str:

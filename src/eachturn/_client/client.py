@@ -385,11 +385,12 @@ class Client:
         force: bool = False,
         resend_in_doubt: bool = False,
         skip_row: bool = False,
+        changed: Literal["same", "new"] | None = None,
         by: str | None = None,
         why: str | None = None,
     ) -> Report:
-        """Carries on a stopped, paused, retrying or held run."""
-        fields = {"force": force, "resend_in_doubt": resend_in_doubt, "skip_row": skip_row or None}
+        """Carries on a stopped, paused, retrying or held run. `changed` is as for `retry_failed`."""
+        fields = {"force": force, "resend_in_doubt": resend_in_doubt, "skip_row": skip_row or None, "changed": changed}
         return _answered(self._send("resume", job, run, org, by=by, why=why, **fields))
 
     def cancel(
@@ -412,14 +413,19 @@ class Client:
         org: str | None = None,
         force: bool = False,
         resend_in_doubt: bool = False,
+        changed: Literal["same", "new"] | None = None,
         rows: Sequence[str] | None = None,
         codes: Sequence[str] | None = None,
         by: str | None = None,
         why: str | None = None,
     ) -> Report:
-        """Runs the failed rows again, or those with these uids or codes, as a run of their own, which it returns."""
+        """Runs the failed rows again, or those with these uids or codes, as a run of their own, which it returns.
+
+        `changed` says what an email, call or write is that differs from the one a row made before: the "same" one,
+        which is not made again, or a "new" one, which is made as well.
+        """
         fields = {"force": force, "resend_in_doubt": resend_in_doubt, "rows": _some(rows), "codes": _some(codes)}
-        return _answered(self._send("retry_failed", job, run, org, by=by, why=why, **fields))
+        return _answered(self._send("retry_failed", job, run, org, changed=changed, by=by, why=why, **fields))
 
     def try_retry(
         self,
@@ -428,11 +434,12 @@ class Client:
         *,
         org: str | None = None,
         resend_in_doubt: bool = False,
+        changed: Literal["same", "new"] | None = None,
         rows: Sequence[str] | None = None,
         codes: Sequence[str] | None = None,
     ) -> dict[str, Any]:
         """What `retry_failed` would send, write and bill, in the form of `try_job`, with the number of its `rows`."""
-        fields = {"resend_in_doubt": resend_in_doubt, "rows": _some(rows), "codes": _some(codes)}
+        fields = {"resend_in_doubt": resend_in_doubt, "changed": changed, "rows": _some(rows), "codes": _some(codes)}
         return _with_nouns(self._send("retry_failed", job, run, org, dry=True, **fields))
 
     def dismiss(
@@ -443,18 +450,25 @@ class Client:
         org: str | None = None,
         rows: Sequence[str] | None = None,
         codes: Sequence[str] | None = None,
+        missed_steps: bool = False,
         by: str | None = None,
         why: str | None = None,
     ) -> Report:
-        """Closes the failed rows, or those with these uids or codes, so that they no longer ask for attention."""
-        return _answered(self._send("dismiss", job, run, org, rows=_some(rows), codes=_some(codes), by=by, why=why))
+        """Closes the failed rows, or those with these uids or codes, so that they no longer ask for attention.
+
+        With `missed_steps` it closes no rows. It accepts that later steps have missed the rows that a retry finished,
+        so that the jobs that follow this one can start.
+        """
+        fields = {"rows": _some(rows), "codes": _some(codes), "missed_steps": missed_steps or None}
+        return _answered(self._send("dismiss", job, run, org, by=by, why=why, **fields))
 
     def settle(
         self,
         job: str | Report,
         run: str | None = None,
         *,
-        happened: bool,
+        happened: bool | None = None,
+        release: bool = False,
         org: str | None = None,
         row: str | None = None,
         key: str | None = None,
@@ -462,8 +476,12 @@ class Client:
         by: str | None = None,
         why: str | None = None,
     ) -> SettlementReport:
-        """Says whether a call in doubt, or an unfinished payment, happened. `row` or `key` says which."""
-        answer = self._send("settle", job, run, org, happened=happened, row=row, key=key, id=id, by=by, why=why)
+        """Says whether a call happened, or releases an unfinished row. `row` or `key` says which.
+
+        A row whose call happened stays protected from later runs. After `release`, they make its calls again.
+        """
+        fields = {"happened": happened, "release": release or None, "row": row, "key": key, "id": id}
+        answer = self._send("settle", job, run, org, by=by, why=why, **fields)
         return msgspec.convert(answer, SettlementReport)
 
     def backfill(

@@ -42,7 +42,7 @@ def resume(runtime: Runtime, event: events.Resume) -> Run:
         if event.skip_row and run.stuck_row is None:
             why = "is not stuck on any row, so there is none to skip."
             raise refusal_for(run, "WRONG_STATUS", why, "Send resume without `skip_row`.")
-        what = with_options("resumed", force=event.force, **options)
+        what = with_options("resumed", force=event.force, **options, changed=event.changed)
         return with_happening(
             transitions.resumed(run, now, changed=event.changed, **options), what, now, by=event.by, note=event.why
         )

@@ -13,6 +13,7 @@ from eachturn import events
 from eachturn._commands.retry import recount
 from eachturn._effects.email.send import EmailSend
 from eachturn._effects.registry import kind_of
+from eachturn._effects.unfinished import payments
 from eachturn._engine.deadlines import Time
 from eachturn._model.children import retry_prefix
 from eachturn._model.encoding.codec import digest, to_json
@@ -20,6 +21,7 @@ from eachturn._model.entries import FAILURE, GUARD, MARK, Entry, FailedRow, Refe
 from eachturn._model.run import ACTIVE, Error, Failure, JournalState, Run, Status
 from eachturn._queries.effects import LedTo, Search
 from eachturn._queries.next_actions import when
+from eachturn._queries.unsettled import lifted
 from eachturn._store import failures, legacy
 from eachturn._store.runtime import Runtime
 
@@ -141,7 +143,7 @@ class _Eraser:
     def _may_erase(self, reference: Reference, entry: Entry) -> bool:
         if entry.unsettled:
             return self._keep(f"A call of {entry.job} is in doubt. Settle it first: its key is {entry.key[:12]}.")
-        return self._has_come_to_rest(reference) and self._has_no_open_payment(entry.job, entry.row)
+        return self._has_come_to_rest(reference) and self._is_unguarded(entry.job, entry.row)
 
     def _has_come_to_rest(self, reference: Reference) -> bool:
         """Whether the firing is over. Until it is, a row may be replayed, and needs its stored answers."""
@@ -157,10 +159,23 @@ class _Eraser:
                 )
         return True
 
-    def _has_no_open_payment(self, job: str, uid: str | None) -> bool:
-        if uid and any(guard.row == uid for guard in self._runtime.stores.log.open_in_job(job, GUARD)):
-            return self._keep(f"A payment of {job} is unfinished. Finish or settle it: see `eachturn unsettled`.")
+    def _is_unguarded(self, job: str, uid: str | None) -> bool:
+        """False for an unfinished row, which is kept. A guard none of whose calls happened is erased with its row."""
+        log = self._runtime.stores.log
+        for listed in (one for one in log.open_in_job(job, GUARD) if one.row == uid) if uid else ():
+            # The index can lag, so the guard is read again.
+            guard = log.read(GUARD, listed.key)
+            if guard is None or not guard.unsettled:
+                continue
+            if payments(log, guard) or not (self._dry or self._erase_guard(guard)):
+                return self._keep(f"A row of {job} is unfinished. Finish or release it: see `eachturn unsettled`.")
         return True
+
+    def _erase_guard(self, guard: Entry) -> bool:
+        """Returns False if the guard's run could still make a call under it, or another run has just taken it."""
+        if any(run.status in ACTIVE for run in self._firing(guard.job, guard.run)):
+            return False
+        return self._runtime.stores.log.save_if_unchanged(lifted(guard), guard)
 
     def _keep(self, why: str) -> bool:
         """Reports why something was not erased, and returns False."""
@@ -177,7 +192,7 @@ class _Eraser:
         runtime, holder = self._runtime, self._search.run(reference.job, str(reference.run))
         if holder is None:
             return True
-        if not (self._has_come_to_rest(reference) and self._has_no_open_payment(holder.job, uid)):
+        if not (self._has_come_to_rest(reference) and self._is_unguarded(holder.job, uid)):
             return False
         self._scrub_firing(holder.job, holder.run, uid)
         self._erase_in_batch(holder, int(reference.key), uid)
@@ -207,7 +222,7 @@ class _Eraser:
             is_listed = any(self._search.is_term(failure.uid, uid) for failure in listed)
             if (is_listed or run.failed > len(listed)) and run.status not in ACTIVE | {Status.STOPPED}:
                 found = self._failures
-                for number in range(run.failure_batches if self._has_no_open_payment(run.job, uid) else 0):
+                for number in range(run.failure_batches if self._is_unguarded(run.job, uid) else 0):
                     self._erase_in_batch(run, number, uid)
                 if self._failures > found and not self._dry:
                     recount(self._runtime, self._search.run(run.job, run.run.partition("#lane-")[0]) or run)
@@ -310,6 +325,7 @@ def _scrubbed(run: Run, terms: Sequence[str]) -> Run:
         ),
         error=error(run.error),
         warnings=tuple(map(text, run.warnings)),
+        differences=tuple(map(text, run.differences)),
         notices=tuple(
             replace(one, error=error(one.error), unsettled=tuple(map(text, one.unsettled))) for one in run.notices
         ),

@@ -13,9 +13,10 @@ from eachturn._effects.registry import KINDS
 from eachturn._engine.deadlines import Time
 from eachturn._maintenance.follow_up import announce, follow_up
 from eachturn._model import children
-from eachturn._model.run import Run, Selection
+from eachturn._model.run import FINISHED, Run, Selection, Status
 from eachturn._model.timeline import with_happening, with_options
 from eachturn._model.transitions import LOOK_AGAIN
+from eachturn._queries.lookup import find
 from eachturn._queries.next_actions import refusal_for, require_allowed
 from eachturn._queries.retryable_rows import RetryableRows
 from eachturn._store import failures
@@ -37,7 +38,7 @@ def retry_failed(runtime: Runtime, time: Time, event: events.RetryFailed) -> Run
         return try_run.take(runtime, time, child, DryExecutor(KINDS), None) | {"rows": chosen}
     require_allowed(runtime, parent, "retry_failed", force=event.force)
     what = f"started on {chosen:,} of {parent.failed:,} failed rows"
-    what = with_options(what, force=event.force, resend_in_doubt=event.resend_in_doubt)
+    what = with_options(what, force=event.force, resend_in_doubt=event.resend_in_doubt, changed=event.changed)
 
     def create(stored: Run | None) -> Run:
         if stored is not None:
@@ -48,8 +49,15 @@ def retry_failed(runtime: Runtime, time: Time, event: events.RetryFailed) -> Run
 
 
 def dismiss(runtime: Runtime, event: events.Dismiss) -> dict[str, Any]:
-    """Closes failed rows that will not be fixed, so that they no longer ask for attention."""
+    """Closes failed rows that will not be fixed, so that they no longer ask for attention.
+
+    An unfinished row keeps its guard: only `settle` releases that.
+    """
     only = Selection(tuple(event.rows), tuple(event.codes))
+    if event.missed_steps:
+        if only:
+            raise BadEvent("The dismiss event has `missed_steps` together with `rows` or `codes`. Send one at a time.")
+        return _dismiss_missed_steps(runtime, event).attributes() | {"rows": 0}
     rows = RetryableRows(runtime, event.job, event.run, event.org, "dismiss")
     try:
         chosen = rows.count(only).chosen
@@ -70,9 +78,29 @@ def dismiss(runtime: Runtime, event: events.Dismiss) -> dict[str, Any]:
     return _release_followers(runtime, noted or counted).attributes() | {"rows": chosen}
 
 
+def _dismiss_missed_steps(runtime: Runtime, event: events.Dismiss) -> Run:
+    """Accepts that later steps have missed the rows that a retry finished. It leaves the failed rows as they are."""
+    store, now = runtime.stores.runs, runtime.now()
+    found = find(runtime, event.job, event.run, "dismiss", lambda run: bool(run.missed_steps), org=event.org)
+    retries = store.starting_with(found.job, children.retry_prefix(found))
+    last = next((one for one in reversed(retries) if one.status is not Status.CANCELLED), found)
+    if last.status not in FINISHED:
+        raise refusal_for(last, "WRONG_STATUS", f"is {last.status}. Let it end, resuming it if need be; then dismiss.")
+    if not last.missed_steps:
+        raise refusal_for(last, "WRONG_STATUS", "has no missed steps.", "To dismiss rows, leave out `missed_steps`.")
+
+    def accept(stored: Run) -> Run:
+        if stored.missed_steps_dismissed:
+            return stored
+        noted = with_happening(stored, "dismissed its missed steps", now, by=event.by, note=event.why)
+        return replace(noted, missed_steps_dismissed=True)
+
+    return _release_followers(runtime, store.change(last, accept) or last)
+
+
 def _release_followers(runtime: Runtime, run: Run) -> Run:
-    """Starts the jobs that follow this one, if every failed row has now been dismissed."""
-    if run.dismissed < run.failed or not runtime.settings.followers_of(run.job):
+    """Starts the jobs that follow this one, if nothing that held them up is left."""
+    if not run.leaves_firing_whole or not runtime.settings.followers_of(run.job):
         return run
     owed = runtime.stores.runs.change(run, lambda one: replace(one, announce_at=runtime.now() + LOOK_AGAIN))
     return announce(runtime, owed or run)

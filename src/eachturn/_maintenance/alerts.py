@@ -1,4 +1,4 @@
-"""Notices that a run needs its owner without having stopped: it is late, stuck, empty or has left doubts."""
+"""Notices that a run needs its owner without having stopped: it is late, stuck or empty, or left work undone."""
 
 from __future__ import annotations
 
@@ -92,11 +92,29 @@ def _empty(runtime: Runtime, run: Run) -> str | None:
     )
 
 
+def _retry_differs(runtime: Runtime, run: Run) -> str:
+    return (
+        "With the retried rows, the job's code outside its loops would have acted differently. A retry repeats nothing "
+        "there, so what the first run did still stands. Put these right by hand if they matter:"
+    )
+
+
+def _steps_missed(runtime: Runtime, run: Run) -> str:
+    followers = runtime.settings.followers_of(run.job)
+    waiting = f" The jobs that follow it have not started: {', '.join(followers)}." * bool(followers)
+    return (
+        "A row is retried only in the step where it failed, so the firing is not whole. These steps have missed rows: "
+        f"{', '.join(map(repr, run.missed_steps))}.{waiting}"
+    )
+
+
 _CAUSES: dict[str, Callable[[Runtime, Run], str | None]] = {
     "JOB_LATE": _late,
     "JOB_LEFT_WAITING": _left_waiting,
     "JOB_ALL_FAILED": _all_failed,
     "JOB_EMPTY": _empty,
+    "JOB_RETRY_DIFFERS": _retry_differs,
+    "JOB_STEPS_MISSED": _steps_missed,
 }
 
 
@@ -152,7 +170,7 @@ def _why_waiting(run: Run, now: datetime, lanes: Sequence[Run], holder: Run | No
 
 
 def review_doubts(runtime: Runtime, run: Run) -> Run:
-    """Adds a notice if the run has left a doubt or an unfinished payment. It is sent whatever `notify` says."""
+    """Adds a notice if the run has left a doubt or an unfinished row. It is sent whatever `notify` says."""
     now, store = runtime.now(), runtime.stores.runs
     if run.doubted_at is None or (run.is_going and run.review_at and run.review_at > now):
         return run

@@ -146,8 +146,8 @@ def announce(runtime: Runtime, run: Run) -> Run:
     """
     if run.announce_at is None:
         return run
-    if run.status in FINISHED and _is_whole_firing(runtime, run):
-        if run.status is Status.COMPLETED or run.dismissed >= run.failed:
+    if run.status in FINISHED and _is_for_all_rows(runtime, run):
+        if run.leaves_firing_whole:
             _start_followers(runtime, run)
         elif run.parent is None and (waiting := runtime.settings.followers_of(run.job)):
             run = alerts.followers_waiting(runtime, run, waiting)
@@ -159,7 +159,7 @@ def announce(runtime: Runtime, run: Run) -> Run:
     return _change_unless_moved_on(runtime, run, announce_at=again) or run
 
 
-def _is_whole_firing(runtime: Runtime, run: Run) -> bool:
+def _is_for_all_rows(runtime: Runtime, run: Run) -> bool:
     """False if the firing was started for only some rows. No job follows such a firing."""
     is_followed_retry = run.parent and runtime.settings.followers_of(run.job)
     first = runtime.stores.runs.read(run.job, run.first_run) if is_followed_retry else None
@@ -185,6 +185,8 @@ def _send_event(runtime: Runtime, run: Run) -> bool:
     names = ("job", "run", "run_uid", "first_run", "org", "trigger", "status", "done", "failed")
     detail = {"stack": runtime.settings.stack} | {name: getattr(run, name) for name in names}
     detail |= {"window_start": iso(run.window_start), "error": run.error and run.error.code}
+    if run.open_missed_steps:
+        detail["missed_steps"] = run.open_missed_steps
     entry = {"EventBusName": bus, "Source": "eachturn", "DetailType": "Run Ended", "Detail": json.dumps(detail)}
     try:
         code = runtime.client("events").put_events(Entries=[entry])["Entries"][0].get("ErrorCode")

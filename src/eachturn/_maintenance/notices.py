@@ -36,6 +36,8 @@ _ALERTS = {
     "JOB_ALL_FAILED": "all failed",
     "JOB_EMPTY": "empty",
     "JOB_FOLLOWERS_WAIT": "holds up other jobs",
+    "JOB_RETRY_DIFFERS": "differs after a retry",
+    "JOB_STEPS_MISSED": "missed rows",
 }
 
 
@@ -86,6 +88,8 @@ def _worded(runtime: Runtime, run: Run, notice: Notice) -> tuple[str, list[str]]
     paragraphs = [f"Run {run.run} of {run.job}, in the stack {settings.stack}, is {notice.status}: {notice.summary}."]
     if (alert or notice.status is Status.STOPPED) and notice.error:
         paragraphs.append(f"{notice.error.code}: {notice.error.message}")
+    if notice.error and notice.error.code == "JOB_RETRY_DIFFERS":
+        paragraphs.append("\n".join(run.differences))
     if notice.status is Status.STOPPED and run.error_at:
         paragraphs.append(f"It was raised at {run.error_at}.")
     if notice.status is Status.PARTIAL:

@@ -54,7 +54,7 @@ def retry_of(parent: Run, number: int, now: datetime, *, resend_in_doubt: bool, 
         resend_before=now if resend_in_doubt else None,
         changed=changed,
         changed_by_retry=changed,
-        missed_steps=parent.missed_steps,
+        missed_steps=parent.open_missed_steps,
         **start,
     )
 
@@ -215,6 +215,7 @@ class FiringTotals(msgspec.Struct, frozen=True, kw_only=True):
     """The totals of a first run together with its retries.
 
     `retried` is how many of the `done` rows a retry did. `failed` counts the rows that are still failed.
+    While there are `missed_steps` the firing is not whole, and is partial even if its last retry completed.
     """
 
     status: Status
@@ -224,6 +225,7 @@ class FiringTotals(msgspec.Struct, frozen=True, kw_only=True):
     retried: int
     passed_over: dict[str, int]
     counts: dict[str, Any]
+    missed_steps: tuple[str, ...] = ()
 
 
 def firing_of(first: Run, retries: Sequence[Run]) -> FiringTotals:
@@ -238,8 +240,12 @@ def firing_of(first: Run, retries: Sequence[Run]) -> FiringTotals:
         f"{failed} failed" * bool(failed or not retried),
     ]
     parts.append(f"{sum(passed_over.values())} passed over" * bool(passed_over))
+    last = next((one for one in reversed(retries) if one.status is not Status.CANCELLED), first)
+    missed = last.open_missed_steps
+    parts.append(f"rows missed by {', '.join(map(repr, missed))}" * bool(missed))
     return FiringTotals(
-        status=next((one.status for one in reversed(retries) if one.status is not Status.CANCELLED), first.status),
+        status=Status.PARTIAL if missed and last.status is Status.COMPLETED else last.status,
+        missed_steps=missed,
         summary=first.summary if first.status is Status.SKIPPED else ", ".join(filter(None, parts)),
         done=done,
         failed=failed,

@@ -217,18 +217,22 @@ class Notice(msgspec.Struct, frozen=True, kw_only=True):
     due_at: datetime
     tries: int = 0
     lease: str | None = None
-    # The run's doubts and unfinished payments, a line for each of the first.
+    # The run's first calls in doubt and unfinished rows, a line for each.
     unsettled: tuple[str, ...] = ()
     # Where it has gone so far: "email", "topic".
     sent_to: tuple[str, ...] = ()
 
 
 class Settlement(msgspec.Struct, frozen=True, kw_only=True):
-    """An operator's answer to whether an effect in doubt, or an unfinished payment, happened."""
+    """An operator's answer to whether a call happened, or their release of an unfinished row.
+
+    In a release, `happened` is whether the log showed that one of the row's calls was made.
+    """
 
     key: str
     row: str | None
     happened: bool
+    released: bool = False
     by: str | None
     why: str | None
     at: datetime
@@ -327,6 +331,8 @@ class Run(Progress, frozen=True, kw_only=True):
     alerts: tuple[str, ...] = ()
     # How many of its failed rows have been dismissed.
     dismissed: int = 0
+    # An operator has said that the firing may count as whole in spite of `missed_steps`.
+    missed_steps_dismissed: bool = False
     # The timeline, and how many entries were dropped from it to keep it short.
     history: tuple[Happening, ...] = ()
     history_dropped: int = 0
@@ -414,6 +420,16 @@ class Run(Progress, frozen=True, kw_only=True):
         return rows_finished(self.steps)
 
     @property
+    def open_missed_steps(self) -> tuple[str, ...]:
+        """The steps that have missed rows, unless an operator has dismissed them."""
+        return () if self.missed_steps_dismissed else self.missed_steps
+
+    @property
+    def leaves_firing_whole(self) -> bool:
+        """True if it has ended with no failed row or missed step that is not dismissed. Its followers may start."""
+        return self.status in FINISHED and self.dismissed >= self.failed and not self.open_missed_steps
+
+    @property
     def first_run(self) -> str:
         """The key of the first run, which its lanes and retries share."""
         return self.run.partition("#")[0]
@@ -481,6 +497,11 @@ class Run(Progress, frozen=True, kw_only=True):
                 due["JOB_ALL_FAILED"] = self.ended_at
             if "empty" in self.policy.notify and not self.rows_finished:
                 due["JOB_EMPTY"] = self.ended_at
+        if self.status in FINISHED and self.ended_at:
+            if self.differences:
+                due["JOB_RETRY_DIFFERS"] = self.ended_at
+            if self.open_missed_steps:
+                due["JOB_STEPS_MISSED"] = self.ended_at
         return {code: at for code, at in due.items() if code not in self.alerts and self.lane is None}
 
     @property

@@ -45,7 +45,7 @@ def noted(before: Run | None, run: Run, now: datetime) -> Run:
     return run
 
 
-def with_options(what: str, **options: bool) -> str:
-    """Words an entry with the options that were set, as in "resumed with force and skip_row"."""
-    given = [name for name, is_given in options.items() if is_given]
+def with_options(what: str, **options: bool | str | None) -> str:
+    """Words an entry with the options that were set, as in "resumed with force and changed=same"."""
+    given = [name if value is True else f"{name}={value}" for name, value in options.items() if value]
     return f"{what} with {' and '.join(given)}" if given else what

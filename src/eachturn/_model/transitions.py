@@ -322,7 +322,7 @@ def _killed(run: Run) -> Error:
 
 
 def doubted(run: Run, now: datetime, *, tell_by: datetime | None = None) -> Run:
-    """Notes that the run may have left a doubt or an unfinished payment, so that the log gets checked."""
+    """Notes that the run may have left a doubt or an unfinished row, so that the log gets checked."""
     return replace(run, doubted_at=now, tell_by=min(at for at in (run.tell_by, tell_by, now + _TELL_WITHIN) if at))
 
 

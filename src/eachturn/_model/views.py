@@ -194,6 +194,9 @@ class Report:
     error_at: str | None
     stuck_row: str | None
     warnings: tuple[str, ...]
+    # In a retry: what would now differ outside the loops and was not made, and the steps that have missed its rows.
+    differences: tuple[str, ...]
+    missed_steps: tuple[str, ...]
     # "pause" or "cancel", until the turn under way has noticed.
     requested: str | None
     # The run that this one waits for, or was skipped for.
@@ -212,13 +215,14 @@ class Report:
 
 @dataclass(frozen=True, kw_only=True)
 class SettlementReport:
-    """What was said of a call in doubt. `next` is what is left to do."""
+    """What was said of a call, or with `released` the release of an unfinished row. `next` is what is left to do."""
 
     job: str
     run: str | None
     row: str | None
     key: str
     happened: bool
+    released: bool = False
     by: str | None
     why: str | None
     at: datetime
@@ -409,6 +413,8 @@ def report_of(run: Run) -> Report:
         error_at=run.error_at,
         stuck_row=run.stuck_row.uid if run.stuck_row else None,
         warnings=run.warnings,
+        differences=run.differences,
+        missed_steps=run.open_missed_steps,
         requested=run.request.value if run.request else None,
         behind=run.behind,
         window_start=run.window_start,

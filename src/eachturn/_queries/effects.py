@@ -28,11 +28,11 @@ from eachturn.errors import InvalidEmail, refusal
 _ROWS_FOLLOWED = 20
 # Some references are to other organisations or people. For each result wanted, up to this many are read.
 _READ_PAST = 20
-# The `kind` of a `Finding` for a row that has paid and not finished.
+# The `kind` of a `Finding` for a row that made a call and did not finish, whatever the service.
 _PAYMENT = "payment"
 _UNFINISHED = (
-    "This customer was charged, or may have been, and the job did not finish their row. "
-    "They will not be charged again while this is open"
+    "The job charged this customer or made another call for them, or may have, and did not finish their row. "
+    "They will not be charged again, and no call is repeated, while this is open"
 )
 
 
@@ -96,7 +96,7 @@ def finding_of(runtime: Runtime, entry: Entry, run: str | None) -> Finding:
             **place,
             kind=_PAYMENT,
             status="unfinished",
-            what=str(entry.request),
+            what=kind_of(made[-1]).describe(made[-1]) if made else str(entry.request),
             key=entry.key,
             advice=_UNFINISHED if can_be_settled else None,
             details={"request": entry.request},

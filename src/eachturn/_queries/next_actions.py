@@ -19,7 +19,7 @@ from eachturn._effects.registry import KINDS, kind_of
 from eachturn._model.children import retry_prefix
 from eachturn._model.encoding.codec import from_json, iso
 from eachturn._model.entries import GUARD, Entry, MissedFiring
-from eachturn._model.run import ACTIVE, HaltRequest, Run, Status, Trigger
+from eachturn._model.run import ACTIVE, FINISHED, HaltRequest, Run, Status, Trigger
 from eachturn._model.transitions import HALTS_FROM
 from eachturn._queries import unsettled
 from eachturn._queries.lookup import follower, may_resume
@@ -29,23 +29,30 @@ from eachturn.errors import BadEvent, refusal
 # How late the sweep or a run's next turn may be before that counts as trouble.
 OVERDUE = timedelta(minutes=10)
 SETTLING = (
-    "What is in doubt or unfinished stays listed by `eachturn unsettled` until its row is finished or you settle it. "
-    "Until then, no later run pays for that row."
+    "`eachturn unsettled` lists each call in doubt until you settle it, and each unfinished row until a retry finishes "
+    "it or you release it with `eachturn settle --release`. Until then, later runs do not repeat that row's calls."
 )
 
 _COMMANDS = {"status": "show", "run_now": "run", "retry_failed": "retry-failed"}
 # A resume cannot help with these errors: the run's place in its file is lost, or its record is full.
 _CANNOT_GO_ON = ("FILE_CHANGED", "JOB_TOO_MANY_STEPS")
+# These errors say that an act differs from the one made before. The operator can answer with `changed`.
+_CHANGED = ("ROW_DIVERGED", "STRIPE_MISMATCH")
 
 
 @dataclass(frozen=True)
 class AllowedActions:
-    """`actions` are the names of events, such as "resume". `warning` says why going on needs `force`, if it does."""
+    """`actions` are the names of events, such as "resume", and "dismiss_missed_steps" for that form of `dismiss`.
+
+    `warning` says why going on needs `force`, if it does.
+    """
 
     actions: frozenset[str] = frozenset()
     warning: str | None = None
     # Changes with each resume and each retry, so that a confirmation given before one is not accepted after it.
     state: str = ""
+    # Whether the run may have met an act that has changed, so that `changed` is worth offering.
+    takes_changed: bool = False
 
 
 class Advice(msgspec.Struct, frozen=True):
@@ -87,6 +94,8 @@ class Advice(msgspec.Struct, frozen=True):
                 words.append("--happened" if value else "--did-not-happen")
             elif name == "row":
                 words += [word for uid in value for word in ("--row", uid)]
+            elif value is True:
+                words.append(f"--{name.replace('_', '-')}")
             else:
                 words += [f"--{name}", json.dumps(value) if name == "data" else value]
         return words
@@ -106,12 +115,21 @@ def allowed_actions(runtime: Runtime, run: Run) -> AllowedActions:
     retries = _retries(runtime, run)
     if not _why_no_retry(runtime, run, "retry", retries):
         actions |= {"retry_failed", "dismiss"}
+    if run.status in FINISHED and run.open_missed_steps and not _later_retry(run, retries):
+        actions.add("dismiss_missed_steps")
     is_resumable = not (_why_no_resume(runtime, run, retries) or _cannot_go_on(run))
     if is_resumable and not _blocks(_newer_run(runtime, run), run):
         actions.add("resume")
     warning = next((one.text for one in next_steps(runtime, run) if one.force and one.run == run.run), None)
     retried = len(retries) if run.status is Status.PARTIAL else 0
-    return AllowedActions(frozenset(actions), warning, f"{run.resumes}.{retried}")
+    return AllowedActions(frozenset(actions), warning, f"{run.resumes}.{retried}", _may_have_met_a_change(run))
+
+
+def _may_have_met_a_change(run: Run) -> bool:
+    if run.status is not Status.PARTIAL:
+        return run.error is not None and run.error.code in _CHANGED
+    # The run's record lists only the first of its failed rows.
+    return run.failed > len(run.failures) or any(failure.code in _CHANGED for failure in run.failures)
 
 
 def require_allowed(runtime: Runtime, run: Run, action: str, *, force: bool) -> None:
@@ -218,6 +236,11 @@ def next_steps(runtime: Runtime, run: Run) -> list[Advice]:
     if not run.is_going and (later := _later_retry(run, _retries(runtime, run))):
         said = f"Its failed rows were retried. The last retry is {later.status}: {later.summary}."
         return [Advice(said, "status", job, later.run)]
+    if run.status in FINISHED and run.open_missed_steps:
+        has_rows_to_retry = run.dismissed < run.failed and run.expires_at > now
+        return [*(_for_failed_rows(runtime, run) if has_rows_to_retry else ()), *_for_missed_steps(runtime, run)]
+    if run.differences and run.leaves_firing_whole:
+        return [Advice("The retry left out what would now differ outside the loops. Put that right by hand.")]
     match run.status:
         case Status.SKIPPED:
             return [Advice("See the run that was in its way.", "status", job, run.behind)]
@@ -263,11 +286,41 @@ def _for_failed_rows(runtime: Runtime, run: Run) -> list[Advice]:
         guards = runtime.stores.log.open_in_job(run.job, GUARD)
         if guard := next((one for one in guards if one.origin != run.origin and one.org == run.org), None):
             said = (
-                f"An earlier run paid for {guard.row}, or may have, and did not finish it. Finish or settle it there."
+                f"An earlier run made a call for {guard.row or 'one of these rows'}, or may have, and did not finish "
+                "it. Finish or release it there."
             )
             return [Advice(said, "status", run.job, guard.run), *[retry] * (len(codes) > 1)]
+    changed = next((failure for failure in run.failures if failure.code in _CHANGED), None)
+    answers = _how_to_answer_a_change(replace(retry, fields={"row": [changed.uid]}), changed.uid) if changed else []
     # Dismissing gets no command, so that a script which follows the advice never dismisses a row that can be fixed.
-    return [retry, Advice("Rows that nobody will mend can be closed with dismiss.")]
+    return [retry, *answers, Advice("Rows that nobody will mend can be closed with dismiss.")]
+
+
+def _how_to_answer_a_change(go_on: Advice, who: str) -> list[Advice]:
+    """`go_on` with each value of `changed`. There are none while a newer run keeps this one from going on."""
+    if go_on.action not in ("resume", "retry_failed"):
+        return []
+    same = (
+        f"What {who} would do has changed since it first acted, and the error names both. "
+        "You can say that it is the same email, call or write, which must not be made again."
+    )
+    new = "Or you can say that it is a new one, to be made as well as the first."
+    return [
+        replace(go_on, text=text, fields=go_on.fields | {"changed": word})
+        for word, text in (("same", same), ("new", new))
+    ]
+
+
+def _for_missed_steps(runtime: Runtime, run: Run) -> list[Advice]:
+    said = (
+        f"These steps have missed rows: {', '.join(run.missed_steps)}. A new run takes them, if its filters find them. "
+        "It also emails and bills again any other row that they find."
+    )
+    accept = "Or go on without those rows, which lets any job that follows this one start."
+    return [
+        _start_again(runtime, run, said),
+        Advice(accept, "dismiss", run.job, run.run, fields={"missed_steps": True}),
+    ]
 
 
 def _for_halted(runtime: Runtime, run: Run) -> list[Advice]:
@@ -281,8 +334,15 @@ def _for_halted(runtime: Runtime, run: Run) -> list[Advice]:
     if is_doubt and (doubts := _doubts_to_settle(runtime, run, {"IN_DOUBT"})):
         return _how_to_settle(run, doubts)
     said = "Fix the error, then resume it." if run.error else "Resume it: until then it counts as unfinished."
+    if run.error and run.error.code == "JOB_ROWS_UNFINISHED":
+        said = (
+            "Row after row made a call and then failed. Fix the cause, which their failures give, and resume it. "
+            "Once it has ended, retry the failed rows: that finishes them without repeating their calls."
+        )
     stuck_on = run.stuck_row.uid if run.error and run.stuck_row else None
-    return [replace(_go_on(runtime, run, said, "resume"), stuck_on=stuck_on)]
+    resume = _go_on(runtime, run, said, "resume")
+    answers = _how_to_answer_a_change(resume, "the job") if _may_have_met_a_change(run) else []
+    return [replace(resume, stuck_on=stuck_on), *answers]
 
 
 def _doubts_to_settle(runtime: Runtime, run: Run, codes: set[str]) -> list[Entry]:

@@ -27,7 +27,7 @@ from eachturn._model.encoding.codec import attributes, digest
 from eachturn._model.entries import GUARD, POINTER, Entry, MissedFirings, Rank
 from eachturn._model.limits import MAX_FOUND, STATE_TTL
 from eachturn._model.params import schema_of
-from eachturn._model.run import ACTIVE, Run, Status
+from eachturn._model.run import ACTIVE, FINISHED, Run, Status
 from eachturn._model.starts import stored_data
 from eachturn._model.views import Finding, JobOverview, JobReport, Need, Overview, report_of
 from eachturn._queries import unsettled
@@ -220,7 +220,7 @@ def stopped_runs(runtime: Runtime) -> list[Run]:
 
 
 def every_unsettled(runtime: Runtime, jobs: Sequence[str] | None, org: str | None, limit: int | None) -> list[Finding]:
-    """The open doubts and unfinished payments of these jobs, or of all, oldest first."""
+    """The open doubts and unfinished rows of these jobs, or of all, oldest first."""
     names = runtime.stores.locks.jobs() if jobs is None else jobs
     lists = _in_parallel(lambda job: _unsettled(runtime, job, org, _recent(runtime, job, org), most=limit), names)
     first = sorted((one for found in lists for one in found), key=lambda one: one[0].at)[:limit]
@@ -287,7 +287,7 @@ def _of_runs(runtime: Runtime, runs: list[Run]) -> Iterable[Need]:
     last = {run.origin: run for run in sorted(runs, key=lambda run: run.run) if not _is_dropped_retry(run)}
     found = defaultdict(list)
     for run in reversed(last.values()):
-        if trouble := _trouble(runtime, run):
+        if trouble := _trouble(runtime, run, runs):
             found[trouble[0]].append(_need(trouble[0], Advice(trouble[1], "status", run.job, run.run)))
     return [need for needs in found.values() for need in needs[:_OF_EACH_KIND]]
 
@@ -296,7 +296,13 @@ def _is_dropped_retry(run: Run) -> bool:
     return run.parent is not None and run.status is Status.CANCELLED
 
 
-def _trouble(runtime: Runtime, run: Run) -> tuple[str, str] | None:
+def _has_run_again(run: Run, runs: list[Run]) -> bool:
+    """Whether a new run with the same inputs has started since this one, and has gone through every step."""
+    later = (one for one in runs if one.parent is None and one.created_at >= run.created_at)
+    return any(one.status in FINISHED and one.origin != run.origin and one.inputs == run.inputs for one in later)
+
+
+def _trouble(runtime: Runtime, run: Run, runs: list[Run]) -> tuple[str, str] | None:
     if run.status is Status.STOPPED:
         return "STOPPED", f"A run stopped with {run.error.code if run.error else 'an error'}: {run.summary}."
     if run.status is Status.PAUSED:
@@ -307,6 +313,8 @@ def _trouble(runtime: Runtime, run: Run) -> tuple[str, str] | None:
         return "LATE", f"A run has been going since {when(run.created_at)}, which is too long."
     if run.status is Status.PARTIAL and (left := run.failed - run.dismissed) > 0 and run.expires_at > runtime.now():
         return "FAILED_ROWS", f"{left:,} {'row has' if left == 1 else 'rows have'} failed."
+    if run.status in FINISHED and run.open_missed_steps and not _has_run_again(run, runs):
+        return "MISSED_STEPS", f"After a retry, these steps have missed rows: {', '.join(run.missed_steps)}."
     if run.notice_error:
         return "NOT_TOLD", run.notice_error
     return None
@@ -326,7 +334,7 @@ def _of_job(runtime: Runtime, job: str, org: str | None, runs: list[Run], told: 
 def _unsettled(
     runtime: Runtime, job: str, org: str | None, runs: list[Run], *, most: int | None
 ) -> list[tuple[Entry, str | None]]:
-    """Up to `most` doubts and as many unfinished payments, each with the key of its run."""
+    """Up to `most` doubts and as many unfinished rows, each with the key of its run."""
     log, now = runtime.stores.log, runtime.now()
     # A firing is listed under its job only once it has been reviewed.
     origins: dict[str, str | None] = {
@@ -343,6 +351,8 @@ def _unsettled(
     )
     doubts = list(islice(listed, most))
     keys = {entry.key for entry, _ in doubts}
-    guards = (one for one in log.open_in_job(job, GUARD) if org in (None, one.org) and keys.isdisjoint(one.effects))
-    doubts += islice(((guard, str(guard.run)) for guard in guards if payments(log, guard)), most)
+    guards = (one for one in log.open_in_job(job, GUARD) if org in (None, one.org))
+    # A row with a call in doubt is listed once, by that call.
+    unfinished = (one for one in guards if (calls := payments(log, one)) and keys.isdisjoint(c.key for c in calls))
+    doubts += islice(((guard, str(guard.run)) for guard in unfinished), most)
     return [(entry, key) for entry, key in doubts if entry.origin not in going or now - entry.at > unsettled.UNDER_WAY]

@@ -1,4 +1,4 @@
-"""Finds the effects in doubt and the unfinished payments of a run, and of its job."""
+"""Finds the effects in doubt and the unfinished rows of a run, and of its job."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def doubts(runtime: Runtime, origin: str) -> list[Entry]:
 
 
 def of_job(runtime: Runtime, job: str, origin: str, org: str | None) -> tuple[list[Entry], list[Entry]]:
-    """Returns the job's unfinished payments, and the doubts of its firings other than `origin`.
+    """Returns the guards of the job's unfinished rows, and the doubts of its firings other than `origin`.
 
     With `org`, those of other organisations' runs are left out.
     """
@@ -39,6 +39,11 @@ def of_job(runtime: Runtime, job: str, origin: str, org: str | None) -> tuple[li
         replace(entry, run=one.run) for one in islice(pointers, _EARLIER_RUNS) for entry in doubts(runtime, one.origin)
     ]
     return guards, [entry for entry in earlier if not entry.belongs_to_another(org)]
+
+
+def lifted(guard: Entry) -> Entry:
+    """The guard as it is stored once it has ended. It drops what could name a person: `forget` cannot find it."""
+    return replace(guard, state=State.SENT, row=None, request=None)
 
 
 def pointer(runtime: Runtime, run: Run, state: State) -> Entry:

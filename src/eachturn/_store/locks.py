@@ -105,4 +105,5 @@ def _lock_key(job: str, name: str | None) -> tuple[str, str]:
 
 
 def _wait_queue_key(job: str, name: str | None) -> str:
+    # "line" is the wait queue's name in stored keys, and so cannot change.
     return f"line#{job}#{name or '-'}"

@@ -7,7 +7,7 @@ from contextlib import suppress
 from datetime import datetime
 from importlib import import_module
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 from typer import Argument, Option
@@ -86,6 +86,14 @@ Entry = Annotated[
     str | None, Option("--key", metavar="KEY", help="The start of the call's key, as show --json lists it.")
 ]
 Happened = Annotated[bool | None, Option("--happened/--did-not-happen", help="What you found out.")]
+Release = Annotated[bool, Option("--release", help="Let later runs repeat an unfinished row's calls, a charge too.")]
+Changed = Annotated[
+    Literal["same", "new"] | None,
+    Option(help="Say that a changed email, call or write is the same one as before, or a new one to make."),
+]
+MissedSteps = Annotated[
+    bool, Option("--missed-steps", help="Close no rows. Go on although later steps missed the retried ones.")
+]
 Id = Annotated[str | None, Option("--id", metavar="ID", help="Stripe's id of what the call made. It is checked.")]
 By = Annotated[str | None, Option(metavar="NAME", help="Who says so. By default, your user name.")]
 Why = Annotated[str | None, Option(metavar="TEXT", help="How you know.")]
@@ -307,7 +315,7 @@ def find(term: Term, job: OfJob = None, org: Whose = None, limit: Found = 50) ->
 
 @_on_a_stack("lists.unsettled")
 def unsettled(job: AnyJob = None, org: Whose = None) -> None:
-    """List every call in doubt and unfinished payment."""
+    """List every call in doubt and unfinished row."""
 
 
 @_on_a_stack("run_actions.change", _a_run, _signed, method="pause")
@@ -316,7 +324,7 @@ def pause() -> None:
 
 
 @_on_a_stack("run_actions.resume", _a_run, _going_on, _signed, _watching)
-def resume(skip_row: Skip = False) -> None:
+def resume(skip_row: Skip = False, changed: Changed = None) -> None:
     """Carry on a stopped, paused, retrying or held run."""
 
 
@@ -326,12 +334,12 @@ def cancel() -> None:
 
 
 @_on_a_stack("run_actions.retry_failed", _a_run, _some_failures, _going_on, _signed, _watching)
-def retry_failed(dry: Dry = False) -> None:
+def retry_failed(changed: Changed = None, dry: Dry = False) -> None:
     """Run the failed rows again, repeating no email or payment."""
 
 
 @_on_a_stack("run_actions.dismiss", _a_run, _some_failures, _signed)
-def dismiss(yes: Yes = False) -> None:
+def dismiss(missed_steps: MissedSteps = False, yes: Yes = False) -> None:
     """Close failed rows that nobody will mend."""
 
 
@@ -342,9 +350,15 @@ def forget(term: Term, job: AlsoOld = None, org: Whose = None, dry: Dry = False,
 
 @_on_a_stack("run_actions.settle", _a_run)
 def settle(
-    row: Row = None, key: Entry = None, happened: Happened = None, id: Id = None, by: By = None, why: Why = None
+    row: Row = None,
+    key: Entry = None,
+    happened: Happened = None,
+    release: Release = False,
+    id: Id = None,
+    by: By = None,
+    why: Why = None,
 ) -> None:
-    """Say whether a call in doubt, or an unfinished payment, happened."""
+    """Say whether a call happened, or release an unfinished row."""
 
 
 @_on_a_stack("schedules.schedules")

@@ -13,6 +13,7 @@ from eachturn.cli.terminal import agrees, announce, is_terminal, print_json, sho
 from eachturn.errors import counted
 
 _FORCED = " With --force, rows that a newer run has handled may be emailed or billed again."
+_AS_NEW = " With --changed new, an email, call or write that has changed is made as well as the earlier one."
 
 
 def start(
@@ -24,32 +25,46 @@ def start(
 
 
 def resume(deployed: Deployed, job: str, *, yes: bool, **options: Any) -> Exit:
-    # Without these two options a resume repeats nothing, so there is nothing to confirm.
-    if options["force"] or options["resend_in_doubt"]:
+    # Without these options a resume repeats nothing, so there is nothing to confirm.
+    if options["force"] or options["resend_in_doubt"] or options["changed"] == "new":
         impact = deployed.client.impact("resume", job, options["run"], org=options["org"])
         run, left = impact.report, "the rest" if impact.rows is None else f"about {counted(impact.rows, 'row')}"
         handled = run.done + run.failed + sum(run.passed_over.values())
         said = f"This carries run {run.run} on after {counted(handled, 'row')}, for {left}."
         if options["resend_in_doubt"]:
             said += f" {counted(impact.in_doubt, 'call')} in doubt may be made twice."
-        announce(said + _FORCED * options["force"], yes=yes)
+        announce(said + _risks(options), yes=yes)
     return change(deployed, "resume", job, **options)
 
 
 def retry_failed(deployed: Deployed, job: str, *, dry: bool, yes: bool, **options: Any) -> Exit:
     which = {name: options[name] for name in ("run", "org", "rows", "codes")}
     if dry:
-        answer = deployed.client.try_retry(job, resend_in_doubt=options["resend_in_doubt"], **which)
+        answer = deployed.client.try_retry(
+            job, resend_in_doubt=options["resend_in_doubt"], changed=options["changed"], **which
+        )
         return try_run.shown(answer, as_json=options["as_json"])
     impact = deployed.client.impact("retry_failed", job, **which)
     said = f"This runs {impact.rows:,} of the {counted(impact.report.failed, 'failed row')} of {job} again."
     if options["resend_in_doubt"]:
         said += f" For the {impact.in_doubt:,} in doubt, a call may be made twice."
-    announce(said + _FORCED * options["force"], yes=yes)
+    announce(said + _risks(options), yes=yes)
     return change(deployed, "retry_failed", job, **options)
 
 
-def dismiss(
+def _risks(options: dict[str, Any]) -> str:
+    return _FORCED * bool(options["force"]) + _AS_NEW * bool(options["changed"] == "new")
+
+
+def dismiss(deployed: Deployed, job: str, *, missed_steps: bool, yes: bool, **options: Any) -> Exit:
+    if not missed_steps:
+        _dismiss_rows(deployed, job, yes=yes, **options)
+        return Exit.OK
+    announce(f"This goes on without the rows that steps of {job} have missed. Jobs that follow it may start.", yes=yes)
+    return change(deployed, "dismiss", job, missed_steps=True, **options)
+
+
+def _dismiss_rows(
     deployed: Deployed, job: str, *, yes: bool, as_json: bool, why: str | None, by: str | None, **which: Any
 ) -> None:
     impact = deployed.client.impact("dismiss", job, **which)
@@ -62,8 +77,8 @@ def dismiss(
         return
     undo = deployed.command("retry-failed", job, report.run, "--row", "UID")
     show(text(f"Run {report.run} of {job}: {report.summary}."), text(f"One can still be retried: {undo}", "dim"))
-    if impact.in_doubt:
-        show(text(f"Their calls in doubt stay open: {deployed.command('unsettled', job)}", "yellow"))
+    if impact.in_doubt or deployed.client.unsettled(job, org=which["org"], limit=1):
+        show(text(f"Calls in doubt and unfinished rows stay open: {deployed.command('unsettled', job)}", "yellow"))
 
 
 def change(
@@ -97,15 +112,16 @@ def change(
 def settle(
     deployed: Deployed, job: str, *, as_json: bool, happened: bool | None, by: str | None, **options: Any
 ) -> None:
-    if happened is None:
-        fail("Say what became of the call, with --happened or --did-not-happen.")
+    if (happened is not None) == options["release"]:
+        fail("Give one of --happened, --did-not-happen and --release.")
     with deployed.changing(job) as client:
         settled = client.settle(job, happened=happened, by=by or user_name(), **options)
     if as_json:
         print_json(settled)
         return
     what = "having happened" if happened else "not having happened"
-    show(text(f"The call for {settled.row or 'the handler'} is settled as {what}."), text(settled.next))
+    said = f"The call for {settled.row or 'the handler'} is settled as {what}."
+    show(text(f"{settled.row or 'The row'} is released." if settled.released else said), text(settled.next))
     if settled.run:
         show(text(f"  {deployed.command('show', job, settled.run)}", "cyan"))
 

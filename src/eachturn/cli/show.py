@@ -28,6 +28,8 @@ def show(deployed: Deployed, job: str, run: str | None, *, org: str | None = Non
         print_json(_as_json(deployed, explained))
     else:
         draw(console(), deployed, explained)
+    if explained.report.status == "completed" and explained.report.missed_steps:
+        return Exit.PARTIAL
     return _EXITS.get(explained.report.status, Exit.PROBLEM) if explained.report.ended else Exit.UNFINISHED
 
 
@@ -207,9 +209,14 @@ def _sections(deployed: Deployed, explained: Explanation) -> Iterator[Renderable
         yield table(
             ["status", "run", "row", "what"], [[state(it.status), it.run, it.row, it.what] for it in still_open]
         )
+    if run.differences:
+        yield heading("Not made, though it would now differ")
+        yield from (text(difference, "yellow") for difference in run.differences)
     for word in explained.settlements:
         what = "happened" if word.happened else "did not happen"
         said = f"{word.by or 'Someone'} said at {in_utc(word.at)} that the call for {word.row or 'the handler'} {what}"
+        if word.released:
+            said = f"{word.by or 'Someone'} released {word.row or 'a row'} to later runs at {in_utc(word.at)}"
         yield text(f"{said}: {word.why}" if word.why else f"{said}.", "dim")
     if explained.history:
         yield heading("History, in UTC")

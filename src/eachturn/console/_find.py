@@ -12,6 +12,7 @@ from eachturn.errors import Refused
 
 _FOUND, _MOST_FOUND = 50, 500
 _DOUBTS_SHOWN = 25
+_RELEASED = "Released. The next run that finds this row will charge or call for it again."
 
 
 def find(visit: Visit) -> Response:
@@ -47,7 +48,7 @@ def settle(visit: Visit, job: str, kind: str, key: str) -> Response:
     run = visit.given.get("run") or None
     doubt, errors = visit.client.get_unsettled(job, run, kind=kind, key=key, org=visit.org), {}
     answer, made = visit.form.get("happened"), visit.form.get("id", "").strip()
-    if not visit.is_asking and answer not in ("yes", "no"):
+    if not visit.is_asking and answer not in ("yes", "no", "release"):
         errors["happened"] = "Say whether it happened."
     elif not visit.is_asking:
         happened = answer == "yes"
@@ -57,7 +58,8 @@ def settle(visit: Visit, job: str, kind: str, key: str) -> Response:
                 run,
                 org=visit.org,
                 key=key,
-                happened=happened,
+                happened=None if answer == "release" else happened,
+                release=answer == "release",
                 id=(happened and made) or None,
                 by=visit.by,
                 why=visit.why,
@@ -67,7 +69,7 @@ def settle(visit: Visit, job: str, kind: str, key: str) -> Response:
             is_about_id = error.code == "NOT_THAT_CALL" or (error.code == "BAD_EVENT" and happened and made)
             errors["id" if is_about_id and doubt.settles_by_id else ""] = error.reason
         else:
-            notice = _confirmed(doubt, visit.by, happened=happened)
+            notice = _RELEASED if said.released else _confirmed(doubt, visit.by, happened=happened)
             return visit.redirect(run_path(job, said.run) if said.run else "/unsettled", notice=notice)
     return visit.render("settle.html", status=422 if errors else 200, doubt=doubt, errors=errors)
 
@@ -77,6 +79,4 @@ def _confirmed(doubt: Finding, by: str | None, *, happened: bool) -> str:
     said = f"Confirmed as {'not ' * (not happened)}{done}, by {by}. Retry the failed rows, or resume a stopped run."
     if not happened:
         return f"{said} It will then be {done}."
-    if doubt.status == "unfinished":
-        return f"{said} Do that before the job next runs, or it will charge them again."
     return f"{said} It will not be {done} again."

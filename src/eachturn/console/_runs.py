@@ -69,16 +69,22 @@ def cancel(visit: Visit, job: str, run: str) -> Response:
 
 def resume(visit: Visit, job: str, run: str) -> Response:
     ticked = {name: name in visit.form for name in ("force", "resend_in_doubt", "skip_row")}
-    return _confirm_or_act(visit, "resume", job, run, **ticked)
+    return _confirm_or_act(visit, "resume", job, run, **ticked, changed=_changed(visit))
 
 
 def retry(visit: Visit, job: str, run: str) -> Response:
     ticked = {name: name in visit.form for name in ("force", "resend_in_doubt")}
-    return _confirm_or_act(visit, "retry_failed", job, run, **ticked, **_chosen(visit))
+    return _confirm_or_act(visit, "retry_failed", job, run, **ticked, changed=_changed(visit), **_chosen(visit))
 
 
 def dismiss(visit: Visit, job: str, run: str) -> Response:
-    return _confirm_or_act(visit, "dismiss", job, run, **_chosen(visit))
+    if "missed_steps" not in visit.given:
+        return _confirm_or_act(visit, "dismiss", job, run, **_chosen(visit))
+    report, allowed = _require_allowed(visit, "dismiss_missed_steps", job, run)
+    if visit.is_asking:
+        return visit.render("missed_steps.html", run=report, allowed=allowed, followers=followers(visit, job))
+    visit.client.dismiss(report, org=visit.org, missed_steps=True, by=visit.by, why=visit.why)
+    return visit.redirect(run_path(job, report.run), notice="The missed rows no longer hold anything up.")
 
 
 def preview_retry(visit: Visit, job: str, run: str) -> Response:
@@ -104,13 +110,17 @@ def _confirm_or_act(visit: Visit, action: Action, job: str, run: str, **options:
     return visit.redirect(run_path(job, changed.run), notice=notice)
 
 
-def _require_allowed(visit: Visit, action: Action, job: str, run: str) -> tuple[Report, AllowedActions]:
+def _require_allowed(visit: Visit, action: str, job: str, run: str) -> tuple[Report, AllowedActions]:
     """Also refuses a form that was shown before the run's last resume or retry."""
     report = visit.client.get(job, run, org=visit.org)
     allowed = visit.client.allowed_actions(report)
     if action not in allowed.actions or not (visit.is_asking or visit.form.get("state") == allowed.state):
         raise HTTPException(409, f"The run is {report.status}, and has moved on since that was offered. Open it again.")
     return report, allowed
+
+
+def _changed(visit: Visit) -> str | None:
+    return visit.form.get("changed") or None
 
 
 def _chosen(visit: Visit) -> dict[str, Any]:

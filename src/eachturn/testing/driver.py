@@ -123,7 +123,7 @@ class Driver(Tables):
         return self._act("retry_failed", job, fields)
 
     def settle_effect(self, job: str, **fields: Any) -> Any:
-        """Send the `settle` event, which says whether an effect in doubt happened."""
+        """Send the `settle` event, which says whether a call happened, or releases an unfinished row."""
         return self._act("settle", job, fields)
 
     def sweep(self) -> Any:

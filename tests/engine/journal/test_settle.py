@@ -95,7 +95,7 @@ def test_settling_a_payment_twice_does_not_free_its_row_to_be_paid_again(stack):
     leave_payment_in_doubt(stack)
     word = {"row": ONE, "happened": True, "id": stack.stripe.payments[0].id}
     stack.settle_effect("bill", **word)
-    assert refusal(stack, **word) == "AMBIGUOUS"
+    stack.settle_effect("bill", **word)
     assert (codes(night(stack)), paid(stack)) == (["ROW_UNFINISHED"], [ONE])
 
 
@@ -105,24 +105,95 @@ def test_a_payment_that_did_not_happen_is_made_by_the_next_run(stack):
     assert (night(stack).done, paid(stack), stack.status("bill").unfinished_payments) == (1, [ONE], [])
 
 
-def test_a_settled_unfinished_payment_leaves_the_list_and_its_retry_does_not_pay_again(stack):
+def leave_row_unfinished(stack):
+    """The order is charged, and then fails on its address."""
     define(stack, charge)
     edit(stack, email="ana at example.com")
-    night(stack)
+    first = night(stack)
+    edit(stack, email="ana@example.com")
+    return first
+
+
+def unfinished(stack):
+    return [one.row for one in stack.status("bill").unfinished_payments]
+
+
+def test_saying_that_a_payment_happened_keeps_later_runs_from_the_row(stack):
+    first = leave_row_unfinished(stack)
     assert refusal(stack, row=ONE, happened=True, id="pi_unknown") == "NOT_THAT_CALL"
     stack.settle_effect("bill", row=ONE, happened=True, id=stack.stripe.payments[0].id)
-    assert stack.status("bill").unfinished_payments == []
-    edit(stack, email="ana@example.com")
+    assert (codes(night(stack)), unfinished(stack)) == (["ROW_UNFINISHED"], [ONE])
+    assert (retry(stack, run=first.run, force=True).done, paid(stack), unfinished(stack)) == (1, [ONE], [])
+
+
+def test_a_payment_whose_success_is_on_record_cannot_be_denied(stack):
+    leave_row_unfinished(stack)
+    (payment,) = (one for one in stack.client.find(ONE).found if one.id == stack.stripe.payments[0].id)
+    for which in ({"row": ONE}, {"key": stack.client.unsettled()[0].key}, {"key": payment.key}):
+        assert refusal(stack, happened=False, **which) == "CALL_SUCCEEDED"
+    assert (retry(stack).done, paid(stack)) == (1, [ONE])
+
+
+def test_denying_a_rows_second_payment_keeps_the_guard_for_its_first(stack):
+    second_fails = once(lambda: stack.stripe.force(500))
+    define(stack, lambda order, ctx: [pay(ctx, order), second_fails(), pay(ctx, order, 700)])
+    night(stack)
+    stack.settle_effect("bill", row=ONE, happened=False)
+    assert refusal(stack, row=ONE, happened=False) == "CALL_SUCCEEDED"
+    assert (codes(night(stack)), paid(stack)) == (["ROW_UNFINISHED"], [ONE])
+
+
+def test_a_released_row_is_paid_again_by_a_later_run(stack):
+    leave_row_unfinished(stack)
+    stack.settle_effect("bill", row=ONE, release=True, by="ana", why="Refunded.")
+    status = stack.status("bill")
+    assert [(word.released, word.by, word.why) for word in status.settlements] == [(True, "ana", "Refunded.")]
+    assert (status.history[-1].what.startswith("released"), unfinished(stack)) == (True, [])
+    assert refusal(stack, row=ONE, release=True) == "NOTHING_TO_SETTLE"
+    assert (night(stack).done, paid(stack)) == (1, [ONE, ONE])
+
+
+def test_the_retry_of_a_released_row_still_does_not_pay_again(stack):
+    leave_row_unfinished(stack)
+    stack.client.settle("bill", row=ONE, release=True)
     assert (retry(stack).done, paid(stack), stack.recipients) == (1, [ONE], ["ana@example.com"])
 
 
-def test_a_settled_unfinished_payment_no_longer_holds_up_later_runs(stack):
-    fail = once(ValueError("Not yet."))
-    define(stack, lambda order, ctx: [pay(ctx, order), fail()])
-    night(stack)
-    stack.settle_effect("bill", row=ONE, happened=True, id=stack.stripe.payments[0].id)
-    stack.advance(30 * DAY)
-    assert (night(stack).done, paid(stack)) == (1, [ONE, ONE])
+def test_a_row_in_doubt_is_released_by_its_calls_key_and_the_doubt_stays_listed(stack):
+    leave_payment_in_doubt(stack)
+    (doubt,) = stack.client.unsettled()
+    stack.settle_effect("bill", key=doubt.key, release=True)
+    assert ([one.key for one in stack.client.unsettled()], unfinished(stack)) == ([doubt.key], [])
+
+
+@pytest.mark.parametrize("fields", [{}, {"release": False}, {"release": True, "happened": False}])
+def test_settle_takes_either_what_happened_or_a_release(stack, fields):
+    leave_row_unfinished(stack)
+    assert (refusal(stack, row=ONE, **fields), unfinished(stack)) == ("BAD_EVENT", [ONE])
+
+
+def test_neither_dismissing_nor_forgetting_a_row_releases_it(stack, cli):
+    leave_row_unfinished(stack)
+    assert "unfinished rows stay open" in cli("dismiss", "bill", "--yes").stdout
+    assert "Finish or release it" in stack.client.forget(ONE).kept[0]
+    assert (codes(night(stack)), paid(stack)) == (["ROW_UNFINISHED"], [ONE])
+
+
+@pytest.mark.parametrize("word", [{"release": True}, {"happened": False}])
+def test_a_row_whose_guard_has_ended_can_be_forgotten(stack, word):
+    leave_row_unfinished(stack) if "release" in word else leave_payment_in_doubt(stack, happened=False)
+    stack.settle_effect("bill", row=ONE, **word)
+    assert stack.client.forget(ONE).kept == ()
+    assert [item for item in stack.log() if item.get("row") == ONE] == []
+
+
+def test_the_command_releases_a_row(stack, cli):
+    leave_row_unfinished(stack)
+    denied = cli("settle", "bill", "--row", ONE, "--did-not-happen")
+    assert (denied.exit_code != 0, "--release" in denied.output) == (True, True)
+    assert cli("settle", "bill", "--row", ONE, "--happened", "--release").exit_code != 0
+    assert f"{ONE} is released" in cli("settle", "bill", "--row", ONE, "--release", "--by", "ana").stdout
+    assert (f"ana released {ONE}" in cli("show", "bill").stdout, unfinished(stack)) == (True, [])
 
 
 def test_settle_is_refused_unless_it_names_one_thing_that_is_open(stack):
