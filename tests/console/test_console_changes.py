@@ -284,7 +284,7 @@ def test_a_backfill_can_be_cancelled(stack, console):
 def test_a_retry_asks_about_a_changed_call_only_if_a_row_failed_on_one(stack, console):
     question = console.get(path_of(charge_and_fail(stack)) + "/retry")
     assert "It is the same one" not in question.text
-    stack.fill("orders", [fill.orders(1)[0] | {"amount_cents": 700}])
+    stack.fill("orders", [stack.rows("orders")[0] | {"amount_cents": 700}])
     console.send(question.form())
     stack.settle()
     question = console.get(path_of(stack.run("bill")) + "/retry")

@@ -86,7 +86,8 @@ def test_links_lead_somewhere(page):
 
 def test_the_reference_lists_every_error_code():
     sources = [path for path in (ROOT / "src/eachturn").rglob("*.py") if not {"testing", "cli"} & set(path.parts)]
-    pattern = r'(?:code(?:: str)? ?= ?|(?:Error(?:\.of)?|refusal|_refused)\(\s*|refusal_for\([\w.]+, |due\[)"([A-Z][A-Z_]+)"'
+    calls = r"(?:Error(?:\.of)?|refusal|_refused)\(\s*|refusal_for\([\w.]+, "
+    pattern = rf'(?:code(?:: str)? ?= ?|{calls}|due\[)"([A-Z][A-Z_]+)"'
     raised = {code for path in sources for code in re.findall(pattern, path.read_text())}
     table = (ROOT / "docs/reference.md").read_text().partition("## Limits and error codes")[2]
     listed = {code for line in table.splitlines() if line[:1] == "|" for code in line.split("|")[1].split("`")[1::2]}
