@@ -57,7 +57,8 @@ def test_any_value_comes_back_equal_and_is_stored_the_same_again():
         value = anything(choose)
         back = from_json(text := to_json(value))
         assert (back, to_json(back), key_text(back)) == (value, text, key_text(value))
-        assert isinstance(value, type(back))
+        # A set comes back as a subclass of its own type, which keeps its order.
+        assert isinstance(back, type(value)) if isinstance(value, set | frozenset) else isinstance(value, type(back))
 
 
 def test_any_number_that_dynamodb_holds_can_be_written_back():

@@ -18,6 +18,7 @@ from eachturn._effects.kind import Verdict
 from eachturn._engine.job_errors import explain, raised_by_job, refuse_deferred
 from eachturn._engine.scope import RowScope
 from eachturn._model.encoding.codec import cut
+from eachturn._model.encoding.sets import with_sorted_sets
 from eachturn._model.encoding.values import fingerprint, pack, unpack
 from eachturn._model.entries import Entry, State
 from eachturn._model.limits import MARK_RESULT_BYTES, NAME_BYTES
@@ -189,7 +190,7 @@ class Once(ServiceCall):
         return verdict
 
     def _with_result(self, claim: Entry, result: Any) -> Entry:
-        self._result, self._raised = result, None
+        self._result, self._raised = with_sorted_sets(result), None
         try:
             kept = pack(result)
             if len(kept) > MARK_RESULT_BYTES:

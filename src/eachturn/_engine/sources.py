@@ -13,6 +13,7 @@ import msgspec
 from eachturn._engine.job_errors import explain, raised_by_job
 from eachturn._engine.scope import Rows, current
 from eachturn._model.encoding.codec import from_json, is_packed, jsonable, to_json, to_wire
+from eachturn._model.encoding.sets import with_sorted_sets
 from eachturn._model.encoding.values import as_key, fingerprint
 from eachturn._model.entries import FailedRow
 from eachturn._model.limits import CURSOR_BYTES, TABLE_CURSOR_BYTES
@@ -137,7 +138,7 @@ class Items:
                     f"The source of step {self._step!r} yielded a {type(pair).__name__}. "
                     "Yield a tuple of two: (item, new_cursor)."
                 )
-            item, after = pair
+            item, after = with_sorted_sets(pair[0]), pair[1]
             text = encode(after, "cursor")
             if after is None or text == cursor:
                 raise InvalidCursor(

@@ -17,6 +17,7 @@ from typing import Any
 import msgspec
 from msgspec import inspect
 
+from eachturn._model.encoding.sets import with_sorted_sets
 from eachturn.errors import BadEvent, SetupError, refusal, suggestion
 
 _MAX_FAULTS = 5
@@ -58,11 +59,11 @@ def from_data(kind: type, data: Any, job: str) -> Any:
         raise _refused(job, f"they are a {type(data).__name__}, not an object with a key for each parameter.")
     try:
         if not _is_pydantic(kind):
-            return _from_dataclass(kind, data, job)
+            return with_sorted_sets(_from_dataclass(kind, data, job))
         made = _from_pydantic(kind, data, job)
         for place in _taken_for_timestamps(data, _adapter(kind).dump_python(made, by_alias=True), ""):
             raise _refused(job, f"`{place}`: Expected a date or time such as 2026-11-01, got bare digits.")
-        return made
+        return with_sorted_sets(made)
     except (BadEvent, SetupError):
         raise
     except Exception as error:

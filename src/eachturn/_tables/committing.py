@@ -15,6 +15,7 @@ from eachturn._engine.job_errors import refuse_deferred
 from eachturn._engine.scope import Block, RowScope, current
 from eachturn._model.app import check_range
 from eachturn._model.encoding.codec import digest, from_json, is_packed, key_text, to_json
+from eachturn._model.encoding.sets import with_sorted_sets
 from eachturn._model.entries import MARK, Entry, State
 from eachturn._model.limits import DAY, MARK_RESULT_BYTES
 from eachturn._model.run import added
@@ -74,7 +75,7 @@ def with_idempotency(given: object, fn: Callable[[], Any], keep_days: int) -> An
     first = len(journal.acts)
     with journal.inside(hashed):
         with _collecting(scope, block) as batch:
-            result = refuse_deferred(fn(), "The function given to with_idempotency")
+            result = with_sorted_sets(refuse_deferred(fn(), "The function given to with_idempotency"))
         # A mark would hide the doubt from every later run. Outside a row, only the block's own doubts bear on it.
         for name, doubt in (scope.doubts or {}).items():
             if scope.step or name not in doubts:

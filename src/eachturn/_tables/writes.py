@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from eachturn._model.app import REMOVE, Add, Row
 from eachturn._model.encoding.codec import added_exactly, cut, iso, plain, to_item
+from eachturn._model.encoding.sets import with_sorted_sets
 from eachturn._tables.filters import MAX_IN, Expression, Term, matches
 from eachturn._tables.target import Target
 from eachturn.errors import ConditionFailed, InvalidValue, OutOfReach, SetupError
@@ -204,7 +205,7 @@ def _condition(expression: Expression, target: Target, key: Row, where: Sequence
 def _checked(target: Target, values: Mapping[str, Any]) -> Row:
     if not isinstance(values, Mapping):
         raise SetupError(f"The values are a {type(values).__name__}. Give a dict of columns.")
-    row: Row = plain(values)
+    row: Row = with_sorted_sets(plain(values))
     for column, value in row.items():
         if cut(column) != column:
             raise InvalidValue(f"The column name {column!r:.80} holds half a character. Mend its text.")

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import hashlib
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, date, datetime, timedelta
-from itertools import pairwise
+from itertools import islice, pairwise
 from operator import index, itemgetter
 from typing import Any, TypeVar
 
+from eachturn._model.encoding.sets import attributes_of
+from eachturn._model.encoding.values import pack
 from eachturn._model.sources import ID, SKIP, gauge_of, report_named_items
 from eachturn.enumerators.arguments import reading_cursor, require_same_direction
 from eachturn.enumerators.keys import Key, key_of, unpack
@@ -20,6 +23,10 @@ Moment = TypeVar("Moment", bound=date)
 
 _DAY = timedelta(days=1)
 _MOVED = "moved"
+_DIGEST = "digest"
+_DIGESTED_AT_ONCE = 1_000
+# How far to look into a value that cannot be stored, which may refer to itself.
+_DEEPEST = 6
 
 
 def sequence(
@@ -49,25 +56,60 @@ def sequence(
 
 def _by_index(items: Sequence[T], descending: bool, cursor: Any) -> Iterator[tuple[T, Any]]:
     length = len(items)
+    about: dict[str, Any] = {"of": length}
     left = range(length)
     if cursor is not None:
         with reading_cursor(cursor, "sequence"):
             last, length = index(cursor[ID]), index(cursor["of"])
         left = range(last) if descending else range(last + 1, length)
+        _require_length(items, length)
+    # A cursor of release 0.2.0 has no digest, and gains none: a job may have wrapped it in an item's key.
+    if cursor is None or _DIGEST in cursor:
+        about[_DIGEST] = _digest(items)
+        if cursor is not None and cursor[_DIGEST] != about[_DIGEST]:
+            raise _list_changed("has other items, or another order, than in an earlier turn")
+    if descending:
+        about["descending"] = True
     if gauge := gauge_of(sequence):
         gauge.left = len(left)
     for at in reversed(left) if descending else left:
         _require_length(items, length)
-        yield items[at], {ID: at, "of": length, "descending": True} if descending else {ID: at, "of": length}
+        yield items[at], {ID: at, **about}
     _require_length(items, length)
 
 
 def _require_length(items: Sequence[Any], length: int) -> None:
     if len(items) != length:
-        raise StepChanged(
-            f"The list given to sequence had {length:,} items and now has {len(items):,}, so resuming by index "
-            "would skip or repeat some. Give sequence key=, as in key=lambda item: item['id'], and start a new run."
-        )
+        raise _list_changed(f"had {length:,} items and now has {len(items):,}")
+
+
+def _list_changed(how: str) -> StepChanged:
+    return StepChanged(
+        f"The list given to sequence {how}, so resuming by index would skip or repeat some. "
+        "Give sequence key=, as in key=lambda item: item['id'], and start a new run."
+    )
+
+
+def _digest(items: Sequence[Any]) -> str:
+    """A digest of a list's items, in their order. Cursors store it, so it must never change."""
+    # A range can be too long to walk.
+    rest = iter([*items[:2], *items[-1:]] if isinstance(items, range) else items)
+    hashed = hashlib.blake2b(digest_size=8)
+    while part := list(islice(rest, _DIGESTED_AT_ONCE)):
+        hashed.update(_as_text(part, 0).encode())
+    return hashed.hexdigest()
+
+
+def _as_text(value: Any, depth: int) -> str:
+    """The value's stored form. A part that has none stands as its type's name, since its repr may hold an address."""
+    with suppress(ValueError):
+        return pack(value, sort_keys=True, exact=False)
+    parts = value if isinstance(value, Mapping) else attributes_of(value)
+    if depth < _DEEPEST and parts:
+        return str(sorted(_as_text(pair, depth + 1) for pair in parts.items()))
+    if depth < _DEEPEST and isinstance(value, list | tuple):
+        return str([_as_text(part, depth + 1) for part in value])
+    return type(value).__name__
 
 
 def _by_key(items: Iterable[T], key: Key, descending: bool, cursor: Any) -> Iterator[tuple[T, Any]]:

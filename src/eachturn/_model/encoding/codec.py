@@ -17,6 +17,7 @@ from uuid import UUID
 import msgspec
 
 from eachturn._model.app import Add
+from eachturn._model.encoding.sets import SortedSet
 from eachturn._model.encoding.values import StripeMaker, as_key, is_stripe_object, pack, stripe_fields, unpack
 from eachturn.errors import InvalidValue
 
@@ -128,7 +129,7 @@ def from_wire(wire: Mapping[str, Any]) -> Any:
             return [from_wire(inner) for inner in value]
         case "NULL":
             return None
-    return {from_wire({kind[0]: member}) for member in value}
+    return SortedSet(from_wire({kind[0]: member}) for member in value)
 
 
 def to_wire(value: Any) -> Any:

@@ -17,6 +17,8 @@ from typing import Any, cast
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
+from eachturn._model.encoding.sets import SortedFrozenSet, SortedSet
+
 MAX_DEPTH = 40
 _TAG = "$"
 
@@ -49,7 +51,8 @@ _BASES: dict[type, Callable[[Any], Any]] = {
     **{kind: kind for kind in (list, tuple, set, frozenset, int, float, bytes, Decimal)},
 }
 _READERS = {tag: read for tag, _, read in _SIMPLE.values()}
-_COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset, "dict": dict}
+_COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": SortedSet, "frozenset": SortedFrozenSet, "dict": dict}
+_SET_TAGS: dict[type, str] = {set: "set", SortedSet: "set", frozenset: "frozenset", SortedFrozenSet: "frozenset"}
 
 # Makes a Stripe object from its fields and its connected account.
 StripeMaker = Callable[[dict[str, Any], str | None], Any]
@@ -85,9 +88,11 @@ def _packed(value: Any, depth: int, exact: bool) -> Any:
     if kind in _SIMPLE:
         tag, write, _ = _SIMPLE[kind]
         return {_TAG: [tag, write(value)]}
-    if kind in (tuple, dict, set, frozenset):
+    if kind in _SET_TAGS:
+        return {_TAG: [_SET_TAGS[kind], sorted((_packed(inner, depth, exact) for inner in value), key=repr)]}
+    if kind in (tuple, dict):
         members = [_packed(inner, depth, exact) for inner in (map(list, value.items()) if kind is dict else value)]
-        return {_TAG: [kind.__name__, sorted(members, key=repr) if kind in (set, frozenset) else members]}
+        return {_TAG: [kind.__name__, members]}
     if is_stripe_object(value):
         return {_TAG: ["stripe", stripe_fields(value), value.stripe_account]}
     if isinstance(value, Enum):
@@ -240,7 +245,7 @@ def _copied(value: Any) -> Any:
             if type(inner) is not str:
                 copy[name] = _copied(inner)
         return copy
-    if kind is list or kind is tuple or kind is set:
+    if kind is list or kind is tuple or kind is set or kind is SortedSet:
         return kind(map(_copied, value))
     if hasattr(kind, "__dataclass_fields__") and not _has_other_attributes(value):
         return _instance_copy(value)
