@@ -23,6 +23,7 @@ from eachturn._engine.job_errors import explain, frames, line_in_job, refuse_def
 from eachturn._engine.turn import Turn, begin_turn
 from eachturn._maintenance.follow_up import follow_up
 from eachturn._model import transitions
+from eachturn._model.defaults import Defaults
 from eachturn._model.encoding.codec import cut, from_json, jsonable, size, to_wire
 from eachturn._model.entries import new_id
 from eachturn._model.limits import HOLD_INTERVAL, RESULT_BYTES
@@ -203,13 +204,29 @@ def _outcome(turn: Turn, error: BaseException) -> Outcome:
     return outcome
 
 
-def _call(turn: Turn, spec: loader.JobSpec) -> Outcome:
-    handler, ctx = spec.handler, Context(turn)
+def _parameters(turn: Turn, spec: loader.JobSpec) -> Any:
+    """Returns what the handler is given. Its defaults are saved first, so that a kill cannot change them."""
+    given = from_json(turn.run.data)
     try:
-        data = spec.parameters(from_json(turn.run.data), turn.run.job)
+        params = spec.parameters(given, turn.run.job)
     except BadEvent as error:
         remedy = "Deploy a version of the job that takes this run's parameters and resume, or cancel the run."
         raise StopRun(f"{error.refusal.reason} {remedy}", code=error.refusal.code) from None
+    if spec.declaration.params is None:
+        return params
+    defaults = Defaults(turn.run.defaults)
+    params = defaults.applied(params, given)
+    turn.checkpoints.save_defaults(defaults.stored)
+    if defaults.too_large:
+        turn.scope.warn(
+            f"The default of `{defaults.too_large[0]:.100}` did not fit in the run's record, so it may differ between "
+            "turns. Work it out in the handler instead."
+        )
+    return params
+
+
+def _call(turn: Turn, spec: loader.JobSpec) -> Outcome:
+    handler, ctx, data = spec.handler, Context(turn), _parameters(turn, spec)
     if isinstance(handler, type) and issubclass(handler, iterable.IterableJob):
         returned = iterable.execute(handler, turn, ctx, data)
     else:

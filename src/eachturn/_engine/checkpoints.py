@@ -59,6 +59,10 @@ class Checkpointer:
             deadline = datetime.fromtimestamp(self._control.deadline, UTC)
             self._store(lambda run: transitions.with_policy(run, self._lease, policy, deadline))
 
+    def save_defaults(self, defaults: str | None) -> None:
+        if defaults != self.run.defaults:
+            self._store(lambda run: replace(run, defaults=defaults))
+
     def progress_to_save(self) -> Progress:
         """Stores outcomes and failed rows first, so that a checkpoint never counts a row that the log lacks."""
         progress = self._progress

@@ -93,6 +93,7 @@ def _child(parent: Run, key: str, trigger: Trigger, now: datetime, **particular:
         trigger=trigger,
         handler=parent.handler,
         data=parent.data,
+        defaults=parent.defaults,
         org=parent.org,
         policy=parent.policy,
         lock_name=parent.lock_name,

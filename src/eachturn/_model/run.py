@@ -286,6 +286,8 @@ class Run(Progress, frozen=True, kw_only=True):
     trigger: Trigger
     handler: str
     data: str | None = None
+    # The values of the parameters that `data` leaves out, as its first turn found them. See `defaults.py`.
+    defaults: str | None = None
     org: str | None = None
     policy: Policy = Policy()
     # For a child run: the run whose failed rows it retries, or whose last step it takes a lane of.
