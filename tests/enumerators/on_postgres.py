@@ -1,5 +1,6 @@
 """The SQL tests on a real PostgreSQL. `make test-postgres` starts one and names this file; without one they fail."""
 
+import asyncio
 import os
 from contextlib import ExitStack, closing
 from datetime import UTC, datetime, timedelta
@@ -87,3 +88,13 @@ def test_postgres_s_own_quoting_hides_a_limit(table):
 def test_two_columns_of_one_name_are_refused(table):
     with pytest.raises(SetupError, match="two columns named 'n'"):
         items(rows_of(table("id INT", numbers(1)), "SELECT id, 1 AS n, 2 AS n FROM t"))
+
+
+def test_a_dry_try_makes_an_async_connection_read_only(stack, shop):
+    async def pay():
+        async with await psycopg.AsyncConnection.connect(URL) as connection:
+            await connection.execute("UPDATE bills SET paid = 1")
+
+    stack.define(lambda data, ctx: asyncio.run(pay()), name="bill")
+    assert (stack.try_job("bill").error.code, paid(shop)) == ("JOB_NOT_DRY", 0)
+    assert (stack.run_to_end("bill").status, paid(shop)) == ("completed", 2)
