@@ -11,7 +11,7 @@ from eachturn import App, Table, job
 from eachturn.enumerators import sequence
 
 
-@dataclass
+@dataclass(slots=True)
 class Line:
     ref: UUID = field(default_factory=uuid4)
 
@@ -95,7 +95,9 @@ def test_a_deploy_changes_a_default_only_for_later_runs(stack):
         @job(params=Params)
         def bill(params, ctx):
             ctx.job.each_in(
-                lambda at: sequence([1, 2], cursor=at), lambda _: seen.append(params.fee.cents), page_size=1
+                lambda at: sequence([1, 2], cursor=at),
+                lambda _: seen.append((params.fee.cents, params.days)),
+                page_size=1,
             )
 
     deploy(5)
@@ -103,7 +105,7 @@ def test_a_deploy_changes_a_default_only_for_later_runs(stack):
     deploy(7)
     stack.settle()
     stack.run_to_end("bill")
-    assert seen == [5, 5, 7, 7]
+    assert seen == [(5, 5), (5, 5), (7, 7), (7, 7)]
 
 
 def test_a_default_that_is_too_large_to_record_gives_a_warning(stack):

@@ -9,6 +9,7 @@ import dataclasses
 import sys
 from collections.abc import Callable, Iterator
 from decimal import Decimal
+from types import MemberDescriptorType
 from typing import Any
 
 _RETURNS_A_SET = (
@@ -119,7 +120,11 @@ def attributes_of(value: Any) -> dict[str, Any]:
     is_model = isinstance(value, getattr(sys.modules.get("pydantic.main"), "BaseModel", ()))
     if not (is_model or dataclasses.is_dataclass(type(value))):
         return {}
-    # Prefer `vars`, since `getattr` would make an ORM load a column or a relation.
-    if not (held := getattr(value, "__dict__", {})) and not is_model:
-        held = {one.name: getattr(value, one.name) for one in dataclasses.fields(value) if hasattr(value, one.name)}
+    held = dict(getattr(value, "__dict__", {}))
+    for field in () if is_model else dataclasses.fields(value):
+        # A field may be in a slot, or left at its class's default, as msgspec leaves it. Any other that is missing
+        # belongs to an ORM, which would load it from the database.
+        in_class = getattr(type(value), field.name, None)
+        if (in_class is field.default or isinstance(in_class, MemberDescriptorType)) and hasattr(value, field.name):
+            held[field.name] = getattr(value, field.name)
     return {name: inner for name, inner in held.items() if not name.startswith("_")}
