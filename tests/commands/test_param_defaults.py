@@ -90,6 +90,7 @@ def test_a_deploy_changes_a_default_only_for_later_runs(stack):
         @dataclass
         class Params:
             fee: Fee = Fee()
+            days: int = default
 
         @stack.define
         @job(params=Params)
