@@ -295,5 +295,13 @@ class Vanish(Signal):
     """Ends a turn as a crash would, with nothing reported, to prove that the sweep recovers it."""
 
 
+class PassOver(Signal):
+    """Another writer has deleted the row, or taken it out of its loop's filter, before it made any call."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__("The row is passed over. Let this pass: use `except Exception`.")
+        self.reason = reason
+
+
 class TimeUp(Signal):
     """A row has passed its time limit."""

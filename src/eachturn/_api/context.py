@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime
 from decimal import Decimal
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 from aws_lambda_powertools import Logger
@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from eachturn._api.functions import captured_by, name_of, require_plain
 from eachturn._api.sdk import Sdk
 from eachturn._effects.starts import StartedRun
+from eachturn._effects.stripe.objects import stripe_maker
 from eachturn._engine import chosen_rows, retry
 from eachturn._engine.loop import Loop, LoopResult, Options
 from eachturn._engine.scope import CURRENT, RowScope, entered
@@ -25,8 +26,9 @@ from eachturn._engine.turn import Turn
 from eachturn._model.app import Row, check_range
 from eachturn._model.children import firing_of, retry_prefix
 from eachturn._model.encoding.codec import from_json, jsonable, plain, to_json
+from eachturn._model.encoding.values import unpack
 from eachturn._model.limits import MAX_DELAY, MAX_PAGE_SIZE, PAGE_SIZE, POSITION_BYTES
-from eachturn._model.run import FINISHED, SUMS, Run, Trigger, added, run_key
+from eachturn._model.run import FINISHED, SUMS, Run, Trigger, run_key
 from eachturn._model.transitions import More
 from eachturn._store import starts
 from eachturn._tables.committing import in_transaction
@@ -67,11 +69,20 @@ class LeadingRun:
     counts: dict[str, Any]
 
 
-class Job:
-    """`ctx.job`: the run in hand, and its loops."""
+Start = Callable[[RowScope, Run, str, Any, str | None], "StartedRun"]
 
-    def __init__(self, turn: Turn) -> None:
-        self._turn = turn
+
+def prepared(turn: Turn, loop: Loop) -> Loop:
+    """Returns a loop as this run takes it: narrowed to the run's rows, and able to restore a stored Stripe object."""
+    loop = replace(loop, revive=partial(unpack, make_stripe=stripe_maker(turn.handler_scope)))
+    return chosen_rows.narrowed(turn, retry.narrowed(turn, loop))
+
+
+class Job:
+    """`ctx.job`: the present run, and its loops."""
+
+    def __init__(self, turn: Turn, start: Start) -> None:
+        self._turn, self._start = turn, start
         # The code and the captured values of each source that a loop with no name has had in this turn.
         self._unnamed: set[tuple[object, str]] = set()
 
@@ -101,7 +112,7 @@ class Job:
 
     @property
     def dry_run(self) -> bool:
-        return self._turn.executor.is_dry
+        return self._turn.is_dry
 
     @property
     def position(self) -> Any:
@@ -150,10 +161,8 @@ class Job:
 
     def start(self, job: str, params: Any = None, *, org: str | None = None) -> StartedRun:
         """Starts another job exactly once, for this run's `window_start` and organisation, and does not wait for it."""
-        from eachturn._api import chains
-
         with entered(self._turn.control) as scope:
-            return chains.start(scope, self._turn.run, job, params, org)
+            return self._start(scope, self._turn.run, job, params, org)
 
     @contextmanager
     def _reading_runs(self) -> Iterator[None]:
@@ -273,13 +282,24 @@ class Job:
 
     def _run(self, loop: Loop) -> LoopResult:
         with entered():
-            loop = chosen_rows.narrowed(self._turn, retry.narrowed(self._turn, loop))
+            loop = prepared(self._turn, loop)
         return run_loop(self._turn, loop)
 
+    def every_turn(self, fn: Callable[[], T]) -> T:
+        """Calls `fn` and returns its result. Its acts are made in every turn, and its reads are live."""
+        with entered(self._turn.control) as scope:
+            require_plain(fn, "The function given to every_turn")
+            if scope.step or scope.aside == "source" or scope.call_in_flight or in_transaction(scope):
+                raise SetupError(
+                    "ctx.job.every_turn was called in a loop, a transaction or sdk.once. Call it from the handler."
+                )
+        with self._turn.each_turn():
+            return fn()
+
     def _name_step(self, scope: RowScope, name: str | None, over: str, fn: object, options: Options) -> str:
-        if self._turn.progress.open or in_transaction(scope):
+        if self._turn.progress.open or in_transaction(scope) or scope.aside:
             raise SetupError(
-                "A loop was started inside another loop or a transaction, where it could not be resumed. "
+                "A loop was started inside another loop, a transaction or every_turn, where it could not be resumed. "
                 "Use sdk.read_list there, or make it a step of its own."
             )
         options.check()
@@ -297,7 +317,7 @@ class Job:
             rounded = int(number) if number == int(number) else _rounded(n, Decimal(number))
             if isinstance(n, Decimal) and rounded != n:
                 scope.turn.warn(f"The count {name!r} was rounded to 18 decimal places.")
-            scope.counts = added(scope.counts or {}, {name: rounded})
+            scope.count({name: rounded})
 
     def next(self, position: Any, *, delay: float = 0) -> Any:
         """Return this from the handler to be run again from the top, after `delay` seconds, at `position`."""
@@ -319,7 +339,7 @@ class Job:
 
 
 class Context:
-    def __init__(self, turn: Turn) -> None:
-        self.job = Job(turn)
+    def __init__(self, turn: Turn, start: Start) -> None:
+        self.job = Job(turn, start)
         self.sdk = Sdk(turn.control)
         self.log: Logger = turn.runtime.log

@@ -8,10 +8,10 @@ from typing import Any, ClassVar
 
 from msgspec.structs import replace
 
-from eachturn._api.context import Context
+from eachturn._api.context import Context, prepared
 from eachturn._api.functions import require_plain
 from eachturn._api.sdk import Sdk
-from eachturn._engine import chosen_rows, retry
+from eachturn._engine import retry
 from eachturn._engine.loop import Loop, Options
 from eachturn._engine.progress import OpenStep
 from eachturn._engine.scope import CURRENT, entered
@@ -92,7 +92,7 @@ class IterableJob:
 
     @property
     def cursor(self) -> Any:
-        """That of the item in hand or, in a hook, of the last one finished."""
+        """That of the item in flight or, in a hook, of the last one finished."""
         scope = CURRENT.get(None)
         cursor = scope.cursor if scope and scope.step else self._execution.cursor
         return None if not cursor or cursor.startswith(retry.BY_KEY) else from_json(cursor)
@@ -103,7 +103,7 @@ class IterableJob:
         return self.ctx.job.interrupted and self._execution.turn.checkpoints.request is HaltRequest.CANCEL
 
     def cancel(self) -> int:
-        """Ends the run after the item in hand, and returns the epoch seconds that it recorded."""
+        """Ends the run after the item in flight, and returns the epoch seconds that it recorded."""
         with entered() as scope, scope.shielded():
             return int(self._execution.turn.checkpoints.cancel().timestamp())
 
@@ -134,7 +134,7 @@ class _Execution:
     def __init__(self, job: IterableJob, turn: Turn) -> None:
         self._job = job
         self._step: OpenStep | None = None
-        self._begun = False
+        self._begun = self._is_first = False
         self.turn = turn
 
     @property
@@ -154,38 +154,40 @@ class _Execution:
         Options(page_size=1, **given).check()
         options = turn.checkpoints.adapt(Options(page_size=None, skips_failures=False, **given))
         loop = Loop(name=name, named=True, source=source, fn=self._iteration(), options=options)
+        self._is_first = name not in turn.progress.steps
         try:
-            if run_loop(turn, chosen_rows.narrowed(turn, retry.narrowed(turn, loop))).skipped:
-                self._resume_after_last_item()
+            if self._is_first:
+                # It is the code above the loop, so the handler's history sees to it that it acts once.
+                self._call_hook(job.on_start)
+            if run_loop(turn, prepared(turn, loop)).skipped:
+                # Only on_complete is left. If on_resume fails or cancels, on_complete is not called.
+                with turn.each_turn():
+                    self._call_hook(job.on_resume)
+                if turn.checkpoints.request:
+                    raise turn.handler_scope.end_turn(TurnEnd())
         except Signal as signal:
             self._stop(signal)
             raise
         job.current_object = None
         return job.on_complete()
 
-    def _resume_after_last_item(self) -> None:
-        """Calls on_resume when only on_complete is left. If it fails or cancels, on_complete is not called."""
-        turn, self._begun = self.turn, True
+    def _call_hook(self, hook: Callable[[], object]) -> None:
+        self._begun = True
         try:
-            with turn.handler_scope.journalled(False, "on_resume"):
-                self._job.on_resume()
-            turn.control.raise_if_ended()
-            if turn.checkpoints.request:
-                raise TurnEnd
+            hook()
+            self.turn.control.raise_if_ended()
         except (Exception, Signal) as error:
-            signal = turn.handler_scope.end_turn(error)
+            signal = self.turn.handler_scope.end_turn(error)
             raise signal from signal.__cause__
 
     def _enumerate(self, cursor: Any) -> Iterable[tuple[Any, Any]]:
         job, step = self._job, self.turn.progress.open
         assert step is not None
-        self._step, self._begun, first = step, True, step.record.ex == 0
-        with self.turn.handler_scope.journalled(first, "" if first else "on_resume"):
-            (job.on_start if first else job.on_resume)()
-        # Counted only now, so that an on_start which failed is called again.
+        self._step = step
+        if not self._is_first:
+            with self.turn.each_turn():
+                self._call_hook(job.on_resume)
         step.record = replace(step.record, ex=step.record.ex + 1)
-        if first:
-            self.turn.checkpoints.save()
         return job.build_enumerator(*job.arguments, cursor=cursor)
 
     def _iteration(self) -> Callable[[Any], object]:
@@ -207,12 +209,9 @@ class _Execution:
 
     def _stop(self, signal: Signal) -> None:
         if self._begun:
-            scope = self.turn.handler_scope
-            with self.turn.control.reopened(signal):
+            with self.turn.control.reopened(signal), self.turn.each_turn():
                 try:
                     if self.turn.checkpoints.request is HaltRequest.CANCEL:
-                        with scope.journalled(False, "on_cancel"):
-                            self._job.on_cancel()
+                        self._job.on_cancel()
                 finally:
-                    with scope.journalled(False, "on_stop"):
-                        self._job.on_stop()
+                    self._job.on_stop()

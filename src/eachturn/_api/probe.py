@@ -42,4 +42,4 @@ def _send() -> None:
             subject="eachturn doctor",
             text="This tests that the stack can send, and hears what became of an email.",
         )
-        EmailSend(scope, PROBE, message, message, None, message.subject).send_once()
+        EmailSend(scope, PROBE, message, message, None).send_once()

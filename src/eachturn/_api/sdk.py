@@ -18,8 +18,9 @@ from eachturn._effects.once import Errors, Once
 from eachturn._engine.deadlines import TurnControl
 from eachturn._engine.scope import RowScope, entered
 from eachturn._model.app import Attachment, Row, check_range, declared, resolve
+from eachturn._model.encoding.values import fingerprint
 from eachturn._model.limits import KEEP_DAYS, MAX_PAGE_SIZE
-from eachturn._tables import committing, recalling, writes
+from eachturn._tables import committing, recorded_reads, writes
 from eachturn._tables.filters import Filters, Term, parse
 from eachturn._tables.plan import Plan, plan
 from eachturn._tables.target import target
@@ -39,11 +40,14 @@ class Sdk:
     def __init__(self, turn: TurnControl | None = None) -> None:
         self._turn = turn
 
-    def read(self, table: str, key: Any) -> Row | None:
-        """The row, or None. `key` is a value, or a dict that holds the key columns."""
+    def read(self, table: str, key: Any, *, live: bool = False) -> Row | None:
+        """The row, or None. `key` is a value, or a dict that holds the key columns.
+
+        With `live`, it is always read now, and shows the run's own writes.
+        """
         with entered(self._turn) as scope:
             found = target(table)
-            return recalling.read(scope, found, found.key_of(key))
+            return recorded_reads.read(scope, found, found.key_of(key), live=live)
 
     def read_list(
         self,
@@ -54,21 +58,26 @@ class Sdk:
         index: str | None = None,
         descending: bool = False,
         limit: int | None = None,
+        live: bool = False,
     ) -> Iterator[Row]:
         """Every match, or the first `limit`, read as they are needed."""
         with entered(self._turn) as scope:
             if limit is not None:
                 check_range("limit", limit, 0, 10**12)
             chosen = plan(target(table), filters, columns=columns, index=index, descending=descending)
-            return islice(self._rows(scope, chosen, min(limit or MAX_PAGE_SIZE, MAX_PAGE_SIZE), descending), limit)
+            return islice(
+                self._rows(scope, chosen, min(limit or MAX_PAGE_SIZE, MAX_PAGE_SIZE), descending, live), limit
+            )
 
-    def _rows(self, scope: RowScope, chosen: Plan, batch: int, descending: bool = False) -> Iterator[Row]:
+    def _rows(
+        self, scope: RowScope, chosen: Plan, batch: int, descending: bool = False, live: bool = False
+    ) -> Iterator[Row]:
         if chosen.pin is None and scope.step:
             scope.turn.warn(
                 f"Step {scope.step.name!r} scans {chosen.target.subject} for each row. "
                 "Filter on a key, or add an index to the Table's indexes."
             )
-        return recalling.read_list(scope, chosen, batch=batch, descending=descending)
+        return recorded_reads.read_list(scope, chosen, batch=batch, descending=descending, live=live)
 
     def create(self, table: str, values: Mapping[str, Any]) -> Row:
         """Adds a row and returns it, with its `uid` and creation time. A taken key raises `ConditionFailed`."""
@@ -118,14 +127,14 @@ class Sdk:
             return updated
 
     def now(self) -> datetime:
-        """The time in UTC. A row that runs again after it has acted gets the same time again."""
+        """The time in UTC. Code that runs again gets the same time again."""
         with entered(self._turn, acts=False) as scope:
-            return scope.journal.generated(scope.runtime.now, scope.journal.name_generated("now"))
+            return scope.history.generated("now", scope.runtime.now)
 
     def uuid(self) -> str:
-        """A new time-ordered id. A row that runs again after it has acted gets the same id again."""
+        """A new time-ordered id. Code that runs again gets the same id again."""
         with entered(self._turn, acts=False) as scope:
-            return scope.journal.generated(_new_uid, scope.journal.name_generated("uuid"))
+            return scope.history.generated("uuid", _new_uid)
 
     def with_transaction(self, fn: Callable[[], T]) -> T:
         """Commits the writes that `fn` makes all together, or none. Reads inside it do not see them."""
@@ -173,7 +182,7 @@ class Sdk:
                 configuration_set=resolve(email.configuration_set or ""),
             )
             message = meant.redirected(configured(redirect, "redirect_to")) if redirect else meant
-            return EmailSend(scope, connection, meant, message, key, subject).send_once()
+            return EmailSend(scope, connection, meant, message, key).send_once()
 
     def stripe(self, connection: str) -> StripeClient:
         """A real Stripe client. Each of its writes carries the row's idempotency key and is logged."""
@@ -202,15 +211,20 @@ class Sdk:
         dry: Any = None,
         not_made: Errors = (),
         check: Callable[[], Any] | None = None,
+        repeatable: bool = False,
     ) -> T:
         """Calls `fn` unless this run has called it for this row, and returns its result. With `key`, unless any has.
 
         If `fn` raises, the call is in doubt, unless the error is `NotMade` or one of `not_made`. With `idempotent`,
         `fn` takes a token to hand to the service, and a doubt is asked again under it. `check` settles a doubt: it
-        returns the result if the call happened, and None if not. A dry try returns `dry`.
+        returns the result if the call happened, and None if not. A dry try returns `dry`. With `repeatable`, a later
+        run may repeat the call for a row that did not finish.
         """
         with entered(self._turn) as scope:
-            result: T = Once(scope, name, fn, key=key, idempotent=idempotent, not_made=not_made, check=check).run(dry)
+            call = Once(
+                scope, name, fn, key=key, idempotent=idempotent, repeatable=repeatable, not_made=not_made, check=check
+            )
+            result: T = call.run(dry)
             return result
 
 
@@ -220,8 +234,4 @@ def _new_uid() -> str:
 
 def _generated(scope: RowScope, table: str, row: Row) -> tuple[str, datetime]:
     """Returns the uid and the time for a new row: those that it got before, if the function has come to it before."""
-    names = (
-        scope.journal.name_generated("create", table, row),
-        scope.journal.name_generated("create", table, sorted(row)),
-    )
-    return scope.journal.generated(lambda: (_new_uid(), scope.runtime.now()), *names)
+    return scope.history.generated(f"create {table}", lambda: (_new_uid(), scope.runtime.now()), fingerprint(row))

@@ -13,8 +13,8 @@ from eachturn import events
 from eachturn._commands.retry import recount
 from eachturn._effects.email.send import EmailSend
 from eachturn._effects.registry import kind_of
-from eachturn._effects.unfinished import payments
 from eachturn._engine.deadlines import Time
+from eachturn._engine.guards import calls_under
 from eachturn._model.children import retry_prefix
 from eachturn._model.encoding.codec import digest, to_json
 from eachturn._model.entries import FAILURE, GUARD, MARK, Entry, FailedRow, Reference
@@ -167,7 +167,7 @@ class _Eraser:
             guard = log.read(GUARD, listed.key)
             if guard is None or not guard.unsettled:
                 continue
-            if payments(log, guard) or not (self._dry or self._erase_guard(guard)):
+            if calls_under(log, guard) or not (self._dry or self._erase_guard(guard)):
                 return self._keep(f"A row of {job} is unfinished. Finish or release it: see `eachturn unsettled`.")
         return True
 

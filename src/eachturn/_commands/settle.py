@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from eachturn import events
 from eachturn._effects.registry import kind_of
-from eachturn._effects.unfinished import payments
+from eachturn._engine.guards import calls_under
 from eachturn._model.encoding.codec import attributes, cut
 from eachturn._model.entries import GUARD, POINTER, Entry, Rank, State
 from eachturn._model.limits import MESSAGE_BYTES
@@ -35,7 +35,7 @@ def settle(runtime: Runtime, event: events.Settle) -> dict[str, Any]:
     latest = first and [first, *runtime.stores.runs.starting_with(job, f"{first.run}#")]
     if any(one.is_going for one in latest or ()) and runtime.now() - entry.at < unsettled.UNDER_WAY:
         raise refusal("UNDER_WAY", "That call is less than five minutes old, and its run is going. Wait, or pause it.")
-    calls = payments(runtime.stores.log, entry) if entry.kind == GUARD else []
+    calls = calls_under(runtime.stores.log, entry) if entry.kind == GUARD else []
     verdict = Settlement(
         key=entry.key,
         row=entry.row,
@@ -99,10 +99,10 @@ def _choose(runtime: Runtime, event: events.Settle) -> Entry:
     found = still_open([one for one in listed if fits(one) and has_key(one)])
     doubted, guards = {one.row for one in found}, [one for one in guards if fits(one)]
     meant = still_open([one for one in guards if has_key(one) and one.row not in doubted])
-    found += [guard for guard in meant if payments(log, guard)]
+    found += [guard for guard in meant if calls_under(log, guard)]
     if key and not found:
         for guard in guards:
-            if calls := [call for call in payments(log, guard) if has_key(call)]:
+            if calls := [call for call in calls_under(log, guard) if has_key(call)]:
                 found += still_open([guard]) if event.release else calls
     if not found:
         what = "unfinished row" if event.release else "call in doubt or unfinished row"

@@ -15,11 +15,12 @@ from msgspec.structs import replace
 
 from eachturn._api import iterable, loader
 from eachturn._api.context import Context
-from eachturn._effects.protocol import Executor
+from eachturn._effects.protocol import EXECUTOR, Executor
 from eachturn._engine import chosen_rows, retry
 from eachturn._engine.checkpoints import Checkpointer, NoCheckpoints
 from eachturn._engine.deadlines import Time, classify
 from eachturn._engine.job_errors import explain, frames, line_in_job, refuse_deferred
+from eachturn._engine.review import must_see_its_writes
 from eachturn._engine.turn import Turn, begin_turn
 from eachturn._maintenance.follow_up import follow_up
 from eachturn._model import transitions
@@ -39,10 +40,8 @@ from eachturn.errors import (
     Interrupted,
     LeaseLost,
     SetupError,
-    Signal,
     StopRun,
     StoreUnavailable,
-    TurnEnd,
     Vanish,
 )
 
@@ -91,15 +90,13 @@ def take_turn(runtime: Runtime, run: Run, seq: int, time: Time) -> Run | None:
     if claimed is None:
         runtime.log.info("nudge.dropped", job=run.job, run=run.run, seq=seq)
         return None
-    turn = begin_turn(runtime, claimed, time, Checkpointer, Executor())
+    turn = begin_turn(runtime, claimed, time, Checkpointer)
     with turn.running_job_code():
         with turn.handler_scope.shielded():
             turn.progress.recover()
         turn.checkpoints.follow_parent()
-        if parent := turn.checkpoints.parent:
-            turn.journal.inherit(parent)
         _count_turn(runtime)
-    outcome = run_handler(turn)
+    outcome = run_handler(turn, Executor())
     if isinstance(turn.control.end_signal, Vanish):
         turn.journal.close(superseded=True)
         return None
@@ -143,7 +140,7 @@ def as_declared(runtime: Runtime, run: Run, time: Time) -> Run:
     If the handler cannot be imported, the run keeps the defaults, and its first turn reports the error.
     """
     refused = None
-    with begin_turn(runtime, run, time, NoCheckpoints, Executor()).running_job_code():
+    with begin_turn(runtime, run, time, NoCheckpoints).running_job_code():
         spec = loader.load(runtime, run.handler)
         try:
             return spec.applied_to(run)
@@ -154,45 +151,41 @@ def as_declared(runtime: Runtime, run: Run, time: Time) -> Run:
     return run
 
 
-def run_handler(turn: Turn) -> Outcome:
-    outcome = None
-    with turn.running_job_code():
-        turn.control.raise_if_ended()
-        spec = loader.load(turn.runtime, turn.run.handler)
-        turn.checkpoints.adopt(spec.policy)
-    # Entered again, so that the alarm is set by the handler's own limits.
-    with turn.running_job_code():
-        turn.control.raise_if_ended()
-        outcome = _call(turn, spec)
+def run_handler(turn: Turn, executor: Executor) -> Outcome:
+    outcome, token = None, EXECUTOR.set(executor)
+    try:
+        with turn.running_job_code():
+            turn.control.raise_if_ended()
+            with turn.handler_scope.shielded():
+                turn.open_handler()
+            spec = loader.load(turn.runtime, turn.run.handler)
+            turn.checkpoints.adopt(spec.policy)
+        # Entered again, so that the alarm is set by the handler's own limits.
+        with turn.running_job_code():
+            turn.control.raise_if_ended()
+            outcome = _call(turn, spec)
+    finally:
+        EXECUTOR.reset(token)
     if turn.control.end_signal is not None:
         outcome = None
     # This also closes the turn to any thread that the job has left running.
-    signal = turn.handler_scope.end_turn(Interrupted())
-    _end_outside_code(turn, None if outcome else signal)
-    if outcome is not None or (isinstance(signal, TurnEnd) and not turn.checkpoints.request):
-        # Any other ending, a pause too, means one more turn that runs the same code and would count it again.
-        turn.progress.count_outside_rows(turn.handler_scope.counts or {})
-    for doubt in (turn.handler_scope.doubts or {}).values():
+    scope, history = turn.handler_scope, turn.journal.handler
+    signal = scope.end_turn(Interrupted())
+    is_idle = history.resumed and not (history.acted or turn.progress.progressed)
+    if outcome is not None:
+        turn.keep_counts()
+    elif (
+        is_idle
+        and scope.ended_turn_itself
+        and isinstance(signal, Hold | Interrupted)
+        and must_see_its_writes(scope, signal)
+    ):
+        history.start_afresh()
+        turn.keep_counts()
+    for doubt in (scope.doubts or {}).values():
         turn.scope.warn(f"Outside any row: {doubt}")
-    turn.progress.doubts += bool(
-        turn.handler_scope.doubts or turn.handler_scope.journal.failure or turn.scope.left_something_open
-    )
+    turn.progress.doubts += bool(scope.doubts or history.failure or turn.scope.left_something_open)
     return outcome or _outcome(turn, signal)
-
-
-def _end_outside_code(turn: Turn, signal: Signal | None) -> None:
-    """Decides how the next turn meets what the handler did outside its loops. None means that the handler returned."""
-    # A hold is not counted as a turn.
-    number = turn.run.turns + (not isinstance(signal, Hold))
-    by_job = signal is not None and turn.handler_scope.ended_turn_itself
-    is_idle = turn.journal.outside.resumed and not (turn.journal.outside.acted or turn.progress.progressed)
-    if by_job and (isinstance(signal, Interrupted) or (is_idle and isinstance(signal, Hold))):
-        # The handler may keep its own place with its writes. It must see them, and if need be repeat them, to go on.
-        if is_idle and isinstance(signal, Interrupted):
-            turn.journal.forget_outside()
-        signal, by_job = None, False
-    completed = signal is None or (isinstance(signal, TurnEnd) and not turn.checkpoints.request)
-    turn.journal.end_outside(completed_turn=number if completed else None, afresh=by_job and not completed)
 
 
 def _outcome(turn: Turn, error: BaseException) -> Outcome:
@@ -226,15 +219,18 @@ def _parameters(turn: Turn, spec: loader.JobSpec) -> Any:
 
 
 def _call(turn: Turn, spec: loader.JobSpec) -> Outcome:
-    handler, ctx, data = spec.handler, Context(turn), _parameters(turn, spec)
+    handler, ctx, data = spec.handler, Context(turn, loader.start), _parameters(turn, spec)
     if isinstance(handler, type) and issubclass(handler, iterable.IterableJob):
         returned = iterable.execute(handler, turn, ctx, data)
     else:
         returned = refuse_deferred(handler({} if data is None else data, ctx), "The handler")
     turn.control.raise_if_ended()
     turn.progress.refuse_unfinished("returned")
+    turn.journal.handler.check_finished()
+    if turn.journal.handler.failure:
+        raise turn.journal.handler.failure
     if isinstance(returned, More):
-        return returned
+        return retry.next_position(turn, returned)
     if turn.progress.gave_position:
         raise SetupError("The handler called ctx.job.next and did not return it. Write `return ctx.job.next(...)`.")
     retry.account_for_failed_rows(turn)

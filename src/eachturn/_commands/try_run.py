@@ -13,15 +13,14 @@ from eachturn import events
 from eachturn._commands.start import is_repeat, wanted_run
 from eachturn._commands.take_turn import as_declared, run_handler
 from eachturn._effects.dry import DryExecutor
-from eachturn._effects.kind import EffectKind
-from eachturn._effects.protocol import Executor, Writes
+from eachturn._effects.protocol import Executor
 from eachturn._effects.registry import KINDS
 from eachturn._engine.checkpoints import NoCheckpoints
 from eachturn._engine.deadlines import Time
 from eachturn._engine.scope import RowScope
 from eachturn._engine.turn import begin_turn
 from eachturn._model.encoding.codec import digest, from_json
-from eachturn._model.entries import Entry, LiveTry, State, log_expiry
+from eachturn._model.entries import LiveTry, State, log_expiry
 from eachturn._model.run import Run, Selection, Trigger
 from eachturn._model.transitions import Failed, Held, More, Returned
 from eachturn._queries import unsettled
@@ -48,11 +47,9 @@ def try_once(runtime: Runtime, time: Time, event: events.Try) -> dict[str, Any]:
 def take(runtime: Runtime, time: Time, run: Run, executor: Executor, limit: int | None) -> dict[str, Any]:
     """Takes one turn of a run that is not stored, and says what came of it."""
     live = not executor.is_dry
-    turn = begin_turn(runtime, run, time, partial(NoCheckpoints, limit=limit, paced=live), executor)
-    if parent := turn.checkpoints.parent:
-        turn.journal.inherit(parent)
+    turn = begin_turn(runtime, run, time, partial(NoCheckpoints, limit=limit, paced=live), dry=not live)
     with executor.watching(turn.control):
-        outcome = run_handler(turn)
+        outcome = run_handler(turn, executor)
     turn.journal.close(superseded=True)
     if live and turn.progress.doubts:
         # A try has no record, so its doubts are listed under its job.
@@ -84,23 +81,15 @@ class LiveTryExecutor(Executor):
         self._times = LiveTry(at=run.created_at, answered_at=until, expires=log_expiry(run.created_at))
         self._logged = False
 
-    def perform(self, effect: EffectKind, entry: Entry) -> tuple[Entry, bool]:
-        self._log_once(effect.scope)
-        return super().perform(effect, entry)
-
-    def commit(self, scope: RowScope, writes: Writes) -> bool:
-        self._log_once(scope)
-        return super().commit(scope, writes)
-
     def answer(self) -> dict[str, Any]:
         if self._logged:
             with suppress(StoreUnavailable):
                 self._runtime.stores.log.save_live_try(self._key, replace(self._times, answered_at=self._runtime.now()))
         return super().answer()
 
-    def _log_once(self, scope: RowScope) -> None:
+    def before_act(self, scope: RowScope) -> None:
         # A with_idempotency block is safe to repeat, so it needs no check.
-        if self._logged or scope.journal.blocks:
+        if self._logged or scope.history.blocks:
             return
         log = self._runtime.stores.log
         try:

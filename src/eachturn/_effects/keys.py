@@ -10,12 +10,9 @@ from eachturn._model.encoding.codec import digest
 
 
 def email_key(scope: RowScope, connection: str, recipients: Iterable[str], sender: str, subject: str) -> str:
-    if scope.block:
-        place: list[object] = ["block", scope.block.key]
-    elif scope.step:
+    place = place_of(scope)
+    if scope.step and not scope.block:
         place = ["row", scope.turn.info.origin, scope.step.rows.label, scope.key]
-    else:
-        place = ["outside", scope.turn.info.origin, scope.turn.info.nexts]
     return digest(
         "email", place, connection, sorted(address.lower() for address in recipients), sender.lower(), subject
     )
@@ -36,12 +33,8 @@ def stripe_key(scope: RowScope, request: str, ordinal: int) -> str:
 
 def call_key(scope: RowScope, kind: str, to: str, ordinal: int) -> str:
     """The key of a call to any other service. It names the row that `read_list` has just given, if there is one."""
-    return digest(kind, [*place_of(scope), *stretch_of(scope)], to, scope.journal.item, ordinal)
-
-
-def stretch_of(scope: RowScope) -> list[object]:
-    """Which part of the code outside the loops is running. A turn need not run every part, so each counts its calls."""
-    return [] if scope.step or scope.block else [scope.hook, scope.journal.loops]
+    stretch = [] if scope.step or scope.block else ["", scope.loops_passed]
+    return digest(kind, [*place_of(scope), *stretch], to, scope.listed_row, ordinal)
 
 
 def chosen_call_key(kind: str, to: str, key: str) -> str:
@@ -55,9 +48,12 @@ def call_token(key: str, generation: int) -> str:
 
 def place_of(scope: RowScope) -> list[object]:
     if scope.block:
-        return ["block", scope.block.key]
+        # A block whose key has been forgotten makes its calls anew.
+        return ["block", scope.block.key, *filter(None, [scope.block.mark.generation])]
     if scope.step:
         return ["row", scope.turn.info.origin, scope.step.name, scope.key, scope.step.nexts]
+    if scope.aside:
+        return ["turn", scope.turn.info.origin, scope.turn.info.run, scope.turn.info.seq]
     return ["outside", scope.turn.info.origin, scope.turn.info.nexts]
 
 

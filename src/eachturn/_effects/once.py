@@ -6,23 +6,22 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
-from decimal import Decimal
 from functools import partial
 from typing import Any, NoReturn
 
 from msgspec.structs import replace
 
-from eachturn._effects.calls import ServiceCall
-from eachturn._effects.dry import DryExecutor
-from eachturn._effects.kind import Verdict
+from eachturn._effects.effect import Effect, Verdict
+from eachturn._effects.keys import call_key, chosen_call_key
+from eachturn._effects.protocol import made_call
 from eachturn._engine.job_errors import explain, raised_by_job, refuse_deferred
 from eachturn._engine.scope import RowScope
 from eachturn._model.encoding.codec import cut
 from eachturn._model.encoding.sets import with_sorted_sets
-from eachturn._model.encoding.values import fingerprint, pack, unpack
+from eachturn._model.encoding.values import pack, unpack
 from eachturn._model.entries import Entry, State
+from eachturn._model.journal import Act, named_once
 from eachturn._model.limits import MARK_RESULT_BYTES, NAME_BYTES
-from eachturn._model.run import added
 from eachturn._store.runtime import Runtime
 from eachturn.errors import InvalidValue, NotMade, SetupError, Signal, TimeUp
 
@@ -34,7 +33,7 @@ _MOST_CALLS_WITH_CHECK = 2
 _UNSET = object()
 
 
-class Once(ServiceCall):
+class Once(Effect):
     name = "once"
     service = "sdk.once"
     noun = "call"
@@ -50,18 +49,14 @@ class Once(ServiceCall):
         *,
         key: object,
         idempotent: bool,
+        repeatable: bool,
         not_made: Errors,
         check: Callable[[], Any] | None,
     ) -> None:
         _check_arguments(name, fn, not_made, check)
-        super().__init__(
-            scope,
-            label=name,
-            to=name,
-            content=fingerprint([name, scope.journal.item, _captured(fn)]),
-            key=key,
-            token_window=math.inf if idempotent else None,
-        )
+        super().__init__(scope, name, key)
+        self.token_window = math.inf if idempotent else None
+        self.guarded = not repeatable
         self.fn = fn
         self._key = key
         self._not_made = (NotMade, *(not_made if isinstance(not_made, tuple) else [not_made]))
@@ -81,13 +76,20 @@ class Once(ServiceCall):
             return replace(entry, state=State.SENT, answer=pack(service_id))
         return replace(entry, state=State.FAILED, followed=False)
 
+    def act(self) -> Act:
+        scope, name = self.scope, self.label
+        if self.chosen is not None:
+            return self._act(chosen_call_key(self.name, name, self.chosen), name, what=f"sdk.once({name!r})")
+        key = self._unused(partial(call_key, scope, self.name, name))
+        return self._act(key, name, series=(named_once(name),), what=f"sdk.once({name!r})")
+
     def shown(self) -> dict[str, Any]:
         return {"name": self.label, "key": self._key}
 
     def run(self, dry: Any) -> Any:
         scope, self._dry = self.scope, dry
         try:
-            entry = self.make()
+            entry = made_call(self)
         except Exception as error:
             raise error from self._raised
         finally:
@@ -96,23 +98,19 @@ class Once(ServiceCall):
                 raise self._raised
         if entry.state is State.FAILED:
             raise NotMade(entry.error or f"{self.label} was not made.", code=entry.answer) from self._raised
+        if scope.turn.info.is_dry and entry.answer is None:
+            return dry
         if self._result is not _UNSET:
             return self._result
         if (entry.origin, entry.row) == (scope.turn.info.origin, scope.logged_uid) and self._is_first_use(entry):
-            scope.counts = added(scope.counts or {}, entry.counts)
+            scope.count(entry.counts)
         with suppress(ValueError):
             if entry.answer is not None:
                 return unpack(entry.answer)
         return _NotKept(self.label)
 
     def _is_first_use(self, entry: Entry) -> bool:
-        return all(act.key != entry.key for act in self.scope.journal.acts[:-1])
-
-    def dry_run(self, dry: DryExecutor, entry: Entry) -> tuple[Entry, bool]:
-        found, listed = super().dry_run(dry, entry)
-        if found.key in dry.entries:
-            self._result = self._dry
-        return found, listed
+        return all(act.key != entry.key for act in self.scope.history.met[:-1])
 
     def is_busy(self, found: Entry) -> bool:
         is_settling = found.unsettled and self.scope.runtime.now() - found.at < _SETTLING_TIME
@@ -150,8 +148,7 @@ class Once(ServiceCall):
             )
         except BaseException as error:
             return self._judge(claim, error, may_be_made=not self._says_not_made(error))
-        totals = (scope.counts or {}).items()
-        counts = {name: n - counted.get(name, 0) for name, n in totals if n != counted.get(name)}
+        counts = scope.counted_since(counted)
         try:
             return Verdict(
                 replace(self._with_result(claim, refuse_deferred(result, "The function of once")), counts=counts)
@@ -161,12 +158,12 @@ class Once(ServiceCall):
 
     def _as_job(self, claim: Entry, fn: Callable[[], Any]) -> Any:
         """Runs the job's code under the row's time limit. What it reads is set apart, since a replay skips it."""
-        scope, journal, item = self.scope, self.scope.journal, self.scope.journal.item
+        scope, listed_row = self.scope, self.scope.listed_row
         try:
-            with journal.inside(claim.key), scope.calling(self.label), scope.unshielded():
+            with scope.history.inside(claim.key), scope.calling(self.label), scope.unshielded():
                 return fn()
         finally:
-            journal.item = item
+            scope.listed_row = listed_row
 
     def _says_not_made(self, error: BaseException) -> bool:
         cause = error.__cause__ or error.__context__ if isinstance(error, Signal) else None
@@ -217,20 +214,6 @@ class _NotKept:
         )
 
     __getattr__ = __getitem__ = __iter__ = __bool__ = __str__ = _refuse
-
-
-def _captured(fn: Callable[..., Any]) -> list[str]:
-    """Digests the text, numbers and rows that a function was given. They tell two calls of one name apart."""
-    values = [*fn.args, *fn.keywords.values()] if isinstance(fn, partial) else []
-    values += getattr(fn, "__defaults__", None) or ()
-    for cell in getattr(fn, "__closure__", None) or ():
-        with suppress(ValueError):
-            values.append(cell.cell_contents)
-    digests = []
-    for value in values:
-        with suppress(ValueError, RecursionError):
-            digests += [fingerprint(value)] if type(value) in (str, int, Decimal, dict) else []
-    return digests
 
 
 def _check_arguments(name: object, fn: object, not_made: object, check: object) -> None:

@@ -1,4 +1,4 @@
-"""Journal, claim, call, settle: the one way in which any effect is made."""
+"""History, claim, call, settle: the one way in which any effect is made."""
 
 from __future__ import annotations
 
@@ -6,94 +6,180 @@ import random
 from collections import Counter
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any
 
 from msgspec.structs import replace
 
-from eachturn._effects.kind import EffectKind, Verdict, references
+from eachturn._effects.effect import Effect
 from eachturn._engine.deadlines import TurnControl
-from eachturn._engine.job_errors import explain
+from eachturn._engine.guards import Guard
+from eachturn._engine.history import Course
+from eachturn._engine.recovery import require_in_filter
 from eachturn._engine.scope import RowScope
+from eachturn._model.encoding.codec import digest
+from eachturn._model.encoding.values import pack, unpack
 from eachturn._model.entries import MARK, Entry, State, new_id
-from eachturn._model.journal import Act, Ended, Result
-from eachturn.errors import EachturnError, FailTurn, OutOfReach, StoreUnavailable
-
-if TYPE_CHECKING:
-    from eachturn._effects.dry import DryExecutor
+from eachturn._model.journal import Act, Result
+from eachturn._store.models import Put
+from eachturn.errors import EachturnError, FailTurn, OutOfReach, PassOver, StoreUnavailable
 
 MAX_UNANSWERED = 3
 _LOOK_AGAIN = 0.25
+# The fields of an entry from which a job's answer is made.
+_ANSWER = ("status", "answer", "error", "message_id", "run", "counts", "origin", "row")
+_MOST_BLOCK_CHARACTERS = 300_000
 
 
-class Writes(Protocol):
-    """Writes to the app's tables that are made together."""
+def perform(effect: Effect) -> tuple[Entry | None, bool]:
+    """Makes an effect unless it has been made. Returns its outcome, and whether this run's row made it.
 
-    def commit(self, scope: RowScope) -> bool:
-        """Returns whether this call made them. If not, an earlier call of the row did, or another run's mark won."""
+    The outcome is None for an email or a start that is left out. A call never is.
+    """
+    scope, history, executor = effect.scope, effect.scope.history, EXECUTOR.get()
+    scope.runtime.observer.effect_asked(effect)
+    executor.before_act(scope)
+    act = effect.act()
+    if _sets_guard(scope, act):
+        act = replace(act, guards=Guard.of(scope).candidates)
+    course = scope.begin(act, lambda: _logged_result(scope, act))
+    if course is Course.LEFT_OUT:
+        return None, False
+    act = history.met[-1]
+    entry = effect.entry(act.key)
+    outcome = _recorded(effect, act, entry) if course is Course.RECORDED else None
+    try:
+        settled, is_own = outcome or executor.make(effect, entry, is_new=course is Course.NEW)
+    except (EachturnError, PassOver):
+        if course is Course.NEW and history.met[-1].result is None and not scope.halted:
+            history.end(Result.NOT_MADE)
+        raise
+    if is_own and act.guarded and history.met[-1].may_be_made:
+        scope.own_calls += (act,)
+    return settled, is_own
 
-    def dry_run(self, dry: DryExecutor) -> None: ...
 
-    def was_made(self, scope: RowScope) -> bool:
-        """For a dry retry: whether the row made them before it failed."""
+def made_call(effect: Effect) -> Entry:
+    """Performs a call, and returns its outcome. Raises if that is unknown."""
+    settled, _ = perform(effect)
+    assert settled is not None
+    if settled.unsettled:
+        raise effect.doubt(settled)
+    return settled
+
+
+def _sets_guard(scope: RowScope, act: Act) -> bool:
+    """A key or a block says which call it is in any run, and so needs no guard."""
+    return act.guarded and scope.step is not None and not (act.keyed or scope.block)
+
+
+def _logged_result(scope: RowScope, act: Act) -> Result | None:
+    found = scope.runtime.stores.log.read(act.kind, act.key)
+    if found is None or found.expires <= scope.runtime.clock() or found.belongs_to_another(scope.turn.info.org):
+        return None
+    if found.made or found.unsettled:
+        return Result.DUPLICATE if found.made else Result.IN_DOUBT
+    return None if found.status is None else Result.REFUSED
+
+
+def _recorded(effect: Effect, act: Act, entry: Entry) -> tuple[Entry, bool] | None:
+    """Returns the outcome that the function got before, or None if the log no longer bears the history out."""
+    scope = effect.scope
+    if act.outcome is not None:
+        state = State.SENT if act.may_be_made else State.FAILED
+        return replace(entry, state=state, **unpack(act.outcome)), act.result is Result.MADE
+    stored = scope.runtime.stores.log.read(act.kind, act.key)
+    if stored is not None and act.result is Result.IN_DOUBT:
+        # The function went on from this doubt, so it gets it again even if it has been settled since.
+        _open_or_close_doubt(effect, stored)
+        return stored if stored.unsettled else replace(stored, state=State.IN_DOUBT, status=None), True
+    if stored is None or stored.unsettled or stored.made != act.may_be_made:
+        return None
+    scope.history.end(act.result or Result.DUPLICATE, outcome=_kept_answer(scope, act, stored))
+    return stored, act.result is Result.MADE
+
+
+def _kept_answer(scope: RowScope, act: Act, settled: Entry) -> str | None:
+    """A refusal is kept in the history if a later try under the same key may replace it in the log."""
+    is_needed = scope.history.keeps_answers or (not settled.made and (act.keyed or not act.is_call))
+    if is_needed and not (settled.unsettled or settled.forgotten):
+        return pack({name: value for name in _ANSWER if (value := getattr(settled, name))})
+    return None
+
+
+def _open_or_close_doubt(effect: Effect, settled: Entry) -> None:
+    doubt = effect.doubt(settled) if settled.unsettled else None
+    effect.scope.doubt(settled.key, doubt)
+    if effect.is_call:
+        effect.scope.history.doubt(doubt, blocks_all=effect.doubt_blocks_row)
+
+
+class _Checked:
+    """What has been checked for a row in this call of its function."""
+
+    filter = guards = False
+
+
+def admit(effect: Effect) -> None:
+    """Raises if a row may make no new call: another writer has taken it away, or another run left it unfinished."""
+    scope = effect.scope
+    if scope.step and effect.is_call:
+        checked = scope.state(_Checked)
+        if not checked.filter:
+            require_in_filter(scope)
+            checked.filter = True
+        if effect.guarded and not checked.guards:
+            Guard.of(scope).refuse_if_unfinished()
+            checked.guards = scope.block is None
 
 
 class Executor:
-    """Makes a turn's effects and writes. A dry try has a `DryExecutor` in its place."""
+    """Makes a turn's effects. A dry try has a `DryExecutor` in its place."""
 
     is_dry = False
 
-    def perform(self, effect: EffectKind, entry: Entry) -> tuple[Entry, bool]:
-        """Returns the entry as it ends up, and whether this row's call is the one that made the effect."""
-        scope, runtime, journal = effect.scope, effect.scope.runtime, effect.scope.journal
-        runtime.observer.effect_asked(effect)
-        act = effect.act(entry)
-        if journal.is_replaying and act.to == act.key and not journal.will_make(act.key):
-            # A job that remembers across rows what it has sent under a key of its own forgets that in a new turn.
-            stored = runtime.stores.log.read(entry.kind, entry.key)
-            if stored and stored.made and not stored.belongs_to_another(entry.org):
-                return stored, False
-        known = scope.begin(act)
-        entry = replace(entry, key=journal.acts[-1].key)
-        if journal.is_replay and known and (stored := _replayed(effect, known)):
-            return stored, known.result is Result.MADE
-        look_first = bool(known or journal.earlier.unmet or journal.left_filter)
+    def before_act(self, scope: RowScope) -> None:
+        """Is called before each effect and each write."""
+
+    def make(self, effect: Effect, entry: Entry, *, is_new: bool) -> tuple[Entry, bool]:
+        scope, runtime = effect.scope, effect.scope.runtime
         tries: Counter[bool] = Counter()
+        look_first = not is_new or scope.history.resumed
         while True:
             effect.prepare()
+            if is_new:
+                admit(effect)
             # Shield, then check: a row is abandoned only while it is unshielded and past the deadline.
             with scope.shielded():
                 scope.check()
                 fresh = replace(entry, claim=new_id(), at=runtime.now())
-                settled = claim = _claim(effect, fresh, look_first=look_first)
                 # Claim first: dying here leaves one effect in doubt, whereas claiming afterwards could make it twice.
-                verdict = effect.call(claim) if claim.claim == fresh.claim else None
-                if verdict:
+                claim = _claim(effect, fresh, look_first=look_first, is_new=is_new)
+                entry, look_first = replace(entry, key=claim.key), True
+                if claim.claim == fresh.claim:
+                    verdict = effect.call(claim)
                     runtime.observer.call_answered(verdict.entry)
                     settled = _settle(effect, claim, verdict.entry)
+                    tries[verdict.unanswered] += 1
+                    if tries[verdict.unanswered] >= verdict.tries or settled.state is State.SENT:
+                        _record(effect, settled, is_own=True, is_answer=verdict.trouble is None)
+                        break
+                    scope.turn.journal.writer.flush()
+                    wait, is_new = 0.25 * 2 ** (tries.total() - 1) * random.uniform(1, 1.5), False
                 else:
                     effect.not_called()
-                made_here = verdict is not None or (journal.is_replay and _is_own_claim(scope, known, settled))
-                is_busy = verdict is None and not made_here and effect.is_busy(settled)
-                if not is_busy:
-                    _record(effect, settled, made_here=made_here, first_call=known is None and verdict is not None)
-                scope.turn.journal.writer.flush_soon()
-            entry, look_first = replace(entry, key=claim.key), True
-            if is_busy:
-                scope.wait_until(runtime.clock() + _LOOK_AGAIN)
-                continue
-            if verdict is None:
-                scope.warn_if_key_was_used(settled)
-                return settled, made_here
-            tries[verdict.unanswered] += 1
-            if tries[verdict.unanswered] >= verdict.tries or settled.state is State.SENT:
-                break
-            scope.wait_until(runtime.clock() + 0.25 * 2 ** (tries.total() - 1) * random.uniform(1, 1.5))
-        _end_turn_if_service_is_down(effect, verdict)
+                    is_own = not is_new and _is_own_claim(scope, claim)
+                    if is_own or not effect.is_busy(claim):
+                        _record(effect, claim, is_own=is_own)
+                        if is_new:
+                            _warn_if_key_was_used(effect, claim, fresh)
+                        return claim, is_own
+                    wait = _LOOK_AGAIN
+            scope.wait_until(runtime.clock() + wait)
+        if verdict.trouble is not None:
+            raise scope.end_turn(verdict.trouble)
+        if effect.callee:
+            count_unanswered(scope, effect.callee, unanswered=verdict.unanswered)
         return settled, True
-
-    def commit(self, scope: RowScope, writes: Writes) -> bool:
-        scope.runtime.observer.writes_asked(scope, writes)
-        return writes.commit(scope)
 
     def read_mark(self, scope: RowScope, key: str) -> Entry | None:
         return scope.runtime.stores.log.read(MARK, key)
@@ -110,29 +196,18 @@ class Executor:
 EXECUTOR: ContextVar[Executor] = ContextVar("eachturn_executor")
 
 
-def _replayed(effect: EffectKind, known: Act) -> Entry | None:
-    """Returns the outcome that a replayed row got before. A refusal stands too, since the row went on from it."""
-    if known.result in (None, Result.IN_DOUBT) or known.error:
-        return None
-    stored = effect.scope.runtime.stores.log.read(known.kind, known.key)
-    if stored is None or stored.unsettled or (stored.settled and not stored.made):
-        return None
-    effect.check_same(stored)
-    effect.scope.journal.end(Ended(known.result))
-    return stored
+def _is_own_claim(scope: RowScope, entry: Entry) -> bool:
+    """Whether the entry comes from this same act, in a call of the function that was cut off."""
+    is_first = all(act.key != entry.key for act in scope.history.met[:-1])
+    return is_first and (entry.run_uid, entry.row) == (scope.turn.info.run_uid, scope.logged_uid)
 
 
-def _is_own_claim(scope: RowScope, known: Act | None, entry: Entry) -> bool:
-    """Whether the entry comes from this same act, in a call of the row that was cut off."""
-    is_first = all(act.key != entry.key for act in scope.journal.acts[:-1])
-    is_ours = (entry.run_uid, entry.row) == (scope.turn.info.run_uid, scope.logged_uid)
-    return known is not None and known.result in (None, Result.IN_DOUBT) and is_first and is_ours
-
-
-def _claim(effect: EffectKind, fresh: Entry, *, look_first: bool) -> Entry:
+def _claim(effect: Effect, fresh: Entry, *, look_first: bool, is_new: bool) -> Entry:
     """Returns our claim, stored together with the journal, or else the entry that stands in its way."""
     scope, claim, seen = effect.scope, fresh, None
     log, journal = scope.runtime.stores.log, scope.turn.journal
+    guard = Guard.of(scope) if _sets_guard(scope, scope.history.met[-1]) else None
+    is_block_open = scope.block is not None
     try:
         while True:
             if look_first:
@@ -142,62 +217,102 @@ def _claim(effect: EffectKind, fresh: Entry, *, look_first: bool) -> Entry:
             if seen is not None and seen.claim == fresh.claim:
                 return seen
             if seen is not None and seen.expires > fresh.at.timestamp():
-                if seen.belongs_to_another(fresh.org):
-                    raise OutOfReach("Another organisation has used this key. Put the organisation in the key.")
-                if key := effect.other_key(seen):
+                if key := _other_key(effect, seen, fresh, is_new=is_new):
                     fresh = replace(fresh, key=key)
                     continue
                 if (taken := effect.take_over(seen, fresh)) is None:
                     return seen
                 claim = taken
-            puts = [log.put_if_unchanged(claim, seen), *effect.companions(claim)]
-            unmet = journal.commit(scope.journal, puts + references(scope, claim, claim.row, *claim.recipients))
+            # The history must name the key that is claimed, and say that its outcome is unknown.
+            scope.history.end(None, key=claim.key)
+            block = _open_mark(scope) if is_block_open else []
+            puts = [log.put_if_unchanged(claim, seen), *block, *effect.companions(claim)]
+            puts += [guard.put(claim)] if guard else []
+            unmet = journal.commit(scope.history, puts + scope.references(claim, claim.row, *claim.recipients))
             if not unmet:
                 return claim
             if 0 not in unmet:
-                fresh = replace(fresh, key=effect.reconsider(claim))
+                # Another run may have committed the block meanwhile.
+                is_block_open &= not (block and 1 in unmet)
+                key, fresh = fresh.key, replace(fresh, key=effect.reconsider(claim))
+                if guard and key == fresh.key:
+                    guard.reconsider()
     except StoreUnavailable:
         # The claim may have been stored all the same. Nothing was called, so try to leave no doubt behind.
         if claim.asked_at is None:
             journal.writer.queue(log.put_if_unchanged(replace(claim, state=State.FAILED), claim))
         raise
-    except EachturnError as error:
-        in_doubt = seen is not None and seen.unsettled and not isinstance(error, OutOfReach)
-        scope.journal.end(
-            Ended(Result.IN_DOUBT if in_doubt else Result.REFUSED, fresh.key, error=(explain(error)[0], ""))
-        )
-        raise
 
 
-def _settle(effect: EffectKind, claim: Entry, outcome: Entry) -> Entry:
-    """Stores a call's outcome. The row does not wait for a success to be stored: that joins the next commit."""
+def _other_key(effect: Effect, seen: Entry, fresh: Entry, *, is_new: bool) -> str | None:
+    """Looks at an entry under the key that the history does not know. Returns another key if it is not this effect."""
+    if seen.belongs_to_another(fresh.org):
+        raise OutOfReach("Another organisation has used this key. Put the organisation in the key.")
+    is_asked_again = not (seen.made or seen.unsettled or seen.followed)
+    if is_new and effect.is_call and effect.chosen is None and not is_asked_again and effect.differs_from(seen, fresh):
+        changed = effect.scope.turn.info.changed
+        if changed is None:
+            raise effect.scope.history.fail(effect.mismatch())
+        return digest(seen.key, changed) if changed == "new" else None
+    return effect.other_key(seen)
+
+
+def _open_mark(scope: RowScope) -> list[Put]:
+    """The write that keeps an open block's history under its key, so that a later run can continue it."""
+    assert scope.block is not None
+    text = scope.history.block_as_text()
+    if len(text) > _MOST_BLOCK_CHARACTERS:
+        said = "A with_idempotency block has made more calls than its record holds, about 700. Use a block for each."
+        raise scope.history.fail(EachturnError(said, code="BLOCK_TOO_LARGE"))
+    return [scope.runtime.stores.log.put_unless_committed(replace(scope.block.mark, answer=text))]
+
+
+def _settle(effect: Effect, claim: Entry, outcome: Entry) -> Entry:
+    """Queues a call's outcome. The row does not wait for a success to be stored: that joins the next commit."""
     scope = effect.scope
     log, writer = scope.runtime.stores.log, scope.turn.journal.writer
-    writer.queue(log.put_if_unchanged(outcome, claim), *references(scope, outcome, effect.service_id(outcome)))
-    if outcome.made:
-        return outcome
-    writer.flush()
+    writer.queue(log.put_if_unchanged(outcome, claim), *scope.references(outcome, effect.service_id(outcome)))
     if not outcome.unsettled:
         return outcome
+    writer.flush()
     # SES's own event may have proved a send whose answer never reached us.
     stored = log.read(claim.kind, claim.key)
     return stored if stored and stored.claim == claim.claim else outcome
 
 
-def _record(effect: EffectKind, settled: Entry, *, made_here: bool, first_call: bool) -> None:
-    doubt = effect.doubt(settled) if settled.unsettled else None
-    effect.scope.doubt(settled.key, doubt)
-    made = Result.MADE if made_here else Result.DUPLICATE
-    result = Result.IN_DOUBT if doubt else made if settled.made else Result.REFUSED
-    end = Ended(result, settled.key, effect.guards_held() if first_call else None)
-    effect.scope.journal.end(end, blocking=doubt if effect.doubt_blocks_row else None)
+def _record(effect: Effect, settled: Entry, *, is_own: bool, is_answer: bool = True) -> None:
+    """Records an outcome in the history. Without `is_answer`, it ends the turn and the function never gets it."""
+    scope, act = effect.scope, effect.scope.history.met[-1]
+    _open_or_close_doubt(effect, settled)
+    if settled.made or settled.unsettled:
+        result = Result.IN_DOUBT if settled.unsettled else Result.MADE if is_own else Result.DUPLICATE
+    else:
+        result = Result.REFUSED if is_answer else Result.NOT_MADE
+    guard = Guard.of(scope) if _sets_guard(scope, act) else None
+    guards = guard.narrowed(act.guards) if guard else None
+    scope.history.end(result, key=settled.key, guards=guards, outcome=_kept_answer(scope, act, settled))
+    if result in (Result.REFUSED, Result.NOT_MADE):
+        # Stored at once, since a claim that is left open would make a doubt of a call that was not made.
+        scope.turn.journal.commit(scope.history)
+    else:
+        scope.turn.journal.writer.flush_soon()
 
 
-def _end_turn_if_service_is_down(effect: EffectKind, verdict: Verdict) -> None:
-    if verdict.trouble is not None:
-        raise effect.scope.end_turn(verdict.trouble)
-    if effect.callee:
-        count_unanswered(effect.scope, effect.callee, unanswered=verdict.unanswered)
+def _warn_if_key_was_used(effect: Effect, found: Entry, fresh: Entry) -> None:
+    """Says so if the log has answered a new effect with one that another job, or another item, made under its key."""
+    scope, step = effect.scope, effect.scope.step
+    if effect.chosen is not None and found.job != fresh.job and effect.differs_from(found, fresh):
+        scope.turn.warn(
+            f"The job {found.job!r} has used the same key= for another {effect.noun}, so this one was not made. A key "
+            "counts for the whole stack: put the job or the purpose in it."
+        )
+    elif step and step.is_keyed and not (scope.block or scope.history.resumed):
+        is_first = all(act.key != found.key for act in scope.history.met[:-1])
+        if is_first and (found.origin, found.step, found.row) == (fresh.origin, fresh.step, fresh.row):
+            scope.turn.warn(
+                f"An item of step {step.name!r} had an earlier item's key, so its call ({found.kind}) was not made. "
+                "If they are not the same item, give a key that is unique."
+            )
 
 
 class _Silent:

@@ -117,7 +117,7 @@ def _saw_http(connection: Any, data: Any) -> None:
 def saw(destination: str, change: str | None = None) -> None:
     """Tells the watchers of a call, if it is the job's own code that is making it."""
     scope = CURRENT.get(None)
-    if _watchers and not (scope and scope.call_in_hand) and (line := _line_of_job()):
+    if _watchers and not (scope and scope.call_in_flight) and (line := _line_of_job()):
         for watcher in _watchers:
             watcher(OwnCall(destination, line, change))
 

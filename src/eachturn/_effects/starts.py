@@ -4,21 +4,20 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from datetime import datetime
+from typing import Any
 
 from msgspec.structs import replace
 
-from eachturn._effects.dry import DryExecutor
-from eachturn._effects.keys import place_of, stretch_of
-from eachturn._effects.kind import EffectKind, Verdict, may_be_a_repeat, new_entry
-from eachturn._effects.protocol import EXECUTOR
+from eachturn._effects.effect import Effect, Verdict
+from eachturn._effects.keys import place_of
+from eachturn._effects.protocol import perform
 from eachturn._engine.scope import RowScope
 from eachturn._model.encoding.codec import digest, from_json
 from eachturn._model.entries import Entry, State
-from eachturn._model.journal import START, Act
+from eachturn._model.journal import Act
 from eachturn._model.run import Run
 from eachturn._model.starts import deferred, set_apart
 from eachturn._store import starts
-from eachturn.errors import EachturnError
 
 
 @dataclass(frozen=True)
@@ -30,18 +29,43 @@ class StartedRun:
     duplicate: bool
 
 
-@dataclass
-class JobStart(EffectKind):
-    name = START
+class JobStart(Effect):
+    name = "start"
     service = "DynamoDB"
     noun = "job start"
     try_list = "starts"
     unsettled_list = "unsettled_starts"
     details = ("request", "run")
     advice = "An unsettled job start may have made its run. Finishing its row starts that run only if it is missing"
+    resendable = is_call = False
 
-    scope: RowScope
-    wanted: Run
+    def __init__(self, scope: RowScope, wanted: Run) -> None:
+        super().__init__(scope, f"the start of {wanted.job}")
+        self._wanted = wanted
+
+    def start_once(self) -> StartedRun:
+        settled, is_own = perform(self)
+        run = None if settled is None or self.scope.turn.info.is_dry else settled.run
+        return StartedRun(self._wanted.job, run, duplicate=not is_own)
+
+    def act(self) -> Act:
+        wanted = self._wanted
+        # This digest is stored data: a change would start jobs twice.
+        key = digest(self.name, place_of(self.scope), *wanted.inputs)
+        return self._act(key, digest(wanted.job, wanted.org)[:32], content=digest(*wanted.inputs)[:32])
+
+    def entry(self, key: str) -> Entry:
+        return self.scope.new_entry(self.name, key, request=self._wanted.job, run=set_apart(self._wanted, key).run)
+
+    def may_ask_again(self, claim: Entry) -> bool:
+        return True
+
+    def call(self, claim: Entry) -> Verdict:
+        starts.start_once(self.scope.runtime, deferred(replace(self._wanted, run=str(claim.run))))
+        return Verdict(replace(claim, state=State.SENT))
+
+    def shown(self) -> dict[str, Any]:
+        return {"job": self._wanted.job, "org": self._wanted.org, "data": from_json(self._wanted.data)}
 
     @staticmethod
     def describe(entry: Entry) -> str:
@@ -50,44 +74,3 @@ class JobStart(EffectKind):
     @staticmethod
     def can_be_asked_again(entry: Entry, now: datetime) -> bool:
         return True
-
-    def start_once(self) -> StartedRun:
-        entry, executor = self.entry(), EXECUTOR.get()
-        if may_be_a_repeat(self.scope, entry):
-            self.scope.turn.warn(
-                "A job was not started outside the loops, as the run may have started it before. Use with_idempotency."
-            )
-            return StartedRun(self.wanted.job, None, duplicate=True)
-        settled, called = executor.perform(self, entry)
-        return StartedRun(self.wanted.job, None if executor.is_dry else settled.run, duplicate=not called)
-
-    def entry(self) -> Entry:
-        scope = self.scope
-        # This digest is stored data: a change would start jobs twice.
-        key = digest(self.name, place_of(scope), *self.wanted.inputs)
-        return new_entry(scope, self.name, key, request=self.wanted.job, run=set_apart(self.wanted, key).run)
-
-    def act(self, entry: Entry) -> Act:
-        """A row that runs again may compute other parameters. It is the same start if its job and organisation are."""
-        to = digest(self.wanted.job, self.wanted.org)[:32]
-        outline = digest(to, stretch)[:32] if (stretch := stretch_of(self.scope)) else to
-        return Act(self.name, entry.key, to, digest(*self.wanted.inputs)[:32], outline=outline)
-
-    def take_over(self, found: Entry, fresh: Entry) -> Entry | None:
-        return None if found.made else replace(fresh, run=found.run)
-
-    def call(self, claim: Entry) -> Verdict:
-        starts.start_once(self.scope.runtime, deferred(replace(self.wanted, run=str(claim.run))))
-        return Verdict(replace(claim, state=State.SENT))
-
-    def dry_run(self, dry: DryExecutor, entry: Entry) -> tuple[Entry, bool]:
-        if entry.key in dry.entries:
-            return entry, False
-        wanted, dry.entries[entry.key] = self.wanted, entry
-        dry.note(
-            self.try_list, {"row": entry.row, "job": wanted.job, "org": wanted.org, "data": from_json(wanted.data)}
-        )
-        return entry, True
-
-    def doubt(self, entry: Entry) -> EachturnError:
-        raise AssertionError("A start that is unsettled is simply made again.")

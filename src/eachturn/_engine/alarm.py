@@ -16,7 +16,7 @@ _AGAIN = 0.5
 
 @contextmanager
 def alarm(control: TurnControl) -> Iterator[None]:
-    """One timer serves every row: when it rings early for the row in hand, it is set again for what is left.
+    """One timer serves every row: when it rings early for the row in flight, it is set again for what is left.
 
     Signals reach only the main thread. Anywhere else, limits are enforced at the next sdk call.
     """

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from eachturn._effects import unfinished
+from eachturn._engine import guards
 from eachturn._engine.job_errors import line_in_job
 from eachturn._engine.loop import Loop
 from eachturn._engine.progress import OpenStep
+from eachturn._engine.recovery import digest_of
 from eachturn._engine.review import review
 from eachturn._engine.scope import RowScope
 from eachturn._engine.turn import Turn
-from eachturn._model.encoding.codec import cut, mark_of
+from eachturn._model.encoding.codec import cut, from_json, mark_of
 from eachturn._model.entries import FailedRow
-from eachturn._model.journal import Result
-from eachturn._model.limits import MESSAGE_BYTES
+from eachturn._model.limits import MAX_UNFINISHED, MESSAGE_BYTES
 from eachturn._model.run import Failure, PassedOver, StuckRow, added
+from eachturn._model.sources import is_index
 from eachturn.errors import FailTurn, StopRun
 
 
@@ -26,17 +27,20 @@ class RowCounter:
         self._resumes = turn.run.resumes
         self._loop = loop
         self._step = step
+        self._is_dry = turn.is_dry
+        # How many rows were passed over after their function had begun. They leave their place under `limit` free.
+        self.passed_late = 0
 
     def count(self, scope: RowScope, error: BaseException | None, *, ahead: bool) -> bool:
         """Counts a row as done or failed, and returns whether it failed. Raises a signal if it is unfinished.
 
         With `ahead`, the row is remembered until the cursor passes it, so that it is not run again.
         """
-        step, has_journal = self._step, scope.has_journal
-        failure = None
-        if error is not None or scope.needs_review or has_journal or scope.control.lost_a_call:
+        step, has_history = self._step, scope.has_history
+        verdict = None
+        if error is not None or scope.needs_review or has_history or scope.control.lost_a_call:
             try:
-                failure = review(scope, error, self._loop)
+                verdict = review(scope, error, self._loop)
             except FailTurn:
                 if scope.ended_turn_itself:
                     self.note_stuck(scope.key)
@@ -45,33 +49,38 @@ class RowCounter:
             step.stuck_row = None
         self._progress.progressed = True
         with self._journal.lock:
-            if failure:
-                self._fail(scope, failure, error)
-            else:
-                step.done += 1
+            if verdict is None:
+                step.done, step.unfinished_streak = step.done + 1, 0
                 if scope.counts:
                     step.counts = added(step.counts, scope.counts)
-                if has_journal:
-                    unfinished.release(scope, scope.journal.every_act(), more=scope.journal.guards_of_skipped)
-            if has_journal:
+            elif isinstance(verdict, Failure):
+                self._fail(scope, verdict, error)
+            else:
+                step.passed_over = added(step.passed_over, {verdict.value: 1})
+                self.passed_late += 1
+            if has_history:
+                guards.release(scope, finished=verdict is None)
                 self._journal.drop(scope.key)
             if ahead:
                 step.ahead[mark_of(scope.key)] = None
-        if has_journal and scope.journal.acted and scope.home is None:
+        if has_history and scope.history.acted and scope.home is None:
             # The function may have updated the item's own source, which a replay would do again.
             self._journal.writer.queue_journal()
             self._journal.writer.flush_soon()
-        return failure is not None
+        return isinstance(verdict, Failure)
 
     def _fail(self, scope: RowScope, failure: Failure, error: BaseException | None) -> None:
-        acts = scope.journal.every_act() if scope.has_journal else []
-        declined = [act for act in acts if act.result is Result.REFUSED and not act.error]
-        unfinished.release(scope, declined, keeping=[act for act in acts if act.may_be_made])
+        kept = None
+        if scope.has_history:
+            history = scope.history
+            kept = self._journal.set_aside(history, history.for_retry())
+            # The calls of a block that has committed are finished, whatever its row did next.
+            committed = {mark for act in history.acts() if act.may_be_made for mark in act.marks}
+            self._step.unfinished_streak += any(committed.isdisjoint(call.blocks) for call in scope.own_calls)
         self._progress.doubts += scope.leaves_something_open
-        kept = self._journal.set_aside(scope.journal) if acts else None
         runtime = scope.runtime
         facts = line_in_job(error, runtime.settings.app), runtime.request_id, runtime.now()
-        self._progress.fail(self._step, FailedRow(scope.key, failure, kept, scope.home, scope.item_at_index, *facts))
+        self._progress.fail(self._step, FailedRow(scope.key, failure, kept, scope.home, _item_at_index(scope), *facts))
 
     def leave_failed(self, key: str, row: FailedRow) -> None:
         self._progress.progressed = True
@@ -108,6 +117,19 @@ class RowCounter:
             self._progress.progressed = True
 
     def stop_if_failing(self) -> None:
-        limit = self._loop.options.max_failures
-        if limit is not None and (error := self._step.snapshot().failing(limit, self._progress.unsaved[-1].failure)):
+        limit, last = self._loop.options.max_failures, self._progress.unsaved[-1].failure
+        if self._step.unfinished_streak >= MAX_UNFINISHED and not self._is_dry:
+            raise StopRun(
+                f"In step {self._loop.name!r}, {MAX_UNFINISHED} rows in succession made a call and then failed, so the "
+                "run stopped before it made more. Fix the cause and resume; then retry_failed finishes those rows. "
+                f"The last: {last.code}: {last.message}",
+                code="JOB_ROWS_UNFINISHED",
+            )
+        if limit is not None and (error := self._step.snapshot().failing(limit, last)):
             raise StopRun(error.message, code=error.code)
+
+
+def _item_at_index(scope: RowScope) -> str | None:
+    """For an item that is known only by its index in a list, a digest by which a retry can tell if it has changed."""
+    is_named = scope.step is None or scope.home or scope.step.rows.names_its_item(scope.cursor, scope.original)
+    return digest_of(scope.original) if not is_named and is_index(from_json(scope.cursor or None)) else None

@@ -43,7 +43,7 @@ class TurnControl:
         self.end_signal: Signal | None = None
         # No row may go on, not even one that has acted.
         self.is_closed = False
-        # A thread of the job's own was refused a call. It may have worked for any row in hand, so none of them is done.
+        # A thread of the job's own was refused a call. It may have worked for any row in flight, so none of them is done.
         self.lost_a_call = False
         self._time = time
         self.set_limits(policy)
@@ -114,7 +114,7 @@ def classify(error: BaseException, *, progressed: bool = False) -> Outcome:
     return Failed(Error.of(*explain(error)), final=isinstance(error, StopRun))
 
 
-class Guard:
+class TimeLimits:
     """The limits on one row's function or, with no deadline of its own, on the code outside the loops.
 
     One is made for every row, so what rarely changes is left at its class default.

@@ -1,81 +1,135 @@
-"""One row's journal: it records the row's reads and acts, and answers for them when the row runs again."""
+"""A function's history: what it read and made, and so what each of its acts is when it runs again.
+
+A replay follows a break, and gets the recorded reads. A retry follows a failure, and reads anew with its own writes
+hidden. Both know an act by its exact identity, and stop where they cannot tell.
+"""
 
 from __future__ import annotations
 
-from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from enum import Enum, auto
+from typing import Any, Literal, TypeVar, cast
 
 from msgspec.structs import replace
 
-from eachturn._engine.matching import CannotTell, Earlier, without_changes
-from eachturn._engine.tape import Tape, ended, line
+from eachturn._engine.matching import Unmet
+from eachturn._engine.own_writes import Hidden, OwnWrites
+from eachturn._engine.tape import Tape, line, name_of
 from eachturn._model.app import Row
 from eachturn._model.encoding.values import fingerprint, pack, unpack
 from eachturn._model.entries import new_id
-from eachturn._model.journal import WRITE, Act, Change, Ended, Read, Result, Start
-from eachturn._model.limits import JOURNAL_DIGESTS, JOURNAL_ROW_BYTES
-from eachturn.errors import EachturnError, RowDiverged
+from eachturn._model.journal import STRIPE, WRITE, Act, Change, Ended, Event, Note, Read, Result, Start
+from eachturn._model.limits import JOURNAL_ROW_BYTES
+from eachturn._model.run import Changed
+from eachturn.errors import RowDiverged, StripeMismatch
 
 T = TypeVar("T")
-
-_DETERMINISTIC = (
-    "A row's function must decide by its row and by what ctx.sdk returns, with sdk.now() and sdk.uuid() for times and "
-    "ids. To finish the row, send retry_failed."
-)
+# Asks the log about an act that the history lacks. It returns None if the log has no outcome for it either.
+AskLog = Callable[[], Result | None]
 
 
-class RowJournal:
-    """With no `start`, it is the journal of the code outside the loops, which need not take the same way twice."""
+class Course(Enum):
+    """What is to be done about an act."""
 
-    def __init__(self, start: Start | None, events: Sequence[Read | Act] = (), *, recording: bool = True) -> None:
-        self.start = start
+    NEW = auto()
+    # It may have been made. The log or the table must say.
+    UNKNOWN = auto()
+    # Its recorded outcome is the answer.
+    RECORDED = auto()
+    # A retry has met a write that was made. Its plain updates may be made again, with their new values.
+    REMAKE = auto()
+    LEFT_OUT = auto()
+
+
+class History:
+    """The history of one row. `HandlerHistory` adds the rules for the code outside the loops."""
+
+    subject = "The row"
+    command = "retry_failed"
+    room = JOURNAL_ROW_BYTES
+    # Whether each act keeps its answer, so that giving it again costs no read of the log.
+    keeps_answers = False
+
+    def __init__(
+        self,
+        events: Sequence[Event] = (),
+        *,
+        warn: Callable[[str], None],
+        changed: Changed | None = None,
+        recording: bool = True,
+    ) -> None:
+        """`changed` is the operator's word on an act that differs. Without `recording`, it keeps no reads."""
         self.recording = recording
+        self.start: Start | None = None
         self.uid: str | None = None
-        self.tape = Tape([*filter(None, [start]), *events])
+        self.tape = Tape(events)
+        # The open with_idempotency blocks and `once` functions, outermost first.
         self.blocks: tuple[str, ...] = ()
-        # The acts of this call so far.
-        self.acts: list[Act] = []
-        # Once set, the row has failed and makes nothing more.
-        self.failure: Exception | None = None
-        # Another writer has taken the row out of its loop's filter, so it may start no new payment.
-        self.left_filter = False
-        # Whether this call has stored the journal for an act, and whether an earlier call left it anything.
+        # The acts that this call of the function has come to. The last is the one under way.
+        self.met: list[Act] = []
+        # Once set, the function makes nothing more, even if it catches the error.
+        self.failure: BaseException | None = None
+        # Whether an earlier call left any act, and whether this call has stored the journal for one.
+        self.resumed = any(isinstance(event, Act) for event in events)
         self.acted = False
-        self.resumed = bool(events)
-        self._reads = {event.name: event for event in events if isinstance(event, Read)}
-        # How many of them came before the last act, and so may have gone into it.
-        self._bound = len(self._reads)
-        # Where the function stands: see `Act.item`.
-        self.item = self.listed = ""
-        self.loops = 0
-        # Guards that an earlier run took in a with_idempotency block that this call has skipped.
-        self.guards_of_skipped: list[tuple[str, str]] = []
-        self._generated: set[str] = set()
+        self.is_replay = any(_is_replayed(event) for event in events)
+        # The log keys of all its acts, and the ids that this call has been given.
+        self.keys: set[str] = set()
+        self.given_ids: set[str] = set()
+        self._warn, self._changed = warn, changed
+        self._unmet = Unmet()
+        self.own_writes = OwnWrites(self._unmet.__contains__)
+        self._events: dict[str | int, Event] = {}
+        self._notes: dict[str, deque[Note]] = defaultdict(deque)
         self._names: Counter[str] = Counter()
-        acts = [event for event in events if isinstance(event, Act)]
-        self._script = deque(act for act in acts if not act.earlier)
-        self.is_replay = bool(self._script)
-        self.earlier = Earlier(_unmet(acts), in_row=start is not None)
-        self._room = JOURNAL_ROW_BYTES - len(start.value or "" if start else "")
-        self._digests = JOURNAL_DIGESTS
-        self._context = (start.digest or new_id()) if start else ""
-        self._repeatable_doubt: EachturnError | None = None
+        self._number = self._stretch = 0
+        self._context = ""
+        # The key of each act that this call has come to, by all that it says.
+        self._keys_by_detail: dict[tuple[object, ...], str] = {}
+        # The acts that were paired by order and may be the wrong ones: by their series, and by their detail.
+        self._unsure: dict[str, Act] = {}
+        # The errors of calls in doubt, by destination, and the one that allows no other act.
+        self._doubts: dict[tuple[object, ...], Exception] = {}
+        self._blocking: Exception | None = None
+        # The refused act that the one under way asks again.
+        self._asked_again: Act | None = None
+        # The events that the function had come to when it first saw a row with a write of its own hidden.
+        self._used: list[int] = []
+        self._used_before_hiding: int | None = None
+        self._take_in(events)
+
+    def _take_in(self, events: Sequence[Event]) -> None:
+        for event in sorted(events, key=lambda event: event.number):
+            self._number = max(self._number, event.number, *(one.number for one in getattr(event, "changes", ())))
+            if isinstance(event, Note):
+                self._notes[event.name].append(event)
+            elif isinstance(event, Act):
+                self.keys.add(event.key)
+                self.own_writes.note(event)
+                self._unmet.add(event)
+        self._events |= {name_of(event): event for event in events}
+
+    def open(self, start: Start) -> None:
+        self.start, self._context = start, start.digest or new_id()
+        self.room -= len(start.value or "")
+        self.tape.add(line(start))
 
     @property
     def is_replaying(self) -> bool:
-        """Whether the next act is one that the journal already holds."""
-        return bool(self._script)
+        """Whether the next act must be one that the history already holds."""
+        return self._unmet.binding() is not None
 
-    @property
-    def context(self) -> str:
-        """A digest of all that the function has seen so far."""
-        return self._context
+    def _next_number(self) -> int:
+        self._number += 1
+        return self._number
 
-    @property
-    def has_room(self) -> bool:
-        return self._digests > 0
+    def _record(self, event: Event) -> None:
+        self._events.pop(name_of(event), None)
+        self._events[name_of(event)] = event
+        if self.recording:
+            self.tape.add(line(event))
 
     def name(self, *parts: Any) -> str:
         """Names a read by what it asks for, and by how often this call has asked for that."""
@@ -83,133 +137,295 @@ class RowJournal:
         self._names[name] += 1
         return f"{name}.{self._names[name]}"
 
-    def name_generated(self, *parts: Any) -> str:
-        return self.name(self.item, self.loops, *parts)
+    def read(
+        self,
+        name: str,
+        fetch: Callable[[], T],
+        *,
+        table: str = "",
+        path: str = "",
+        compared: Callable[[T], tuple[Any, str]] = lambda value: (value, ""),
+        live: bool = False,
+    ) -> T:
+        """Returns the recorded answer to a read, or else fetches the answer and records it.
 
-    def saw_item(self, identity: str) -> None:
-        """Notes the row that read_list has just given or, with "", that it has no more."""
-        self.item = identity
-        if identity and self.start is None:
-            self.listed = fingerprint([self.listed, identity])
-
-    def has_generated(self, value: object) -> bool:
-        return isinstance(value, str) and value in self._generated
-
-    def undo(self, identity: str, row: Row | None) -> Row | None:
-        """Returns a row as it would be without the writes that this call has yet to come to."""
-        acts = [*self._script, *self.earlier.changing(identity)]
-        return without_changes(acts, identity, row) if acts else row
-
-    def changes_to_come(self) -> list[Change]:
-        acts = (*self._script, *self.earlier.unmet.values())
-        return [change for act in acts if act.may_be_made for change in act.changes]
-
-    def recall(self, name: str) -> tuple[bool, Any]:
-        """Returns whether the journal holds a read's answer, and that answer."""
-        read = self._reads.get(name)
-        if read is None or read.value is None:
-            return False, None
-        self._saw(read.digest)
-        return True, unpack(read.value)
-
-    def record(self, name: str, value: Any, *, compared: Any = None, path: str = "") -> None:
-        """Keeps what a read returned. If only its digest was kept before, the two must agree, or their `compared`."""
-        if not self.recording or not self._digests:
-            self._context = new_id()
-            return
-        digest, known = fingerprint(value if compared is None else compared), self._reads.get(name)
-        self._saw(digest)
-        if known is not None:
-            if known.digest != digest and self.start:
-                raise self.diverge(
-                    "A read that was too large to keep has another answer than before the row broke off."
-                )
-            return
-        text = pack(value) if self._room > 0 else ""
-        self._room -= len(text)
-        self._digests -= self._room <= 0
-        self._add_read(Read(name, text if self._room > 0 else None, digest, path=path))
-
-    def generated(self, make: Callable[[], T], exact: str, loose: str | None = None) -> T:
-        """Returns the id or time that the row got before under either name, or else a new one."""
-        read = self._reads.get(exact) or self._reads.get(loose or "")
-        value: T = unpack(read.value) if read and read.value else make()
-        if self.recording and isinstance(value, str):
-            self._generated.add(value)
-        if self.recording and read is None:
-            self._add_read(Read(exact, pack(value), generated="exact"))
-            if loose:
-                self._add_read(Read(loose, pack(value), generated="loose"))
+        `compared` gives the part of an answer that must not change and, for a row of a list, the row's identity.
+        """
+        if not self.recording:
+            return fetch()
+        known = None if live else self._recorded(name)
+        if known and known.value is not None and self._is_final(known):
+            return cast(T, self._given_again(known))
+        value = fetch()
+        essence, row = compared(value)
+        digest = fingerprint(essence)
+        if known and known.digest != digest and self._stands(known):
+            if known.value is None:
+                raise self._fail_on_read(known)
+            return cast(T, self._given_again(known))
+        if known is None and not live:
+            text = pack(value) if self.room > 0 else ""
+            self.room -= len(text)
+            kept = text if self.room > 0 else None
+            self._record(Read(name, self._next_number(), self._stretch, kept, digest, table, row, path))
+        self._context = fingerprint([self._context, digest])
         return value
 
-    def _add_read(self, read: Read) -> None:
-        self._reads[read.name] = read
-        self.tape.add(line(read))
+    def _recorded(self, name: str) -> Read | None:
+        known = self._events.get(name)
+        return known if isinstance(known, Read) and known.digest else None
 
-    def _saw(self, digest: str | None) -> None:
-        self._context = fingerprint([self._context, digest])
+    def _is_final(self, read: Read) -> bool:
+        """Whether a recorded answer is given without a look at the present one."""
+        return True
 
-    def begin(self, act: Act) -> Act | None:
-        """Records the next act, and returns what is known of it from before. Its key is then in `acts[-1]`."""
+    def _stands(self, read: Read) -> bool:
+        """Whether a recorded answer counts, though the present one differs."""
+        return True
+
+    def _given_again(self, read: Read) -> Any:
+        self._context = fingerprint([self._context, read.digest])
+        return unpack(read.value or "")
+
+    def _fail_on_read(self, read: Read) -> BaseException:
+        said = "A read was too large to keep, and someone else has changed its answer since the row broke off."
+        return self.fail(RowDiverged(f"{said} To finish the row, send retry_failed."))
+
+    def listed_before(self, name: str) -> list[str]:
+        """The rows that a list gave to an earlier call of the function, in order."""
+        rows: list[str] = []
+        while isinstance(read := self._events.get(f"{name}.{len(rows)}"), Read) and read.row:
+            rows.append(read.row)
+        return rows
+
+    def hide(self, row: str, values: Row | None, shown: Collection[str] | None = None) -> Hidden:
+        """Returns a row as it would be without the writes that this call has yet to come to."""
+        if not self.own_writes.has_unmet(row):
+            return Hidden(values)
+        hidden = self.own_writes.hide(row, values, shown)
+        if hidden.row != values and self._used_before_hiding is None:
+            self._used_before_hiding = len(self._used)
+        return hidden
+
+    def recall(self, name: str, hint: str = "") -> tuple[bool, Any]:
+        """Returns whether an earlier call left a note of this name that has not been used yet, and its value."""
+        if not self._notes:
+            return False, None
+        # Format 1 named a note by its first word alone.
+        notes = self._notes.get(self._note_name(name)) or self._notes.get(name.partition(" ")[0])
+        if not notes:
+            return False, None
+        notes.remove(note := next((one for one in notes if one.hint == hint), notes[0]))
+        self._used.append(note.number)
+        return True, unpack(note.value)
+
+    def note(self, name: str, value: Any, *, lasts: Literal["", "act", "always"] = "", hint: str = "") -> None:
+        if self.recording:
+            self._record(Note(self._note_name(name), pack(value), self._next_number(), self._stretch, lasts, hint))
+
+    def _note_name(self, name: str) -> str:
+        return fingerprint([self.blocks[-1:], name])
+
+    def generated(self, name: str, make: Callable[[], T], hint: str = "") -> T:
+        """Returns the id or time that the function was given here before, or else a new one."""
+        is_known, value = self.recall(name, hint)
+        if not is_known:
+            self.note(name, value := make(), lasts="act", hint=hint)
+        if isinstance(value, str):
+            self.given_ids.add(value)
+        given: T = value
+        return given
+
+    def may_count(self, name: str) -> bool:
+        """A row's counts are added only when it is done, so each of its calls counts anew."""
+        return True
+
+    def key_of_equal(self, kind: str, detail: str) -> str | None:
+        """The key of an act that this call has come to already, and that has no key= and this detail."""
+        return self._keys_by_detail.get((kind, detail, self.blocks[-1:]))
+
+    def begin(self, act: Act, ask_log: AskLog = lambda: None) -> Course:
+        """Says what is to be done about the function's next act, which is then `met[-1]`. Raises if it cannot tell."""
         if self.failure:
             raise self.failure
-        if self._repeatable_doubt:
-            if (act.kind, act.to) != (self.acts[-1].kind, self.acts[-1].to):
-                raise self._repeatable_doubt
-            return self.acts[-1]
-        act = replace(act, blocks=self.blocks, context=self._context if act.outline else "")
-        act, self._bound = replace(act, item=self.item, listed=self.listed, loops=self.loops), len(self._reads)
-        if self._script:
-            known = self._script.popleft()
-            if (known.kind, known.to) != (act.kind, act.to):
-                self._script.appendleft(known)
-                raise self.diverge(f"When the row ran again, it came to another {_noun(act)} than the first time.")
-            self.acts.append(known)
-            return known
-        try:
-            found = self.earlier.take(act)
-        except CannotTell:
-            self.failure = RowDiverged(
-                f"The row came to a {_noun(act)} that may or may not be one it made before it failed. Give each call "
-                "a key, with key= or with_idempotency, and retry."
-            )
-            raise self.failure from None
-        if found:
-            # An effect's outcome is asked of the log, where it may have been settled since.
-            result = found.result if found.kind == WRITE else None
-            act = replace(act, key=found.key, content=found.content, result=result, error=found.error)
-            # Asking again takes a guard, which need not be the one that the earlier call took.
-            act = replace(act, guards=tuple(dict.fromkeys(found.guards + act.guards)), changes=found.changes)
-        self._add_act(act)
-        return found
+        act = replace(act, blocks=self.blocks, context=self._context if act.series else "", stretch=self._stretch)
+        if self._blocking:
+            last = self.met[-1]
+            if (act.kind, act.to, act.content) != (last.kind, last.to, last.content):
+                raise self._blocking
+            return Course.UNKNOWN
+        if not act.keyed and (doubt := self._doubts.get(_destination(act))):
+            # This may be the job's own second try, with a new time stamp in it.
+            raise doubt
+        return self._decide(act, ask_log)
 
-    def _add_act(self, act: Act) -> None:
-        self.acts.append(act)
-        if self.recording:
-            self.tape.add(line(act))
+    def _decide(self, act: Act, ask_log: AskLog) -> Course:
+        earlier = self._unmet.same_as(act)
+        if earlier and (course := self._course_of(earlier)):
+            self._check_pairing(act, earlier)
+            return self._meet(earlier, course)
+        obstacle = self._obstacle(act, earlier)
+        if obstacle is None or self._changed == "new":
+            return self._add(act, earlier)
+        if act.keyed and ask_log() is Result.DUPLICATE:
+            # A job that remembers what it has sent under its keys forgets that in a new process.
+            return self._add(act, earlier, Result.DUPLICATE)
+        if self._changed == "same" and obstacle.kind == act.kind and obstacle.number in self._unmet:
+            return self._meet(obstacle, self._course_of(obstacle) or Course.RECORDED)
+        raise self.fail(self._divergence(act, obstacle))
 
-    def end(self, end: Ended, *, blocking: EachturnError | None = None) -> None:
-        """Records what came of the last act. With `blocking`, the row may repeat that act and make no other."""
-        self._repeatable_doubt = blocking
-        if end.result is Result.REFUSED:
-            self._saw("refused")
-        before, self.acts[-1] = self.acts[-1], ended(self.acts[-1], end)
-        # A tape can only say what came of its last act.
-        if self.recording and not self._script and before != self.acts[-1]:
+    def _course_of(self, earlier: Act) -> Course | None:
+        """What is done about an act that the function has come to again. None means that it is asked again."""
+        match earlier.result:
+            case Result.NOT_MADE:
+                return None
+            case Result.REFUSED:
+                # The function went on from the refusal, perhaps to another card. A success now would pay twice.
+                return Course.RECORDED if not earlier.earlier or self._unmet.has_call_after(earlier) else None
+            case Result.IN_DOUBT if earlier.binds and any(one.binds and one is not earlier for one in self._unmet):
+                return Course.RECORDED
+            case None | Result.IN_DOUBT:
+                return Course.UNKNOWN
+        is_remade = earlier.kind == WRITE and (earlier.earlier or earlier.result is Result.REMAKING)
+        return Course.REMAKE if is_remade else Course.RECORDED
+
+    def _check_pairing(self, act: Act, earlier: Act) -> None:
+        """Notes an act whose identity does not prove that it is the earlier one, since what it says has changed."""
+        differs = bool(earlier.detail) and earlier.detail != act.detail and not (act.plain or act.marks or act.keyed)
+        by_order = bool(act.series) and earlier.earlier and earlier.context != act.context
+        if earlier.may_be_made and (differs or by_order):
+            self._unsure |= dict.fromkeys([*act.series, earlier.detail] if differs else act.series, earlier)
+            if differs or not act.detail:
+                self.report_difference(act)
+
+    def report_difference(self, act: Act) -> None:
+        self._warn(
+            f"{self.subject} came again to {named(act)} with other data, and it was not made again. If it is a new "
+            "act, give it a key or a name of its own."
+        )
+
+    def _obstacle(self, act: Act, refused: Act | None) -> Act | None:
+        """The earlier act because of which `act` cannot be made: it may be that one, changed."""
+        for name in (*act.series, act.detail):
+            if (paired := self._unsure.get(name)) and paired.blocks[-1:] == act.blocks[-1:]:
+                return paired
+        if refused and refused.result is Result.REFUSED:
+            return self._unmet.binding()
+        return self._unmet.in_the_way_of(act)
+
+    def _divergence(self, act: Act, obstacle: Act) -> Exception:
+        if obstacle.number in self._unmet:
+            said = f"{self.subject} came to {named(act)}, and not to {named(obstacle)}, which it had made."
+            remedy = f'Send {self.command} with "changed": "same" if they are one act, or "new" if they are two.'
+        else:
+            said = f"{self.subject} came to {named(act)}, and only order tells it from {named(obstacle)}."
+            remedy = f'Its data has changed. If it is a further act, send {self.command} with "changed": "new".'
+        error = StripeMismatch if act.kind == obstacle.kind == STRIPE else RowDiverged
+        return error(f"{said} Nothing more was made. {remedy}")
+
+    def _meet(self, earlier: Act, course: Course) -> Course:
+        self._unmet.remove(earlier)
+        if earlier.earlier:
+            earlier = self._as_met(earlier)
+            self._record(earlier)
+        self._arrive(earlier)
+        return course
+
+    def _as_met(self, earlier: Act) -> Act:
+        return replace(
+            earlier, earlier=False, result=Result.DUPLICATE if earlier.result is Result.MADE else earlier.result
+        )
+
+    def _add(self, act: Act, refused: Act | None, logged: Result | None = None) -> Course:
+        """Records an act that is to be made, or that the log has answered. One that is asked again keeps its key."""
+        number = refused.number if refused else self._next_number()
+        act = replace(act, number=number, result=logged, changes=self._numbered(act.changes))
+        if refused:
+            self._unmet.remove(refused)
+            act = replace(act, key=act.key if act.keyed or refused.keyed or logged else refused.key)
+            act = replace(act, guards=tuple(dict.fromkeys(refused.guards + act.guards)))
+        self._record(act)
+        self._arrive(act)
+        self._asked_again = refused
+        return Course.RECORDED if logged else Course.NEW
+
+    def _numbered(self, changes: tuple[Change, ...]) -> tuple[Change, ...]:
+        return tuple(replace(change, number=self._next_number()) for change in changes)
+
+    def _arrive(self, act: Act) -> None:
+        self.met.append(act)
+        self._used.append(act.number)
+        self._asked_again = None
+        self._update(act)
+
+    def _update(self, act: Act) -> None:
+        self.met[-1] = act
+        if act.number in self._events:
+            self._events[act.number] = act
+        self.keys.add(act.key)
+        if not act.keyed:
+            self._keys_by_detail[act.kind, act.detail, act.blocks[-1:]] = act.key
+        self.own_writes.note(act)
+
+    def remake(self, change: Change, detail: str) -> None:
+        """Records that the write under way, which was made before, is about to change its row again."""
+        act = self.met[-1]
+        act = replace(act, changes=act.changes + self._numbered((change,)), result=Result.REMAKING, detail=detail)
+        self._record(act)
+        self._update(act)
+
+    def end(
+        self,
+        result: Result | None,
+        *,
+        key: str | None = None,
+        guards: tuple[tuple[str, str], ...] | None = None,
+        outcome: str | None = None,
+    ) -> None:
+        """Records what came of the act under way."""
+        before = self.met[-1]
+        end = Ended(before.number, result, None if key == before.key else key, guards, outcome)
+        self._update(act := end.applied_to(before))
+        if self.recording and act != before and act.number in self._events:
             self.tape.add(line(end))
+        if result in (Result.MADE, Result.DUPLICATE) and self._unmet:
+            self._release_after_refusal(act)
 
-    def raise_if_blocked(self) -> None:
-        if error := self.failure or self._repeatable_doubt:
-            raise error
+    def _release_after_refusal(self, act: Act) -> None:
+        """Once a refused act has succeeded, the function need not come to the emails and writes that followed it."""
+        refusals = (one for one in self._unmet.at_destination(act) if one.earlier and not one.may_be_made)
+        if refusal := self._asked_again or next(refusals, None):
+            for one in self._unmet:
+                if one.number > refusal.number and one.earlier and not (one.is_call or one.optional):
+                    self._unmet.add(optional := replace(one, optional=True))
+                    self._record(optional)
 
-    def diverge(self, cause: str) -> Exception:
-        self.failure = self.failure or RowDiverged(f"{cause} {_DETERMINISTIC}")
+    def doubt(self, error: Exception | None, *, blocks_all: bool) -> None:
+        """Opens or, with None, closes a doubt about the call under way, so that the job cannot repeat it by itself."""
+        if blocks_all:
+            self._blocking = error
+        elif error:
+            self._doubts[_destination(self.met[-1])] = error
+
+    def fail(self, error: BaseException) -> BaseException:
+        self.failure = self.failure or error
         return self.failure
 
     def check_finished(self) -> None:
-        """Fails a replayed row whose function has returned without coming to all of its acts."""
-        if self._script:
-            self.diverge(f"When the row ran again, it ended before a {_noun(self._script[0])} that it had made.")
+        """Fails a replay that has ended before an act that it had made."""
+        if missed := self._unmet.binding():
+            said = f"{self.subject} ran again, and ended before {named(missed)}, which it had made."
+            remedy = "Let it decide only by its row and by what ctx.sdk returns. To finish it, send retry_failed."
+            self.fail(RowDiverged(f"{said} {remedy}"))
+        self.check_pairings()
+
+    def check_pairings(self) -> None:
+        """Fails a function, or its open block, that paired acts by their order and has come to fewer than before."""
+        missed = next((act for act in self._unmet.in_series(self._unsure) if act.blocks[-1:] == self.blocks[-1:]), None)
+        if missed and not self._changed:
+            said = f"{self.subject}'s data has changed, and it came to {named(missed)} fewer times than before."
+            remedy = f'Check which were made. To finish without another, send {self.command} with "changed": "same".'
+            self.fail(RowDiverged(f"{said} Only their order tells them apart. {remedy}"))
 
     @contextmanager
     def inside(self, block: str) -> Iterator[None]:
@@ -221,47 +437,113 @@ class RowJournal:
             # What a block read is forgotten, because a later call may skip the block.
             self.blocks, self._context = outer
 
+    def block_as_text(self) -> str:
+        """The innermost block's effects, and the ids and times that went into them, for a later run to continue."""
+        block, names = self.blocks[-1], {self._note_name("uuid"), self._note_name("now")}
+        return "".join(
+            line(replace(event, outcome=None) if isinstance(event, Act) else event)
+            for event in self._events.values()
+            if (isinstance(event, Act) and event.kind != WRITE and not event.keyed and event.blocks[-1:] == (block,))
+            or (isinstance(event, Note) and event.name in names)
+        )
+
+    def continue_block(self, events: list[Event]) -> None:
+        """Takes in what an earlier run made in the innermost block, which it left open."""
+        own = {event.value for event in self._events.values() if isinstance(event, Note)}
+        for event in sorted(events, key=lambda event: event.number):
+            if isinstance(event, Act) and event.key not in self.keys:
+                event = replace(event, blocks=self.blocks, earlier=True)
+            elif not (isinstance(event, Note) and event.value not in own):
+                continue
+            self._record(event := replace(event, number=self._next_number(), stretch=self._stretch))
+            self._take_in([event])
+
     def skip_block(self, block: str) -> list[Act]:
-        """Passes the acts of a with_idempotency block whose mark exists, and returns them."""
-        skipped = []
-        while self._script and block in self._script[0].blocks:
-            skipped.append(self._script.popleft())
-        self.acts += skipped
-        for act in self.earlier.take_block(block):
-            self._add_act(replace(act, earlier=False))
-            skipped.append(act)
+        """Passes the acts of a with_idempotency block that has committed, and returns them."""
+        skipped = [act for act in self._unmet if block in act.blocks]
+        for act in skipped:
+            self._meet(act, Course.RECORDED)
         return skipped
 
-    def will_make(self, key: str) -> bool:
-        return any(act.key == key for act in self._script)
-
     def will_commit(self, block: str) -> bool:
-        return any(block in act.marks for act in (*self._script, *self.earlier.unmet.values()))
+        return any(block in act.marks and act.may_be_made for act in self._unmet)
 
-    def every_act(self) -> list[Act]:
-        """All that the row has made or tried, in this call and in earlier ones."""
-        return [*self.acts, *self._script, *self.earlier.unmet.values()]
+    def acts(self) -> list[Act]:
+        """All that the function has made or tried, in this call and in earlier ones."""
+        return [event for event in self._events.values() if isinstance(event, Act)]
 
-    def for_next_call(self) -> list[Read | Act]:
-        """The events to keep for a call on fresh data: the acts, and the ids and times that went into them."""
-        acts = [replace(act, earlier=True) for act in self.every_act() if act.may_be_made or act.kind != WRITE]
-        changed = [f"{act.to.partition(' ')[2]}/" for act in acts if act.may_be_made]
-        reads = list(self._reads.values())[: self._bound] if changed else []
-        # What the row's own call has since changed at a service is given as it was, like its own table writes.
-        kept = [
-            one for one in reads if one.generated or (one.path and any(to.startswith(f"{one.path}/") for to in changed))
+    def ask_again_after_wait(self) -> None:
+        """The job has ended the turn itself after a refusal, to wait. So its replay asks again."""
+        for act in reversed(self.met):
+            if act.may_be_made:
+                break
+            if act.number in self._events:
+                self._record(replace(act, earlier=True))
+
+    @property
+    def keeps_its_place_in_writes(self) -> bool:
+        """Whether the function has read a row with a write of its own hidden."""
+        return self._used_before_hiding is not None
+
+    def for_retry(self) -> list[Event]:
+        return for_retry(list(self._events.values()))
+
+    def for_fresh_start(self) -> list[Event]:
+        """The events to keep if the function is to see its own writes. Its emails and calls are still not repeated."""
+        before = set(self._used[: self._used_before_hiding])
+        return [
+            replace(event, optional=True) if isinstance(event, Act) else event
+            for event in self.for_retry()
+            if event.number in before or (isinstance(event, Act) and event.kind != WRITE) or _always_lasts(event)
         ]
-        return [*kept, *acts]
 
 
-def _unmet(acts: list[Act]) -> Iterator[Act]:
-    met = Counter(act.key for act in acts if not act.earlier)
-    for act in acts:
-        if act.earlier and met[act.key]:
-            met[act.key] -= 1
-        elif act.earlier:
-            yield act
+def for_replay(events: list[Event]) -> list[Event] | None:
+    """The events that a replay gets, or None if the function had made nothing and must be retried instead."""
+    return _up_to_last_act(events) if any(map(_is_replayed, events)) else None
 
 
-def _noun(act: Act) -> str:
-    return "table write" if act.kind == WRITE else f"call ({act.kind})"
+def for_retry(events: list[Event]) -> list[Event]:
+    """The events that a retry gets: the acts, the ids and times that went into them, and what hides its own writes."""
+    acts = [event for event in events if isinstance(event, Act) and event.may_be_made]
+    paths = {f"{act.to.partition(' ')[2]}/" for act in acts if act.is_call}
+    tables = {change.table for act in acts for change in act.changes}
+    early = {event.number for event in _up_to_last_act(events)}
+    kept: list[Event] = []
+    for event in events:
+        if isinstance(event, Act):
+            kept.append(replace(event, earlier=True))
+        elif isinstance(event, Note):
+            kept += [event] if event.lasts and event.number in early else []
+        elif event.row and event.table in tables:
+            # Only the row's place in its list is kept, to put it back there if one of the writes took it out.
+            kept.append(replace(event, value=None, digest=None))
+        elif event.path and event.number in early and any(path.startswith(f"{event.path}/") for path in paths):
+            # The function's own call has changed this object at its service, so it is given as it was.
+            kept += [event] if event.value else []
+    return kept
+
+
+def _up_to_last_act(events: list[Event]) -> list[Event]:
+    """Leaves out what the function read after its last act, which is read again."""
+    last = max(
+        (n for n, one in enumerate(events) if isinstance(one, Act) and (one.may_be_made or _is_replayed(one))),
+        default=-1,
+    )
+    return events[: last + 1] + [one for one in events[last + 1 :] if isinstance(one, Act) or _always_lasts(one)]
+
+
+def _is_replayed(event: Event) -> bool:
+    return isinstance(event, Act) and not event.earlier and event.result is not Result.NOT_MADE
+
+
+def _always_lasts(event: Event) -> bool:
+    return isinstance(event, Note) and event.lasts == "always"
+
+
+def _destination(act: Act) -> tuple[object, ...]:
+    return act.kind, act.to, act.via, act.blocks[-1:]
+
+
+def named(act: Act) -> str:
+    return f"{act.what} at {act.line}" if act.line else act.what

@@ -5,8 +5,11 @@ from __future__ import annotations
 import sys
 import sysconfig
 import traceback
+from collections.abc import Iterable
+from functools import cache
+from inspect import currentframe
 from pathlib import Path
-from types import AsyncGeneratorType, CoroutineType, GeneratorType
+from types import AsyncGeneratorType, CoroutineType, FrameType, GeneratorType
 from typing import TypeVar
 
 from eachturn.errors import ProcessEnded, SetupError
@@ -55,13 +58,33 @@ def frames(error: BaseException) -> list[str]:
 
 def line_in_job(error: BaseException | None, package: str) -> str | None:
     """The innermost file and line of the app's package that an error passed through, or else of any other own code."""
-    stack = list(traceback.walk_tb(error.__traceback__)) if error else []
-    places = [(frame.f_globals.get("__name__", ""), frame.f_code.co_filename, line) for frame, line in stack[::-1]]
-    own = [one for one in places if f"{one[0]}.".startswith(f"{package}.")]
-    own = own or [one for one in places if _is_own(*one[:2])]
-    return next((f"{'/'.join(Path(file).parts[-name.count('.') - 1 :])}:{line}" for name, file, line in own), None)
+    return _innermost(list(traceback.walk_tb(error.__traceback__))[::-1], package) if error else None
 
 
+def calling_line(package: str) -> str:
+    """The file and line of the job's code that has called into eachturn."""
+    return _innermost(traceback.walk_stack(currentframe()), package, outermost="eachturn._engine.step") or ""
+
+
+def _innermost(stack: Iterable[tuple[FrameType, int]], package: str, outermost: str = "") -> str | None:
+    other = None
+    for frame, line in stack:
+        module = frame.f_globals.get("__name__", "")
+        if module == outermost:
+            break
+        if f"{module}.".startswith(f"{package}."):
+            return f"{_short_path(module, frame.f_code.co_filename)}:{line}"
+        if other is None and _is_own(module, frame.f_code.co_filename):
+            other = f"{_short_path(module, frame.f_code.co_filename)}:{line}"
+    return other
+
+
+@cache
+def _short_path(module: str, file: str) -> str:
+    return "/".join(Path(file).parts[-module.count(".") - 1 :])
+
+
+@cache
 def _is_own(module: str, file: str) -> bool:
     is_library = module.partition(".")[0] in ("eachturn", *sys.stdlib_module_names)
     return not (is_library or file.startswith(sysconfig.get_path("purelib")))

@@ -1,4 +1,4 @@
-"""A turn's journal: the rows in hand, and all that has been finished since the last checkpoint."""
+"""A turn's journal: the rows in flight, the handler's history, and the progress since the last checkpoint."""
 
 from __future__ import annotations
 
@@ -7,51 +7,62 @@ from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
-from eachturn._engine import loading
-from eachturn._engine.history import RowJournal
-from eachturn._engine.tape import Tape
+from eachturn._engine.handler_history import HandlerHistory, Route
+from eachturn._engine.history import History
+from eachturn._engine.tape import Tape, load, parse
 from eachturn._engine.writer import DryWriter, Writer
-from eachturn._model.encoding.codec import attributes, from_json, mark_of, to_json
-from eachturn._model.entries import FailedRow, log_expiry, new_id
-from eachturn._model.journal import WRITE, Act, Journal, Start, StoredRow, StoredStep, StoredTape
-from eachturn._model.run import JournalState, Run, Trigger
+from eachturn._model.encoding.codec import attributes, digest, from_json, mark_of, to_json
+from eachturn._model.entries import WRITTEN, Entry, FailedRow, State, log_expiry, new_id
+from eachturn._model.journal import Act, Event, Journal, StoredRow, StoredStep, StoredTape
+from eachturn._model.limits import JOURNAL_FORMAT
+from eachturn._model.run import JournalState, Run
 from eachturn._store.models import Put
 from eachturn._store.runtime import Runtime
 
 # The journal is billed by its whole size at each write, and must fit one item however many threads there are.
 _TAPE_CHARACTERS = 8_000
+_CLOSED_CHARACTERS = 2_000
 _ALL_TAPES = 80_000
 # A turn's fences lie above all those of the turns before it.
 _FENCES_IN_A_TURN = 10**9
-_LONG_BREAK = 600
 
 
 class TurnJournal:
-    """A try has one with `recording` off, which stores claims and outcomes and nothing else."""
+    """A try has one with `is_stored` off, which stores claims and outcomes and nothing else."""
 
-    def __init__(self, runtime: Runtime, run: Run, *, recording: bool, dry: bool = False) -> None:
-        self.recording = recording
+    def __init__(
+        self,
+        runtime: Runtime,
+        run: Run,
+        *,
+        is_stored: bool,
+        dry: bool = False,
+        warn: Callable[[str], None] = lambda said: None,
+    ) -> None:
+        self.is_stored = is_stored
         # Held while the journal is copied for a write, and while a finished row moves from it into the totals.
         self.lock = threading.RLock()
         self.writer = (DryWriter if dry else Writer)(runtime, self.lock, self._put, self._delete_old_parts)
         self.step: Callable[[], StoredStep | None] = lambda: None
-        self.outside = RowJournal(None, recording=recording)
-        # The rows that an earlier turn left in hand, and that this one has not taken up yet.
+        self.handler = HandlerHistory(warn=warn)
+        # The rows that an earlier turn left in flight, and that this one has not taken up yet.
         self.unfinished: dict[str, StoredRow] = {}
-        # The content of each effect that the code outside the loops made at the last position.
-        self.at_last_position: set[str] = set()
-        self._runtime = runtime
-        self._run = run
+        self._runtime, self._run, self._warn = runtime, run, warn
         self._expires = log_expiry(run.expires_at)
         self._fence = run.seq * _FENCES_IN_A_TURN
-        self._in_hand: dict[str, RowJournal] = {}
+        self._in_flight: dict[str, History] = {}
         self._failed = Tape()
-        self._stored_outside: StoredRow | None = None
+        # The handler's stored history, until `open_handler` has read it, and those of its earlier positions.
+        self._stored_handler: StoredRow | None = None
+        self._positions: dict[int, StoredRow] = {}
         self._loaded = not run.journal
-        self._in_use = False
+        self._in_use = self.has_noted_write = False
         # Every part that the stored journal may name, and those that the write under way does.
         self._parts: set[str] = set()
         self._parts_in_last_write: set[str] = set()
+
+    def new_history(self, events: Sequence[Event] = (), *, recording: bool = True) -> History:
+        return History(events, warn=self._warn, changed=self._run.changed, recording=recording)
 
     def take_over(self) -> tuple[StoredStep | None, list[FailedRow]]:
         """Shuts earlier turns out, and reads what they left. Returns the progress that the last checkpoint lacks."""
@@ -60,80 +71,115 @@ class TurnJournal:
             return None, []
         stored = journals.take_over(run.run_uid, self._fence, self._expires)
         step = stored.step if stored.step and stored.step.rows >= run.rows_finished else None
-        failed = [FailedRow.of(from_json(text)) for text in journals.lines(stored.failed).splitlines()] if step else []
-        if stored.outside:
-            self._adopt_outside(stored.outside, inherited=False)
-        # If the checkpoint is the newer, a row that it does not name as in hand has finished since.
+        lines = "".join(journals.texts(stored.failed)).splitlines() if step else []
+        # If the checkpoint is the newer, a row that it does not name as in flight has finished since.
         self.unfinished = {mark: row for mark, row in stored.rows.items() if step or mark in run.in_hand}
-        self._parts, self._stored_outside = set(stored.parts), stored.outside
+        self._parts, self._stored_handler, self._positions = set(stored.parts), stored.outside, stored.positions
         self._loaded, self._in_use = True, stored != Journal()
-        return step, failed
+        return step, [FailedRow.of(from_json(text)) for text in lines]
 
-    def inherit(self, parent: Run) -> None:
-        """Takes on what the parent's handler did outside its loops, since a lane or a retry runs that code too."""
-        if parent.journal and not self._run.journal:
-            stored = self._runtime.stores.journals.read(parent.run_uid).outside
-            if stored and stored.nexts == self._run.nexts:
-                self._adopt_outside(stored, inherited=True)
-                self._in_use = True
+    def open_handler(self, route: Route, parent: Run | None) -> None:
+        """Reads the handler's history for this position. A lane or a retry takes it from the run that it belongs to."""
+        run, stored, repeats = self._run, self._stored_handler, set()
+        if stored and stored.nexts != run.nexts:
+            events, _ = self._handlers_events(stored, route)
+            repeats = {
+                (act.to, act.detail or act.content) for act in events if isinstance(act, Act) and not act.changes
+            }
+            if route.is_retry or any(step.failed and step.nexts == stored.nexts for step in run.steps):
+                self._positions[stored.nexts] = self._in_parts(stored)
+            stored = None
+        is_own, stored = stored is not None, stored or self._inherited(parent)
+        events, tape = self._handlers_events(stored, route) if stored else ([], None)
+        history = HandlerHistory(
+            events,
+            route,
+            closed_tape=tape if is_own else None,
+            last_write=self._last_write,
+            warn=self._warn,
+            changed=run.changed,
+        )
+        history.at_last_position = repeats
+        with self.lock:
+            self.handler, self._stored_handler = history, None
 
-    def _adopt_outside(self, stored: StoredRow, *, inherited: bool) -> None:
-        run, events = self._run, loading.load(self._runtime, stored)[1]
-        if stored.nexts != run.nexts:
-            acts = [event for event in events if isinstance(event, Act) and event.kind != WRITE]
-            self.at_last_position = {act.content for act in acts if stored.nexts == run.nexts - 1}
-            return
-        if inherited or (stored.completed_turn is not None and stored.completed_turn <= run.turns):
-            self.outside = RowJournal(
-                None, loading.after_completed_turn(events, is_retry=run.trigger is Trigger.RETRY_FAILED)
-            )
-        else:
-            # After a long break, a setting that the handler reads may well have been mended.
-            replays = not (stored.afresh or self.is_stale(stored))
-            self.outside = RowJournal(None, loading.by_identity(events if replays else loading.without_reads(events)))
-            self.outside.is_replay = replays
+    def _inherited(self, run: Run | None) -> StoredRow | None:
+        """The history that the nearest of a run's parents holds for this position."""
+        while run and not self._run.replays_only:
+            stored = self._runtime.stores.journals.read(run.run_uid) if run.journal else Journal()
+            if stored.outside and stored.outside.nexts == self._run.nexts:
+                return stored.outside
+            if found := stored.positions.get(self._run.nexts):
+                return found
+            run = self._runtime.stores.runs.read(run.job, run.parent) if run.parent else None
+        return None
 
-    def is_stale(self, stored: StoredRow) -> bool:
-        """Whether a pause, a stop or a long hold has come since it was last worked on."""
-        return stored.resumes != self._run.resumes or self._runtime.clock() - stored.at > _LONG_BREAK
+    def _handlers_events(self, stored: StoredRow, route: Route) -> tuple[list[Event], Tape | None]:
+        """Also returns the tape of the closed stretches, if it can be continued as it is."""
+        texts = self._runtime.stores.journals.texts(stored.closed)
+        closed, others = parse("".join(texts))[1], load(self._runtime, stored)[1]
+        if stored.format == 1:
+            return [route.placed(event) for event in others], None
+        is_unchanged = all(map(route.is_closed, closed)) and not any(map(route.is_closed, others))
+        return closed + others, Tape.continuing(stored.closed, texts) if is_unchanged else None
 
-    def commit(self, row: RowJournal, puts: Sequence[Put] = ()) -> Sequence[int]:
-        """Stores the journal, with `row` in it, together with `puts`. Returns the places of those that were refused."""
-        if row.recording:
-            row.acted = self._in_use = True
-            self.keep(row)
-        return self.writer.commit(puts, with_journal=row.recording)
+    def _in_parts(self, stored: StoredRow) -> StoredRow:
+        """Moves all of a history's text to parts, so that it adds little to each write of the journal."""
+        closed, tape = (
+            StoredTape("", (*one.parts, *map(self._save_part, filter(None, [one.text]))))
+            for one in (stored.closed, stored.tape)
+        )
+        return replace(stored, closed=closed, tape=tape)
+
+    def _written_key(self, table: str) -> str:
+        return digest(WRITTEN, self._run.origin, self._run.nexts, table)
+
+    def _last_write(self, table: str) -> int:
+        found = self._runtime.stores.log.read(WRITTEN, self._written_key(table))
+        return found.generation if found else 0
+
+    def note_write(self, table: str, new_entry: Callable[..., Entry]) -> None:
+        """Stores, before a write, that the handler's earlier reads of that table are no longer live."""
+        with self.lock:
+            if self.is_stored and (number := self.handler.write_to_note(table)):
+                entry = new_entry(WRITTEN, self._written_key(table), state=State.SENT, generation=number)
+                self.writer.queue(self._runtime.stores.log.put(replace(entry, row=None)))
+                self.has_noted_write = True
+
+    def commit(self, history: History, puts: Sequence[Put] = ()) -> Sequence[int]:
+        """Stores the journal, with `history` in it, and `puts`. Returns the places of the puts that were refused."""
+        is_kept = self.is_stored and history.recording
+        if is_kept:
+            history.acted = self._in_use = True
+            if history.start:
+                with self.lock:
+                    self._in_flight[mark := mark_of(history.start.key)] = history
+                    self.unfinished.pop(mark, None)
+        return self.writer.commit(puts, with_journal=is_kept)
 
     def store(self) -> None:
-        self._in_use = True
-        self.writer.commit([], with_journal=True)
-
-    def keep(self, row: RowJournal) -> None:
-        with self.lock:
-            if row.start:
-                self._in_hand[mark := mark_of(row.start.key)] = row
-                self.unfinished.pop(mark, None)
-            else:
-                self._stored_outside = None
+        if self.is_stored:
+            self._in_use = True
+            self.writer.commit([], with_journal=True)
 
     def drop(self, key: str) -> None:
         with self.lock:
-            if self._in_hand or self.unfinished:
-                self._in_hand.pop(mark := mark_of(key), None)
+            if self._in_flight or self.unfinished:
+                self._in_flight.pop(mark := mark_of(key), None)
                 self.unfinished.pop(mark, None)
 
-    def set_aside(self, row: RowJournal) -> StoredRow | None:
-        """Returns what must be kept of a row that will be read afresh: its acts, and nothing that it read."""
-        if not row.recording or not (events := row.for_next_call()):
+    def set_aside(self, history: History, events: list[Event]) -> StoredRow | None:
+        """Returns a row's history as it is kept for a retry: these events, and nothing of the row but its key."""
+        if not (self.is_stored and history.start and events):
             return None
-        start = [Start(row.start.key, row.start.cursor, home=row.start.home)] if row.start else []
         with self.lock:
-            return replace(self._stored(Tape([*start, *events])), afresh=True)
+            return self._stored(Tape([replace(history.start, value=None, digest=None), *events]), history.uid)
 
-    def read_afresh_next_time(self, row: RowJournal, key: str) -> None:
+    def keep_for_retry(self, history: History, key: str, events: list[Event]) -> None:
+        """Leaves a row in flight, to be re-read and retried by a later turn."""
         with self.lock:
             self.drop(key)
-            if stored := self.set_aside(row):
+            if stored := self.set_aside(history, events):
                 self.unfinished[mark_of(key)], self._in_use = stored, True
 
     def add_failure(self, row: FailedRow) -> None:
@@ -143,31 +189,25 @@ class TurnJournal:
         with self.lock:
             self._failed = Tape()
 
-    def marks_in_hand(self) -> tuple[str, ...]:
+    def marks_in_flight(self) -> tuple[str, ...]:
         with self.lock:
-            return (*self._in_hand, *self.unfinished) if self._loaded else self._run.in_hand
+            return (*self._in_flight, *self.unfinished) if self._loaded else self._run.in_hand
 
     @property
     def state(self) -> JournalState | None:
         """What the run must say of its journal. With None, the next turn need not read it."""
         if not self._loaded:
             return self._run.journal
-        return JournalState.OPEN if self.marks_in_hand() or self._stored_outside or self._has_outside_acts() else None
+        is_needed = self.marks_in_flight() or self._stored_handler or self._positions or self._has_handler
+        return JournalState.OPEN if is_needed and self._in_use else None
 
-    def end_outside(self, *, completed_turn: int | None, afresh: bool) -> None:
-        """Says how the handler ended, which decides what its code outside the loops is bound by in the next turn."""
-        if self.outside.acts or afresh:
-            with self.lock:
-                stored = self.set_aside(self.outside) if afresh else self._stored(self.outside.tape)
-                self._stored_outside = stored and replace(stored, completed_turn=completed_turn)
-        elif not self.outside.every_act():
-            self._stored_outside = None
-
-    def forget_outside(self) -> None:
-        self.outside, self._stored_outside = RowJournal(None), None
+    @property
+    def _has_handler(self) -> bool:
+        """A lane adds nothing to the history of its parent's handler, and so keeps no copy."""
+        return self._run.lane is None and not self.handler.is_empty
 
     def close(self, *, superseded: bool) -> None:
-        """Stores the last outcomes, and the journal without the rows that are no longer in hand."""
+        """Stores the last outcomes, and the journal without the rows that are no longer in flight."""
         self.writer.close()
         if self._in_use and not superseded:
             self.writer.commit([], with_journal=True)
@@ -175,16 +215,14 @@ class TurnJournal:
 
     def blank(self) -> None:
         self.take_over()
-        self.unfinished = {}
-        self.forget_outside()
+        self.unfinished, self._stored_handler, self._positions = {}, None, {}
         self.close(superseded=False)
 
-    def _stored(self, tape: Tape) -> StoredRow:
-        run = self._run
-        return StoredRow(self._tape(tape), at=int(self._runtime.clock()), resumes=run.resumes, nexts=run.nexts)
+    def _stored(self, tape: Tape, uid: str | None = None) -> StoredRow:
+        return StoredRow(self._tape(tape), JOURNAL_FORMAT, uid=uid)
 
-    def _tape(self, tape: Tape) -> StoredTape:
-        return tape.stored(min(_TAPE_CHARACTERS, _ALL_TAPES // (len(self._in_hand) + 1)), self._save_part)
+    def _tape(self, tape: Tape, room: int = _TAPE_CHARACTERS) -> StoredTape:
+        return tape.stored(min(room, _ALL_TAPES // (len(self._in_flight) + 1)), self._save_part)
 
     def _save_part(self, text: str) -> str:
         self.writer.queue(self._runtime.stores.journals.put_part(part := new_id(), text, self._expires))
@@ -192,14 +230,12 @@ class TurnJournal:
 
     def _journal(self) -> Journal:
         with self.lock:
-            rows = self.unfinished | {
-                mark: replace(self._stored(row.tape), uid=row.uid) for mark, row in self._in_hand.items()
-            }
-            outside = self._stored_outside or (self._stored(self.outside.tape) if self._has_outside_acts() else None)
-            return Journal(self.step(), self._tape(self._failed), rows, outside)
-
-    def _has_outside_acts(self) -> bool:
-        return bool(self.outside.acts or self.outside.earlier.unmet)
+            rows = self.unfinished | {mark: self._stored(one.tape, one.uid) for mark, one in self._in_flight.items()}
+            handler = self._stored_handler
+            if self._has_handler:
+                closed = self._tape(self.handler.closed_tape, _CLOSED_CHARACTERS)
+                handler = replace(self._stored(self.handler.tape), closed=closed, nexts=self._run.nexts)
+            return Journal(self.step(), self._tape(self._failed), rows, handler, self._positions)
 
     def _put(self) -> Put:
         journal = self._journal()

@@ -11,6 +11,7 @@ from msgspec import Struct
 from eachturn._engine.scope import Rows
 from eachturn._engine.sources import Source
 from eachturn._model.app import check_range
+from eachturn._model.encoding.values import unpack
 from eachturn._model.limits import MAX_CONCURRENCY, MAX_LANES, MAX_PAGE_SIZE
 from eachturn._model.run import Failure, Step
 from eachturn.errors import SetupError
@@ -59,6 +60,8 @@ class Loop(Struct, frozen=True, kw_only=True):
     nexts: int | None = None
     # And the step whose failed rows they are.
     retried: Step | None = None
+    # Makes a stored item whole again.
+    revive: Callable[[str], Any] = unpack
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,7 +77,7 @@ class FiringTotals:
 
 @dataclass(frozen=True, kw_only=True)
 class LoopResult:
-    """A step's totals over the whole run. `skipped` means that an earlier turn finished it."""
+    """A step's totals over the run and its retries so far. `skipped` means that an earlier turn finished it."""
 
     done: int
     failed: int

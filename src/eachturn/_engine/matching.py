@@ -1,118 +1,90 @@
-"""The acts of a function's earlier calls, for when it runs on fresh data and they must be known by their identity."""
+"""Finding an act among those that the function made before, by its exact identity: its destination and its content."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
-from eachturn._model.app import Row
-from eachturn._model.encoding.values import unpack
-from eachturn._model.journal import WRITE, Act, Change
-
-_ABSENT = object()
+from eachturn._model.journal import Act
 
 
-class CannotTell(Exception):
-    """An act may or may not be one that was made before."""
+class Unmet:
+    """The acts of a history that this call of the function has not come to yet, oldest first."""
+
+    def __init__(self, acts: Iterable[Act] = ()) -> None:
+        self._acts: dict[int, Act] = {}
+        # The numbers of the acts under each destination, key and series, and of those that are calls or that bind.
+        self._listed: dict[str, dict[int, None]] = defaultdict(dict)
+        for act in sorted(acts, key=lambda act: act.number):
+            self.add(act)
+
+    def __iter__(self) -> Iterator[Act]:
+        return iter(list(self._acts.values()))
+
+    def __contains__(self, number: int) -> bool:
+        return number in self._acts
+
+    def __bool__(self) -> bool:
+        return bool(self._acts)
+
+    def add(self, act: Act) -> None:
+        self._acts[act.number] = act
+        for heading in _headings(act):
+            self._listed[heading][act.number] = None
+
+    def remove(self, act: Act) -> None:
+        for heading in _headings(self._acts.pop(act.number)):
+            del self._listed[heading][act.number]
+
+    def _under(self, *headings: str) -> Iterator[Act]:
+        return (self._acts[number] for heading in headings for number in self._listed.get(heading, ()))
+
+    def same_as(self, act: Act, *, stretch: int | None = None) -> Act | None:
+        """The earlier act that `act` is: the first with its identity that says all the same, or else the first.
+
+        With `stretch`, an act from another stretch of the handler counts only if it says all the same.
+        """
+        if act.keyed and (found := next(self._under(f"key {act.key}"), None)):
+            return found
+        first = None
+        for one in self.at_destination(act):
+            if one.content in (None, act.content) and not _have_other_keys(one, act):
+                if one.detail == act.detail:
+                    return one
+                if first is None and stretch in (None, one.stretch):
+                    first = one
+        return first
+
+    def at_destination(self, act: Act) -> Iterator[Act]:
+        return (one for one in self._under(f"to {act.to}") if one.kind == act.kind and one.via in (None, act.via))
+
+    def in_series(self, series: Iterable[str]) -> Iterator[Act]:
+        return self._under(*(f"series {name}" for name in series))
+
+    def binding(self) -> Act | None:
+        """The first act that a replay has yet to come to."""
+        return next(self._under("binds"), None)
+
+    def has_call_after(self, act: Act) -> bool:
+        return any(one.number > act.number for one in self._under("call"))
+
+    def in_the_way_of(self, act: Act) -> Act | None:
+        """An act that was made, and that the function must come to before it may make `act` as a new one."""
+        calls = self._under("call") if act.is_call else ()
+        for group in (self.at_destination(act), self.in_series(act.series), calls):
+            for one in group:
+                if one.binds or (one.may_be_made and not one.optional and not _have_other_keys(one, act)):
+                    return one
+        return self.binding()
 
 
-class Earlier:
-    def __init__(self, acts: Iterable[Act], *, in_row: bool) -> None:
-        self._in_row = in_row
-        # Those that this call has not met yet, in the order they were made.
-        self.unmet = dict(enumerate(acts))
-        self._by_destination: dict[str, list[int]] = defaultdict(list)
-        self._by_row: dict[str, list[int]] = defaultdict(list)
-        # The contents of those that were paired with an act that says something else.
-        self.guessed: set[str] = set()
-        for number, act in self.unmet.items():
-            self._by_destination[act.to].append(number)
-            for change in act.changes:
-                self._by_row[change.row].append(number)
-
-    def take(self, act: Act) -> Act | None:
-        """Returns the earlier act that `act` is, or None for a new one."""
-        alike = [n for n in self._by_destination.get(act.to, ()) if n in self.unmet and _may_be(self.unmet[n], act)]
-        for matches in (_is_equal, _has_same_outline, _has_same_cause):
-            found = [number for number in alike if matches(self.unmet[number], act)]
-            for number in found:
-                if _is_for_same_item(self.unmet[number], act):
-                    if matches is not _is_equal:
-                        self.guessed.add(self.unmet[number].content)
-                    return self.unmet.pop(number)
-            # The second case: an act that was taken for this one a moment ago was another after all.
-            if self._in_row and (any(self.unmet[n].may_be_made for n in found) or act.content in self.guessed):
-                raise CannotTell
-        for number, other in self.unmet.items() if act.resembles else ():
-            if other.may_be_made and _may_be(other, act):
-                resembles = not set(other.resembles).isdisjoint(act.resembles)
-                if self._in_row and (resembles or (other.to, other.context) == (act.to, act.context)):
-                    raise CannotTell
-                if resembles and _is_for_same_item(other, act):
-                    return self.unmet.pop(number)
-        return None
-
-    def take_block(self, block: str) -> list[Act]:
-        return [self.unmet.pop(number) for number, act in list(self.unmet.items()) if block in act.blocks]
-
-    def changing(self, identity: str) -> list[Act]:
-        """The writes to one row that this call has yet to meet."""
-        return [self.unmet[number] for number in self._by_row.get(identity, ()) if number in self.unmet]
-
-    def forget_reverted(self, identity: str, row: Row) -> None:
-        """Drops the plain writes to a row whose columns have since been put back, so that they are made again."""
-        numbers = [number for number in self._by_row.get(identity, ()) if number in self.unmet]
-        first: Row = {}
-        for change in (change for number in numbers for change in self.unmet[number].changes if change.row == identity):
-            first = _values(change, change.before) | first
-        reverted = {name for name, value in first.items() if row.get(name, _ABSENT) == value}
-        for number in numbers:
-            act = self.unmet[number]
-            if act.plain and any(change.action != "update" or reverted & set(change.columns) for change in act.changes):
-                del self.unmet[number]
+def _headings(act: Act) -> set[str]:
+    flags = {f"key {act.key}": act.keyed, "binds": act.binds, "call": act.is_call and act.may_be_made}
+    return {f"to {act.to}", *(f"series {name}" for name in act.series), *(name for name, has in flags.items() if has)}
 
 
-def without_changes(acts: list[Act], identity: str, row: Row | None) -> Row | None:
-    """Takes the acts' writes back out of a row. A column that another writer has changed since is left as it is."""
-    for change in reversed([one for act in acts if act.may_be_made for one in act.changes if one.row == identity]):
-        if change.action == "create":
-            row = None
-        elif change.action == "delete":
-            row = row or unpack(change.before) or None
-        elif row is not None:
-            before, after = _values(change, change.before), _values(change, change.after)
-            row = row | {name: before[name] for name in after if row.get(name, _ABSENT) == after[name]}
-            row = {name: value for name, value in row.items() if value is not _ABSENT}
-    return row
-
-
-def _values(change: Change, text: str) -> Row:
-    values = unpack(text)
-    return {name: values.get(name, _ABSENT) for name in change.columns}
-
-
-def _may_be(earlier: Act, act: Act) -> bool:
-    # Two with_idempotency keys say that the acts differ. Adding or removing a block says nothing.
-    if earlier.blocks and act.blocks and earlier.blocks[-1] != act.blocks[-1]:
-        return False
-    return act.kind != WRITE or (earlier.loops == act.loops and (not earlier.carried or earlier.listed == act.listed))
-
-
-def _is_equal(earlier: Act, act: Act) -> bool:
-    return earlier.content == act.content
-
-
-def _has_same_outline(earlier: Act, act: Act) -> bool:
-    return earlier.may_be_made and bool(act.outline) and earlier.outline == act.outline
-
-
-def _has_same_cause(earlier: Act, act: Act) -> bool:
-    """The function has seen just what it saw before, so only a clock or chance can have changed the act."""
-    resembles = not set(earlier.resembles).isdisjoint(act.resembles)
-    return earlier.may_be_made and resembles and bool(act.context) and earlier.context == act.context
-
-
-def _is_for_same_item(earlier: Act, act: Act) -> bool:
-    """A function that works through a list may make equal acts for each of its rows."""
-    speaks_for_itself = earlier.content == act.content and (act.plain or (act.kind != WRITE and not act.pays))
-    return speaks_for_itself or bool(act.marks) or not (earlier.item and act.item) or earlier.item == act.item
+def _have_other_keys(one: Act, other: Act) -> bool:
+    """Whether the job has said that two acts differ. Adding or removing a key or a block says nothing."""
+    if one.keyed and other.keyed:
+        return one.key != other.key
+    return bool(one.blocks and other.blocks) and one.blocks[-1] != other.blocks[-1]

@@ -1,4 +1,4 @@
-"""Measuring the step in hand at each checkpoint: its size, how far it is, and what holds it back."""
+"""Measuring the open step at each checkpoint: its size, how far it is, and what holds it back."""
 
 from __future__ import annotations
 

@@ -10,7 +10,6 @@ from msgspec.structs import replace
 
 from eachturn._engine import recovery
 from eachturn._engine.counting import RowCounter
-from eachturn._engine.history import RowJournal
 from eachturn._engine.loop import Loop
 from eachturn._engine.meter import ROW_RATE
 from eachturn._engine.progress import OpenStep
@@ -48,9 +47,9 @@ class Page:
         turn, step, options = self.turn, self._step, self._loop.options
         control, checkpoints, handler_scope = turn.control, turn.checkpoints, turn.handler_scope
         room, rate, clock, counted = options.page_size or -1, options.rate, control.clock, set(step.ahead)
-        # The rows that an earlier turn left in hand have their places under the limit already.
-        in_hand = set(turn.journal.unfinished)
-        allowed = float("inf") if options.limit is None else options.limit - step.done - step.failed - len(in_hand)
+        # The rows that an earlier turn left in flight have their places under the limit already.
+        in_flight = set(turn.journal.unfinished)
+        allowed = float("inf") if options.limit is None else options.limit - step.done - step.failed - len(in_flight)
         landmark, first = self._landmark(), step.first
         with closing(self._source()) as entries:
             while clock() < checkpoints.next_check_at or checkpoints.may_go_on():
@@ -59,7 +58,7 @@ class Page:
                     turn.journal.store()
                 try:
                     handler_scope.lower_shield()
-                    entry = next(entries, None) if allowed > 0 or in_hand else None
+                    entry = next(entries, None) if allowed + self.counter.passed_late > 0 or in_flight else None
                 finally:
                     handler_scope.raise_shield()
                 control.raise_if_ended()
@@ -73,10 +72,10 @@ class Page:
                 if cursor == landmark or (first and cursor and mark_of(cursor) == first):
                     raise circling(self._loop.name)
                 first = None if cursor else first
-                if in_hand and mark_of(key) in in_hand:
-                    in_hand.remove(mark_of(key))
+                if in_flight and mark_of(key) in in_flight:
+                    in_flight.remove(mark_of(key))
                     allowed += 1
-                elif allowed <= 0:
+                elif allowed + self.counter.passed_late <= 0:
                     continue
                 if cursor is None:
                     # If the source gives this row too, it is not to run again.
@@ -94,7 +93,7 @@ class Page:
                 if (now := clock()) >= checkpoints.next_check_at and not checkpoints.may_go_on():
                     return
                 if options.fresh and cursor is not None:
-                    value = recovery.read_again(turn, self._place.rows, key, value, cursor)
+                    value = recovery.read_again(self._place.rows, key, value, cursor)
                 allowed -= type(value) is not PassedOver
                 if step.stuck_row or self.names_each_row:
                     value = self._unless_skipped(key, value)
@@ -104,7 +103,7 @@ class Page:
                     yield self._scope(key, value, cursor or "", now), key, value, cursor
 
     def _landmark(self) -> str:
-        """Moves the landmark up after 1, 2, 4, 8... pages, so that a circle of any length comes to it in the end."""
+        """Detects a cycle of cursors with Brent's algorithm: saves the cursor at each power-of-two page."""
         step, pages = self._step, self._step.record.pages
         if step.cursor and len(step.cursor) <= _LANDMARK_BYTES and pages & (pages - 1) == 0:
             step.record = replace(step.record, landmark=step.cursor)
@@ -123,7 +122,7 @@ class Page:
     def _source(self) -> Generator[Entry, None, None]:
         with closing(self._loop.source.entries(self._step.cursor)) as entries:
             if self.turn.journal.unfinished:
-                yield from recovery.with_unfinished(self.turn, self._place.rows, entries)
+                yield from recovery.with_unfinished(self.turn, self._place.rows, entries, self._loop.revive)
             yield from entries
 
     def _scope(self, key: str, value: Any, cursor: str, now: float) -> RowScope:
@@ -143,14 +142,14 @@ class Page:
             return None, key, None, cursor
         if isinstance(value, BadItem):
             scope = self._scope(key, None, cursor or "", now)
-            scope.fail(value.error)
+            scope.history.fail(value.error)
         else:
-            scope = self._scope(key, value.value, value.start.cursor or cursor or "", now)
-            scope.take_up(RowJournal(value.start if value.replays else scope.start(value.start.home), value.events))
-            scope.journal.left_filter = value.left_filter
+            start = value.history.start
+            scope = self._scope(key, value.value, (start and start.cursor) or value.cursor or cursor or "", now)
+            scope.take_up(value.history, value.home or scope.home)
             if value.failure is None:
                 return scope, key, value.value, cursor
-            scope.fail(value.failure)
+            scope.history.fail(value.failure)
         if self.counter.count(scope, None, ahead=True):
             self.counter.stop_if_failing()
         return None, key, None, cursor

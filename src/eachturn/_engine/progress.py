@@ -13,7 +13,15 @@ from eachturn._engine.sources import Source
 from eachturn._model.encoding.codec import cut, digest, size
 from eachturn._model.entries import FailedRow
 from eachturn._model.journal import StoredStep
-from eachturn._model.limits import MAX_COUNTS, MAX_FAILURES_LISTED, MAX_PAGE_SIZE, MAX_STEPS, NAME_BYTES, STEPS_BYTES
+from eachturn._model.limits import (
+    MAX_COUNTS,
+    MAX_FAILURES_LISTED,
+    MAX_PAGE_SIZE,
+    MAX_STEPS,
+    MAX_WARNINGS,
+    NAME_BYTES,
+    STEPS_BYTES,
+)
 from eachturn._model.run import Failure, Progress, Run, Step, added, first_failures, rows_finished
 from eachturn.errors import InvalidValue, SetupError, StepChanged, StopRun
 
@@ -24,6 +32,7 @@ _DROPPED: dict[str, Any] = {
     "stuck_row": None,
     "landmark": None,
     "first": None,
+    "unfinished_streak": 0,
     "next_row_at": 0,
     "done_at_resume": 0,
     "failed_at_resume": 0,
@@ -33,7 +42,7 @@ _REMEDY = "Deploy the handler as it was and resume, or cancel this run and start
 
 
 class OpenStep:
-    """The step in hand. What moves with each row is kept in plain attributes, since rows can be many."""
+    """The open step. What moves with each row is kept in plain attributes, since rows can be many."""
 
     def __init__(self, record: Step, clock: Callable[[], float]) -> None:
         self.record = record
@@ -46,6 +55,7 @@ class OpenStep:
         self.passed_over = record.passed_over
         self.stuck_row = record.stuck_row
         self.first = record.first
+        self.unfinished_streak = record.unfinished_streak
         self.ahead = dict.fromkeys(record.ahead)
         self.next_row_at = record.next_row_at
         # Brings the record's measure up to date. It is called for each checkpoint.
@@ -62,6 +72,7 @@ class OpenStep:
             passed_over=self.passed_over,
             stuck_row=self.stuck_row,
             first=self.first,
+            unfinished_streak=self.unfinished_streak,
             # A page at most is truly ahead. Any older ones are rows that left the filter.
             ahead=tuple(self.ahead)[-MAX_PAGE_SIZE:],
             next_row_at=round(self.next_row_at, 3),
@@ -70,7 +81,8 @@ class OpenStep:
 
 class ProgressTracker:
     def __init__(self, run: Run, scope: TurnScope) -> None:
-        self._scope = scope
+        self._scope, self._run = scope, run
+        self.missed_steps = run.missed_steps
         # Whether this turn has finished a row or moved a cursor.
         self.progressed = False
         # Whether the handler has called `ctx.job.next`.
@@ -108,6 +120,7 @@ class ProgressTracker:
             warnings,
             step.stuck_row,
             step.first,
+            step.unfinished_streak,
         )
 
     def recover(self) -> None:
@@ -121,6 +134,9 @@ class ProgressTracker:
         step.cursor, step.done, step.ahead = stored.cursor, stored.done, dict.fromkeys(stored.ahead)
         step.counts, step.passed_over, step.stuck_row = stored.counts, stored.passed_over, stored.stuck_row
         step.first = stored.first
+        # A resume has set the checkpoint's count back to 0, and then the journal has no row that the checkpoint lacks.
+        if stored.done + stored.failed > record.done + record.failed:
+            step.unfinished_streak = stored.unfinished_streak
         self.steps[stored.name] = step.snapshot()
         self._count_names |= set(stored.counts)
         for warning in stored.warnings:
@@ -137,8 +153,12 @@ class ProgressTracker:
             warnings=tuple(self._scope.warnings),
             unanswered=self._scope.unanswered,
             journal=self._scope.journal.state,
-            in_hand=self._scope.journal.marks_in_hand(),
+            in_hand=self._scope.journal.marks_in_flight(),
             doubts=self.doubts,
+            differences=tuple(dict.fromkeys([*self._run.differences, *self._scope.journal.handler.differences]))[
+                :MAX_WARNINGS
+            ],
+            missed_steps=self.missed_steps,
         )
 
     def name_step(self, given: str | None, default: str) -> str:
@@ -241,6 +261,7 @@ class ProgressTracker:
             table=source.label if source.filters else None,
             named=loop.named,
             captured=loop.captured,
+            recorded=loop.retried.recorded if loop.retried else True,
             carried=loop.retried.whole if loop.retried else None,
             source=source.identity,
             cursor=source.begin(),
@@ -253,6 +274,7 @@ class ProgressTracker:
     def finish(self, step: OpenStep) -> None:
         self._just_finished = step.snapshot()
         record = replace(step.snapshot(), finished=True, cursor=step.cursor if step.record.ex else None, **_DROPPED)
+        record = replace(record, at=self._run.position if record.failed else None)
         # A lane's measure is still part of its parent's.
         record = replace(record, measure=record.measure if self._scope.info.lanes > 1 else None)
         self.steps[record.name], self.open, self.progressed = record, None, True

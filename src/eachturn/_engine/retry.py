@@ -9,18 +9,17 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from eachturn._engine.loading import load
+from eachturn._engine.history import History, for_retry
 from eachturn._engine.loop import Loop
-from eachturn._engine.recovery import Resumed, read_afresh
-from eachturn._engine.sources import BadItem, Entry, LeftFailed, Source, place_key
+from eachturn._engine.recovery import Resumed, digest_of, reread
+from eachturn._engine.sources import BadItem, Entry, LeftFailed, Narrowed, Source, place_key
+from eachturn._engine.tape import load
 from eachturn._engine.turn import Turn
-from eachturn._model.encoding.values import item_mark
+from eachturn._model.children import position_to_retry
 from eachturn._model.entries import FailedRow
-from eachturn._model.journal import Start
-from eachturn._model.run import PassedOver, Run, Step, Trigger
-from eachturn._model.sources import Gauge
-from eachturn._store import failures
-from eachturn._tables.paging import TableRows, table_at
+from eachturn._model.run import Run, Step, Trigger
+from eachturn._model.transitions import More
+from eachturn._store import failures, legacy
 from eachturn.errors import StepChanged
 
 _READ_TOGETHER = 100
@@ -48,68 +47,63 @@ def narrowed(turn: Turn, loop: Loop) -> Loop:
     )
 
 
+def next_position(turn: Turn, asked: More) -> More:
+    """A retry goes straight to the next position that has failed rows, and from the last of those to the run's last."""
+    parent = turn.checkpoints.parent if turn.run.trigger is Trigger.RETRY_FAILED else None
+    found = parent and not turn.run.replays_only and position_to_retry(parent, after=turn.run.nexts)
+    return More(0, found[1], found[0]) if found else asked
+
+
 def account_for_failed_rows(turn: Turn) -> None:
-    """Raises or warns, once the handler has returned, if the retry has not met all of its failed rows."""
-    if turn.run.trigger is Trigger.RETRY_FAILED and (parent := turn.checkpoints.parent):
-        for step in parent.steps:
-            if not step.failed:
-                continue
-            if (own := turn.progress.steps.get(step.name)) is None:
-                raise StepChanged(
-                    f"The handler returned without meeting step {step.name!r}, which has {step.failed:,} failed rows "
-                    "to retry. If it decides by an earlier loop's totals, use result.firing: the others are the "
-                    f"retry's own. If the loop was renamed, give it name={step.name!r}. Deploy, and resume."
-                )
-            if gone := sum(own.passed_over.values()):
-                turn.scope.warn(
-                    f"{gone:,} failed rows of {step.name!r} are gone or no longer match, and were passed over."
-                )
-            if own.done and step is not parent.steps[-1]:
-                turn.scope.warn(
-                    f"{own.done:,} rows of {step.name!r} are now done, and the retry does not take them through the "
-                    "later steps. If those depend on this one, start a new run."
-                )
+    """Once the handler has returned: raises if the retry has not met its failed rows, and notes what it has missed."""
+    if turn.run.trigger is not Trigger.RETRY_FAILED or (parent := turn.checkpoints.parent) is None:
+        return
+    progress, names = turn.progress, [step.name for step in parent.steps]
+    missed = [name for name in progress.steps if name not in names]
+    for number, step in enumerate(parent.steps):
+        own = progress.steps.get(step.name)
+        if step.failed and own is None:
+            raise StepChanged(
+                f"The handler returned without meeting step {step.name!r}, which has {step.failed:,} failed rows to "
+                f"retry. If the loop was renamed, give it name={step.name!r}. Deploy, and resume."
+            )
+        if own and (gone := sum(own.passed_over.values())):
+            turn.scope.warn(f"{gone:,} failed rows of {step.name!r} are gone or no longer match, and were passed over.")
+        # Each position does its own work, so only the later steps of the same one can have missed a row.
+        later = [one.name for one in parent.steps[number + 1 :] if one.nexts == step.nexts]
+        if own and own.done and later:
+            missed += later
+            turn.scope.warn(
+                f"{own.done:,} rows of {step.name!r} are now done, and the retry does not take them through the "
+                "later steps. If those depend on this one, start a new run."
+            )
+    progress.missed_steps = tuple(dict.fromkeys([*progress.missed_steps, *missed]))
+    # A further retry needs every step of the firing, in its order, also those that this one did not come to.
+    empty: dict[str, Any] = {"done": 0, "pages": 0, "rt": 0, "counts": {}, "passed_over": {}, "lanes": 1}
+    progress.steps = {step.name: replace(step, carried=step.whole, **empty) for step in parent.steps} | progress.steps
 
 
-class _FailedRows:
+class _FailedRows(Narrowed):
     """A table's rows are read by their keys. Other items are found by walking their source."""
 
-    order = None
-
-    def __init__(self, turn: Turn, parent: Run, step: Step | None, first: Source, read_together: int) -> None:
+    def __init__(self, turn: Turn, parent: Run, step: Step | None, whole: Source, read_together: int) -> None:
+        super().__init__(whole, "the failed rows")
         self._read_together = read_together
         self._turn = turn
         self._parent = parent
         self._step = step
-        self._first = first
-        self.label = first.label
-        self.identity = f"the failed rows of {first.label}"
-        self.filters = first.filters
-        self.gauge = Gauge()
         self._holders: list[Run] = []
         self._last_batch: tuple[tuple[int, int] | None, list[FailedRow]] = None, []
-
-    def describe(self, key: str) -> tuple[str, Any]:
-        return self._first.describe(key)
-
-    def home(self, key: str, cursor: str) -> tuple[str, str] | None:
-        return self._first.home(key, cursor)
-
-    def is_only_a_place(self, key: str, cursor: str, value: object) -> bool:
-        return self._first.is_only_a_place(key, cursor, value)
-
-    def begin(self) -> str | None:
-        return None
 
     def entries(self, cursor: str | None) -> Generator[Entry, None, None]:
         if self._step is None or not self._step.failed:
             return
         self._holders = failures.holders(self._turn.runtime, self._parent)
-        if isinstance(self._first, TableRows):
+        if self.table_at(None):
             yield from self._by_key(self._listed(json.loads(cursor or "[0, 0, -1]")), "")
             return
         at_start = cursor is None or cursor.startswith(BY_KEY)
-        items = self._first.entries(None if at_start else cursor)
+        items = self.whole.entries(None if at_start else cursor)
         # Starting the source opens the table that it reads, if it reads one.
         first = list(islice(items, 1))
         wanted, has_table_rows = self._to_look_for()
@@ -151,28 +145,32 @@ class _FailedRows:
         return kept[name]
 
     def _resumed(self, row: FailedRow, item: Any) -> Any:
-        if row.item and row.item != item_mark(item):
+        is_same = not row.item or row.item == digest_of(item) or legacy.is_marked_item(item, row.item)
+        if not is_same and self._turn.run.changed != "same":
             self._turn.scope.warn(
-                "A failed item was not retried, since its list now has another item at that index. So that a retry "
-                "can find items that move or change, give sequence or each_in key=."
+                "A failed item was not retried, since its list now has something else at that index. If that is the "
+                'same item, mended, send retry_failed with "changed": "same". In future, give sequence key=.'
             )
-            return PassedOver.NOT_IN_SOURCE
+            return LeftFailed(row)
         if row.journal is None or type(item) is BadItem:
             return item
-        start, events = load(self._turn.runtime, row.journal)
-        return Resumed(item, start or Start(row.row, ""), events)
+        return Resumed(item, self._history(row))
+
+    def _history(self, row: FailedRow) -> History:
+        events = for_retry(load(self._turn.runtime, row.journal)[1]) if row.journal else []
+        return self._turn.journal.new_history(events)
 
     def _by_key(self, listed: Iterator[tuple[Place, FailedRow]], prefix: str) -> Iterator[Entry]:
         for is_chosen, rows in groupby(listed, lambda one: one[1].is_in(self._turn.run.only)):
             if is_chosen:
                 yield from self._read(rows, prefix)
-            elif not self._turn.executor.is_dry:
+            elif not self._turn.is_dry:
                 yield from ((row.row, LeftFailed(row), prefix + json.dumps(place)) for place, row in rows)
 
     def _read(self, listed: Iterator[tuple[Place, FailedRow]], prefix: str) -> Iterator[Entry]:
         while some := list(islice(listed, self._read_together)):
             homes = [row.home or ("", row.row) for _, row in some]
-            tables = [table_at(self._turn.scope, self._first, home) for home in homes]
+            tables = [self.table_at(home) for home in homes]
             found = {
                 (table, key): stored
                 for table in set(filter(None, tables))
@@ -180,7 +178,6 @@ class _FailedRows:
                 for key, stored in zip(keys, table.current(keys), strict=True)
             }
             for (place, row), home, table in zip(some, homes, tables, strict=True):
-                start, events = load(self._turn.runtime, row.journal) if row.journal else (None, [])
-                start = replace(start or Start(row.row, ""), home=home)
-                value = read_afresh(table, start, events, found[table, home[1]]) if table else PassedOver.NOT_IN_SOURCE
+                history = self._history(row)
+                value = reread(table, home, history, found[table, home[1]]) if table else LeftFailed(row)
                 yield row.row, value, prefix + json.dumps(place)

@@ -7,11 +7,12 @@ from eachturn._engine.loop import Loop
 from eachturn._engine.scope import RowScope
 from eachturn._model.encoding.codec import cut
 from eachturn._model.limits import MESSAGE_BYTES, NAME_BYTES
-from eachturn._model.run import Failure
+from eachturn._model.run import Failure, PassedOver
 from eachturn.errors import (
     EachturnError,
     Hold,
     Interrupted,
+    PassOver,
     RowDiverged,
     RowUnfinished,
     SetupError,
@@ -21,25 +22,29 @@ from eachturn.errors import (
 )
 
 
-def review(scope: RowScope, error: BaseException | None, loop: Loop) -> Failure | None:
-    """Returns the row's failure, or None if it is done. Raises a signal if it is unfinished and the turn is over."""
-    not_the_rows = isinstance(error, SetupError | Signal) and not isinstance(error, TimeUp)
+def review(scope: RowScope, error: BaseException | None, loop: Loop) -> Failure | PassedOver | None:
+    """Returns why the row is not done, or None if it is. Raises a signal if it is unfinished and the turn is over."""
+    not_the_rows = isinstance(error, SetupError | Signal) and not isinstance(error, TimeUp | PassOver)
     if error is not None and (not_the_rows or not raised_by_job(error)):
-        raise _leave_in_hand(scope, error)
+        raise _leave_in_flight(scope, error)
     if (scope.halted or scope.control.lost_a_call) and scope.control.end_signal:
-        raise _leave_in_hand(scope, scope.control.end_signal)
+        raise _leave_in_flight(scope, scope.control.end_signal)
     if scope.expired:
         if isinstance(error := _timed_out(scope), Signal):
-            raise _leave_in_hand(scope, error, by_job=False)
-    elif error is None and scope.has_journal:
-        scope.journal.check_finished()
-    refusal = scope.journal.failure if scope.has_journal else None
-    raised, error = error, refusal or next(iter((scope.doubts or {}).values()), error)
+            raise _leave_in_flight(scope, error, by_job=False)
+    elif error is None and scope.has_history:
+        scope.history.check_finished()
+    refusal = scope.history.failure if scope.has_history else None
+    if isinstance(refusal, PassOver) and not scope.doubts:
+        return PassedOver(refusal.reason)
+    doubt = next(iter((scope.doubts or {}).values()), None)
+    raised, error = error, doubt if isinstance(refusal, PassOver) else refusal or doubt or error
     if error is None:
         return None
     # Running an IterableJob's item again would not help one that went on after a doubt, or that the engine refused.
-    if not loop.options.skips_failures and raised is not None and not isinstance(error, RowDiverged | RowUnfinished):
-        raise _leave_in_hand(scope, error)
+    is_final = raised is None or isinstance(raised, PassOver) or isinstance(error, RowDiverged | RowUnfinished)
+    if not (loop.options.skips_failures or is_final):
+        raise _leave_in_flight(scope, error)
     code, message = explain(error)
     uid, key = (loop.rows or loop.source).describe(scope.key)
     failure = Failure(loop.name, cut(uid, MESSAGE_BYTES), key, cut(code, NAME_BYTES), cut(message, MESSAGE_BYTES))
@@ -48,35 +53,41 @@ def review(scope: RowScope, error: BaseException | None, loop: Loop) -> Failure 
     return failure
 
 
-def _leave_in_hand(scope: RowScope, error: BaseException, *, by_job: bool = True) -> Signal:
+def _leave_in_flight(scope: RowScope, error: BaseException, *, by_job: bool = True) -> Signal:
     """Ends the turn with the row unfinished. It is replayed later, unless that could only end the same way."""
     scope.ended_turn_itself = by_job = by_job and not scope.halted
     signal, turn = scope.end_turn(error), scope.turn
-    if scope.has_journal:
-        journal = scope.journal
-        turn.left_something_open |= scope.leaves_something_open
-        is_idle = by_job and journal.resumed and not journal.acted
-        if is_idle and isinstance(error, Hold) and not journal.is_replay:
-            turn.warn(
-                "A row keeps raising Hold, and runs each time as if it had not yet made its writes. If it waits for "
-                "something that it started, start that in one step and wait for it in the next."
-            )
-        # The sender may be the row's own, and someone may mend it.
-        by_job = by_job or getattr(signal, "code", None) == "SES_SENDER_UNVERIFIED"
-        if is_idle and isinstance(error, Interrupted) and not journal.is_replay:
-            # The function keeps its own place with its writes, and must see them to get any further.
-            turn.journal.drop(scope.key)
-            turn.warn(
-                "A row kept raising Interrupted after its writes, so it was started anew. If they took it out of the "
-                "filter, it is missing from the counts."
-            )
-        elif (
-            is_idle
-            or (by_job and not isinstance(error, Hold | Interrupted))
-            or isinstance(signal.__cause__, SetupError)
-        ):
-            turn.journal.read_afresh_next_time(journal, scope.key)
+    if not scope.has_history:
+        return signal
+    history, waits = scope.history, by_job and isinstance(error, Hold | Interrupted)
+    turn.left_something_open |= scope.leaves_something_open
+    is_idle = waits and history.resumed and not history.acted
+    # The sender may be the row's own, and someone may mend it.
+    is_mendable = getattr(signal, "code", None) == "SES_SENDER_UNVERIFIED" or isinstance(signal.__cause__, SetupError)
+    if is_idle and must_see_its_writes(scope, error):
+        turn.journal.keep_for_retry(history, scope.key, history.for_fresh_start())
+    elif is_idle or is_mendable or (by_job and not waits):
+        turn.journal.keep_for_retry(history, scope.key, history.for_retry())
+    elif waits:
+        history.ask_again_after_wait()
     return signal
+
+
+def must_see_its_writes(scope: RowScope, signal: BaseException) -> bool:
+    """Whether a function that has ended the turn again, with no new act, is to start anew with its writes visible.
+
+    That is so only for `Interrupted`. After each `Hold` of an outage, the function would otherwise move on a step.
+    """
+    history = scope.history
+    if history.keeps_its_place_in_writes and isinstance(signal, Hold):
+        remedy = "start that in one step and wait in the next" if scope.step else "return ctx.job.next(..., delay=)"
+        scope.turn.warn(
+            f"{history.subject} keeps raising Hold, and runs each time as if it had not yet made its writes. If it "
+            f"waits for something that it started, {remedy}."
+        )
+    elif history.keeps_its_place_in_writes:
+        scope.turn.warn(f"{history.subject} kept raising Interrupted after its writes, so it was started anew.")
+    return history.keeps_its_place_in_writes and isinstance(signal, Interrupted)
 
 
 def _timed_out(scope: RowScope) -> BaseException:

@@ -4,26 +4,31 @@ from __future__ import annotations
 
 import threading
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import datetime
 from decimal import Decimal
-from typing import Protocol, TypeVar, cast
+from typing import Any, Literal, Protocol, TypeVar, cast
 
-from msgspec import Struct, field
+from msgspec import Struct
+from msgspec.structs import replace
 
-from eachturn._engine.deadlines import Guard, TurnControl
-from eachturn._engine.history import RowJournal
+from eachturn._engine.deadlines import TimeLimits, TurnControl
+from eachturn._engine.history import AskLog, Course, History, named
+from eachturn._engine.job_errors import calling_line
 from eachturn._engine.journal import TurnJournal
-from eachturn._model.encoding.codec import cut, from_json
-from eachturn._model.encoding.values import copied, fingerprint, item_mark, pack
-from eachturn._model.entries import Entry
+from eachturn._engine.own_writes import Hidden
+from eachturn._model.app import Row
+from eachturn._model.encoding.codec import cut
+from eachturn._model.encoding.values import copied, fingerprint, pack
+from eachturn._model.entries import Entry, State, log_expiry, new_id
 from eachturn._model.journal import Act, Result, Start
-from eachturn._model.limits import JOURNAL_ROW_BYTES, MAX_WARNINGS, MESSAGE_BYTES
-from eachturn._model.sources import is_index
+from eachturn._model.limits import FORMAT, JOURNAL_ROW_BYTES, MAX_WARNINGS, MESSAGE_BYTES
+from eachturn._model.run import Changed, PassedOver, added
+from eachturn._store.models import Put
 from eachturn._store.runtime import Runtime
-from eachturn.errors import EachturnError, LeaseLost, SetupError, StoreUnavailable
+from eachturn.errors import EachturnError, LeaseLost, PassOver, RowDiverged, SetupError, StoreUnavailable
 
 T = TypeVar("T")
 
@@ -39,12 +44,14 @@ class RunInfo(Struct, frozen=True, kw_only=True):
     origin: str
     org: str | None
     turn: int
+    # Differs for each turn that is begun, also after a failure or a hold.
+    seq: int
     nexts: int
     # How many lanes share the run's rate.
     lanes: int
     expires_at: datetime
     resend_before: datetime | None
-    replays_only: bool
+    changed: Changed | None
     is_dry: bool
 
 
@@ -58,18 +65,25 @@ class _Holder:
         return cast(T, self._states.get(kind) or self._states.setdefault(kind, kind()))
 
 
+class Warnings(list[str]):
+    def add(self, warning: str) -> None:
+        warning = cut(warning, MESSAGE_BYTES)
+        if warning not in self and len(self) < MAX_WARNINGS:
+            self.append(warning)
+
+
 class TurnScope(_Holder):
     """What all the rows of a turn share."""
 
     def __init__(
-        self, runtime: Runtime, info: RunInfo, journal: TurnJournal, warnings: list[str], unanswered: int
+        self, runtime: Runtime, info: RunInfo, journal: TurnJournal, warnings: Warnings, unanswered: int
     ) -> None:
         self.runtime = runtime
         self.info = info
         self.journal = journal
-        self.warnings = warnings
+        self.warnings, self.warn = warnings, warnings.add
         self.unanswered = unanswered
-        # A row that the turn left in hand has a doubt or a payment.
+        # A row that the turn left in flight has a doubt or a guard.
         self.left_something_open = False
         # For the run's progress: the recipients emailed, and the seconds spent waiting for each rate.
         self.emails = 0
@@ -77,10 +91,31 @@ class TurnScope(_Holder):
         self.lock = threading.Lock()
         self._states = {}
 
-    def warn(self, warning: str) -> None:
-        warning = cut(warning, MESSAGE_BYTES)
-        if warning not in self.warnings and len(self.warnings) < MAX_WARNINGS:
-            self.warnings.append(warning)
+
+class Table(Protocol):
+    """One of the app's tables, as a loop reads it. A key is JSON text."""
+
+    @property
+    def identity(self) -> str: ...
+
+    @property
+    def columns(self) -> Collection[str] | None:
+        """The columns that the loop's function gets, or None for all of them."""
+
+    def current(self, keys: Sequence[str]) -> list[Row | None]:
+        """Returns these rows as they are now, whole, and None for one that is gone or out of the job's reach."""
+
+    def row_at(self, key: str) -> str:
+        """Returns what a history's changes know the row by."""
+
+    def key_at(self, cursor: str) -> str: ...
+
+    def in_filter(self, row: Hidden) -> bool: ...
+
+    def trim(self, row: Row) -> Row: ...
+
+    def named(self, uids: Sequence[str], cursor: str | None) -> Iterator[tuple[str, Row, str]]:
+        """Yields the key, row and cursor of each row with one of these uids that the loop would give."""
 
 
 class Rows(Protocol):
@@ -96,8 +131,11 @@ class Rows(Protocol):
     def home(self, key: str, cursor: str) -> tuple[str, str] | None:
         """For a row of one of the app's tables, returns the source that reads that table and the row's key in it."""
 
-    def is_only_a_place(self, key: str, cursor: str, value: object) -> bool:
-        """Whether the key is a position in a list, at which a later run may find another item."""
+    def table_at(self, home: tuple[str, str] | None) -> Table | None:
+        """The table that holds the row with this `home`. With None, the source itself, if it is a table."""
+
+    def names_its_item(self, cursor: str, value: object) -> bool:
+        """Whether an item's key is known to name the same item in a later run, as an id does and an index does not."""
 
 
 class StepScope(Struct, frozen=True):
@@ -110,29 +148,31 @@ class StepScope(Struct, frozen=True):
 
 
 class Block(Struct, frozen=True):
-    """An open `with_idempotency`."""
+    """An open `with_idempotency`, and the mark that stands for it while it has made a call and not committed."""
 
     key: str
-    expires: int
-    # For the keys of its effects: how many of each call it has made, and the key of each email.
-    ordinals: dict[str, int] = field(default_factory=dict)
-    emails: dict[str, str] = field(default_factory=dict)
+    mark: Entry
 
 
-class RowScope(Guard, _Holder):
+class RowScope(TimeLimits, _Holder):
     """The state of one row or, with no step, of the handler's code outside its loops."""
 
-    _journal: RowJournal | None = None
+    _history: History | None = None
     _uid: str | None = None
     # The job's own code raised what ended the turn.
     ended_turn_itself = False
     # When the row began, if it is the first of its turn.
     first_at: float = 0
     block: Block | None = None
-    # The IterableJob's hook that is running, if it is one that can run in any turn. Effect keys hash it.
-    hook = ""
+    # What the handler's thread is running besides the handler's own code.
+    aside: Literal["", "source", "every_turn"] = ""
+    # Effect keys hash these: how many loops the handler has passed, and the row that read_list has just given.
+    loops_passed = 0
+    listed_row = ""
     # The claimed call of sdk.once or sdk.http that is being made.
-    call_in_hand: str | None = None
+    call_in_flight: str | None = None
+    # The guarded calls that this run has made for the row.
+    own_calls: tuple[Act, ...] = ()
     counts: dict[str, int | Decimal] | None = None
     doubts: dict[str, EachturnError] | None = None
 
@@ -146,7 +186,7 @@ class RowScope(Guard, _Holder):
         cursor: str = "",
         value: object = None,
     ) -> None:
-        Guard.__init__(self, control, started)
+        TimeLimits.__init__(self, control, started)
         self.turn = turn
         self.step = step
         self.key = key
@@ -165,134 +205,136 @@ class RowScope(Guard, _Holder):
             self._uid = self.step.rows.describe(self.key)[0]
         return self._uid
 
+    @property
+    def logged_uid(self) -> str | None:
+        return (uid := self.uid) and cut(uid, MESSAGE_BYTES)
+
     def doubt(self, key: str, error: EachturnError | None) -> None:
         """Opens a doubt or, with None, closes it. An open one fails the row even if its function swallows the error."""
         others = {name: doubt for name, doubt in (self.doubts or {}).items() if name != key}
         self.doubts = others | {key: error} if error else others
         self.needs_review = self.needs_review or error is not None
 
-    @property
-    def logged_uid(self) -> str | None:
-        return (uid := self.uid) and cut(uid, MESSAGE_BYTES)
+    def count(self, counts: Mapping[str, Any]) -> None:
+        if self._history or not self.step:
+            counts = {name: n for name, n in counts.items() if self.history.may_count(name)}
+        self.counts = added(self.counts or {}, counts)
+
+    def counted_since(self, before: Mapping[str, Any] | None) -> dict[str, Any]:
+        earlier = before or {}
+        return {name: n - earlier.get(name, 0) for name, n in (self.counts or {}).items() if n != earlier.get(name)}
 
     @property
     def home(self) -> tuple[str, str] | None:
-        if self._journal and self._journal.start:
-            return self._journal.start.home
+        if self._history and self._history.start:
+            return self._history.start.home
         return self.step.rows.home(self.key, self.cursor) if self.step else None
 
     @property
-    def identity_across_runs(self) -> list[str | None]:
-        start = self.journal.start
-        assert start is not None
-        if start.home:
-            # The rest of the source's name is its index, which another run need not use.
-            return [start.home[0].partition(",")[0], start.home[1]]
-        is_place = self.step is not None and self.step.rows.is_only_a_place(self.key, start.cursor, self.original)
-        return [self.turn.info.org, (is_place and item_mark(self.original)) or self.key]
+    def table(self) -> Table | None:
+        """The table that the row is from, if it is a row of one of the app's tables."""
+        return self.step.rows.table_at(home) if self.step and (home := self.home) else None
 
     @property
-    def item_at_index(self) -> str | None:
-        """For an item that is known only by its index in a list, a digest by which a retry can tell if it has moved."""
-        if (
-            self.step is None
-            or not self.cursor
-            or not self.step.rows.is_only_a_place(self.key, self.cursor, self.original)
-        ):
-            return None
-        return item_mark(self.original) if is_index(from_json(self.cursor)) else None
+    def has_history(self) -> bool:
+        return self._history is not None
 
     @property
-    def has_journal(self) -> bool:
-        return self._journal is not None
-
-    @property
-    def journal(self) -> RowJournal:
+    def history(self) -> History:
         """Made at the row's first sdk call, so that a row which makes none costs nothing."""
-        if self._journal is None:
+        if self._history is None:
             if self.step is None:
-                return self.turn.journal.outside
-            self._journal = RowJournal(self.start(self.home), recording=self.turn.journal.recording)
-        return self._journal
+                return self.turn.journal.handler
+            self.take_up(history := self.turn.journal.new_history(), self.home)
+            return history
+        return self._history
 
-    def start(self, home: tuple[str, str] | None) -> Start:
-        try:
-            text, digest = pack(self.original), fingerprint(self.original)
-        except ValueError:
-            return Start(self.key, self.cursor, home=home)
-        return Start(self.key, self.cursor, text if len(text) <= JOURNAL_ROW_BYTES else None, digest, home)
-
-    def take_up(self, journal: RowJournal) -> None:
-        self._journal = journal
+    def take_up(self, history: History, home: tuple[str, str] | None) -> None:
+        self._history, history.uid = history, self.logged_uid
+        if history.start is None:
+            try:
+                text, digest = pack(self.original), fingerprint(self.original)
+            except ValueError:
+                history.open(Start(self.key, self.cursor, home=home))
+            else:
+                history.open(
+                    Start(self.key, self.cursor, text if len(text) <= JOURNAL_ROW_BYTES else None, digest, home)
+                )
 
     @contextmanager
-    def journalled(self, recording: bool, hook: str = "") -> Iterator[None]:
-        """Turns the handler's journal on or off. It is off for sources and hooks, which run anew in every turn."""
-        before, self._journal = self._journal, None if recording else RowJournal(None, recording=False)
-        outer, self.hook = self.hook, hook
+    def running(self, aside: Literal["source", "every_turn"]) -> Iterator[None]:
+        """Takes the handler's thread out of the handler's history, for code that runs anew in every turn."""
+        before, histories = (self._history, self.aside), self.turn.state(_Asides).histories
+        self._history = histories.get(aside) or histories.setdefault(
+            aside, self.turn.journal.new_history(recording=False)
+        )
+        self.aside = aside
         try:
             yield
         finally:
-            self._journal, self.hook = before, outer
+            self._history, self.aside = before
 
     @contextmanager
     def calling(self, label: str) -> Iterator[None]:
-        self.call_in_hand = label
+        self.call_in_flight = label
         try:
             yield
         finally:
-            self.call_in_hand = None
+            self.call_in_flight = None
 
-    def begin(self, act: Act) -> Act | None:
-        """Records the next act in the journal, and returns what is known of it from an earlier call."""
-        if self.call_in_hand:
+    def begin(self, act: Act, ask_log: AskLog = lambda: None) -> Course:
+        """Hands the next act to the history, which says what is to be done about it."""
+        if self.call_in_flight:
             raise SetupError(
-                f"The function of sdk.once({self.call_in_hand!r}) sends or writes through ctx.sdk, which a replay "
+                f"The function of sdk.once({self.call_in_flight!r}) sends or writes through ctx.sdk, which a replay "
                 "would skip. Move that after sdk.once. A call through sdk.http needs no sdk.once around it."
             )
-        journal, self.has_acted = self.journal, True
-        journal.uid = self.logged_uid
-        known = journal.begin(act)
-        if known and known.content != act.content and known.may_be_made and act.outline and not journal.is_replay:
-            where = f"A row of step {self.step.name!r}" if self.step else "The code outside the loops"
-            self.turn.warn(
-                f"{where} came again to a call ({act.kind}) that it had made, now with other content, and did not "
-                "repeat it. If it is a new one, give it a key, with key= or with_idempotency."
+        act = replace(act, line=calling_line(self.runtime.settings.app))
+        if self.aside == "source":
+            raise SetupError(
+                f"A loop's source came to {named(act)}, and a source only reads: it runs again in every turn. If that "
+                "is a request which changes nothing, name its path in the connection's reads=. Otherwise move it into "
+                "the row's function."
             )
-        if self.step is None and act.content in self.turn.journal.at_last_position and not (known or self.block):
-            self.warn_of_repeat(act.kind)
-        return known
+        self.has_acted = True
+        return self.history.begin(act, ask_log)
 
-    def warn_if_key_was_used(self, entry: Entry) -> None:
-        """Warns if the log answered a new item's call with one that an earlier item made under the same `key=`."""
-        if not (self.step and self.step.is_keyed) or self.block or self.journal.resumed:
-            return
-        is_first = all(act.key != entry.key for act in self.journal.acts[:-1])
-        if is_first and (entry.origin, entry.step, entry.row) == (
-            self.turn.info.origin,
-            self.step.name,
-            self.logged_uid,
-        ):
-            self.turn.warn(
-                f"An item of step {self.step.name!r} had an earlier item's key, so its call ({entry.kind}) was not "
-                "made. If they are not the same item, give a key that is unique."
+    def new_entry(self, kind: str, key: str, **fields: Any) -> Entry:
+        """Returns a log entry of this run and row, as a claim unless `fields` say otherwise."""
+        info = self.turn.info
+        expires = max(log_expiry(info.expires_at), self.block.mark.expires if self.block else 0)
+        given: dict[str, Any] = {"state": State.SENDING, "expires": expires, "claim": new_id(), **fields}
+        place: dict[str, Any] = {"step": self.step.name if self.step else None, "row": self.logged_uid, "org": info.org}
+        run: dict[str, Any] = {"job": info.job, "origin": info.origin, "run_uid": info.run_uid}
+        return Entry(format=FORMAT, kind=kind, key=key, at=self.runtime.now(), **{**run, **place, **given})
+
+    def references(self, entry: Entry, *terms: str | None) -> list[Put]:
+        """The writes by which `find` and `forget` get from each of these terms to the entry."""
+        return self.runtime.stores.references.puts(entry.reference(self.turn.info.run), filter(None, terms))
+
+    def leave_to_other_writer(self, reason: PassedOver) -> BaseException:
+        """Stops a row that another writer has deleted or taken out of the filter. Returns what to raise."""
+        under_way = self.history.met[-1].number
+        if not any(act.is_call and act.may_be_made for act in self.history.acts() if act.number != under_way):
+            return self.history.fail(PassOver(reason))
+        how = "deleted the row" if reason is PassedOver.DELETED else "took the row out of its loop's filter"
+        return self.history.fail(
+            RowDiverged(
+                f"Someone else {how} after it had made a call, so nothing more was made or written. Check that call. "
+                "To finish the row, put it back in the filter and send retry_failed. Otherwise dismiss it."
             )
-
-    def warn_of_repeat(self, kind: str) -> None:
-        self.turn.warn(
-            f"The same call ({kind}) was made again after ctx.job.next, since each position has its own effects. To "
-            "make it once, test ctx.job.position, or give it a key, with key= or with_idempotency."
         )
-
-    def fail(self, error: Exception) -> None:
-        """Fails the row even if its function swallows the error, and refuses its later acts."""
-        self.journal.failure = self.journal.failure or error
 
     @property
     def leaves_something_open(self) -> bool:
-        """Whether ending here would leave a doubt, or a payment in an unfinished row."""
-        acts = self._journal.every_act() if self._journal and self.step else []
-        return bool(self.doubts) or any(act.result is Result.IN_DOUBT or (act.pays and act.may_be_made) for act in acts)
+        """Whether ending here would leave a doubt, or a guard."""
+        acts = self._history.acts() if self._history and self.step else []
+        return bool(self.doubts) or any(a.result is Result.IN_DOUBT or (a.guards and a.may_be_made) for a in acts)
+
+
+class _Asides:
+    def __init__(self) -> None:
+        self.histories: dict[str, History] = {}
 
 
 CURRENT: ContextVar[RowScope] = ContextVar("eachturn_scope")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections import OrderedDict
 from collections.abc import Callable, Generator, Iterable
 from contextlib import suppress
 from itertools import chain, islice
@@ -11,14 +12,14 @@ from typing import Any, Protocol
 import msgspec
 
 from eachturn._engine.job_errors import explain, raised_by_job
-from eachturn._engine.scope import Rows, current
+from eachturn._engine.scope import Rows, Table, current
+from eachturn._model.app import Row
 from eachturn._model.encoding.codec import from_json, is_packed, jsonable, to_json, to_wire
 from eachturn._model.encoding.sets import with_sorted_sets
 from eachturn._model.encoding.values import as_key, fingerprint
 from eachturn._model.entries import FailedRow
-from eachturn._model.limits import CURSOR_BYTES, TABLE_CURSOR_BYTES
+from eachturn._model.limits import CURSOR_BYTES, MAX_PAGE_SIZE, TABLE_CURSOR_BYTES
 from eachturn._model.sources import ID, SKIP, Gauge, asking, identity, is_index
-from eachturn._tables.paging import OpenedTables, TableRows
 from eachturn.errors import EachturnError, InvalidCursor, InvalidValue, SetupError, Signal, StopRun
 
 # A row's key, its value and the cursor after it. With no key, the source only moved on without finding a row.
@@ -61,6 +62,22 @@ class Source(Rows, Protocol):
         """The cursor before the first row."""
 
     def entries(self, cursor: str | None) -> Generator[Entry, None, None]: ...
+
+
+class OpenedTables:
+    """The tables that `table_rows` has begun to read in this turn, and the row that it gave last."""
+
+    last_row: Row | None = None
+
+    def __init__(self) -> None:
+        self.by_identity: dict[str, Table] = {}
+        # The source and cursor of the last rows given, by their identity. `batches` and `nested` hide these.
+        self.given: OrderedDict[tuple[str, str], tuple[Table, str]] = OrderedDict()
+
+    def note(self, table: Table, where: tuple[str, str], at: str, row: Row) -> None:
+        self.last_row, self.given[where] = row, (table, at)
+        if len(self.given) > MAX_PAGE_SIZE:
+            self.given.popitem(last=False)
 
 
 def circling(step: str) -> StopRun:
@@ -109,7 +126,7 @@ class Items:
         self.is_keyed = key is not None
         # Whether the items are the very rows that `table_rows` gave, so that each can be read again by its key.
         self._gives_table_rows = False
-        self._tables: dict[str, TableRows] = {}
+        self._tables: dict[str, Table] = {}
 
     def begin(self) -> str | None:
         return None
@@ -190,17 +207,14 @@ class Items:
             return None
         return table.identity, table.key_at(place["at"])
 
-    def is_only_a_place(self, key: str, cursor: str, value: object) -> bool:
-        after = from_json(cursor)
-        if self._key is not None or (isinstance(after, dict) and ID in after and not is_index(after)):
-            return False
-        if is_index(after) or type(after) is int:
-            # Any small number in the item could equal its index by chance.
-            fields = value if isinstance(value, dict) else getattr(value, "__dict__", {})
-            ids = [inner for name, inner in fields.items() if str(name).lower().endswith(("id", "pk", "number"))]
-            return after not in (value, *ids, *(value[:1] if isinstance(value, tuple | list) else ()))
-        parts = value.values() if isinstance(value, dict) else getattr(value, "__dict__", {}).values()
-        return after not in (value, *parts, *(value if isinstance(value, tuple | list) else ()))
+    def table_at(self, home: tuple[str, str] | None) -> Table | None:
+        return self._tables.get(home[0]) if home else None
+
+    def names_its_item(self, cursor: str, value: object) -> bool:
+        after = from_json(cursor or None)
+        # A job's own source says so with "$id". `batches` and `nested`, whose cursors have "after", do not.
+        has_id = isinstance(after, dict) and ID in after and not is_index(after) and "after" not in after
+        return self.is_keyed or self.gauge.names_items or has_id or (isinstance(value, str | int) and after == value)
 
     def _encode(self, value: Any, what: str) -> str:
         """Effect keys hash this text, so it must never change."""
@@ -227,3 +241,19 @@ class Items:
 
 
 _encode_plain = msgspec.json.Encoder().encode
+
+
+class Narrowed:
+    """Some of another source's rows, as in a retry. They are known as that source knows them."""
+
+    order = None
+
+    def __init__(self, whole: Source, which: str) -> None:
+        self.whole = whole
+        self.gauge = Gauge()
+        self.label, self.filters, self.identity = whole.label, whole.filters, f"{which} of {whole.label}"
+        self.describe, self.home = whole.describe, whole.home
+        self.table_at, self.names_its_item = whole.table_at, whole.names_its_item
+
+    def begin(self) -> str | None:
+        return None

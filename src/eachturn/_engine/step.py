@@ -8,7 +8,7 @@ from functools import partial
 from threading import get_ident
 from typing import Any
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from eachturn._engine.alarm import take_back
 from eachturn._engine.job_errors import refuse_deferred
@@ -25,24 +25,37 @@ from eachturn.errors import AwaitLanes, LaneEnd, TurnEnd
 
 def run_loop(turn: Turn, loop: Loop) -> LoopResult:
     """Returns only once the step is finished. Anything else ends the turn, so that a handler cannot swallow it."""
-    with turn.handler_scope.shielded(), turn.handler_scope.journalled(False):
+    scope = turn.handler_scope
+    with scope.shielded(), scope.running("source"):
         try:
             result = _run_step(turn, loop)
         except BaseException as error:
-            signal = turn.handler_scope.end_turn(error)
+            signal = scope.end_turn(error)
             raise signal from signal.__cause__
-    turn.journal.outside.loops += 1
+    scope.loops_passed += 1
     return result
+
+
+def _reach(turn: Turn, loop: Loop, *, is_new: bool) -> None:
+    """Closes the handler's history up to a step. Store it first: once the step has begun, nothing new is made there."""
+    with turn.journal.lock:
+        has_grown = turn.journal.handler.reach_step(loop.name)
+    if has_grown and turn.run.lane is None:
+        turn.journal.store()
+    if not is_new:
+        turn.handler_scope.counts = None
 
 
 def _run_step(turn: Turn, loop: Loop) -> LoopResult:
     progress, is_lane = turn.progress, turn.run.lane is not None
     record = progress.recorded(loop.name, loop.source, named=loop.named, captured=loop.captured)
+    _reach(turn, loop, is_new=record is None)
     if record is not None and record.finished:
         if is_lane and record.name == turn.run.steps[-1].name:
             raise LaneEnd
         return _result(record, progress.first_of(record), skipped=True)
     step = progress.begin(record or progress.new_step(loop))
+    turn.keep_counts()
     if not step.record.joined:
         if step.record.lanes > 1:
             step.record = replace(step.record, max_failures=loop.options.max_failures)
@@ -52,9 +65,13 @@ def _run_step(turn: Turn, loop: Loop) -> LoopResult:
             turn.checkpoints.save()
         meter = Meter(turn.scope, turn.run, loop, step)
         step.take_reading = meter.read
-        _run_page(turn, loop, step)
+        try:
+            _run_page(turn, loop, step)
+        finally:
+            # What the source counted.
+            turn.keep_counts()
         meter.read(is_last=True)
-    retried = None if turn.executor.is_dry else loop.retried
+    retried = None if turn.is_dry else loop.retried
     if retried and (gone := retried.failed - step.done - step.failed - sum(step.passed_over.values())) > 0:
         step.passed_over = added(step.passed_over, {PassedOver.NOT_IN_SOURCE.value: gone})
     result = _result(step.snapshot(), progress.first_of(step.record), skipped=False)
@@ -77,7 +94,7 @@ def _run_page(turn: Turn, loop: Loop, step: OpenStep) -> None:
             for scope, key, value, cursor in entries:
                 take_back(turn.control)
                 failed = scope is not None and counter.count(
-                    scope, _call_row(fn, scope, value), ahead=cursor is None or scope.has_journal
+                    scope, _call_row(fn, scope, value), ahead=cursor is None or scope.has_history
                 )
                 counter.move_cursor(key, cursor)
                 if failed:
@@ -107,14 +124,19 @@ def _call_row(fn: Callable[[Any], Any], scope: RowScope, value: Any) -> BaseExce
 
 
 def _result(step: Step, failures: list[Failure], *, skipped: bool) -> LoopResult:
+    """In a retry, the totals are those of the whole firing."""
+    whole = step.whole
+    firing = FiringTotals(
+        done=whole.done, failed=step.failed, retried=whole.retried, counts=whole.counts, passed_over=whole.passed_over
+    )
     return LoopResult(
-        done=step.done,
+        done=whole.done,
         failed=step.failed,
-        pages=step.pages,
+        pages=whole.pages,
         failures=failures,
         failures_truncated=step.failed > len(failures),
-        counts=dict(step.counts),
+        counts=dict(whole.counts),
         skipped=skipped,
-        passed_over=dict(step.passed_over),
-        firing=FiringTotals(failed=step.failed, **asdict(step.whole)),
+        passed_over=dict(whole.passed_over),
+        firing=firing,
     )

@@ -56,7 +56,7 @@ class RowPool:
                         if control.clock() >= turn.checkpoints.next_check_at and control.end_signal is None:
                             turn.checkpoints.may_go_on()
                 except BaseException as error:
-                    # The rows in hand are still waited for, and counted if they finish.
+                    # The rows in flight are still waited for, and counted if they finish.
                     turn.handler_scope.end_turn(error)
         finally:
             self._dismiss()
@@ -113,7 +113,7 @@ class RowPool:
     def _dismiss(self) -> None:
         for _ in range(self._threads):
             self._waiting.put(None)
-        # Rows are left in hand only when the process is being ended. Even then a claimed call gets to settle.
+        # Rows are left in flight only when the process is being ended. Even then a claimed call gets to settle.
         while any(scope.shield for scope in self._busy.values()):
             with suppress(Empty):
                 self._busy.pop(self._returned.get(timeout=_POLL)[0], None)

@@ -8,14 +8,15 @@ from contextlib import contextmanager
 
 from msgspec import Struct
 
-from eachturn._effects.protocol import EXECUTOR, Executor
 from eachturn._engine.alarm import alarm
 from eachturn._engine.checkpoints import Checkpointer
 from eachturn._engine.deadlines import Time, TurnControl
+from eachturn._engine.handler_history import Route
 from eachturn._engine.journal import TurnJournal
 from eachturn._engine.progress import ProgressTracker
-from eachturn._engine.scope import CURRENT, RowScope, RunInfo, TurnScope
+from eachturn._engine.scope import CURRENT, RowScope, RunInfo, TurnScope, Warnings
 from eachturn._model.run import Run, Trigger
+from eachturn._store import legacy
 from eachturn._store.runtime import Runtime
 
 
@@ -25,7 +26,6 @@ class Turn(Struct, frozen=True):
     handler_scope: RowScope
     progress: ProgressTracker
     checkpoints: Checkpointer
-    executor: Executor
 
     @property
     def run(self) -> Run:
@@ -39,11 +39,38 @@ class Turn(Struct, frozen=True):
     def journal(self) -> TurnJournal:
         return self.scope.journal
 
+    @property
+    def is_dry(self) -> bool:
+        return self.scope.info.is_dry
+
+    def open_handler(self) -> None:
+        """Reads the handler's history. Call it once the steps are as the journal shows them."""
+        parent, progress = self.checkpoints.parent, self.progress
+        progress.steps = {name: step for name, step in progress.steps.items() if not legacy.awaits_on_start(step)}
+        self.journal.open_handler(Route.of(self.run, list(progress.steps.values()), parent), parent)
+
+    def keep_counts(self) -> None:
+        """Moves what the handler has counted into the run's totals. Until then, a later turn would count it again."""
+        self.progress.count_outside_rows(self.handler_scope.counts or {})
+        self.handler_scope.counts = None
+
+    @contextmanager
+    def each_turn(self) -> Iterator[None]:
+        """Surrounds code whose acts and counts are meant for every turn."""
+        scope = self.handler_scope
+        pending, scope.counts = scope.counts, None
+        try:
+            with scope.running("every_turn"):
+                yield
+        finally:
+            self.keep_counts()
+            scope.counts = pending
+
     @contextmanager
     def running_job_code(self) -> Iterator[None]:
         """Puts the code inside under the turn's limits. Whatever it raises ends the turn, and goes no further."""
         scope = self.handler_scope
-        scope_token, executor_token = CURRENT.set(scope), EXECUTOR.set(self.executor)
+        token = CURRENT.set(scope)
         try:
             with alarm(self.control):
                 try:
@@ -55,8 +82,7 @@ class Turn(Struct, frozen=True):
             scope.ended_turn_itself |= not scope.halted
             scope.end_turn(error)
         finally:
-            CURRENT.reset(scope_token)
-            EXECUTOR.reset(executor_token)
+            CURRENT.reset(token)
 
 
 def begin_turn(
@@ -64,7 +90,8 @@ def begin_turn(
     run: Run,
     time: Time,
     checkpointer: Callable[[Run, RowScope, ProgressTracker], Checkpointer],
-    executor: Executor,
+    *,
+    dry: bool = False,
 ) -> Turn:
     info = RunInfo(
         job=run.job,
@@ -74,19 +101,21 @@ def begin_turn(
         origin=run.origin,
         org=run.org,
         turn=run.turns + 1,
+        seq=run.seq,
         nexts=run.nexts,
         lanes=1 if run.lane is None else run.steps[-1].lanes,
         expires_at=run.expires_at,
         resend_before=run.resend_before,
-        replays_only=run.replays_only,
-        is_dry=executor.is_dry,
+        changed=run.changed,
+        is_dry=dry,
     )
-    journal = TurnJournal(runtime, run, recording=info.run is not None, dry=executor.is_dry)
-    scope = TurnScope(runtime, info, journal, list(run.warnings), run.unanswered)
+    warnings = Warnings(run.warnings)
+    journal = TurnJournal(runtime, run, is_stored=info.run is not None, dry=dry, warn=warnings.add)
+    scope = TurnScope(runtime, info, journal, warnings, run.unanswered)
     control = TurnControl(runtime, time, run.policy)
     handler_scope, progress = RowScope(scope, control), ProgressTracker(run, scope)
     runtime.log.addFilter(_name_the_row)
-    return Turn(scope, control, handler_scope, progress, checkpointer(run, handler_scope, progress), executor)
+    return Turn(scope, control, handler_scope, progress, checkpointer(run, handler_scope, progress))
 
 
 def _name_the_row(record: logging.LogRecord) -> bool:

@@ -9,7 +9,7 @@ from itertools import islice
 from msgspec.structs import replace
 
 from eachturn._effects.registry import kind_of
-from eachturn._effects.unfinished import payments
+from eachturn._engine.guards import calls_under
 from eachturn._maintenance import notices
 from eachturn._model import transitions
 from eachturn._model.entries import GUARD, Entry, State
@@ -179,7 +179,9 @@ def review_doubts(runtime: Runtime, run: Run) -> Run:
             store.change(parent, lambda stored: transitions.doubted(stored, now, tell_by=run.tell_by))
         return store.change(run, lambda stored: transitions.reviewed(stored, run, [], now, certain=True)) or run
     log = runtime.stores.log
-    guards = (guard for guard in log.open_in_job(run.job, GUARD) if guard.origin == run.origin and payments(log, guard))
+    guards = (
+        guard for guard in log.open_in_job(run.job, GUARD) if guard.origin == run.origin and calls_under(log, guard)
+    )
     listed = [*unsettled.doubts(runtime, run.origin), *islice(guards, unsettled.LISTED)]
     # The index can lag, so each entry that the notice would name is read again.
     stored = (

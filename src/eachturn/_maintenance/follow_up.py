@@ -13,7 +13,6 @@ from datetime import timedelta
 from botocore.exceptions import BotoCoreError, ClientError
 from msgspec.structs import asdict, replace
 
-from eachturn._effects.protocol import Executor
 from eachturn._engine.checkpoints import Checkpointer
 from eachturn._engine.deadlines import Time
 from eachturn._engine.journal import TurnJournal
@@ -122,11 +121,11 @@ def _clean_up_journal(runtime: Runtime, run: Run) -> Run:
         return run
     try:
         if run.journal is JournalState.KILLED:
-            turn = begin_turn(runtime, run, Time(runtime.clock()), Checkpointer, Executor())
+            turn = begin_turn(runtime, run, Time(runtime.clock()), Checkpointer)
             turn.progress.recover()
             run = _change_unless_moved_on(runtime, run, **asdict(turn.checkpoints.progress_to_save())) or run
         if run.journal and not run.is_going and run.journal_needed_until <= runtime.now():
-            TurnJournal(runtime, run, recording=True).blank()
+            TurnJournal(runtime, run, is_stored=True).blank()
             run = _change_unless_moved_on(runtime, run, journal=None, in_hand=()) or run
     except LeaseLost:
         runtime.log.info("journal.taken_over", job=run.job, run=run.run)

@@ -44,8 +44,8 @@ def lane_prefix(parent: Run, *, every_step: bool = False) -> str:
 def retry_of(parent: Run, number: int, now: datetime, *, resend_in_doubt: bool, changed: Changed | None = None) -> Run:
     key = f"{retry_prefix(parent)}{number:03}"
     start: dict[str, Any] = {}
-    if not parent.replays_only and all(step.nexts == parent.nexts for step in parent.steps if step.failed):
-        start = {"position": parent.position, "nexts": parent.nexts, "aligned_at": parent.nexts}
+    if found := position_to_retry(parent, after=-1):
+        start = {"nexts": found[0], "aligned_at": found[0], "position": found[1]}
     return _child(
         parent,
         key,
@@ -57,6 +57,19 @@ def retry_of(parent: Run, number: int, now: datetime, *, resend_in_doubt: bool, 
         missed_steps=parent.open_missed_steps,
         **start,
     )
+
+
+def position_to_retry(parent: Run, *, after: int) -> tuple[int, str | None] | None:
+    """The next position at which a retry calls the handler, with its count of `next` calls.
+
+    That is each position with failed rows, and then the last one. None if none is left, or if the run did not keep it.
+    """
+    if parent.replays_only or after >= parent.nexts:
+        return None
+    failed = [step for step in parent.steps if step.failed and after < step.nexts < parent.nexts]
+    if not all(step.recorded for step in failed):
+        return None
+    return (failed[0].nexts, failed[0].at) if failed else (parent.nexts, parent.position)
 
 
 def lane_of(parent: Run, lane: int, now: datetime) -> Run:

@@ -22,6 +22,8 @@ ALIAS = "alias"
 GUARD = "unfinished"
 # A run that left doubts, so that the job's later runs can list them.
 POINTER = "doubts"
+# That a run has written to a table which its handler had read. `generation` says how far its history had come.
+WRITTEN = "written"
 
 # The kind of a reference that leads to failed rows.
 FAILURE = "failure"
@@ -35,6 +37,8 @@ class State(StrEnum):
     SENT = "sent"
     FAILED = "failed"
     IN_DOUBT = "in_doubt"
+    # The mark of a with_idempotency block that has made a call and not committed. Its `answer` lists the block's acts.
+    OPEN = "open"
 
 
 class Rank(StrEnum):
@@ -102,6 +106,8 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     forgotten: bool = False
     # The key of this with_idempotency block holds its row's uid.
     names_row: bool = False
+    # For a mark: when its key is forgotten, if that is before the item expires. The item outlives the block's calls.
+    until: int | None = None
 
     @property
     def made(self) -> bool:

@@ -2,29 +2,40 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from decimal import Decimal
 from enum import StrEnum
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from eachturn._model.limits import FORMAT
+from eachturn._model.encoding.values import as_key, fingerprint
+from eachturn._model.limits import JOURNAL_FORMAT
 from eachturn._model.run import StuckRow
 
+# The kinds of act that the engine knows by name. A kind of effect has its own.
 WRITE = "write"
-START = "start"
+STRIPE = "stripe"
+# In a change: the value of a column is not known, since an `Add` was made to one that had not been read.
+UNKNOWN = "?"
 
 
 class Result(StrEnum):
     MADE = "made"
-    # The log showed that it had been made before, so nothing was made now.
+    # It had been made before, so nothing was made now.
     DUPLICATE = "duplicate"
+    # The service or the table said no, and the function was told.
     REFUSED = "refused"
     IN_DOUBT = "in_doubt"
+    # It never took place, and there is no answer to give again: the turn ended first, or an operator said so.
+    NOT_MADE = "not_made"
+    # A write that was made and is being made again with other values. Its last change may not have been applied.
+    REMAKING = "remaking"
 
 
-class Start(Struct, frozen=True, tag="s", omit_defaults=True):
-    """Which row this is. `value` is the row as it was read or, if that is too large, `digest` stands for it."""
+class Start(Struct, frozen=True, tag="S", omit_defaults=True):
+    """Which row a history is for. `value` is the row as it was read. If that is too large, only `digest` is kept."""
 
     key: str
     cursor: str
@@ -34,87 +45,115 @@ class Start(Struct, frozen=True, tag="s", omit_defaults=True):
     home: tuple[str, str] | None = None
 
 
-class Read(Struct, frozen=True, tag="r", omit_defaults=True):
-    """What one sdk call returned."""
+class Read(Struct, frozen=True, tag="R", omit_defaults=True):
+    """What one sdk call returned. If that is too large to keep, only `digest` is kept."""
 
     name: str
+    number: int = 0
+    # In the handler's history: how many of the run's steps had begun.
+    stretch: int = 0
     value: str | None = None
     digest: str | None = None
-    # A generated id or time is also given again when the row is read afresh. A "loose" one is found by its place.
-    generated: Literal["", "exact", "loose"] = ""
-    # For a read from a service: its path. It is kept too if the row goes on to change what is there.
+    # Where it came from: a table, with the row if it is one of a list, or a service's path.
+    table: str = ""
+    row: str = ""
     path: str = ""
 
 
+class Note(Struct, frozen=True, tag="N", omit_defaults=True):
+    """A value that eachturn gave the function, such as an id, or something that it did for it, such as a count."""
+
+    name: str
+    value: str
+    number: int = 0
+    stretch: int = 0
+    # Whether a retry gets it too: never, if an act came after it, or always.
+    lasts: Literal["", "act", "always"] = ""
+    # Tells it from others of the same name, if the function comes to them in another order.
+    hint: str = ""
+
+
 class Change(Struct, frozen=True, omit_defaults=True):
-    """What a write did to one row. `before` and `after` hold those of `columns` that had a value."""
+    """What a write did to one row."""
 
     row: str
     action: Literal["create", "update", "delete"]
-    columns: tuple[str, ...] = ()
+    table: str
+    key: str
+    # Its place in time among the history's changes.
+    number: int = 0
+    # The old values, packed, and the columns whose old value is known. With None, that is all of them.
     before: str = "{}"
-    after: str = "{}"
-    # The table, the row's packed key, and every column that was written, whether or not its value was known.
-    table: str = ""
-    key: str = ""
-    written: tuple[str, ...] = ()
+    known: tuple[str, ...] | None = ()
+    # The `value_digest` of what each written column then held.
+    after: dict[str, str] = {}
 
 
-class Act(Struct, frozen=True, tag="a", omit_defaults=True):
-    """An effect or a table write, recorded before it is made. All that identifies it is a digest."""
+class Act(Struct, frozen=True, tag="A", omit_defaults=True):
+    """An email, a call, a start or a table write. It is recorded before it is made."""
 
     kind: str
     # An effect's key in the log, or the key of the mark that a write commits with.
     key: str
-    # Where it goes, and all that it says.
+    # Its identity. The destination is `to` and `via`. In an act of format 1, None stands for a part that was not kept.
     to: str
-    content: str
-    # Three ways to know it again if its content has changed: by its outline, by all that the function had seen before
-    # it, and, with no certainty, by what it `resembles`.
-    outline: str = ""
+    via: str | None = ""
+    content: str | None = ""
+    # A digest of all that it says, where that is more than its content: an email's body, a write's values.
+    detail: str = ""
+    # The groups of acts from which only its order tells it, and a digest of all that the function had read by then.
+    series: tuple[str, ...] = ()
     context: str = ""
-    resembles: tuple[str, ...] = ()
-    # The row that read_list had given last. Outside the loops also: all that it had given, and the loops passed.
-    item: str = ""
-    listed: str = ""
-    loops: int = 0
+    # For people: what it is, and the file and line of the job that asked for it.
+    what: str = ""
+    line: str = ""
+    number: int = 0
+    stretch: int = 0
+    is_call: bool = False
+    # The job gave it `key=`.
+    keyed: bool = False
+    # A call that a later run must not repeat if its row is unfinished, and the key and holder of the row's guard.
+    guarded: bool = False
+    guards: tuple[tuple[str, str], ...] = ()
     # The with_idempotency blocks around it, outermost first, and those whose marks it commits.
     blocks: tuple[str, ...] = ()
     marks: tuple[str, ...] = ()
-    # A write that does no harm if it is made twice.
+    # An update by itself, with no `Add`. Making it twice does no harm.
     plain: bool = False
-    # A write whose own condition refuses it the second time, which the job may count on.
-    refuses_itself: bool = False
     changes: tuple[Change, ...] = ()
-    # A payment, and the records that keep later runs from paying this row again: each one's key and holder.
-    pays: bool = False
-    guards: tuple[tuple[str, str], ...] = ()
     result: Result | None = None
-    error: tuple[str, str] | None = None
-    # Made in an earlier call of the function, and yet to be met in this one.
+    # What the function was given or raised, packed, if the log cannot say.
+    outcome: str | None = None
+    # An earlier call of the function came to it, and this one is a retry that has not yet.
     earlier: bool = False
-    # Made outside the loops, in a turn that ended well.
-    carried: bool = False
+    # The function need not come to it again.
+    optional: bool = False
 
     @property
     def may_be_made(self) -> bool:
-        return self.result is not Result.REFUSED
+        return self.result not in (Result.REFUSED, Result.NOT_MADE)
 
     @property
-    def is_settled(self) -> bool:
-        return self.result not in (None, Result.IN_DOUBT)
+    def binds(self) -> bool:
+        """Whether a replay must come to it before it makes anything new."""
+        return self.may_be_made and not self.earlier
 
 
-class Ended(Struct, frozen=True, tag="e", omit_defaults=True):
-    """What came of the last act. The claim may have found it another key, and other guards."""
+class Ended(Struct, frozen=True, tag="E", omit_defaults=True):
+    """What came of an act. Its claim may have given it another key, or other guards."""
 
-    result: Result
+    number: int
+    result: Result | None = None
     key: str | None = None
     guards: tuple[tuple[str, str], ...] | None = None
-    error: tuple[str, str] | None = None
+    outcome: str | None = None
+
+    def applied_to(self, act: Act) -> Act:
+        guards = act.guards if self.guards is None else self.guards
+        return replace(act, result=self.result, key=self.key or act.key, guards=guards, outcome=self.outcome)
 
 
-Event = Start | Read | Act | Ended
+Event = Read | Note | Act
 
 
 class StoredTape(Struct, frozen=True, omit_defaults=True):
@@ -125,16 +164,15 @@ class StoredTape(Struct, frozen=True, omit_defaults=True):
 
 
 class StoredRow(Struct, frozen=True, omit_defaults=True):
-    """One row's events, or those of the code outside the loops."""
+    """The history of one row, or of the handler."""
 
     tape: StoredTape
-    # The row is to be read again, and its acts known by their identity. Otherwise it is replayed.
-    afresh: bool = False
-    # When it was last worked on, in epoch seconds, and how often its run had been resumed by then.
-    at: int = 0
-    resumes: int = 0
-    # Outside the loops: the count of `next` calls, and the number of the turn if that turn ended well.
+    format: int = 1
+    # For the handler: the events from before the last step that began, and the count of `next` calls.
+    closed: StoredTape = StoredTape()
     nexts: int = 0
+    # In format 1: the function is to be retried and not replayed; the turn that stored it ended well.
+    afresh: bool = False
     completed_turn: int | None = None
     # For people: which row this is.
     uid: str | None = None
@@ -154,6 +192,7 @@ class StoredStep(Struct, frozen=True, omit_defaults=True):
     warnings: tuple[str, ...]
     stuck_row: StuckRow | None = None
     first: str | None = None
+    unfinished_streak: int = 0
 
 
 class Journal(Struct, frozen=True, omit_defaults=True):
@@ -161,18 +200,40 @@ class Journal(Struct, frozen=True, omit_defaults=True):
     # The rows that have failed since the last checkpoint.
     failed: StoredTape = StoredTape()
     rows: dict[str, StoredRow] = {}
+    # The handler's history and, by their count of `next` calls, the earlier ones that a retry will need.
     outside: StoredRow | None = None
+    positions: dict[int, StoredRow] = {}
 
     @property
     def parts(self) -> list[str]:
-        rows = [*self.rows.values(), *filter(None, [self.outside])]
-        return [*self.failed.parts, *(part for row in rows for part in row.tape.parts)]
+        rows = [*self.rows.values(), *self.positions.values(), *filter(None, [self.outside])]
+        return [*self.failed.parts, *(part for row in rows for part in (*row.closed.parts, *row.tape.parts))]
 
 
 class JournalPage(Struct, frozen=True, kw_only=True):
-    """The item that holds a journal, or a part of a tape, compressed. Only a write with no lower `fence` is taken."""
+    """The item that holds a journal, or a part of a history, compressed. A write with a lower `fence` is refused."""
 
-    format: int = FORMAT
+    format: int = JOURNAL_FORMAT
     fence: int = 0
     expires: int
     body: bytes = b""
+
+
+def value_digest(row: Mapping[str, Any], column: str) -> str:
+    """A digest of what a row holds in a column, which is the same for all the ways to write one number."""
+    return fingerprint(as_key(row[column])) if column in row else ""
+
+
+def added_to(row: str, column: str) -> str:
+    """Names the series of the `Add`s to one column of one row."""
+    return fingerprint(["add", row, column])
+
+
+def created_in(table: str) -> str:
+    """Names the series of the `create`s with generated keys in one table."""
+    return fingerprint(["create", table])
+
+
+def named_once(name: str) -> str:
+    """Names the series of the `once` calls of one name."""
+    return fingerprint(["once", name])

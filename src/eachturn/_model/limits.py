@@ -41,8 +41,11 @@ ERROR_BYTES = 1_500
 MESSAGE_BYTES = 400
 NAME_BYTES = 100
 
-# The bytes that the journal keeps of one row and its reads. Past that it keeps only digests, up to JOURNAL_DIGESTS.
+# What the journal keeps of a row and its reads, and of the handler's reads. Past that it keeps their digests.
 JOURNAL_ROW_BYTES = 100_000
-JOURNAL_DIGESTS = 1_000
+JOURNAL_HANDLER_BYTES = 10_000_000
+# A run stops when it has left this many rows in succession unfinished.
+MAX_UNFINISHED = 5
 
 FORMAT = 1
+JOURNAL_FORMAT = 2

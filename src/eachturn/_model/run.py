@@ -114,6 +114,7 @@ class Carried(msgspec.Struct, frozen=True):
     retried: int
     counts: dict[str, Any]
     passed_over: dict[str, int]
+    pages: int = 0
 
 
 class Selection(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -159,6 +160,10 @@ class Step(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     table: str | None = None
     named: bool = False
     captured: str | None = None
+    # The handler's history holds all that came before it. That is not so for a step that 0.2.0 or 0.1.0 began.
+    recorded: bool = False
+    # If it has failed rows: the run's position, at which a retry takes them up.
+    at: str | None = None
     # The rest is dropped when the step finishes, but for an IterableJob's cursor.
     source: str | None = None
     cursor: str | None = msgspec.field(default=None, name="c")
@@ -189,10 +194,10 @@ class Step(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     def whole(self) -> Carried:
         """The step's totals with those that it carries."""
         if self.carried is None:
-            return Carried(self.done, 0, dict(self.counts), dict(self.passed_over))
+            return Carried(self.done, 0, dict(self.counts), dict(self.passed_over), self.pages)
         before = self.carried
         counts, passed_over = added(before.counts, self.counts), added(before.passed_over, self.passed_over)
-        return Carried(before.done + self.done, before.retried + self.done, counts, passed_over)
+        return Carried(before.done + self.done, before.retried + self.done, counts, passed_over, before.pages)
 
     def failing(self, limit: float | None, last: Failure) -> Error | None:
         """Why the run must stop, if more rows have failed than `limit`: a count, or a fraction."""

@@ -54,6 +54,8 @@ class More(Struct, frozen=True):
 
     delay: float = 0
     position: str | None = None
+    # For a retry, which goes straight to its next position: the count of `next` calls that its run had made there.
+    nexts: int | None = None
 
 
 class Split(Struct, frozen=True):
@@ -190,9 +192,11 @@ def _after(run: Run, outcome: Outcome, now: datetime) -> Run:
     match outcome:
         case Returned(result):
             return at_rest(replace(good, result=result), Status.PARTIAL if run.failed else Status.COMPLETED, now)
-        case More(delay, position):
+        case More(delay, position, nexts):
             if position is not None:
-                good = replace(good, position=position, nexts=run.nexts + 1)
+                good = replace(
+                    good, position=position, nexts=nexts or run.nexts + 1, aligned_at=nexts or run.aligned_at
+                )
             if _has_had_its_turns(good):
                 return stopped(good, _out_of_turns(run), now)
             return ready(good, Status.QUEUED, now, delay)

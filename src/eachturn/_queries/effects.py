@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 from eachturn._effects.email.headers import address
 from eachturn._effects.keys import idempotency_key
 from eachturn._effects.registry import KINDS, kind_of
-from eachturn._effects.stripe.answers import Answer
+from eachturn._effects.stripe.answers import StripeAnswer
 from eachturn._effects.stripe.writes import StripeWrite
-from eachturn._effects.unfinished import payments
+from eachturn._engine.guards import calls_under
 from eachturn._model.children import retry_prefix
 from eachturn._model.encoding import values
 from eachturn._model.entries import FAILURE, GUARD, MARK, Entry, FailedRow, Rank, Reference
@@ -90,7 +90,7 @@ def finding_of(runtime: Runtime, entry: Entry, run: str | None) -> Finding:
     can_be_settled = entry.unsettled and not _may_be_under_way(runtime, entry, run)
     place: dict[str, Any] = {"job": entry.job, "run": run, "org": entry.org, "step": entry.step, "row": entry.row}
     if entry.kind == GUARD:
-        made = [one for one in payments(runtime.stores.log, entry) if one.kind != GUARD]
+        made = [one for one in calls_under(runtime.stores.log, entry) if one.kind != GUARD]
         return Finding(
             at=entry.at,
             **place,
@@ -123,7 +123,7 @@ def _at_service(entry: Entry) -> dict[str, Any]:
     fields = {"service": kind.service, "id": kind.service_id(entry), "idempotency_key": entry.token}
     if kind is not StripeWrite:
         return fields
-    kept = Answer(entry.status or 200, entry.answer or "{}")
+    kept = StripeAnswer(entry.status or 200, entry.answer or "{}")
     answer = kept.parsed()
     outcome = answer.get("status") if entry.made else kept.error.get("decline_code") or kept.error.get("code")
     amount = values.amount_of(answer) or entry.amount

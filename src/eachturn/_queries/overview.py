@@ -20,7 +20,7 @@ import msgspec
 
 from eachturn._api import loader
 from eachturn._api.probe import PROBE
-from eachturn._effects.unfinished import payments
+from eachturn._engine.guards import calls_under
 from eachturn._engine.job_errors import explain
 from eachturn._model.definitions import RUN_TIME_ID, ScheduleReport, fire_event, schedule_report
 from eachturn._model.encoding.codec import attributes, digest
@@ -353,6 +353,6 @@ def _unsettled(
     keys = {entry.key for entry, _ in doubts}
     guards = (one for one in log.open_in_job(job, GUARD) if org in (None, one.org))
     # A row with a call in doubt is listed once, by that call.
-    unfinished = (one for one in guards if (calls := payments(log, one)) and keys.isdisjoint(c.key for c in calls))
+    unfinished = (one for one in guards if (calls := calls_under(log, one)) and keys.isdisjoint(c.key for c in calls))
     doubts += islice(((guard, str(guard.run)) for guard in unfinished), most)
     return [(entry, key) for entry, key in doubts if entry.origin not in going or now - entry.at > unsettled.UNDER_WAY]

@@ -17,6 +17,7 @@ from eachturn._model.entries import (
     GUARD,
     MARK,
     POINTER,
+    WRITTEN,
     Beat,
     Entry,
     FailedRows,
@@ -70,7 +71,7 @@ class LogStore:
         return write(self._client, puts)
 
     def save(self, entry: Entry) -> None:
-        self.write([self._put(entry, None)])
+        self.write([self.put(entry)])
 
     def save_if_unchanged(self, entry: Entry, seen: Entry | None) -> bool:
         return not self.write([self.put_if_unchanged(entry, seen)])
@@ -79,31 +80,38 @@ class LogStore:
         """Describes a write of `entry` that succeeds only if the item is still `seen` or, with None, is absent."""
         model = self._entries
         if seen is None:
-            return self._put(entry, model.pk.does_not_exist())
+            return self.put(entry, model.pk.does_not_exist())
         followed = model.followed.exists() if seen.followed else model.followed.does_not_exist()
         unchanged = model.equals("claim", seen.claim) & model.equals("state", seen.state) & followed
         if entry.reports != seen.reports:
             unchanged &= model.equals("reports", seen.reports) if seen.reports else Path("reports").does_not_exist()
-        return self._put(entry, unchanged)
+        return self.put(entry, unchanged)
 
     def put_if_held(self, entry: Entry) -> Put:
         """Describes a write of `entry` that succeeds only if the stored entry has the same claim."""
-        return self._put(entry, self._entries.equals("claim", entry.claim))
+        return self.put(entry, self._entries.equals("claim", entry.claim))
 
     def put_if_absent_or_held(self, entry: Entry) -> Put:
-        return self._put(entry, self._entries.pk.does_not_exist() | self._entries.equals("claim", entry.claim))
+        return self.put(entry, self._entries.pk.does_not_exist() | self._entries.equals("claim", entry.claim))
+
+    def put_unless_committed(self, mark: Entry) -> Put:
+        """Describes a write of a mark that fails if its block has committed, and has not been forgotten since."""
+        model = self._entries
+        free = model.pk.does_not_exist() | model.equals("state", State.OPEN)
+        # Only a block whose key has been forgotten is opened under a higher generation.
+        return self.put(mark, free | ~model.exceeds("generation", mark.generation - 1) if mark.generation else free)
 
     def put_unless_held(self, entry: Entry) -> Put:
         """Describes a write of a guard that fails if the guard is open under another claim."""
         model = self._entries
         free = model.pk.does_not_exist() | model.equals("state", State.SENT)
-        return self._put(entry, free | model.equals("claim", entry.claim))
+        return self.put(entry, free | model.equals("claim", entry.claim))
 
-    def _put(self, entry: Entry, condition: Condition | None) -> Put:
+    def put(self, entry: Entry, condition: Condition | None = None) -> Put:
         keys = {"pk": f"{entry.kind}#{entry.key}", "sk": _ONLY}
         if entry.kind in (GUARD, POINTER) and entry.unsettled:
             keys |= {"list_pk": f"{entry.kind}#{entry.job}", "list_sk": f"{entry.run}#{entry.key[:16]}"}
-        elif entry.kind not in (GUARD, POINTER, MARK, ALIAS):
+        elif entry.kind not in (GUARD, POINTER, MARK, ALIAS, WRITTEN):
             keys["list_pk"] = f"{entry.origin}#{_SHARDS[int(entry.key[0], 16) % len(_SHARDS)]}"
             keys["list_sk"] = f"{entry.rank}#{entry.key[:16]}"
         return self._entries.put(keys | attributes(entry), condition)
@@ -251,14 +259,15 @@ class JournalStore:
     def part_removal(self, part: str) -> Put:
         return self._model.removal(f"part#{part}", _ONLY)
 
-    def lines(self, tape: StoredTape) -> str:
+    def texts(self, tape: StoredTape) -> list[str]:
+        """The text of each part, and then the tape's own."""
         texts = []
         for part in tape.parts:
             page = self._model.find(f"part#{part}", _ONLY)
             if page is None or not page.body:
                 raise SetupError("Part of this run's journal has been deleted from the log table. Start a new run.")
             texts.append(zlib.decompress(page.body).decode())
-        return "".join(texts) + tape.text
+        return [*texts, tape.text]
 
 
 def _journal(page: JournalPage | None) -> Journal:

@@ -32,7 +32,7 @@ from eachturn._model.entries import (
     new_id,
 )
 from eachturn._model.journal import JournalPage
-from eachturn._model.limits import FORMAT
+from eachturn._model.limits import FORMAT, JOURNAL_FORMAT
 from eachturn._model.run import Run
 from eachturn._store.aws_errors import aws_code, cancellations, despite_conflicts
 from eachturn.errors import NewerFormat, StoreUnavailable
@@ -69,6 +69,7 @@ class RecordModel(Model, Generic[R]):
 
     holds: ClassVar[type[Any]]
     client: ClassVar[Any]
+    newest_format: ClassVar[int] = FORMAT
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -83,11 +84,11 @@ class RecordModel(Model, Generic[R]):
 
     @classmethod
     def from_raw_data(cls, data: Item) -> Self:
-        if (found := int(data.get("format", {}).get("N", FORMAT))) > FORMAT:
+        if (found := int(data.get("format", {}).get("N", FORMAT))) > cls.newest_format:
             key = [data[name]["S"] for name in cls._key_names()]
             raise NewerFormat(
                 f"The stored item {' '.join(key)} has format {found}, and this release of eachturn reads up to format "
-                f"{FORMAT}. It was left as it is. Deploy the newer release again."
+                f"{cls.newest_format}. It was left as it is. Deploy the newer release again."
             )
         return super().from_raw_data(data)
 
@@ -302,6 +303,7 @@ class LiveTryItem(LogItem[LiveTry]):
 
 class JournalItem(LogItem[JournalPage]):
     holds = JournalPage
+    newest_format = JOURNAL_FORMAT
     fence = NumberAttribute()
     expires = NumberAttribute()
 

@@ -2,50 +2,59 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
+
 from msgspec import Struct, field
 from msgspec.structs import replace
 
 from eachturn import errors
 from eachturn._effects.dry import DryExecutor
-from eachturn._effects.kind import new_entry
+from eachturn._effects.effect import Verdict
+from eachturn._effects.protocol import EXECUTOR, perform
+from eachturn._effects.registry import Transaction
+from eachturn._engine.history import Course
 from eachturn._engine.scope import RowScope
-from eachturn._model.app import REMOVE, Add
-from eachturn._model.encoding.codec import cut
-from eachturn._model.encoding.values import fingerprint
+from eachturn._model.app import REMOVE, Add, Row
+from eachturn._model.encoding.values import fingerprint, pack, unpack
 from eachturn._model.entries import MARK, Entry, State, new_id
-from eachturn._model.journal import WRITE, Act, Ended, Result
-from eachturn._model.limits import MESSAGE_BYTES
+from eachturn._model.journal import WRITE, Act, Result, added_to, created_in, value_digest
+from eachturn._model.run import PassedOver
 from eachturn._tables import sending
-from eachturn._tables.before_images import Known, identity
+from eachturn._tables.before_images import BeforeImages
 from eachturn._tables.calls import may_have_written
-from eachturn._tables.paging import is_row_in_hand
+from eachturn._tables.filters import Term, matches
+from eachturn._tables.paging import is_own_row, paged_table
 from eachturn._tables.reading import read_row
-from eachturn._tables.unmarked import UnmarkedTransaction
 from eachturn._tables.writes import Write
-from eachturn.errors import ConditionFailed, InvalidTransaction, InvalidValue, Signal
+from eachturn.errors import ConditionFailed, InvalidTransaction, InvalidValue, PassOver, RowDiverged, Signal
 
+_NOUNS = {"create": "a create in", "update": "an update of", "delete": "a delete from"}
+# More terms than this might not fit beside a write's own condition.
+_MOST_TERMS = 10
 _MAX_ACTIONS = 100
 
 
 class Batch(Struct):
     writes: list[Write] = field(default_factory=list)
-    # Each with_idempotency mark, with the expired one that it replaces.
-    marks: list[tuple[Entry, Entry | None]] = field(default_factory=list)
+    # The marks of its with_idempotency blocks.
+    marks: list[Entry] = field(default_factory=list)
     outer: Batch | None = None
 
     def pending(self) -> dict[str, Entry]:
         """The marks that this transaction, or one around it, has yet to commit."""
-        return (self.outer.pending() if self.outer else {}) | {mark.key: mark for mark, _ in self.marks}
+        return (self.outer.pending() if self.outer else {}) | {mark.key: mark for mark in self.marks}
 
     def absorb(self, other: Batch) -> None:
-        taken = {write.identity for write in self.writes}
+        taken = {write.row for write in self.writes}
         for write in other.writes:
-            if write.identity in taken:
+            if write.row in taken:
                 raise InvalidTransaction(
                     f"The transaction writes {write.key!r:.150} in {write.target.subject} twice, and DynamoDB takes "
                     "one write for each row. Put all the changes into one call."
                 )
-        if {mark.key for mark, _ in self.marks} & {mark.key for mark, _ in other.marks}:
+        if {mark.key for mark in self.marks} & {mark.key for mark in other.marks}:
             raise InvalidTransaction("with_idempotency was called inside itself with the same key. Give each its own.")
         if len(self.writes) + len(self.marks) + len(other.writes) + len(other.marks) > _MAX_ACTIONS:
             raise InvalidTransaction(
@@ -61,99 +70,137 @@ class Batch(Struct):
         return len(self.writes) == 1 and not self.marks and not self.writes[0].adds
 
     def commit(self, scope: RowScope) -> bool:
-        journal = scope.journal
-        if not journal.recording or (scope.step and scope.step.repeatable):
-            journal.raise_if_blocked()
-            return self._send(scope, None, repeated=False)
-        known = Known.of(scope)
-        if len(self.writes) == _MAX_ACTIONS:
-            made = UnmarkedTransaction(scope, self.writes, self._act(scope, known)).make()
+        """Returns whether this call made the writes. If not, an earlier call did, or another run's mark won."""
+        scope.runtime.observer.writes_asked(scope, self)
+        EXECUTOR.get().before_act(scope)
+        history, images = scope.history, BeforeImages.of(scope)
+        act = self._act(scope, images)
+        if len(self.writes) == _MAX_ACTIONS and _is_journalled(scope):
+            self._note_tables(scope)
+            made = _UnmarkedTransaction(scope, act, partial(self._send_unless_taken, scope, []), self.writes).make()
         else:
-            refusal = None if journal.is_replaying else self._refusal_in_advance(known)
-            made = self._make_once(scope, scope.begin(self._act(scope, known)), refusal)
+            refusal = None if history.is_replaying or not _is_journalled(scope) else self._refusal_in_advance(images)
+            if (course := scope.begin(act)) is Course.LEFT_OUT:
+                return True
+            made = self._follow(scope, course, act, refusal)
         for write in self.writes:
-            known.wrote(write)
-        return made
-
-    def _refusal_in_advance(self, known: Known) -> ConditionFailed | None:
-        """Reads the row first if a crash would leave no way to tell that the write had been refused."""
-        if self._is_single and (write := self.writes[0]).hides_its_outcome and not known.allows(write):
-            # Read past the job's reach, since a key is taken whoever holds it. The job never sees this row.
-            return None if write.allowed_on(read_row(replace(write.target, pins={}), write.key)) else write.unmet()
-        return None
-
-    def _make_once(self, scope: RowScope, before: Act | None, refusal: ConditionFailed | None) -> bool:
-        """`before` is what the journal knows of this act from an earlier call."""
-        if before and before.error:
-            raise getattr(errors, before.error[0])(before.error[1])
-        if before and before.result:
-            return False
-        repeated = before is not None
-        try:
-            if refusal and not repeated:
-                raise refusal
-            with scope.shielded():
-                scope.check()
-                scope.turn.journal.commit(scope.journal)
-            made = self._send(scope, scope.journal.acts[-1], repeated=repeated)
-        except (ConditionFailed, InvalidTransaction, InvalidValue) as error:
-            scope.journal.end(Ended(Result.REFUSED, error=(type(error).__name__, cut(str(error), MESSAGE_BYTES))))
-            raise
-        except Signal:
-            if scope.halted and not (repeated or may_have_written()):
-                scope.journal.end(Ended(Result.REFUSED))
-            raise
-        scope.journal.end(Ended(Result.MADE))
-        return made
-
-    def _send(self, scope: RowScope, act: Act | None, *, repeated: bool) -> bool:
-        if self._is_single:
-            write = self.writes[0]
-            # The row in hand may have been read long before a replay goes live.
-            if act and (repeated or (scope.journal.is_replay and is_row_in_hand(scope, write.target, write.key))):
-                sending.send_sparing_others(write, act.changes[0], repeated=repeated)
+            if history.met[-1].detail == act.detail and history.recording:
+                images.wrote(write)
             else:
-                sending.send_one(write)
-            return True
-        marks = self.marks
-        if act and not marks:
-            marks = [(replace(new_entry(scope, MARK, act.key, state=State.SENT), row=None), None)]
-        return sending.send_together(scope, self.writes, marks)
+                images.drop(write.row)
+        return made
 
-    def _act(self, scope: RowScope, known: Known) -> Act:
-        writes, marks = self.writes, tuple(mark.key for mark, _ in self.marks)
-        rows = [[write.action, identity(write.target, write.key)] for write in writes]
-        plain = self._is_single and writes[0].action != "create"
-        # What a retry could repeat unnoticed, if it had regrouped the writes.
-        parts = [[row, name] for write, row in zip(writes, rows, strict=True) for name in write.added_columns]
-        parts += [[write.target.physical, write.outline] for write in writes if write.action == "create"]
+    def _act(self, scope: RowScope, images: BeforeImages) -> Act:
+        writes, marks, history = self.writes, tuple(mark.key for mark in self.marks), scope.history
+        series = [added_to(write.row, column) for write in writes for column in write.added_columns]
+        series += [created_in(write.target.physical) for write in writes if _has_generated_key(scope, write)]
+        what = f"{_NOUNS[writes[0].action]} {writes[0].target.name[:50]}" if len(writes) == 1 else "a transaction"
         return Act(
             WRITE,
             new_id(),
             # With a mark, the job's key says what the act is.
-            to=fingerprint(marks or rows),
-            content=fingerprint(marks or [write.content for write in writes]),
-            outline="" if plain else fingerprint([write.outline for write in writes]),
-            resembles=tuple(map(fingerprint, parts)) if scope.step else (),
+            to=fingerprint(marks or [[write.action, write.row] for write in writes]),
+            via="" if marks else fingerprint([sorted(write.values) for write in writes if write.action == "update"]),
+            detail=fingerprint(marks or [write.content for write in writes]),
+            series=tuple(dict.fromkeys(series)),
+            what=what,
             marks=marks,
-            plain=plain,
-            refuses_itself=any(_refuses_itself(scope, write) for write in writes),
-            changes=tuple(map(known.change, writes)),
+            plain=self._is_single and writes[0].action == "update",
+            changes=tuple(images.change(write, may_read=not history.is_replaying) for write in writes),
         )
 
-    def was_made(self, scope: RowScope) -> bool:
-        before = scope.begin(self._act(scope, Known.of(scope)))
-        return before is not None and before.result is Result.MADE
+    def _refusal_in_advance(self, images: BeforeImages) -> ConditionFailed | None:
+        """Reads the row first if a crash would leave no way to tell that the write had been refused."""
+        if self._is_single and (write := self.writes[0]).hides_its_outcome and not images.allows(write):
+            # Read past the job's reach, since a key is taken whoever holds it. The job never sees this row.
+            return None if write.allowed_on(read_row(replace(write.target, pins={}), write.key)) else write.unmet()
+        return None
 
-    def dry_run(self, dry: DryExecutor) -> None:
+    def _note_tables(self, scope: RowScope) -> None:
+        for write in self.writes:
+            scope.turn.journal.note_write(write.target.physical, scope.new_entry)
+
+    def _follow(self, scope: RowScope, course: Course, asked: Act, refusal: ConditionFailed | None) -> bool:
+        history, act = scope.history, scope.history.met[-1]
+        if course is Course.RECORDED:
+            if act.result is Result.REFUSED:
+                kind, message, code = unpack(act.outcome or "")
+                raise getattr(errors, kind)(message, code=code)
+            return False
+        self._note_tables(scope)
+        if course is Course.REMAKE:
+            for write in self.writes:
+                _remake(scope, write, asked)
+            return False
+        repeated = course is Course.UNKNOWN
+        try:
+            if refusal and not repeated:
+                raise refusal
+            _store_history(scope)
+            made = self._send(scope, act, repeated=repeated)
+        except (ConditionFailed, InvalidTransaction, InvalidValue) as error:
+            history.end(Result.REFUSED, outcome=pack([type(error).__name__, str(error), error.code]))
+            raise
+        except (Signal, RowDiverged) as error:
+            if error is history.failure or (scope.halted and not (repeated or may_have_written())):
+                history.end(Result.NOT_MADE)
+            raise
+        history.end(Result.MADE)
+        return made
+
+    def _send(self, scope: RowScope, act: Act, *, repeated: bool) -> bool:
+        if self._is_single and repeated:
+            write = sending.sparing_others(scope, self.writes[0], act.changes[0])
+            return write is None or Batch([write])._send_unless_taken(scope, [], repeated=True)
+        is_marked = self._is_single or self.marks or not _is_journalled(scope)
+        own = [] if is_marked else [scope.new_entry(MARK, act.key, state=State.SENT, row=None)]
+        return self._send_unless_taken(scope, self.marks or own)
+
+    def _send_unless_taken(self, scope: RowScope, marks: list[Entry], *, repeated: bool = False) -> bool:
+        """Sends the writes. One that sets a filter's column of the loop's own row needs the row still in the filter."""
+        own = next((write for write in self.writes if _filter_columns(scope, write)), None)
+        if own is None or (table := paged_table(scope)) is None or scope.turn.info.is_dry:
+            return self._transmit(scope, self.writes, marks, repeated=repeated)
+        terms = [term for term in table.plan.terms if term not in own.target.reach]
+        # A first try that assumes the row to be in the filter saves a read.
+        condition = terms if all(term.fits_expression for term in terms) and len(terms) <= _MOST_TERMS else None
+        while True:
+            if condition is not None:
+                checked = replace(own.only(own.values, [*own.where, *condition]), where=own.where)
+                with suppress(ConditionFailed):
+                    writes = [checked if write is own else write for write in self.writes]
+                    return self._transmit(scope, writes, marks, repeated=repeated)
+            row = read_row(own.target, own.key)
+            if not own.allowed_on(row):
+                raise own.unmet()
+            if row is None or not table.in_filter(scope.history.own_writes.hide_all(own.row, row)):
+                raise scope.leave_to_other_writer(PassedOver.NO_LONGER_MATCHES if row else PassedOver.DELETED)
+            unchanged = _as_they_are(row, (term.column for term in terms))
+            if condition is not None and matches(condition, row):
+                # Another of the transaction's writes may have been refused, and then its error is the one to raise.
+                checked = replace(own.only(own.values, [*own.where, *unchanged]), where=own.where)
+                writes = [checked if write is own else write for write in self.writes]
+                return self._transmit(scope, writes, marks, repeated=repeated)
+            condition = unchanged
+
+    def _transmit(self, scope: RowScope, writes: list[Write], marks: list[Entry], *, repeated: bool = False) -> bool:
+        if isinstance(dry := EXECUTOR.get(), DryExecutor):
+            self._list(dry)
+        elif self._is_single:
+            sending.send_one(writes[0], repeated=repeated)
+        else:
+            return sending.send_together(scope, writes, marks)
+        return True
+
+    def _list(self, dry: DryExecutor) -> None:
         after = {}
         for write in self.writes:
             # Read past the job's reach, since a key is taken whoever holds it. The job never sees this row.
             whole = replace(write.target, pins={})
-            row = dry.rows[write.identity] if write.identity in dry.rows else read_row(whole, write.key)
+            row = dry.rows[write.row] if write.row in dry.rows else read_row(whole, write.key)
             if not write.allowed_on(row):
                 raise write.unmet()
-            after[write.identity] = write.applied_to(row)
+            after[write.row] = write.applied_to(row)
         dry.rows |= after
         for write in self.writes:
             values = {
@@ -161,10 +208,103 @@ class Batch(Struct):
                 for column, value in write.values.items()
             }
             dry.note("writes", {"action": write.action, "table": write.target.name, "key": write.key, "values": values})
-        dry.entries |= {mark.key: mark for mark, _ in self.marks}
+        dry.entries |= {mark.key: mark for mark in self.marks}
 
 
-def _refuses_itself(scope: RowScope, write: Write) -> bool:
-    if write.action != "create":
-        return write.action == "delete" or bool(write.where)
-    return "uid" not in write.generated and not any(map(scope.journal.has_generated, write.key.values()))
+def _is_journalled(scope: RowScope) -> bool:
+    """Whether the history is stored before each write, so that a replay does not repeat it."""
+    is_repeatable = scope.step is not None and scope.step.repeatable
+    return scope.turn.journal.is_stored and scope.history.recording and not (is_repeatable or scope.turn.info.is_dry)
+
+
+def _store_history(scope: RowScope) -> None:
+    with scope.shielded():
+        scope.check()
+        if _is_journalled(scope):
+            scope.turn.journal.commit(scope.history)
+        elif scope.turn.journal.has_noted_write:
+            scope.turn.journal.writer.flush()
+
+
+def _has_generated_key(scope: RowScope, write: Write) -> bool:
+    is_given = not scope.history.given_ids.isdisjoint(write.key.values())
+    return write.action == "create" and ("uid" in write.generated or is_given)
+
+
+def _filter_columns(scope: RowScope, write: Write) -> set[str]:
+    """The columns of the loop's filter that a write sets on the loop's own row. An `Add` sets none."""
+    if write.action != "update" or (table := paged_table(scope)) is None:
+        return set()
+    tested = {term.column for term in table.plan.terms if term not in write.target.reach}
+    columns = tested.intersection(write.values).difference(write.added_columns)
+    return columns if columns and is_own_row(scope, write.target, write.key) else set()
+
+
+def _as_they_are(row: Row, columns: Iterable[str]) -> list[Term]:
+    return [Term(column, "eq", row.get(column)) for column in dict.fromkeys(columns)]
+
+
+def _remake(scope: RowScope, write: Write, asked: Act) -> None:
+    """A retry has met a write that was made. Gives its new values to the columns that may take them."""
+    history, table = scope.history, paged_table(scope)
+    act, own_writes, filtered = history.met[-1], history.own_writes, _filter_columns(scope, write)
+    if write.action == "delete" and is_own_row(scope, write.target, write.key):
+        # An operator may have put the row back.
+        with suppress(ConditionFailed):
+            Batch([write])._transmit(scope, [write], [])
+    columns = list(write.values) if act.plain else sorted(filtered)
+    if not columns or (act.detail == asked.detail and not filtered and own_writes.is_last_on(act, write.row)):
+        return
+    while row := read_row(write.target, write.key):
+        is_in_filter = table is not None and table.in_filter(own_writes.hide_all(write.row, row))
+        after = write.only(columns, []).applied_to(row) or {}
+        changed = [name for name in columns if value_digest(after, name) != value_digest(row, name)]
+        allowed = [
+            name
+            for name in changed
+            if own_writes.may_write_again(act, write.row, row, name, is_filtered=is_in_filter and name in filtered)
+        ]
+        if act.plain and act.detail != asked.detail and allowed != changed:
+            history.report_difference(asked)
+        if not allowed:
+            break
+        again, images = write.only(allowed, _as_they_are(row, allowed)), BeforeImages()
+        images.saw(write.row, row)
+        history.remake(images.change(again), asked.detail if act.plain and allowed == changed else act.detail)
+        _store_history(scope)
+        with suppress(ConditionFailed):
+            Batch([again])._transmit(scope, [again], [])
+            break
+    if history.met[-1].result is Result.REMAKING:
+        history.end(Result.DUPLICATE)
+
+
+class _UnmarkedTransaction(Transaction):
+    """A transaction of 100 writes has no room for a mark, so it is claimed first, like an effect."""
+
+    def __init__(self, scope: RowScope, act: Act, send: Callable[[], object], writes: list[Write]) -> None:
+        tables = ", ".join(dict.fromkeys(write.target.name for write in writes))
+        super().__init__(scope, f"{len(writes)} writes to {tables}")
+        self._as_write, self._send = act, send
+        self._refusal: BaseException | None = None
+
+    def make(self) -> bool:
+        settled, is_own = perform(self)
+        if settled and settled.unsettled:
+            raise self.doubt(settled)
+        if settled and not settled.made:
+            raise self._refusal or ConditionFailed(str(settled.error))
+        return is_own
+
+    def act(self) -> Act:
+        return replace(self._as_write, kind=self.name)
+
+    def call(self, claim: Entry) -> Verdict:
+        try:
+            self._send()
+        except (ConditionFailed, InvalidValue, PassOver, RowDiverged) as error:
+            self._refusal = error
+            return Verdict(replace(claim, state=State.FAILED, error="A write in the transaction was refused."))
+        except Signal as signal:
+            return Verdict(replace(claim, state=State.IN_DOUBT if may_have_written() else State.FAILED), 1, signal)
+        return Verdict(replace(claim, state=State.SENT))

@@ -1,132 +1,109 @@
-"""What a row's function has seen of the app's tables, and so what each of its writes replaced."""
+"""What a function has seen of the app's tables, and so what each of its writes replaces."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
 from decimal import Decimal
 from itertools import islice
-from typing import Any
 
-from msgspec.structs import replace
+from msgspec import Struct
 
 from eachturn._engine.scope import RowScope
 from eachturn._model.app import REMOVE, Add, Row
 from eachturn._model.encoding.codec import added_exactly
-from eachturn._model.encoding.values import copied, fingerprint, pack, unpack
-from eachturn._model.journal import Act, Change
-from eachturn._model.limits import JOURNAL_ROW_BYTES
-from eachturn._tables.filters import MISSING, Term, matches
+from eachturn._model.encoding.values import copied, pack
+from eachturn._model.journal import UNKNOWN, Change, value_digest
+from eachturn._tables.filters import matches
 from eachturn._tables.paging import paged_table
-from eachturn._tables.target import Target
+from eachturn._tables.reading import read_row
 from eachturn._tables.writes import Write
 
-# A larger value is left out of a change, as if it had never been read.
-_VALUE_CHARACTERS = 20_000
 _MAX_ROWS = 1_000
 
 
-def identity(target: Target, key: Row) -> str:
-    return fingerprint([target.physical, [key[column] for column in target.keys]])
-
-
-class _Seen:
-    def __init__(self, values: Row | None, columns: frozenset[str] | None) -> None:
-        # None for a row that is not there.
-        self.values = values
-        # The columns that are known, or None for all of them.
-        self.columns = columns
+class _Image(Struct, frozen=True):
+    # None for a row that is not there.
+    values: Row | None
+    # The columns that are known, or None for all of them.
+    columns: frozenset[str] | None
 
     def knows(self, column: str) -> bool:
         return self.columns is None or column in self.columns
 
-    def get(self, column: str) -> Any:
-        return (self.values or {}).get(column, MISSING)
+    def after(self, write: Write) -> _Image:
+        if write.action == "delete":
+            return _Image(None, None)
+        values, known = dict(self.values or {}), set()
+        for column, new in write.values.items():
+            old = values.pop(column, 0)
+            if isinstance(new, Add) and not (self.knows(column) and type(old) in (int, Decimal)):
+                continue
+            known.add(column)
+            if new is not REMOVE:
+                values[column] = added_exactly(old, new.n) if isinstance(new, Add) else new
+        return _Image(values, None if self.columns is None or write.action == "create" else self.columns | known)
 
 
-class Known:
+_UNSEEN = _Image({}, frozenset())
+
+
+class BeforeImages:
     def __init__(self) -> None:
-        self._rows: dict[str, _Seen] = {}
+        self._images: dict[str, _Image] = {}
+        # The rows that were seen and whose images are not held. Each is read again if it is written to.
+        self._dropped: set[str] = set()
         self._has_own_row = False
 
     @staticmethod
-    def of(scope: RowScope) -> Known:
-        known = scope.state(Known)
-        if not known._has_own_row:
-            known._has_own_row = True
+    def of(scope: RowScope) -> BeforeImages:
+        images = scope.state(BeforeImages)
+        if not images._has_own_row:
+            images._has_own_row = True
             if (table := paged_table(scope)) and isinstance(row := scope.original, dict):
-                known.saw(identity(table.plan.target, row), row, table.plan.columns)
-        return known
+                images.saw(table.plan.target.identity(row), row, table.plan.columns)
+        return images
 
     def saw(self, row: str, values: Row | None, columns: frozenset[str] | None = None) -> None:
-        if row not in self._rows and len(self._rows) == _MAX_ROWS:
+        if row not in self._images and len(self._images) == _MAX_ROWS:
             # The first is kept, since it is often the loop's own row.
-            del self._rows[next(islice(self._rows, 1, None))]
-        self._rows[row] = _Seen(copied(values), columns)
+            self.drop(next(islice(self._images, 1, None)))
+        earlier = self._images.get(row, _UNSEEN)
+        if values is not None and columns is not None and earlier.values is not None:
+            others = {name: value for name, value in earlier.values.items() if name not in columns}
+            values, columns = others | values, None if earlier.columns is None else columns | earlier.columns
+        self._images[row] = _Image(copied(values), columns)
 
-    def change(self, write: Write) -> Change:
-        where = {"table": write.target.physical, "key": pack(write.key)}
-        return replace(self._change(write), written=tuple(write.values) if write.action == "update" else (), **where)
+    def drop(self, row: str) -> None:
+        if self._images.pop(row, None):
+            self._dropped.add(row)
 
-    def _change(self, write: Write) -> Change:
-        row = identity(write.target, write.key)
-        seen = self._rows.get(row)
-        if seen is None or write.action == "create":
-            return Change(row, write.action)
+    def change(self, write: Write, *, may_read: bool = True) -> Change:
+        row = write.row
+        if may_read and row in self._dropped and row not in self._images and write.action != "create":
+            self.saw(row, read_row(write.target, write.key))
+        image, where = self._images.get(row, _UNSEEN), (write.target.physical, pack(write.key))
+        if write.action == "create":
+            return Change(row, "create", *where)
         if write.action == "delete":
-            whole = pack(seen.values or {})
-            return Change(row, "delete", before=whole if len(whole) < JOURNAL_ROW_BYTES else "{}")
-        if seen.values is None:
-            return Change(row, "create")
-        pairs = dict(_before_and_after(seen, write))
-        before, after = ({name: pair[n] for name, pair in pairs.items() if pair[n] is not MISSING} for n in (0, 1))
-        return Change(row, "update", tuple(pairs), pack(before), pack(after))
+            known = None if image.columns is None else tuple(sorted(image.columns))
+            return Change(row, "delete", *where, before=pack(image.values or {}), known=known)
+        after = image.after(write)
+        digests = {n: value_digest(after.values or {}, n) if after.knows(n) else UNKNOWN for n in write.values}
+        if image.values is None:
+            return Change(row, "create", *where, after=digests)
+        known = tuple(filter(image.knows, write.values))
+        before = pack({name: image.values[name] for name in known if name in image.values})
+        return Change(row, "update", *where, before=before, known=known, after=digests)
 
     def allows(self, write: Write) -> bool:
         """Whether what the function has seen and written shows that the write's condition holds."""
-        seen = self._rows.get(identity(write.target, write.key))
-        if seen is None or not all(seen.knows(term.column) for term in write.where):
+        image = self._images.get(write.row)
+        if image is None or not all(image.knows(term.column) for term in write.where):
             return False
-        if seen.values is None:
+        if image.values is None:
             return write.allowed_on(None)
-        return write.action != "create" and matches(write.where, seen.values)
+        return write.action != "create" and matches(write.where, image.values)
 
     def wrote(self, write: Write) -> None:
-        row = identity(write.target, write.key)
-        seen = self._rows.get(row) or _Seen({}, None if write.action == "create" else frozenset())
-        values = {name: _after(seen, name, new) for name, new in write.values.items()}
-        columns = None if seen.columns is None else seen.columns | {n for n, v in values.items() if v is not _UNKNOWN}
-        after = {
-            name: value for name, value in ((seen.values or {}) | values).items() if value not in (MISSING, _UNKNOWN)
-        }
-        self.saw(row, None if write.action == "delete" else after, None if write.action == "delete" else columns)
-
-    def skipped(self, act: Act) -> None:
-        """Takes in the writes of a with_idempotency block that was made before, and is not run again."""
-        for change in act.changes:
-            seen = self._rows.pop(change.row, None)
-            if seen and seen.values is not None and change.action == "update":
-                others = {name: value for name, value in seen.values.items() if name not in change.columns}
-                self.saw(change.row, others | unpack(change.after), seen.columns)
-
-
-_UNKNOWN = object()
-
-
-def _after(seen: _Seen, column: str, new: Any) -> Any:
-    if not isinstance(new, Add):
-        return MISSING if new is REMOVE else new
-    old = 0 if seen.get(column) is MISSING else seen.get(column)
-    return added_exactly(old, new.n) if seen.knows(column) and type(old) in (int, Decimal) else _UNKNOWN
-
-
-def _before_and_after(seen: _Seen, write: Write) -> Iterator[tuple[str, tuple[Any, Any]]]:
-    for column, new in write.values.items():
-        pair = seen.get(column), _after(seen, column, new)
-        if seen.knows(column) and pair[1] is not _UNKNOWN and len(repr(pair)) < _VALUE_CHARACTERS:
-            yield column, pair
-
-
-def still_matches(terms: Sequence[Term], row: Row, changes: Iterable[Change]) -> bool:
-    """Tests a row that has had its function's own writes taken out. One that could not be is not held against it."""
-    unknown = {column for change in changes for column in change.written if column not in change.columns}
-    return matches([term for term in terms if term.column not in unknown], row)
+        if write.row in self._images or write.row not in self._dropped:
+            after = self._images.pop(write.row, _UNSEEN).after(write)
+            self.saw(write.row, after.values, after.columns)

@@ -8,19 +8,20 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from eachturn._effects.kind import new_entry, references, refuse_if_forgotten
+from eachturn._effects.effect import refuse_if_forgotten
 from eachturn._effects.protocol import EXECUTOR
 from eachturn._effects.stripe.objects import stripe_maker
+from eachturn._engine.guards import Guard
 from eachturn._engine.job_errors import refuse_deferred
 from eachturn._engine.scope import Block, RowScope, current
+from eachturn._engine.tape import checked_with_log, parse
 from eachturn._model.app import check_range
 from eachturn._model.encoding.codec import digest, from_json, is_packed, key_text, to_json
 from eachturn._model.encoding.sets import with_sorted_sets
 from eachturn._model.entries import MARK, Entry, State
 from eachturn._model.limits import DAY, MARK_RESULT_BYTES
-from eachturn._model.run import added
 from eachturn._tables.batch import Batch
-from eachturn._tables.before_images import Known
+from eachturn._tables.before_images import BeforeImages
 from eachturn._tables.paging import refuse_reordering
 from eachturn._tables.writes import Write
 from eachturn.errors import InvalidTransaction, InvalidValue, OutOfReach, SetupError
@@ -28,7 +29,6 @@ from eachturn.errors import InvalidTransaction, InvalidValue, OutOfReach, SetupE
 T = TypeVar("T")
 
 _MAX_BYTES = 4 * 2**20
-_MAX_GUARDS = 100
 
 
 class _Open:
@@ -64,47 +64,72 @@ def with_idempotency(given: object, fn: Callable[[], Any], keep_days: int) -> An
             f"with_idempotency was given the key {given!r:.80}. Give text, such as f'bill:2026-12:{{uid}}'."
         )
     check_range("keep_days", keep_days, 1, 36_500)
-    hashed, journal, now = digest("mark", key), scope.journal, scope.control.clock()
+    hashed, history = digest("mark", key), scope.history
+    was_passed, answer = history.recall(f"block {hashed}")
+    if was_passed:
+        history.skip_block(hashed)
+        return _result_of(scope, answer)
     seen = _read_mark(scope, hashed)
     # A block inside a transaction that this row has made runs again with it, so that the transaction is the same.
-    if seen is not None and seen.expires > now and not (in_transaction(scope) and journal.will_commit(hashed)):
+    if seen is not None and _has_committed(scope, seen) and not (in_transaction(scope) and history.will_commit(hashed)):
         _skip(scope, seen)
         refuse_if_forgotten(scope, seen)
-        return _result_of(scope, seen)
-    block, counted, doubts = Block(key, int(now) + keep_days * DAY), scope.counts or {}, scope.doubts or {}
-    first = len(journal.acts)
-    with journal.inside(hashed):
-        with _collecting(scope, block) as batch:
-            result = with_sorted_sets(refuse_deferred(fn(), "The function given to with_idempotency"))
-        # A mark would hide the doubt from every later run. Outside a row, only the block's own doubts bear on it.
-        for name, doubt in (scope.doubts or {}).items():
-            if scope.step or name not in doubts:
-                raise doubt
-        totals = (scope.counts or {}).items()
-        counts = {name: n - counted.get(name, 0) for name, n in totals if n != counted.get(name)}
-        mark = new_entry(
-            scope, MARK, hashed, state=State.SENT, expires=block.expires, answer=_kept(result), counts=counts
-        )
-        mark = replace(
-            mark, guards=tuple({guard: None for act in journal.acts[first:] for guard in act.guards})[:_MAX_GUARDS]
-        )
-        mark = replace(mark, names_row=bool(mark.row and mark.row in key))
-        if mark.row and not EXECUTOR.get().is_dry:
-            scope.turn.journal.writer.queue(*references(scope, mark, mark.row))
-        batch.absorb(Batch(marks=[(mark, seen if seen and seen.expires <= now else None)]))
-        stored = mark if _commit_or_defer(scope, batch) else _read_mark(scope, hashed)
-    if stored is None and len(batch.marks) > 1:
-        raise _beaten_inside()
+        answer, result = seen.answer, _result_of(scope, seen.answer)
+    else:
+        with history.inside(hashed):
+            answer, result = _run_block(scope, _opened(scope, key, hashed, seen, keep_days), fn)
+    if history.keeps_answers and not in_transaction(scope):
+        history.note(f"block {hashed}", answer)
+    return result
+
+
+def _has_committed(scope: RowScope, mark: Entry) -> bool:
+    return mark.state is not State.OPEN and (mark.until or mark.expires) > scope.control.clock()
+
+
+def _opened(scope: RowScope, key: str, hashed: str, seen: Entry | None, keep_days: int) -> Block:
+    """Opens a block. If an earlier run left it open, the history takes in what that run made."""
+    until, generation = int(scope.control.clock()) + keep_days * DAY, seen.generation if seen else 0
+    if seen and seen.state is State.OPEN:
+        scope.history.continue_block(checked_with_log(scope.runtime, parse(seen.answer or "")[1]))
+    elif seen and not _has_committed(scope, seen):
+        generation += 1
+    mark = scope.new_entry(MARK, hashed, state=State.OPEN, generation=generation, row=None)
+    return Block(key, replace(mark, expires=max(mark.expires, until), until=until if until < mark.expires else None))
+
+
+def _run_block(scope: RowScope, block: Block, fn: Callable[[], Any]) -> tuple[str | None, Any]:
+    """Returns the block's result as it is stored, and as the job gets it."""
+    counted, doubts, row = scope.counts, scope.doubts or {}, scope.logged_uid
+    with _collecting(scope, block) as batch:
+        result = with_sorted_sets(refuse_deferred(fn(), "The function given to with_idempotency"))
+    # A mark would hide the doubt from every later run. Outside a row, only the block's own doubts bear on it.
+    for name, doubt in (scope.doubts or {}).items():
+        if scope.step or name not in doubts:
+            raise doubt
+    scope.history.check_pairings()
+    outcome = {"answer": _kept(result), "counts": scope.counted_since(counted)}
+    mark = replace(block.mark, state=State.SENT, row=row, names_row=bool(row and row in block.key), **outcome)
+    if row and not scope.turn.info.is_dry:
+        scope.turn.journal.writer.queue(*scope.references(mark, row))
+    batch.absorb(Batch(marks=[mark]))
+    stored = mark if _commit_or_defer(scope, batch) else _read_mark(scope, mark.key)
+    if stored is None or stored.state is State.OPEN:
+        if len(batch.marks) > 1:
+            raise _beaten_inside()
+        stored = mark
     # The job's own object is whole. A stored Stripe object has lost its client secret.
-    return result if stored is mark and is_packed(mark.answer or "") else _result_of(scope, stored or mark)
+    return stored.answer, result if stored is mark and is_packed(mark.answer or "") else _result_of(
+        scope, stored.answer
+    )
 
 
-def _result_of(scope: RowScope, mark: Entry) -> Any:
+def _result_of(scope: RowScope, answer: str | None) -> Any:
     """A Stripe object comes back with working methods if its connection is certain, and else with just its fields."""
     try:
-        return from_json(mark.answer, stripe_maker(scope))
+        return from_json(answer, stripe_maker(scope))
     except ValueError:
-        return from_json(mark.answer)
+        return from_json(answer)
 
 
 def _kept(result: Any) -> str:
@@ -118,21 +143,21 @@ def _kept(result: Any) -> str:
 
 def _skip(scope: RowScope, mark: Entry) -> None:
     """Passes a block whose mark exists. If this row made it, in a call that did not finish, its counts are added."""
-    acts = scope.journal.skip_block(mark.key)
-    if (mark.job, mark.row) == (scope.turn.info.job, scope.logged_uid):
-        # If the run that made the block left this row unfinished, this one may now finish it.
-        scope.journal.guards_of_skipped += mark.guards
-    for act in acts:
-        Known.of(scope).skipped(act)
+    acts = scope.history.skip_block(mark.key)
+    if scope.step and mark.guards and (mark.job, mark.row) == (scope.turn.info.job, scope.logged_uid):
+        Guard.of(scope).inherited += mark.guards
+    for change in (change for act in acts for change in act.changes):
+        BeforeImages.of(scope).drop(change.row)
+        scope.turn.journal.note_write(change.table, scope.new_entry)
     if any(mark.key in act.marks for act in acts) and mark.origin == scope.turn.info.origin:
-        scope.counts = added(scope.counts or {}, mark.counts)
+        scope.count(mark.counts)
 
 
 def _refuse_if_beaten_inside(scope: RowScope, batch: Batch) -> None:
     info = scope.turn.info
-    for mark, _ in batch.marks:
+    for mark in batch.marks:
         found = _read_mark(scope, mark.key)
-        if found is None or (found.origin, found.row) != (info.origin, mark.row):
+        if found is None or found.state is State.OPEN or (found.origin, found.row) != (info.origin, mark.row):
             raise _beaten_inside()
 
 
@@ -170,4 +195,4 @@ def _commit_or_defer(scope: RowScope, batch: Batch) -> bool:
         return True
     if sum(write.size for write in batch.writes) > _MAX_BYTES:
         raise InvalidTransaction("The transaction holds more than DynamoDB's 4 MB. Split it, or keep large data in S3.")
-    return not (batch.writes or batch.marks) or EXECUTOR.get().commit(scope, batch)
+    return not (batch.writes or batch.marks) or batch.commit(scope)

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import base64
 import json
-from collections import OrderedDict
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 
-from eachturn._engine.scope import Rows, RowScope, TurnScope, current
+from eachturn._engine.scope import RowScope, Table, current
+from eachturn._engine.sources import OpenedTables
 from eachturn._model.app import REMOVE, Add, Row
 from eachturn._model.encoding.codec import (
     Item,
@@ -26,7 +26,7 @@ from eachturn._model.encoding.codec import (
     to_item,
     to_wire,
 )
-from eachturn._model.limits import MAX_PAGE_SIZE, PAGE_SIZE
+from eachturn._model.limits import PAGE_SIZE
 from eachturn._model.sources import ID, SKIP, Gauge, gauge_of, report_named_items
 from eachturn._tables.filters import MISSING, Filters, matches
 from eachturn._tables.plan import Plan, plan
@@ -64,6 +64,7 @@ class TableRows:
         self._batch = batch
         self._segment = segment
         self.plan = plan
+        self.columns, self.in_filter, self.trim = plan.columns, plan.accepts, plan.trim
         self.gauge = Gauge()
         self.label = plan.target.name
         self.order = ("created" if plan.in_creation_order else "dynamodb") + ", descending" * descending
@@ -116,8 +117,14 @@ class TableRows:
     def home(self, key: str, cursor: str) -> tuple[str, str]:
         return self.identity, key
 
-    def is_only_a_place(self, key: str, cursor: str, value: object) -> bool:
-        return False
+    def table_at(self, home: tuple[str, str] | None) -> TableRows:
+        return self
+
+    def names_its_item(self, cursor: str, value: object) -> bool:
+        return True
+
+    def row_at(self, key: str) -> str:
+        return self.plan.target.identity(from_item(_unpack(key)))
 
     def key_at(self, cursor: str) -> str:
         place = _unpack(cursor)["after"]
@@ -151,31 +158,8 @@ class TableRows:
         return "#".join(str(jsonable(v) if isinstance(v, bytes) else v) for v in whole.values()), whole
 
 
-class OpenedTables:
-    """The tables that `table_rows` has begun to read in this turn, and the row that it gave last."""
-
-    last_row: Row | None = None
-
-    def __init__(self) -> None:
-        self.by_identity: dict[str, TableRows] = {}
-        # The last rows given, by table and key, with their source and cursor. `batches` and `nested` hide these.
-        self.given: OrderedDict[tuple[str, str], tuple[TableRows, str]] = OrderedDict()
-
-    def note(self, rows: TableRows, key: str, at: str, row: Row) -> None:
-        self.last_row, self.given[rows.plan.target.physical, key] = row, (rows, at)
-        if len(self.given) > MAX_PAGE_SIZE:
-            self.given.popitem(last=False)
-
-
-def table_at(turn: TurnScope, rows: Rows, home: tuple[str, str] | None) -> TableRows | None:
-    """Returns the table that a row of a loop over `rows` is in."""
-    if isinstance(rows, TableRows):
-        return rows
-    return home and turn.state(OpenedTables).by_identity.get(home[0])
-
-
 def paged_table(scope: RowScope) -> TableRows | None:
-    return table_at(scope.turn, scope.step.rows, scope.home) if scope.step else None
+    return cast(TableRows | None, scope.table)
 
 
 def table_pairs(
@@ -200,13 +184,13 @@ def table_pairs(
         if key is None:
             yield SKIP, {"source": source, "at": at}
         else:
-            opened.note(rows, key, at, row)
+            opened.note(rows, (chosen.target.physical, key), at, row)
             uid, whole = rows.describe(key)
             # Joined by "#", two compound keys could read the same.
             yield row, {"source": source, "at": at, ID: uid if len(whole) == 1 else key}
 
 
-def is_row_in_hand(scope: RowScope, target: Target, key: Row) -> bool:
+def is_own_row(scope: RowScope, target: Target, key: Row) -> bool:
     table, home = paged_table(scope), scope.home
     return bool(table and home and table.plan.target.physical == target.physical and from_item(_unpack(home[1])) == key)
 
@@ -217,7 +201,7 @@ def refuse_reordering(scope: RowScope, target: Target, key: Row, values: Mapping
     is_retry = scope.turn.info.run_uid != scope.turn.info.origin
     if is_retry or (found := _place_in_paging(scope, target, key)) is None:
         return
-    plan, place = found[0].plan, _unpack(found[1])["after"]
+    plan, place = cast(TableRows, found[0]).plan, _unpack(found[1])["after"]
     moved = {name: new for name, new in values.items() if name in place and plain(new) != from_wire(place[name])}
     leaves = REMOVE in moved.values() or (plan.pin is not None and plan.pin.column in moved)
     if moved and not (leaves or _leaves_filter(plan, values)):
@@ -227,13 +211,13 @@ def refuse_reordering(scope: RowScope, target: Target, key: Row, values: Mapping
         )
 
 
-def _place_in_paging(scope: RowScope, target: Target, key: Row) -> tuple[TableRows, str] | None:
+def _place_in_paging(scope: RowScope, target: Target, key: Row) -> tuple[Table, str] | None:
     """Returns the source that gave this row to the loop, and its cursor there, if the row is one of those in hand."""
     table, home = paged_table(scope), scope.home
     if not (table and home):
         given = scope.turn.state(OpenedTables).given
         return given.get((target.physical, _pack_keys(to_item(key)))) if scope.step and given else None
-    if not is_row_in_hand(scope, target, key):
+    if not is_own_row(scope, target, key):
         return None
     return table, from_json(scope.cursor).get("at", scope.cursor)
 

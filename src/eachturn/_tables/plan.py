@@ -8,9 +8,10 @@ from typing import Any
 
 from msgspec import Struct
 
+from eachturn._engine.own_writes import Hidden
 from eachturn._model.app import Row
 from eachturn._model.encoding.codec import to_wire
-from eachturn._tables.filters import Expression, Filters, Term, parse
+from eachturn._tables.filters import Expression, Filters, Term, matches, parse
 from eachturn._tables.target import Index, Target
 from eachturn.errors import SetupError
 
@@ -99,6 +100,12 @@ class Plan(Struct, frozen=True, dict=True):
             KeyConditionExpression=expression.all_of(key_terms),
             FilterExpression=expression.all_of(self.sent),
             ProjectionExpression=", ".join(map(expression.name, sorted(fetched))),
+        )
+
+    def accepts(self, hidden: Hidden) -> bool:
+        """Tests a row that has had a function's own writes taken out. One that could not be is not held against it."""
+        return hidden.row is not None and matches(
+            (term for term in self.terms if hidden.knows(term.column)), hidden.row
         )
 
     def trim(self, row: Row) -> Row:

@@ -8,10 +8,9 @@ from eachturn._engine.scope import RowScope
 from eachturn._model.encoding.codec import from_item
 from eachturn._model.encoding.values import unpack
 from eachturn._model.entries import MARK, Entry, new_id
-from eachturn._model.journal import Change
-from eachturn._tables import writes
+from eachturn._model.journal import Change, value_digest
 from eachturn._tables.calls import Unmet, call
-from eachturn._tables.filters import MISSING, matches
+from eachturn._tables.filters import matches
 from eachturn._tables.reading import read_row
 from eachturn._tables.writes import Write
 from eachturn.errors import InvalidValue
@@ -30,44 +29,36 @@ def send_one(write: Write, *, repeated: bool = False) -> None:
             raise write.unmet() from None
 
 
-def send_sparing_others(write: Write, change: Change, *, repeated: bool) -> None:
-    """Makes a write after a break, less the columns that other writers have changed since the function saw them."""
-    if change.columns and write.action == "update" and (row := read_row(write.target, write.key)) is not None:
-        before, after = unpack(change.before), unpack(change.after)
-        theirs = {
-            n for n in change.columns if row.get(n, MISSING) not in (before.get(n, MISSING), after.get(n, MISSING))
-        }
-        if theirs:
-            if not matches([term for term in write.where if term.column in theirs], row):
-                raise write.unmet()
-            if not (ours := {name: value for name, value in write.values.items() if name not in theirs}):
-                return
-            write = writes.update(write.target, write.key, ours, write.where, upsert=False, now=None)
-    send_one(write, repeated=repeated)
+def sparing_others(scope: RowScope, write: Write, change: Change) -> Write | None:
+    """Returns an update that may have been made, less the columns that other writers have changed since."""
+    if not (change.known and write.action == "update") or (row := read_row(write.target, write.key)) is None:
+        return write
+    before = unpack(change.before)
+    theirs = {n for n in change.known if value_digest(row, n) not in (value_digest(before, n), change.after[n])}
+    if not theirs:
+        return write
+    if not matches([term for term in write.where if term.column in theirs], row):
+        raise write.unmet()
+    scope.turn.warn(
+        f"An update of {write.target.subject} was cut off, and someone else has since changed a column that it sets. "
+        "That column was left as it is, so it may lack the update."
+    )
+    return write.only(ours, write.where) if (ours := [name for name in write.values if name not in theirs]) else None
 
 
-def send_together(scope: RowScope, writes: Sequence[Write], marks: Sequence[tuple[Entry, Entry | None]]) -> bool:
+def send_together(scope: RowScope, writes: Sequence[Write], marks: Sequence[Entry]) -> bool:
     """Makes a transaction. Returns False if one of its marks was there already, in which case nothing was written."""
     log, subject = scope.runtime.stores.log, " and ".join(dict.fromkeys(write.target.subject for write in writes))
-    while writes or marks:
-        actions = [{_transacted(write): write.request} for write in writes]
-        actions += [{"Put": log.put_if_unchanged(mark, seen)} for mark, seen in marks]
-        # botocore would make a new token for each repeat after a conflict, and a try still in progress is one.
-        request = {"TransactItems": actions, "ClientRequestToken": new_id()}
-        try:
-            call("transact_write_items", subject or "the log table", request)
-        except Unmet as unmet:
-            if unmet.actions[-1] < len(writes):
-                raise writes[unmet.actions[0]].unmet() from None
-        else:
-            break
-        stored = [(mark, log.read(MARK, mark.key)) for mark, _ in marks]
-        if any(found and found.claim == mark.claim for mark, found in stored):
-            break
-        if any(found and found.expires > scope.control.clock() for _, found in stored):
-            return False
-        # DynamoDB's TTL has removed an expired mark since it was read.
-        marks = stored
+    actions = [{_transacted(write): write.request} for write in writes]
+    actions += [{"Put": log.put_unless_committed(mark)} for mark in marks]
+    # botocore would make a new token for each repeat after a conflict, and a try still in progress is one.
+    request = {"TransactItems": actions, "ClientRequestToken": new_id()}
+    try:
+        call("transact_write_items", subject or "the log table", request)
+    except Unmet as unmet:
+        if unmet.actions[-1] < len(writes):
+            raise writes[unmet.actions[0]].unmet() from None
+        return any((found := log.read(MARK, mark.key)) and found.claim == mark.claim for mark in marks)
     return True
 
 

@@ -11,6 +11,7 @@ from msgspec import Struct
 from eachturn._engine.scope import current
 from eachturn._model.app import Row, Table, declared, resolve
 from eachturn._model.encoding.codec import plain
+from eachturn._model.encoding.values import fingerprint
 from eachturn._tables.calls import call
 from eachturn._tables.filters import Term
 from eachturn.errors import InvalidValue, SetupError
@@ -58,6 +59,10 @@ class Target(Struct, frozen=True):
     @property
     def reach(self) -> list[Term]:
         return [Term(column, "eq", value) for column, value in self.pins.items()]
+
+    def identity(self, key: Mapping[str, Any]) -> str:
+        """What a history knows a row by. It is stored data."""
+        return fingerprint([self.physical, [key[column] for column in self.keys]])
 
     def index(self, name: str) -> Index:
         if name not in self.shape.indexes:

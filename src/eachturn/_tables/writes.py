@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
 from decimal import Decimal
 from functools import cached_property
@@ -61,10 +61,6 @@ class Write(Struct, frozen=True, dict=True):
         return [column for column, value in self.values.items() if isinstance(value, Add)]
 
     @property
-    def outline(self) -> list[str]:
-        return [self.action, *sorted(self.values)]
-
-    @property
     def content(self) -> list[Any]:
         """All that the job gave, in a form that can be fingerprinted."""
         values = {
@@ -72,9 +68,15 @@ class Write(Struct, frozen=True, dict=True):
         }
         return [self.action, self.target.physical, values, [[term.column, term.op, term.value] for term in self.where]]
 
-    @property
-    def identity(self) -> tuple[Any, ...]:
-        return (self.target.physical, *self.key.values())
+    @cached_property
+    def row(self) -> str:
+        return self.target.identity(self.key)
+
+    def only(self, columns: Iterable[str], where: Sequence[Term]) -> Write:
+        """This update, with only some of its columns and with another condition."""
+        return update(
+            self.target, self.key, {name: self.values[name] for name in columns}, where, upsert=False, now=None
+        )
 
     def allowed_on(self, row: Row | None) -> bool:
         """The write's condition, for a dry try."""

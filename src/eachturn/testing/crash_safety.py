@@ -13,7 +13,6 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from eachturn._effects import socket_audit
-from eachturn._effects.calls import ServiceCall
 from eachturn._effects.email.send import EmailSend
 from eachturn._effects.http.writes import HttpWrite
 from eachturn._effects.once import Once
@@ -45,7 +44,7 @@ class Watcher(Observer):
         self.first_acts: dict[tuple[object, ...], Trace] = {}
 
     def effect_asked(self, effect: object) -> None:
-        if isinstance(effect, EmailSend | StripeWrite | ServiceCall) and effect.scope.step:
+        if isinstance(effect, EmailSend | StripeWrite | Once | HttpWrite) and effect.scope.step:
             self._see(effect.scope, effect.scope.step.name, _of_effect(effect))
 
     def writes_asked(self, scope: RowScope, writes: Batch) -> None:
@@ -56,8 +55,8 @@ class Watcher(Observer):
         self.outcomes[outcome.claim] = outcome
 
     def _see(self, scope: RowScope, step: str, act: Trace) -> None:
-        place = scope.turn.info.run_uid, step, scope.key, len(scope.journal.acts)
-        if scope.journal.is_replaying and place in self.first_acts:
+        place = scope.turn.info.run_uid, step, scope.key, len(scope.history.met)
+        if scope.history.is_replaying and place in self.first_acts:
             self._compare(f"step {step}, row {scope.uid}", self.first_acts[place], act)
         else:
             self.first_acts[place] = act
@@ -70,10 +69,10 @@ class Watcher(Observer):
             self.differences.setdefault((now.kind, path), f"{row}: in {now.kind}, {said}")
 
 
-def _of_effect(effect: EmailSend | StripeWrite | ServiceCall) -> Trace:
+def _of_effect(effect: EmailSend | StripeWrite | Once | HttpWrite) -> Trace:
     if isinstance(effect, EmailSend):
         return Trace.of("an email", effect.meant.shown() | {"key": effect.key})
-    if isinstance(effect, ServiceCall):
+    if isinstance(effect, Once | HttpWrite):
         return Trace.of(f"the call {effect.label}", effect.shown())
     return Trace.of(f"Stripe's {effect.request}", effect.request.params)
 

@@ -10,7 +10,7 @@ from urllib.parse import parse_qsl
 
 from requests.structures import CaseInsensitiveDict
 
-from eachturn._effects.http.answers import Answer
+from eachturn._effects.http.answers import HttpAnswer
 from eachturn._model.app import Http, Webhooks
 from eachturn.testing.invocation import as_record
 
@@ -88,17 +88,17 @@ class HttpServices:
     def _is_really_called(self, host: str) -> bool:
         return self._calls_loopback and any(ip_address(address).is_loopback for address in self._resolve(host))
 
-    def _serve(self, call: HttpCall) -> Answer:
+    def _serve(self, call: HttpCall) -> HttpAnswer:
         for one in reversed(self._script):
             if one.times != 0 and one.method == call.method and fnmatchcase(call.url.partition("?")[0], one.url):
                 one.times = one.times and one.times - 1
                 content = one.body(call) if callable(one.body) else one.body
                 content = json.dumps(content) if one.is_json else content
                 kind = {"Content-Type": "application/json" if one.is_json else "text/plain; charset=utf-8"}
-                return Answer(
+                return HttpAnswer(
                     one.status, kind | dict(one.headers), content.encode() if isinstance(content, str) else content
                 )
-        return Answer(200, {"Content-Type": "application/json"}, b"{}")
+        return HttpAnswer(200, {"Content-Type": "application/json"}, b"{}")
 
 
 def fake_secret(name: str, connection: Http | Webhooks) -> str:

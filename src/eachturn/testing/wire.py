@@ -20,7 +20,7 @@ from botocore.httpsession import URLLib3Session
 from eachturn._client.connection import USER_AGENT
 from eachturn._deploy.template import REGION
 from eachturn._effects import socket_audit
-from eachturn._effects.http.answers import Answer, NoAnswer
+from eachturn._effects.http.answers import HttpAnswer, NoHttpAnswer
 from eachturn._effects.http.transport import Route
 from eachturn._engine import scope as scope
 from eachturn._model.app import Table
@@ -167,9 +167,9 @@ class Wire(Transport):
                 answer = deliver(request, route)
             else:
                 answer = self.http._serve(sent)
-                answer = answer if len(answer.body or b"") <= route.max_bytes else Answer(answer.status, body=None)
-            if isinstance(answer, Answer) or answer.left:
-                sent.status = answer.status if isinstance(answer, Answer) else None
+                answer = answer if len(answer.body or b"") <= route.max_bytes else HttpAnswer(answer.status, body=None)
+            if isinstance(answer, HttpAnswer) or answer.left:
+                sent.status = answer.status if isinstance(answer, HttpAnswer) else None
                 self.http.calls.append(sent)
             return answer
 
@@ -179,8 +179,8 @@ class Wire(Transport):
                 call,
                 deliver=serve,
                 refuse=_http_error,
-                unreachable=_Unanswered(NoAnswer("no connection was made", left=False)),
-                unanswered=_Unanswered(NoAnswer("its answer timed out", left=True)),
+                unreachable=_Unanswered(NoHttpAnswer("no connection was made", left=False)),
+                unanswered=_Unanswered(NoHttpAnswer("its answer timed out", left=True)),
             )
         except _Unanswered as fault:
             return fault.args[0]
@@ -265,12 +265,12 @@ def _run_callbacks(invocation: Invocation, faults: list[Armed], kind: Kind) -> N
 
 def _call(service: str, operation: str, params: Mapping[str, Any], tables: tuple[str, ...] = ()) -> Call:
     row = scope.CURRENT.get(None)
-    return Call(service, operation, tables, row.uid if row else None, params, claimed=bool(row and row.call_in_hand))
+    return Call(service, operation, tables, row.uid if row else None, params, claimed=bool(row and row.call_in_flight))
 
 
-def _http_error(refusal: ErrorAnswer) -> Answer | NoAnswer:
+def _http_error(refusal: ErrorAnswer) -> HttpAnswer | NoHttpAnswer:
     error = {"code": refusal.code, "message": refusal.message, **refusal.fields}
-    return Answer(refusal.status, {"Content-Type": "application/json"}, json.dumps(error).encode())
+    return HttpAnswer(refusal.status, {"Content-Type": "application/json"}, json.dumps(error).encode())
 
 
 def _stripe_error(refusal: ErrorAnswer) -> requests.Response:

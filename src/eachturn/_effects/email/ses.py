@@ -10,9 +10,9 @@ from typing import Any
 from botocore import exceptions as botocore
 from msgspec.structs import replace
 
+from eachturn._effects.effect import Verdict
 from eachturn._effects.email.headers import QUOTED
 from eachturn._effects.email.message import Message, literal
-from eachturn._effects.kind import Verdict
 from eachturn._model.encoding.codec import cut
 from eachturn._model.entries import Entry, State
 from eachturn._model.limits import HOLD_INTERVAL, MESSAGE_BYTES

@@ -16,7 +16,7 @@ _LONGEST_WAIT = 10
 _HOLD = 30
 
 
-class Answer(Struct, frozen=True):
+class HttpAnswer(Struct, frozen=True):
     """`body` is None if it was too large to read or to keep, or broke off."""
 
     status: int
@@ -30,7 +30,7 @@ class Answer(Struct, frozen=True):
         return [self.status, self.headers, None if self.body is None else self.body.decode(errors="surrogateescape")]
 
     @classmethod
-    def of_plain(cls, status: int, headers: dict[str, str], body: str | None) -> Answer:
+    def of_plain(cls, status: int, headers: dict[str, str], body: str | None) -> HttpAnswer:
         return cls(status, headers, None if body is None else body.encode(errors="surrogateescape"))
 
     def kept(self) -> str:
@@ -39,11 +39,11 @@ class Answer(Struct, frozen=True):
         return whole if len(whole) <= MARK_RESULT_BYTES else pack([self.status, {}, None])
 
     @classmethod
-    def of_kept(cls, text: str) -> Answer:
+    def of_kept(cls, text: str) -> HttpAnswer:
         return cls.of_plain(*unpack(text))
 
 
-class NoAnswer(Struct, frozen=True):
+class NoHttpAnswer(Struct, frozen=True):
     """`cause` never quotes the URL. `code` is set when the trouble is the row's, and not the connection's."""
 
     cause: str
@@ -51,7 +51,7 @@ class NoAnswer(Struct, frozen=True):
     code: str | None = None
 
 
-class Request(Struct, frozen=True, kw_only=True):
+class HttpRequest(Struct, frozen=True, kw_only=True):
     connection: str
     # The address is a customer's, so its troubles are the row's alone.
     is_customers: bool
@@ -68,7 +68,7 @@ class Request(Struct, frozen=True, kw_only=True):
     # The most seconds that one try can take.
     patience: float
     # Sends the request once. It takes the idempotency token, and the id that stays the same in every try.
-    send: Callable[[str | None, str], Answer | NoAnswer]
+    send: Callable[[str | None, str], HttpAnswer | NoHttpAnswer]
 
     def __str__(self) -> str:
         return f"{self.method} {self.shown_url}"
@@ -78,12 +78,12 @@ class Request(Struct, frozen=True, kw_only=True):
         return f"http {self.connection}"
 
 
-def service_trouble(request: Request, answer: Answer | NoAnswer) -> tuple[int, Signal] | None:
+def service_trouble(request: HttpRequest, answer: HttpAnswer | NoHttpAnswer) -> tuple[int, Signal] | None:
     """Returns how many tries to make, and how the turn then ends, when the service did not start on a request."""
     name = repr(request.connection)
     if request.is_customers:
         return None
-    if isinstance(answer, NoAnswer):
+    if isinstance(answer, NoHttpAnswer):
         said = f"The connection {name} cannot be reached: {answer.cause}. Check its address and the function's network."
         return None if answer.left or answer.code else (3, FailTurn(said, code="HTTP_UNREACHABLE"))
     if answer.refuses_secret:
@@ -92,17 +92,17 @@ def service_trouble(request: Request, answer: Answer | NoAnswer) -> tuple[int, S
     return throttled(request, answer) if answer.status == 429 else None
 
 
-def throttled(request: Request, answer: Answer) -> tuple[int, Signal]:
+def throttled(request: HttpRequest, answer: HttpAnswer) -> tuple[int, Signal]:
     wait = min(answer.retry_after or 0, DAY)
     hold = Hold(wait or _HOLD, f"The connection {request.connection!r} asks the job to wait.", code="HTTP_BUSY")
     return 1 if wait > _LONGEST_WAIT else 5, hold
 
 
-def asks_to_wait(request: Request, answer: Answer | NoAnswer) -> bool:
+def asks_to_wait(request: HttpRequest, answer: HttpAnswer | NoHttpAnswer) -> bool:
     """Whether a service that is down has said for how long. It may still have acted on the request."""
-    is_down = isinstance(answer, Answer) and answer.status == 503 and answer.retry_after is not None
+    is_down = isinstance(answer, HttpAnswer) and answer.status == 503 and answer.retry_after is not None
     return is_down and not request.is_customers
 
 
-def cause_of(answer: Answer | NoAnswer) -> str:
-    return answer.cause if isinstance(answer, NoAnswer) else f"it answered {answer.status}"
+def cause_of(answer: HttpAnswer | NoHttpAnswer) -> str:
+    return answer.cause if isinstance(answer, NoHttpAnswer) else f"it answered {answer.status}"

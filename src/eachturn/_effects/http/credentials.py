@@ -10,7 +10,7 @@ from urllib.parse import parse_qsl, quote, urlsplit
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from eachturn._effects.http.answers import Answer
+from eachturn._effects.http.answers import HttpAnswer
 from eachturn._effects.secrets import forget_secrets, read_secret
 from eachturn._model.app import Http, Webhooks, resolve
 from eachturn._store.runtime import Runtime
@@ -29,7 +29,7 @@ class Credentials(Struct, frozen=True):
     headers: dict[str, str] = field(default_factory=dict)
     texts: tuple[str, ...] = ()
 
-    def hidden_from(self, answer: Answer) -> Answer:
+    def hidden_from(self, answer: HttpAnswer) -> HttpAnswer:
         headers = {name: value for name, value in answer.headers.items() if name.lower() != "set-cookie"}
         body = answer.body
         for text in sorted((text for text in self.texts if len(text) >= _SHORTEST), key=len, reverse=True):

@@ -17,7 +17,7 @@ from urllib3.exceptions import InvalidHeader
 from urllib3.util import Retry, parse_url
 
 from eachturn._effects.http import transport
-from eachturn._effects.http.answers import Answer, NoAnswer
+from eachturn._effects.http.answers import HttpAnswer, NoHttpAnswer
 from eachturn._effects.http.credentials import Credentials, signature_headers
 from eachturn._effects.http.transport import Adapter, Route
 from eachturn._engine.scope import RowScope
@@ -60,7 +60,7 @@ class Sender:
     follows: bool
     options: dict[str, Any]
 
-    def send(self, token: str | None, message_id: str) -> Answer | NoAnswer:
+    def send(self, token: str | None, message_id: str) -> HttpAnswer | NoHttpAnswer:
         request, first, clock = self.request.copy(), origin_of(self.url), self.scope.control.clock
         headers = CaseInsensitiveDict(request.headers)
         headers.update(self.credentials.headers)
@@ -71,11 +71,11 @@ class Sender:
         url, until = self.url, clock() + self.patience
         for _ in range(_MOST_REDIRECTS + 1):
             if (origin := origin_of(url)) is None:
-                return NoAnswer("its address is not an http or https URL", left=False, code="HTTP_REFUSED")
+                return NoHttpAnswer("its address is not an http or https URL", left=False, code="HTTP_REFUSED")
             kept = {name: headers[name] for name in headers if origin == first or name.lower() in _FOR_ANY_ORIGIN}
             request.url, request.headers = url, CaseInsensitiveDict(kept | signed)
             answer = self._hop(request, origin, min(self.patience, max(0.1, round(until - clock(), 1))), bool(token))
-            if isinstance(answer, NoAnswer):
+            if isinstance(answer, NoHttpAnswer):
                 # A failure at another origin, after a redirect, does not mean that this connection's service is down.
                 is_elsewhere = origin != first and (self.is_read or not answer.left)
                 return replace(answer, code=answer.code or NotMade.code) if is_elsewhere else answer
@@ -90,11 +90,11 @@ class Sender:
             if answer.status not in _KEEPING_METHOD and request.method != "HEAD":
                 request.method, request.body = "GET", None
                 headers.pop("Content-Length", None)
-        return NoAnswer(f"it was redirected more than {_MOST_REDIRECTS} times", left=False, code="HTTP_REFUSED")
+        return NoHttpAnswer(f"it was redirected more than {_MOST_REDIRECTS} times", left=False, code="HTTP_REFUSED")
 
     def _hop(
         self, request: requests.PreparedRequest, origin: Origin, patience: float, has_token: bool
-    ) -> Answer | NoAnswer:
+    ) -> HttpAnswer | NoHttpAnswer:
         network = self.scope.runtime.transport
         route = Route(patience=patience, max_bytes=self.connection.max_bytes, options=self.options)
         if origin == self.trusted:
@@ -104,18 +104,18 @@ class Sender:
         found = network.resolve(host, port)
         allow = self.connection.allow if isinstance(self.connection, Webhooks) else ()
         if not all(transport.is_allowed(address, allow) for address in found):
-            return NoAnswer("it leads to an address that is not public", left=False, code="HTTP_REFUSED")
+            return NoHttpAnswer("it leads to an address that is not public", left=False, code="HTTP_REFUSED")
         request.headers["Host"] = urlsplit(request.url or "").netloc.rpartition("@")[2]
         # A proxy would look the name up again.
         direct: dict[str, Any] = self.options | {"proxies": {}}
-        answer: Answer | NoAnswer = NoAnswer("its name does not resolve", left=False)
+        answer: HttpAnswer | NoHttpAnswer = NoHttpAnswer("its name does not resolve", left=False)
         for address in found[:4]:
             answer = network.send_http(transport.deliver, request, replace(route, address=address, options=direct))
-            if isinstance(answer, Answer) or answer.left:
+            if isinstance(answer, HttpAnswer) or answer.left:
                 break
         return answer
 
-    def _judged(self, answer: Answer, retry_after: str | None, *, is_own: bool) -> Answer:
+    def _judged(self, answer: HttpAnswer, retry_after: str | None, *, is_own: bool) -> HttpAnswer:
         with suppress(InvalidHeader, ValueError, OverflowError):
             answer = replace(answer, retry_after=Retry().parse_retry_after(retry_after) if retry_after else None)
         is_revoked = self.url == self.credentials.url and answer.status in _REVOKED
@@ -139,7 +139,9 @@ class Response(requests.Response):
     It calls `on_look` when the job first reads the status, as `ok`, `raise_for_status` and the body all do.
     """
 
-    def __init__(self, request: requests.PreparedRequest, answer: Answer, on_look: Callable[[], None] | None) -> None:
+    def __init__(
+        self, request: requests.PreparedRequest, answer: HttpAnswer, on_look: Callable[[], None] | None
+    ) -> None:
         super().__init__()
         self._status, self._on_look = answer.status, on_look
         self.request, self.url = request, request.url or ""

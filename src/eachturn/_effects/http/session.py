@@ -16,9 +16,9 @@ import requests
 from msgspec import Struct
 from requests.hooks import dispatch_hook
 
-from eachturn._effects.http.answers import Answer, NoAnswer, Request
+from eachturn._effects.http.answers import HttpAnswer, HttpRequest, NoHttpAnswer
 from eachturn._effects.http.credentials import Credentials, bad_secret, credentials, secret_of, secrets_in, signing_keys
-from eachturn._effects.http.reads import read
+from eachturn._effects.http.reads import ask_for_token, read
 from eachturn._effects.http.sending import Response, Sender, origin_of
 from eachturn._effects.http.writes import HttpWrite
 from eachturn._effects.secrets import forget_secrets
@@ -30,8 +30,9 @@ from eachturn.errors import InvalidValue, NotMade, SetupError, Signal
 _READS = ("GET", "HEAD", "OPTIONS")
 # Stands for a secret URL in all that the job sees. The domain is reserved, and never resolves.
 _SECRET_URL = "https://secret.invalid"
-# OAuth's grants that spend nothing. A refresh token or an authorisation code may be good only once.
-_REPEATABLE_GRANTS = ("client_credentials", "urn:ietf:params:oauth:grant-type:jwt-bearer")
+_GRANTS = re.compile(
+    r"client_credentials|refresh_token|authorization_code|password|urn:ietf:params:oauth:grant-type:.+"
+)
 _FOREVER = float("inf")
 
 
@@ -40,6 +41,7 @@ class _Extras(Struct, frozen=True):
 
     key: object = None
     dry: Any = None
+    repeatable: bool = False
     signing_secret: Any = ...
 
 
@@ -48,7 +50,7 @@ _EXTRAS: ContextVar[_Extras] = ContextVar("eachturn_http_extras", default=_NO_EX
 
 
 class HttpSession(requests.Session):
-    """Each request also takes `key` and `dry`, as `sdk.once` does. One for a webhook takes `signing_secret`."""
+    """A request also takes `key`, `dry` and `repeatable`, as `sdk.once` does. A webhook takes `signing_secret`."""
 
     def __init__(self, scope: RowScope, name: str) -> None:
         super().__init__()
@@ -102,12 +104,14 @@ class HttpSession(requests.Session):
         extras, sender = _EXTRAS.get(), self._sender(scope, prepared, options)
         request = self._described(prepared, sender)
         if sender.is_read:
-            answer: Answer | NoAnswer = read(scope, request, keep=not _asks_for_token(prepared))
-            if isinstance(answer, Answer):
+            grant = _grant(prepared)
+            answer: HttpAnswer | NoHttpAnswer = ask_for_token(scope, request, grant) if grant else read(scope, request)
+            if isinstance(answer, HttpAnswer):
                 return Response(prepared, answer, None)
             said = f"{request} failed: {answer.cause}."
             raise NotMade(said, code=answer.code) if answer.code else requests.ConnectionError(said)
-        entry, answer = HttpWrite(scope, request, extras.key, _as_json(extras.dry)).run()
+        repeatable = extras.repeatable or (isinstance(self._connection, Http) and self._connection.repeatable)
+        entry, answer = HttpWrite(scope, request, extras.key, _as_json(extras.dry), repeatable=repeatable).run()
         if entry.made:
             return Response(prepared, answer, None)
         # A refusal that the job never looks at would pass for a success, so it fails the row.
@@ -121,7 +125,7 @@ class HttpSession(requests.Session):
             if origin_of(url) != origin_of(self._base):
                 said = f"The connection {self._name!r} calls only its own origin. Declare another for that address."
                 raise NotMade(said, code="HTTP_REFUSED")
-            is_read = is_read or _asks_for_token(request) or self._is_declared_read(connection, urlsplit(url).path)
+            is_read = is_read or bool(_grant(request)) or self._is_declared_read(connection, urlsplit(url).path)
             secret = credentials(scope.runtime, self._name, connection)
         elif not is_read:
             secret, keys = Credentials(texts=secrets_in(url)), self._signing_keys(scope, connection)
@@ -161,7 +165,7 @@ class HttpSession(requests.Session):
             return keys
         raise bad_secret(scope.runtime, self._name, f"cannot sign. {remedy}")
 
-    def _described(self, request: requests.PreparedRequest, sender: Sender) -> Request:
+    def _described(self, request: requests.PreparedRequest, sender: Sender) -> HttpRequest:
         connection, parts = self._connection, urlsplit(request.url or "")
         body = request.body if isinstance(request.body, bytes) else b""
         # The boundary between a form's parts is random.
@@ -176,7 +180,7 @@ class HttpSession(requests.Session):
             shown, path = f"{self._name}:{parts.path}", _digested(parts.path)
             window = connection.idempotency_window if connection.idempotency_header else None
             given_token = request.headers.get(connection.idempotency_header or "")
-        return Request(
+        return HttpRequest(
             connection=self._name,
             is_customers=isinstance(connection, Webhooks),
             method=request.method or "",
@@ -192,15 +196,15 @@ class HttpSession(requests.Session):
         )
 
 
-def _asks_for_token(request: requests.PreparedRequest) -> bool:
-    """Whether it is OAuth's request for an access token, which must not be stored and would be stale in a replay."""
+def _grant(request: requests.PreparedRequest) -> dict[str, Any] | None:
+    """The fields of OAuth's request for an access token, or None for any other request."""
     body, kind = request.body, str(request.headers.get("Content-Type", "")).partition(";")[0]
     fields: Any = None
     if isinstance(body, bytes) and b"grant_type" in body and _EXTRAS.get().key is None:
         with suppress(ValueError):
             is_form = kind == "application/x-www-form-urlencoded"
             fields = dict(parse_qsl(body.decode())) if is_form else json.loads(body)
-    return isinstance(fields, dict) and fields.get("grant_type") in _REPEATABLE_GRANTS
+    return fields if isinstance(fields, dict) and _GRANTS.fullmatch(str(fields.get("grant_type"))) else None
 
 
 def _digested(path: str) -> str:

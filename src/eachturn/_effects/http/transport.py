@@ -20,7 +20,7 @@ from urllib3 import HTTPConnectionPool, HTTPSConnectionPool, PoolManager
 from urllib3.connection import HTTPConnection, HTTPSConnection
 from urllib3.exceptions import HTTPError, NameResolutionError
 
-from eachturn._effects.http.answers import Answer, NoAnswer
+from eachturn._effects.http.answers import HttpAnswer, NoHttpAnswer
 
 _CONNECT_SECONDS = 5
 _CHUNK = 65_536
@@ -115,7 +115,7 @@ def _watch_pools(manager: PoolManager) -> PoolManager:
     return manager
 
 
-def deliver(request: requests.PreparedRequest, route: Route) -> Answer | NoAnswer:
+def deliver(request: requests.PreparedRequest, route: Route) -> HttpAnswer | NoHttpAnswer:
     adapter, watch = route.pool or Adapter(route.address), _Watch()
     timer, token = threading.Timer(route.patience, watch.expire), _WATCH.set(watch)
     timer.daemon = True
@@ -126,9 +126,9 @@ def deliver(request: requests.PreparedRequest, route: Route) -> Answer | NoAnswe
             if watch.expired:
                 raise TimeoutError
             body = _body(response, route.max_bytes)
-            return Answer(response.status_code, dict(response.headers), None if watch.expired else body)
+            return HttpAnswer(response.status_code, dict(response.headers), None if watch.expired else body)
     except (OSError, HTTPError, ValueError) as error:
-        return NoAnswer(_cause(error, watch, route), left=watch.may_have_left)
+        return NoHttpAnswer(_cause(error, watch, route), left=watch.may_have_left)
     finally:
         timer.cancel()
         _WATCH.reset(token)

@@ -3,27 +3,29 @@
 from __future__ import annotations
 
 import json
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
 
 from eachturn._effects import pace
-from eachturn._effects.calls import ServiceCall
-from eachturn._effects.dry import DryExecutor
+from eachturn._effects.effect import Effect, Verdict
 from eachturn._effects.http.answers import (
-    Answer,
-    NoAnswer,
-    Request,
+    HttpAnswer,
+    HttpRequest,
+    NoHttpAnswer,
     asks_to_wait,
     cause_of,
     service_trouble,
     throttled,
 )
-from eachturn._effects.keys import call_token
-from eachturn._effects.kind import Verdict
+from eachturn._effects.keys import call_key, call_token, chosen_call_key
+from eachturn._effects.protocol import made_call
 from eachturn._engine.scope import RowScope
 from eachturn._model.encoding.codec import cut
+from eachturn._model.encoding.values import fingerprint
 from eachturn._model.entries import Entry, State
+from eachturn._model.journal import Act
 from eachturn._store.runtime import Runtime
 from eachturn.errors import NotMade
 
@@ -33,7 +35,7 @@ _SHOWN_BYTES = 10_000
 _SEE_ELSEWHERE = (302, 303)
 
 
-class HttpWrite(ServiceCall):
+class HttpWrite(Effect):
     name = "http"
     service = "HTTP"
     noun = "HTTP write"
@@ -41,13 +43,16 @@ class HttpWrite(ServiceCall):
     unsettled_list = "unsettled_http"
     advice = "An unsettled HTTP write may have been made. Look for it at its service"
 
-    def __init__(self, scope: RowScope, request: Request, key: object, dry: Any) -> None:
-        to = f"{request.method} {request.path}"
-        window = request.token_window
-        super().__init__(scope, label=str(request), to=to, content=request.fingerprint, key=key, token_window=window)
+    def __init__(self, scope: RowScope, request: HttpRequest, key: object, dry: Any, *, repeatable: bool) -> None:
+        super().__init__(scope, str(request), key)
+        self.token_window = request.token_window
+        # By HTTP's own rules, repeating a PUT or a DELETE does no harm.
+        self.guarded = request.method not in ("PUT", "DELETE") and not (repeatable or request.is_customers)
+        # The empty list is part of the stored form.
+        self._content = fingerprint([request.fingerprint, []])
         self.request = request
         self._dry = dry
-        self._answer: Answer | NoAnswer | None = None
+        self._answer: HttpAnswer | NoHttpAnswer | None = None
 
     @property
     def callee(self) -> str | None:
@@ -58,30 +63,37 @@ class HttpWrite(ServiceCall):
         if not happened:
             return replace(entry, state=State.FAILED, status=None, answer=None, followed=False)
         body = json.dumps({"id": service_id} if service_id else {}).encode()
-        return replace(entry, state=State.SENT, status=200, answer=Answer(200, _JSON, body).kept())
+        return replace(entry, state=State.SENT, status=200, answer=HttpAnswer(200, _JSON, body).kept())
 
     @staticmethod
     def forgotten_answer(entry: Entry) -> str | None:
-        return None if entry.status is None else Answer(entry.status, body=None).kept()
+        return None if entry.status is None else HttpAnswer(entry.status, body=None).kept()
 
     def shown(self) -> dict[str, Any]:
         body = cut(self.request.body[: _SHOWN_BYTES + 1].decode(errors="replace"), _SHOWN_BYTES)
         return {"connection": self.request.connection, "request": self.label, "body": body}
 
-    def run(self) -> tuple[Entry, Answer]:
-        entry = self.make()
+    def run(self) -> tuple[Entry, HttpAnswer]:
+        entry = made_call(self)
         if entry.status is None or (self.request.is_customers and not entry.made):
             code = entry.answer if entry.status is None else None
             raise NotMade(f"{self.label} was not made: {entry.error}.", code=code)
-        return entry, self._answer if isinstance(self._answer, Answer) else Answer.of_kept(str(entry.answer))
+        return entry, self._answer if isinstance(self._answer, HttpAnswer) else HttpAnswer.of_kept(str(entry.answer))
 
-    def dry_run(self, dry: DryExecutor, entry: Entry) -> tuple[Entry, bool]:
-        found, listed = super().dry_run(dry, entry)
-        if listed:
-            made_up = {"id": f"dry_run_{len(dry.lists[self.try_list])}", "dry_run": True}
-            answer = Answer(200, _JSON, json.dumps(made_up if self._dry is None else self._dry).encode())
-            dry.entries[entry.key] = found = replace(found, status=200, answer=answer.kept())
-        return found, listed
+    def act(self) -> Act:
+        to = f"{self.request.method} {self.request.path}"
+        if self.chosen is not None:
+            return self._act(chosen_call_key(self.name, to, self.chosen), to, content=self._content)
+        return self._act(self._unused(partial(call_key, self.scope, self.name, to)), to, content=self._content)
+
+    def logged(self) -> dict[str, Any]:
+        return {"request": self.label, "params": self._content}
+
+    def dry_answer(self, entry: Entry, number: int) -> Entry:
+        made_up = {"id": f"dry_run_{number}", "dry_run": True} if self._dry is None else self._dry
+        return replace(
+            entry, state=State.SENT, status=200, answer=HttpAnswer(200, _JSON, json.dumps(made_up).encode()).kept()
+        )
 
     def token(self, entry: Entry) -> str:
         if self.request.is_customers:
@@ -90,7 +102,7 @@ class HttpWrite(ServiceCall):
 
     def prepare(self) -> None:
         scope, last, self._answer = self.scope, self._answer, None
-        if isinstance(last, Answer) and last.retry_after and not self.request.is_customers:
+        if isinstance(last, HttpAnswer) and last.retry_after and not self.request.is_customers:
             scope.wait_until(scope.control.clock() + last.retry_after)
         pace.wait_for_slot(scope, self.request.pace, self.request.rate)
 
@@ -104,12 +116,12 @@ class HttpWrite(ServiceCall):
         cause = cause_of(answer)
         if trouble := service_trouble(request, answer):
             return Verdict(self.refused(claim, cause), *trouble)
-        if isinstance(answer, NoAnswer) and not answer.left:
+        if isinstance(answer, NoHttpAnswer) and not answer.left:
             return Verdict(self.refused(claim, cause, answer=answer.code))
         # With a token, a 409 is the service still working on the same call.
-        if isinstance(answer, NoAnswer) or answer.status >= 500 or (answer.status == 409 and claim.asked_at):
+        if isinstance(answer, NoHttpAnswer) or answer.status >= 500 or (answer.status == 409 and claim.asked_at):
             verdict = self.unanswered(claim, cause)
-            if isinstance(answer, Answer) and asks_to_wait(request, answer):
+            if isinstance(answer, HttpAnswer) and asks_to_wait(request, answer):
                 tries, hold = throttled(request, answer)
                 return replace(verdict, tries=min(tries, verdict.tries), trouble=hold)
             has_time = scope.control.clock() + request.patience < scope.deadline

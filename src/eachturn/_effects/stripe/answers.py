@@ -14,7 +14,7 @@ from eachturn.errors import FailTurn, Hold, Signal
 DRY_ID = "dry_run_"
 
 
-class Answer(Struct, frozen=True):
+class StripeAnswer(Struct, frozen=True):
     status: int
     body: str
     headers: Mapping[str, str] = field(default_factory=dict)
@@ -33,12 +33,12 @@ class Answer(Struct, frozen=True):
         return error if isinstance(error, dict) else {}
 
 
-class NoAnswer(Struct, frozen=True):
+class NoStripeAnswer(Struct, frozen=True):
     error: Exception
     left: bool
 
 
-class Request(Struct, frozen=True, kw_only=True):
+class StripeRequest(Struct, frozen=True, kw_only=True):
     connection: str
     # The connected account that the call is made for, if any.
     account: str | None
@@ -48,17 +48,17 @@ class Request(Struct, frozen=True, kw_only=True):
     fingerprint: str
     # The `idempotency_key` that the job gave, or the random one that Stripe's SDK made.
     given_key: str | None
-    send: Callable[[str | None], Answer | NoAnswer]
+    send: Callable[[str | None], StripeAnswer | NoStripeAnswer]
     # Reads another path, for the same account.
-    fetch: Callable[[str], Answer | NoAnswer]
+    fetch: Callable[[str], StripeAnswer | NoStripeAnswer]
 
     def __str__(self) -> str:
         return f"{self.method} {self.path}"
 
 
-def service_trouble(request: Request, answer: Answer | NoAnswer) -> tuple[int, Signal] | None:
+def service_trouble(request: StripeRequest, answer: StripeAnswer | NoStripeAnswer) -> tuple[int, Signal] | None:
     """Returns how many tries to make, and how the turn then ends, when Stripe did not even start on a request."""
-    if isinstance(answer, NoAnswer):
+    if isinstance(answer, NoStripeAnswer):
         unreachable = FailTurn("Stripe cannot be reached. Check the function's network.", code="STRIPE_UNREACHABLE")
         return None if answer.left else (3, unreachable)
     of_one_account = answer.error.get("code") == "account_invalid" or (answer.status == 403 and request.account)
@@ -70,7 +70,7 @@ def service_trouble(request: Request, answer: Answer | NoAnswer) -> tuple[int, S
     return None
 
 
-def is_mismatch(request: Request, answer: Answer) -> bool:
+def is_mismatch(request: StripeRequest, answer: StripeAnswer) -> bool:
     """Whether Stripe knows the key with other parameters. A 409 says so in v2, and means "still busy" in v1."""
     said = "idempotency_error" in (answer.error.get("type"), answer.error.get("code"))
     in_flight = answer.error.get("code") == "idempotency_key_in_use"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Mapping
 from typing import Any
 from urllib.parse import parse_qsl, urljoin, urlsplit
@@ -12,68 +11,28 @@ import requests
 import stripe
 from urllib3.exceptions import ConnectTimeoutError
 
-from eachturn._effects.secrets import forget_secrets, read_secret
-from eachturn._effects.stripe.answers import Answer, NoAnswer, Request
+from eachturn._effects.secrets import forget_secrets
+from eachturn._effects.stripe.answers import NoStripeAnswer, StripeAnswer, StripeRequest
+from eachturn._effects.stripe.connection import new_client, secret_key
 from eachturn._effects.stripe.reads import read
 from eachturn._effects.stripe.writes import write
 from eachturn._engine.deadlines import TurnControl
 from eachturn._engine.scope import RowScope, entered
-from eachturn._model.app import declared, resolve
 from eachturn._model.encoding.codec import digest
-from eachturn._store import legacy
 from eachturn._store.runtime import Runtime
-from eachturn.errors import BadEvent, SetupError, Signal
+from eachturn.errors import SetupError, Signal
 
-_KEY = re.compile(r"\b[sr]k_(?:org_)?(?:live|test)_\w+")
 _READS = ("get", "head")
 
 
 def client(scope: RowScope, connection: str) -> stripe.StripeClient:
     runtime = scope.runtime
-    key = _key(runtime, connection)
+    key = secret_key(runtime, connection)
     # Three tries must fit inside the row's time limit.
     patience = min(20, max(1, scope.control.row_timeout / 4))
     http = runtime.once(("stripe http", connection, patience), lambda: _Guarded(runtime, connection, patience))
     http.turn = scope.control
-    return runtime.once(("stripe", connection, key, patience), lambda: _client(runtime, key, http))
-
-
-def _client(runtime: Runtime, key: str, http: stripe.RequestsClient) -> stripe.StripeClient:
-    stripe.enable_telemetry = False
-    url = runtime.settings.stripe_url
-    addresses: Any = {"api": url, "files": url, "connect": url, "meter_events": url} if url else {}
-    return stripe.StripeClient(key, http_client=http, base_addresses=addresses)
-
-
-def get(runtime: Runtime, connection: str | None, account: str | None, path: str) -> Answer:
-    """Fetches one object outside any turn."""
-    answer = Answer(404, "{}")
-    for name in legacy.stripe_connections(runtime, connection):
-        try:
-            plain = _client(runtime, _key(runtime, name), stripe.RequestsClient(timeout=(2, 20)))
-            return Answer(200, plain.raw_request("get", path, stripe_account=account).body)
-        except stripe.StripeError as error:
-            if not 400 <= (error.http_status or 0) < 500:
-                raise BadEvent(f"Stripe gave no answer to GET {path}. Nothing was settled. Try again.") from None
-            answer = Answer(error.http_status or 0, "{}")
-    return answer
-
-
-def _key(runtime: Runtime, connection: str) -> str:
-    declaration = declared(runtime.app.stripe, connection, "Stripe connection", "stripe")
-    secret_id = resolve(declaration.secret_id)
-    if _KEY.search(secret_id):
-        raise SetupError(f"The secret_id of {connection!r} is a Stripe key. Put it in Secrets Manager, and name that.")
-    keys: set[str] = set(_KEY.findall(read_secret(runtime, secret_id, code="STRIPE_BAD_KEY")))
-    if len(keys) != 1:
-        fault = f"holds {len(keys)} Stripe secret keys. Store exactly one in it (sk_... or rk_...)"
-    elif declaration.livemode is not None and declaration.livemode != ("_live_" in min(keys)[:12]):
-        mode = "test" if declaration.livemode else "live"
-        fault = f"holds a {mode} key, and {connection!r} has livemode={declaration.livemode}. Store the other key"
-    else:
-        return keys.pop()
-    forget_secrets(runtime)
-    raise SetupError(f"The secret {secret_id!r} {fault}.", code="STRIPE_BAD_KEY")
+    return runtime.once(("stripe", connection, key, patience), lambda: new_client(runtime, key, http))
 
 
 class _Guarded(stripe.RequestsClient):
@@ -91,16 +50,16 @@ class _Guarded(stripe.RequestsClient):
         # The SDK has already put a random key on the request.
         unkeyed = {name: value for name, value in headers.items() if name.lower() != "idempotency-key"}
 
-        def ask(method: str, url: str, headers: dict[str, str], data: Any) -> Answer | NoAnswer:
+        def ask(method: str, url: str, headers: dict[str, str], data: Any) -> StripeAnswer | NoStripeAnswer:
             try:
                 body, status, replied = self.request(method, url, headers, data)
             except stripe.APIConnectionError as error:
-                return NoAnswer(error, left=not _never_connected(error))
-            return Answer(status, body.decode(errors="replace"), replied)
+                return NoStripeAnswer(error, left=not _never_connected(error))
+            return StripeAnswer(status, body.decode(errors="replace"), replied)
 
         params = _params(url, headers, post_data)
         account = [headers.get("Stripe-Account"), headers.get("Stripe-Context")]
-        request = Request(
+        request = StripeRequest(
             connection=self._connection,
             account=account[0] or account[1],
             method=method.upper(),
@@ -118,7 +77,7 @@ class _Guarded(stripe.RequestsClient):
                 # The turn is over, perhaps for a revoked key. Its retry must see the replacement.
                 forget_secrets(self._runtime)
                 raise
-        if isinstance(answer, NoAnswer):
+        if isinstance(answer, NoStripeAnswer):
             raise answer.error
         return answer.body, answer.status, answer.headers
 

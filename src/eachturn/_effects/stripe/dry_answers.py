@@ -12,7 +12,7 @@ from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
-from eachturn._effects.stripe.answers import DRY_ID, Answer, Request
+from eachturn._effects.stripe.answers import DRY_ID, StripeAnswer, StripeRequest
 from eachturn._engine.scope import RowScope
 
 Fields = dict[str, Any]
@@ -78,7 +78,7 @@ class _Made:
         self.objects: dict[str, Fields] = {}
 
 
-def made_up(scope: RowScope, request: Request, number: int) -> Answer:
+def made_up(scope: RowScope, request: StripeRequest, number: int) -> StripeAnswer:
     """The answer to a write that was held back. `number` goes into the id of the object that it makes up."""
     objects = scope.turn.state(_Made).objects
     echoed = {name: value for name, value in request.params.items() if "[" not in name}
@@ -99,15 +99,15 @@ def made_up(scope: RowScope, request: Request, number: int) -> Answer:
         if status := _STATUS_AFTER.get(named[2]):
             move(made, status)
     objects[made["id"]] = made
-    return Answer(200, json.dumps(made))
+    return StripeAnswer(200, json.dumps(made))
 
 
-def recalled(scope: RowScope, path: str) -> Answer | None:
+def recalled(scope: RowScope, path: str) -> StripeAnswer | None:
     """Answers a read of an object that exists only in this try."""
     if DRY_ID not in path:
         return None
     uid = path.rpartition("/")[2]
-    return Answer(200, json.dumps(scope.turn.state(_Made).objects.get(uid) or {"id": uid, "dry_run": True}))
+    return StripeAnswer(200, json.dumps(scope.turn.state(_Made).objects.get(uid) or {"id": uid, "dry_run": True}))
 
 
 def _item(item: Fields, params: dict[str, Any], find: Callable[[str, str], Fields]) -> Fields:
@@ -123,4 +123,4 @@ def _item(item: Fields, params: dict[str, Any], find: Callable[[str, str], Field
 
 def _real(fetch: Callable[[str], Any], resource: str, uid: str) -> Fields:
     answer = fetch(f"/v1/{resource}/{uid}")
-    return answer.parsed() if isinstance(answer, Answer) and answer.status == 200 else {"id": uid}
+    return answer.parsed() if isinstance(answer, StripeAnswer) and answer.status == 200 else {"id": uid}

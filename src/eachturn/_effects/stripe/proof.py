@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from eachturn._effects.stripe.answers import Answer
+from eachturn._effects.stripe.answers import StripeAnswer
 from eachturn._model.encoding.codec import digest
 from eachturn._model.entries import Entry
 from eachturn._store.runtime import Runtime
@@ -28,13 +28,13 @@ def _digest(value: Any) -> str:
     return digest(str(value).lower())[:8]
 
 
-def fetch(runtime: Runtime, entry: Entry, service_id: str | None) -> Answer:
+def fetch(runtime: Runtime, entry: Entry, service_id: str | None) -> StripeAnswer:
     """Returns the object with this id, or raises if it cannot be what the entry's call made."""
-    from eachturn._effects.stripe.client import get
+    from eachturn._effects.stripe.connection import get
 
     method, _, path = str(entry.request).partition(" ")
     if method == "DELETE":
-        return Answer(200, json.dumps({"id": path.rpartition("/")[2], "deleted": True}))
+        return StripeAnswer(200, json.dumps({"id": path.rpartition("/")[2], "deleted": True}))
     if not service_id:
         reason = f"Settling {entry.request} as having happened needs Stripe's id of what it made or changed."
         raise refusal("NOT_THAT_CALL", reason, "Give it as `id`.")
@@ -48,11 +48,11 @@ def fetch(runtime: Runtime, entry: Entry, service_id: str | None) -> Answer:
     return answer
 
 
-def _fault(entry: Entry, answer: Answer, *, is_new: bool) -> str | None:
+def _fault(entry: Entry, answer: StripeAnswer, *, is_new: bool) -> str | None:
     if answer.status >= 400:
         return f"Stripe answers {answer.status} when asked for it"
     found = answer.parsed()
-    if entry.made and found.get("id") != (made := Answer(200, entry.answer or "").parsed().get("id")):
+    if entry.made and found.get("id") != (made := StripeAnswer(200, entry.answer or "").parsed().get("id")):
         return f"Stripe answered that call with {made}"
     fields = found | {f"metadata[{name}]": value for name, value in (found.get("metadata") or {}).items()}
     for name, wanted in entry.checks.items():

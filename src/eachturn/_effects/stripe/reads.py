@@ -7,29 +7,27 @@ import json
 from contextlib import suppress
 from typing import Any
 
-from eachturn._effects.protocol import EXECUTOR
 from eachturn._effects.stripe import dry_answers
-from eachturn._effects.stripe.answers import Answer, NoAnswer, Request, service_trouble
+from eachturn._effects.stripe.answers import NoStripeAnswer, StripeAnswer, StripeRequest, service_trouble
 from eachturn._engine.scope import RowScope
 from eachturn.errors import FailTurn
 
 
-def read(scope: RowScope, request: Request) -> Answer:
-    if EXECUTOR.get().is_dry and (made_up := dry_answers.recalled(scope, request.path)):
+def read(scope: RowScope, request: StripeRequest) -> StripeAnswer:
+    if scope.turn.info.is_dry and (made_up := dry_answers.recalled(scope, request.path)):
         return made_up
-    journal = scope.journal
-    if not journal.recording:
-        return _ask(scope, request)
-    name = journal.name("stripe", request.path, request.fingerprint)
-    is_kept, kept = journal.recall(name)
-    if is_kept:
-        return _with_secrets(scope, request, Answer(kept[0], json.dumps(kept[1])))
-    answer = _ask(scope, request)
-    journal.record(name, [answer.status, answer.parsed()], path=request.path)
-    return answer
+    live: list[StripeAnswer] = []
+
+    def fetch() -> list[Any]:
+        live.append(answer := _ask(scope, request))
+        return [answer.status, answer.parsed()]
+
+    name = scope.history.name("stripe", request.path, request.fingerprint)
+    status, body = scope.history.read(name, fetch, path=request.path)
+    return live[0] if live else _with_secrets(scope, request, StripeAnswer(status, json.dumps(body)))
 
 
-def _with_secrets(scope: RowScope, request: Request, kept: Answer) -> Answer:
+def _with_secrets(scope: RowScope, request: StripeRequest, kept: StripeAnswer) -> StripeAnswer:
     """The journal holds no client secret, so those of a kept answer are asked for again."""
     if '"client_secret"' not in kept.body:
         return kept
@@ -43,14 +41,14 @@ def _with_secrets(scope: RowScope, request: Request, kept: Answer) -> Answer:
     def restored(one: dict[str, Any]) -> dict[str, Any]:
         return one | {"client_secret": secrets.get(str(one.get("id")))} if "client_secret" in one else one
 
-    return Answer(kept.status, json.dumps(json.loads(kept.body, object_hook=restored)))
+    return StripeAnswer(kept.status, json.dumps(json.loads(kept.body, object_hook=restored)))
 
 
-def _ask(scope: RowScope, request: Request) -> Answer:
+def _ask(scope: RowScope, request: StripeRequest) -> StripeAnswer:
     for tries in itertools.count(1):
         answer = request.send(None)
         trouble = service_trouble(request, answer)
-        if trouble is None and not isinstance(answer, NoAnswer) and answer.status < 500:
+        if trouble is None and not isinstance(answer, NoStripeAnswer) and answer.status < 500:
             return answer
         most, signal = trouble or (
             3,

@@ -3,110 +3,68 @@
 from __future__ import annotations
 
 import json
-import re
 from datetime import datetime, timedelta
+from functools import partial
+from typing import Any
 
-from msgspec import Struct, field
 from msgspec.structs import replace
 
-from eachturn._effects.dry import DryExecutor
+from eachturn._effects.effect import Effect, Verdict, refuse_if_forgotten
 from eachturn._effects.keys import idempotency_key, stripe_key
-from eachturn._effects.kind import EffectKind, Verdict, mark_followed, may_be_a_repeat, new_entry, refuse_if_forgotten
-from eachturn._effects.protocol import EXECUTOR
+from eachturn._effects.protocol import perform
 from eachturn._effects.stripe import dry_answers, proof
-from eachturn._effects.stripe.answers import Answer, NoAnswer, Request, is_mismatch, service_trouble
-from eachturn._effects.stripe.given_keys import GivenKey
-from eachturn._effects.unfinished import Guard
+from eachturn._effects.stripe.answers import NoStripeAnswer, StripeAnswer, StripeRequest, is_mismatch, service_trouble
+from eachturn._effects.stripe.proof import checks
 from eachturn._engine.scope import RowScope
-from eachturn._model.encoding.codec import cut
+from eachturn._model.encoding.codec import digest
 from eachturn._model.encoding.values import amount_of
-from eachturn._model.entries import Entry, State
-from eachturn._model.journal import Act
-from eachturn._model.limits import MESSAGE_BYTES
+from eachturn._model.entries import ALIAS, Entry, State
+from eachturn._model.journal import STRIPE, Act
+from eachturn._model.limits import DAY
 from eachturn._store.models import Put
 from eachturn._store.runtime import Runtime
-from eachturn.errors import EachturnError, RowDiverged, SetupError, StripeInDoubt, StripeMismatch
+from eachturn.errors import StripeInDoubt, StripeMismatch
 
 # Stripe may forget a key after 24 hours.
 _KEY_MEMORY = timedelta(hours=23)
 _ANSWER_BYTES = 300_000
 _DECLINED = 402
 _REPLAYED = "Idempotent-Replayed"
-# Every other POST counts as a payment, since Stripe has many ways to move money or to start billing.
-_MOVES_NO_MONEY = re.compile(
-    r"/v1/(customers(/[^/]+)?|(products|prices|plans|coupons|promotion_codes|tax_rates|shipping_rates|payment_methods"
-    r"|setup_intents|files|file_links|webhook_endpoints|account_links|billing_portal)(/.*)?)"
-)
 
 
-class _History(Struct):
-    """The Stripe writes of one row so far."""
-
-    ordinals: dict[str, int] = field(default_factory=dict)
-    # The last write, if it was refused, and the with_idempotency key that it was made under.
-    refusal: tuple[Entry, str | None] | None = None
-
-
-def write(scope: RowScope, request: Request) -> Answer | NoAnswer:
-    history, block = scope.state(_History), scope.block.key if scope.block else None
-    ordinals = scope.block.ordinals if scope.block else history.ordinals
-    ordinal = ordinals.get(str(request), 0)
-    # In a retry, an earlier call may have been found under a later ordinal's key.
-    answered = set() if block or not scope.journal.resumed else {a.key for a in scope.journal.acts if a.is_settled}
-    while (key := stripe_key(scope, str(request), ordinal)) in answered:
-        ordinal += 1
-    # Two blocks are two payments, so a refusal in one can be asked again whatever the other did.
-    if history.refusal and history.refusal[0].key != key and (not block or history.refusal[1] in (None, block)):
-        mark_followed(scope, history.refusal[0], code="STRIPE_BUSY")
-    history.refusal = None
-    asking = StripeWrite(scope, request, key)
-    entry = asking.entry()
-    if may_be_a_repeat(scope, entry):
-        raise SetupError(
-            f"The retry came to {request} outside any row, at a position where it cannot tell whether the run made "
-            "that call before. Skip the call, or cancel the retry. In future, put it inside with_idempotency."
-        )
-    try:
-        settled, _ = EXECUTOR.get().perform(asking, entry)
-        if asking.mismatched:
-            raise asking.mismatch()
-    except EachturnError as error:
-        if error.code.startswith(("STRIPE_", "ROW_")):
-            # The job may catch this and pay another way, so the row fails and makes nothing more.
-            scope.fail(error)
-        raise
+def write(scope: RowScope, request: StripeRequest) -> StripeAnswer | NoStripeAnswer:
+    asking = StripeWrite(scope, request)
+    settled, _ = perform(asking)
+    assert settled is not None
+    # The job may catch an error and pay another way, so these fail the row, and it makes nothing more.
+    if asking.mismatched:
+        raise scope.history.fail(asking.mismatch())
+    if settled.unsettled and settled.status is None and asking.answer is None:
+        raise scope.history.fail(asking.doubt(settled))
     refuse_if_forgotten(scope, settled)
-    if not settled.unsettled:
-        # Only now, so that the job's own retry after a time-out or a 500 uses the same key.
-        ordinals[str(request)] = ordinal + 1
-        history.refusal = (settled, block) if (settled.status or 0) >= 400 and not settled.followed else None
-    return asking.answer or Answer(settled.status or 500, settled.answer or "{}", {_REPLAYED: "true"})
+    return asking.answer or StripeAnswer(settled.status or 500, settled.answer or "{}", {_REPLAYED: "true"})
 
 
-class StripeWrite(EffectKind):
-    name = "stripe"
+class StripeWrite(Effect):
+    name = STRIPE
     service = "Stripe"
     noun = "Stripe write"
     try_list = "stripe_calls"
     unsettled_list = "unsettled_stripe"
     details = ("request",)
     advice = "An unsettled Stripe write may have been made. Look for it in Stripe's dashboard"
+    resendable = False
     settles_by_id = True
     doubt_blocks_row = True
 
-    def __init__(self, scope: RowScope, request: Request, key: str) -> None:
-        self.scope = scope
+    def __init__(self, scope: RowScope, request: StripeRequest) -> None:
+        super().__init__(scope, str(request))
         self.request = request
-        self.answer: Answer | NoAnswer | None = None
+        self.guarded = not scope.runtime.app.stripe[request.connection].repeatable
+        self.answer: StripeAnswer | NoStripeAnswer | None = None
         self.mismatched = False
-        self._key = key
-        self._pays = request.method == "POST" and not _MOVES_NO_MONEY.fullmatch(request.path)
-        self._guard = Guard(scope, str(request)) if self._pays and scope.step else None
-        self._given = GivenKey(scope, request) if request.given_key else None
-
-    @staticmethod
-    def describe(entry: Entry) -> str:
-        return str(entry.request)
+        # The log's record of the write that last used the job's own `idempotency_key`.
+        self._alias: Entry | None = None
 
     @staticmethod
     def settled(runtime: Runtime, entry: Entry, *, happened: bool, service_id: str | None) -> Entry:
@@ -119,7 +77,7 @@ class StripeWrite(EffectKind):
     @staticmethod
     def service_id(entry: Entry) -> str | None:
         """A declined card's answer names the payment that it left behind."""
-        body = Answer(200, entry.answer or "{}").parsed()
+        body = StripeAnswer(200, entry.answer or "{}").parsed()
         error = body["error"] if isinstance(body.get("error"), dict) else {}
         found = body.get("id") or (error.get("payment_intent") or {}).get("id") or error.get("charge")
         return found if isinstance(found, str) else None
@@ -128,82 +86,50 @@ class StripeWrite(EffectKind):
     def can_be_asked_again(entry: Entry, now: datetime) -> bool:
         return entry.status is None and now - (entry.asked_at or entry.at) < _KEY_MEMORY
 
-    def entry(self) -> Entry:
+    def act(self) -> Act:
         request = self.request
-        return new_entry(
-            self.scope,
-            self.name,
-            self._key,
-            request=cut(str(request), MESSAGE_BYTES),
-            params=request.fingerprint,
-            connection=request.connection,
-            account=request.account,
-            checks=proof.checks(request.params),
-            amount=amount_of(request.params),
-        )
+        key = self._unused(partial(stripe_key, self.scope, str(request)))
+        return self._act(key, self.label, via=request.connection, content=request.fingerprint[:16] + self.label)
 
-    def act(self, entry: Entry) -> Act:
-        guards = self._guard.candidates if self._guard else ()
-        to = cut(str(self.request), MESSAGE_BYTES)
-        return Act(self.name, entry.key, to, self.request.fingerprint[:16] + to, pays=self._pays, guards=guards)
+    def logged(self) -> dict[str, Any]:
+        request = self.request
+        said = {"request": self.label, "params": request.fingerprint, "amount": amount_of(request.params)}
+        return said | {"connection": request.connection, "account": request.account, "checks": checks(request.params)}
 
     def prepare(self) -> None:
         self.answer = None
 
-    def check_same(self, found: Entry) -> None:
-        if found.params != self.request.fingerprint:
-            raise self.mismatch()
+    def generation_after(self, refused: Entry) -> int:
+        """Stripe keeps a refusal under its key, but nothing of a request that it did not start on."""
+        return refused.generation + (refused.status is not None)
 
-    def take_over(self, found: Entry, fresh: Entry) -> Entry | None:
-        # Stripe keeps a refusal under its key, so asking again after one takes a new key.
-        again = replace(fresh, generation=found.generation + (found.status is not None))
-        if found.state is State.FAILED and not found.followed:
-            return again
-        is_another_call = found.run_uid != fresh.run_uid or found.params != fresh.params
-        if found.status == _DECLINED and not found.followed and is_another_call:
-            return again
-        self.check_same(found)
-        if found.status is not None:
-            return None
-        asked_at = found.asked_at or found.at
-        if fresh.at - asked_at > _KEY_MEMORY:
-            raise self.doubt(found)
-        return replace(again, asked_at=asked_at)
+    def may_ask_again(self, claim: Entry) -> bool:
+        return claim.at - (claim.asked_at or claim.at) <= _KEY_MEMORY
+
+    def _alias_key(self, claim: Entry) -> str | None:
+        """Stripe gets eachturn's key, and the log remembers which write used the job's own."""
+        request = self.request
+        # A call that is asked again already has its key, whichever one the job gives this time.
+        if request.given_key and claim.asked_at is None:
+            return digest(ALIAS, request.connection, request.account, str(request), request.given_key)
+        return None
 
     def companions(self, claim: Entry) -> list[Put]:
-        if self._pays and claim.asked_at is None:
-            self._refuse_new_payment(claim)
-        # A call that is asked again already has its key, whichever one the job gives this time.
-        given = self._given if claim.asked_at is None else None
-        return [one.put(claim) for one in (given, self._guard) if one]
-
-    def _refuse_new_payment(self, claim: Entry) -> None:
-        journal, log = self.scope.journal, self.scope.runtime.stores.log
-        if journal.left_filter:
-            raise RowDiverged(
-                f"The row left its loop's filter while it was unfinished, so {self.request} was not made. Check "
-                "whether it is still owed; to make it, put the row back in the filter and send retry_failed."
-            )
-        met = {act.key for act in journal.acts}
-        for act in journal.earlier.unmet.values() if self.scope.step else ():
-            if act.pays and act.key not in met and not (act.blocks and journal.blocks):
-                found = log.read(act.kind, act.key)
-                if found and (found.made or found.unsettled):
-                    raise StripeMismatch(
-                        f"{self.request} was not made: the row made {found.request} before it failed, and has not "
-                        "come to that call again. If they are separate payments, give each call a key with "
-                        "with_idempotency, and retry."
-                    )
+        if (key := self._alias_key(claim)) is None:
+            return []
+        alias = self.scope.new_entry(ALIAS, key, state=State.SENT, claim=claim.key, effects=(claim.key,), row=None)
+        log = self.scope.runtime.stores.log
+        return [log.put_if_unchanged(alias, self._alias) if self._alias else log.put_if_absent_or_held(alias)]
 
     def reconsider(self, claim: Entry) -> str:
-        if self._given and claim.asked_at is None and (key := self._given.first_use(claim)):
-            return key
-        if self._guard:
-            self._guard.reconsider()
-        return claim.key
-
-    def guards_held(self) -> tuple[tuple[str, str], ...] | None:
-        return self._guard.candidates[:1] if self._guard else None
+        """The write that first used the job's key has it for 24 hours, and for as long as it is in doubt."""
+        log, key = self.scope.runtime.stores.log, self._alias_key(claim)
+        self._alias = alias = log.read(ALIAS, key) if key else None
+        if alias is None or alias.effects[0] == claim.key or (first := log.read(claim.kind, alias.effects[0])) is None:
+            return claim.key
+        return (
+            first.key if first.unsettled or (first.made and (claim.at - alias.at).total_seconds() < DAY) else claim.key
+        )
 
     def call(self, claim: Entry) -> Verdict:
         request = self.request
@@ -212,18 +138,20 @@ class StripeWrite(EffectKind):
         # A refusal frees the claim, but says nothing of an earlier call that went unanswered.
         freed = in_doubt if claim.asked_at else replace(claim, state=State.FAILED)
         if trouble := service_trouble(request, answer):
-            in_flight = isinstance(answer, Answer) and answer.status == 409
+            in_flight = isinstance(answer, StripeAnswer) and answer.status == 409
             return Verdict(in_doubt if in_flight else freed, *trouble)
         # In v2, a request that failed is run again under its key, so a 500 can be asked again like any other 5xx.
         worst_kept = 499 if request.path.startswith("/v2/") else 500
-        if isinstance(answer, NoAnswer) or answer.status > worst_kept or not answer.parsed():
+        if isinstance(answer, NoStripeAnswer) or answer.status > worst_kept or not answer.parsed():
             return Verdict(in_doubt, 3, unanswered=True)
         if is_mismatch(request, answer):
             self.mismatched = True
             return Verdict(freed)
         if request.method == "DELETE" and claim.asked_at and answer.error.get("code") == "resource_missing":
             # A key does nothing on a DELETE. The object is gone, so the unanswered call deleted it.
-            self.answer = answer = Answer(200, json.dumps({"id": request.path.rpartition("/")[2], "deleted": True}))
+            self.answer = answer = StripeAnswer(
+                200, json.dumps({"id": request.path.rpartition("/")[2], "deleted": True})
+            )
         kept = _kept(answer)
         if answer.status == 500:
             # Stripe replays a 500 without saying whether the write happened.
@@ -234,12 +162,12 @@ class StripeWrite(EffectKind):
             return Verdict(in_doubt)
         return Verdict(replace(claim, state=state, status=answer.status, answer=kept))
 
-    def dry_run(self, dry: DryExecutor, entry: Entry) -> tuple[Entry, bool]:
-        request = self.request
-        call = {"row": self.scope.uid, "method": request.method, "path": request.path, "params": request.params}
-        dry.note(self.try_list, call)
-        self.answer = dry_answers.made_up(self.scope, request, len(dry.lists[self.try_list]))
-        return replace(entry, state=State.SENT), True
+    def shown(self) -> dict[str, Any]:
+        return {"method": self.request.method, "path": self.request.path, "params": self.request.params}
+
+    def dry_answer(self, entry: Entry, number: int) -> Entry:
+        self.answer = answer = dry_answers.made_up(self.scope, self.request, number)
+        return replace(entry, state=State.SENT, status=answer.status, answer=answer.body)
 
     def doubt(self, entry: Entry) -> StripeInDoubt:
         search = f"search Stripe's logs for the key {idempotency_key(entry.key, entry.generation)}, and send settle"
@@ -258,7 +186,7 @@ class StripeWrite(EffectKind):
         )
 
 
-def _kept(answer: Answer) -> str:
+def _kept(answer: StripeAnswer) -> str:
     """Returns an answer as the log keeps it: whole if it fits, and otherwise its short fields."""
     body = answer.parsed()
     kept = json.dumps(body, separators=(",", ":"))

@@ -1,0 +1,107 @@
+"""A job's reads of its tables, through its history: a replay gets the same answers, and a retry not its own writes."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator
+from itertools import count
+from typing import Any
+
+from eachturn._engine.history import History
+from eachturn._engine.scope import RowScope
+from eachturn._model.app import Row
+from eachturn._model.encoding.codec import Item, from_item, to_item
+from eachturn._model.encoding.values import unpack
+from eachturn._tables.before_images import BeforeImages
+from eachturn._tables.plan import Plan
+from eachturn._tables.reading import read_row, read_rows, walk
+from eachturn._tables.target import Target
+
+
+def read(scope: RowScope, target: Target, key: Row, *, live: bool) -> Row | None:
+    history, row = scope.history, target.identity(key)
+
+    def fetch() -> Row | None:
+        found = read_row(target, key)
+        return found if live else history.hide(row, found).row
+
+    found = history.read("" if live else history.name("read", row), fetch, table=target.physical, live=live)
+    if history.recording:
+        BeforeImages.of(scope).saw(row, found)
+    return found
+
+
+def read_list(scope: RowScope, plan: Plan, *, batch: int, descending: bool, live: bool) -> Iterator[Row]:
+    if live or not scope.history.recording:
+        return (row for row, _ in walk(plan, batch=batch, descending=descending) if row is not None)
+    terms = [[term.column, term.op, term.value] for term in plan.terms]
+    name = scope.history.name("list", plan.target.physical, plan.index.name, terms, plan.columns, descending)
+    return _listed(scope, plan, name, batch, descending)
+
+
+def _listed(scope: RowScope, plan: Plan, name: str, batch: int, descending: bool) -> Iterator[Row]:
+    """Gives the rows that the history holds, and goes on in the table from the last of them."""
+    history, images, target = scope.history, BeforeImages.of(scope), plan.target
+    order = history.listed_before(name)
+    after: Item | None = None
+    given: set[str] = set()
+
+    def from_table() -> Iterator[Any]:
+        stored = walk(plan, batch=batch, descending=descending, after=after)
+        for row, place in _without_own_writes(history, plan, stored, order, descending):
+            if target.identity(row) not in given:
+                yield [row, place and from_item(place)]
+
+    def compared(entry: Any) -> tuple[Any, str]:
+        return (entry[0], target.identity(entry[0])) if entry else (None, "")
+
+    rest = from_table()
+    try:
+        for number in count():
+            entry = history.read(f"{name}.{number}", lambda: next(rest, None), table=target.physical, compared=compared)
+            if entry is None:
+                return
+            row, place = entry
+            after, scope.listed_row = to_item(place) if place else after, target.identity(row)
+            given.add(scope.listed_row)
+            images.saw(scope.listed_row, row, plan.columns)
+            yield row
+    finally:
+        scope.listed_row = ""
+
+
+def _without_own_writes(
+    history: History, plan: Plan, stored: Iterator[tuple[Row | None, Item]], order: list[str], descending: bool
+) -> Iterator[tuple[Row, Item | None]]:
+    """Yields a list as it would be without the writes that the function has yet to come to.
+
+    A row that those writes changed is read by its key, and put back where the list had it before, which is `order`.
+    """
+    target, sort = plan.target, plan.index.sort if plan.pin else None
+    keys = history.own_writes.unmet_in(target.physical, order)
+    whole = dict(zip(keys, read_rows(target, [to_item(unpack(key)) for key in keys.values()]), strict=True))
+    places = {row: number for number, row in enumerate(order)}
+
+    def hidden(row: str, values: Row | None) -> Row | None:
+        found = history.hide(row, values, plan.columns)
+        return found.row if plan.accepts(found) else None
+
+    waiting = deque((row, found) for row, values in whole.items() if (found := hidden(row, values)))
+
+    def comes_before(row: str, values: Row, other: str, place: Item) -> bool:
+        if row in places and other in places:
+            return places[row] < places[other]
+        if sort is None or sort not in values:
+            return True
+        return bool(values[sort] >= from_item(place)[sort] if descending else values[sort] <= from_item(place)[sort])
+
+    for found, place in stored:
+        if found is None or (row := target.identity(found)) in whole:
+            continue
+        while waiting and comes_before(*waiting[0], row, place):
+            yield plan.trim(waiting.popleft()[1]), None
+        if history.own_writes.has_unmet(row):
+            found = hidden(row, read_row(target, target.key_of(found)))
+        if found is not None:
+            yield plan.trim(found), place
+    yield from ((plan.trim(values), None) for _, values in waiting)
