@@ -92,3 +92,30 @@ def test_a_resumes_word_lasts_until_a_turn_ends_well_or_the_next_resume(stack):
     broken.clear()
     assert (word_after_a_turn(changed="same"), stack.run("bill").turns) == (None, 1)
     assert "resumed with changed=same" in [one.what for one in stack.status("bill").history]
+
+
+@pytest.mark.parametrize(("word", "charged"), [("same", [500]), ("new", [500, 700])])
+def test_the_word_decides_whether_the_changed_payment_is_made(stack, mismatch, word, charged):
+    assert (retry(stack, changed=word).status, amounts(stack)) == ("completed", charged)
+    assert stack.recipients == ["ana@example.com"]
+
+
+def test_after_five_unfinished_rows_the_advice_leads_to_every_row_being_charged_once(stack, cli):
+    outage = [True]
+
+    @stack.define
+    def bill(data, ctx):
+        def one(order):
+            pay(ctx, 500)
+            if outage:
+                raise ValueError("The ledger is down.")
+
+        ctx.job.each("orders", UNBILLED, one)
+
+    stack.fill("orders", fill.orders(8))
+    assert (stack.run_to_end("bill").error.code, len(amounts(stack))) == ("JOB_ROWS_UNFINISHED", 5)
+    assert "Once it has ended, retry the failed rows" in stack.notices[0].text
+    outage.clear()
+    cli(*cli.suggested(stack.notices[0].text)[0], "--no-watch")
+    stack.settle()
+    assert (retry(stack).status, len(amounts(stack))) == ("completed", 8)

@@ -290,3 +290,26 @@ def test_a_retry_asks_about_a_changed_call_only_if_a_row_failed_on_one(stack, co
     question = console.get(path_of(stack.run("bill")) + "/retry")
     assert "It is the same one" in question.text
     assert "with changed=same" in console.send(question.form(), changed="same").text
+
+
+def test_missed_steps_are_shown_and_can_be_gone_on_without(stack, console):
+    @stack.define
+    def bill(data, ctx):
+        def mail(order):
+            ctx.sdk.send_email("billing", to=order["email"], subject="Receipt", body="Thank you.")
+            ctx.sdk.update("orders", order, {"status": "billed"})
+
+        ctx.job.each("orders", {"status": "unbilled"}, mail, name="bill")
+        ctx.job.each("orders", {"status": "billed"}, lambda order: None, name="ship")
+
+    stack.define(job(after="bill")(lambda data, ctx: None), name="report")
+    stack.fill("orders", [fill.orders(1)[0] | {"email": "bad"}])
+    stack.run_to_end("bill")
+    stack.fill("orders", [fill.orders(1)[0] | {"email": "ana@example.com"}])
+    retry = stack.retry_failed("bill")
+    stack.settle()
+    page = console.get(path_of(retry))
+    assert ("These steps have missed rows: ship" in page.text, stack.runs("report")) == (True, [])
+    page = console.send(console.get(page.link("Go on without")).form())
+    stack.settle()
+    assert (page.link("Go on without"), len(stack.runs("report"))) == (None, 1)

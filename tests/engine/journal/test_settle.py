@@ -231,3 +231,13 @@ def test_the_command_settles_an_email_by_the_start_of_its_key(stack, cli):
     answer = cli.json("settle", "bill", "--key", doubt.key[:12], "--did-not-happen", "--by", "ana")
     assert (answer["key"], answer["happened"]) == (doubt.key, False)
     assert (retry(stack).done, len(stack.emails)) == (1, 1)
+
+
+def test_a_mistaken_word_that_no_service_confirmed_is_taken_back_by_the_calls_key(stack):
+    texts, fail = [], once(TimeoutError())
+    define(stack, lambda order, ctx: [pay(ctx, order), ctx.sdk.once("sms", lambda *_: [fail(), texts.append(1)])])
+    night(stack)
+    (doubt,) = stack.status("bill").unsettled_calls
+    stack.settle_effect("bill", row=ONE, happened=True)
+    stack.settle_effect("bill", key=doubt.key, happened=False)
+    assert (retry(stack).done, texts, paid(stack)) == (1, [1], [ONE])
