@@ -231,7 +231,7 @@ def test_unnamed_table_loops_over_a_list_that_shrinks_are_stopped(stack):
     stack.fill("loans", [{"state": state, "due": n} for n, state in enumerate("abbbccc")])
 
     def work(data, ctx):
-        for state in sorted({loan["state"] for loan in ctx.sdk.read_list("loans")}):
+        for state in sorted({loan["state"] for loan in ctx.sdk.read_list("loans", live=True)}):
             ctx.job.each("loans", {"state": state}, lambda loan: ctx.sdk.delete("loans", loan), page_size=2)
 
     error = run(stack, work).error

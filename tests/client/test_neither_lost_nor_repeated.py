@@ -76,7 +76,7 @@ def test_a_start_above_a_loop_is_made_once_though_each_turn_computes_other_param
     stack.settle()
     assert len(turns) == 3
     assert sorted({days for _, days, _ in seen}) == [1, 99]
-    assert "with other content" in run.warnings[0]
+    assert (len(seen), run.status) == (len(set(seen)), "completed")
 
 
 def test_a_start_in_the_last_hook_is_not_taken_for_the_one_in_the_first(stack, seen):

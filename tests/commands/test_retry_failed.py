@@ -262,7 +262,7 @@ def test_a_retry_that_walks_its_positions_otherwise_makes_no_new_effect_outside_
     broken.clear()
     extra.append(True)
     again = retry(stack, "walk")
-    assert (again.done, again.status, "was not sent" in again.warnings[-1]) == (1, "stopped", True)
+    assert (again.done, again.status, "was left out" in again.warnings[-1]) == (1, "stopped", True)
     assert (len(stack.stripe.payments), len(stack.emails)) == (1, 1)
 
 

@@ -190,6 +190,7 @@ def test_a_retry_after_a_newer_run_needs_a_second_yes(stack, console):
 def test_a_payment_in_doubt_is_looked_up_settled_and_finished_without_a_second_charge(stack, console):
     scenes.payment_in_doubt(stack)
     page = console.get(console.get("/").link("Check"))
+    assert "57.13 USD" in page.text
     key = re.search(r"idempotency key (\S+)", page.text)[1]
     assert key == stack.stripe.calls[0].key
     assert page.link("Open Stripe") == "https://dashboard.stripe.com/logs"
@@ -199,7 +200,6 @@ def test_a_payment_in_doubt_is_looked_up_settled_and_finished_without_a_second_c
     assert "cannot be what" in errors(console.send(form, happened="yes", id="pi_unknown"))["id"]
     page = console.send(form, happened="yes", id=stack.stripe.payments[0].id)
     assert "Confirmed as done, by ana@example.com." in page.text
-    assert "57.13 USD" in console.get("/unsettled").text
 
     console.send(console.get(page.link("Retry 1")).form())
     stack.settle()

@@ -273,7 +273,8 @@ def test_a_second_card_is_not_tried_when_another_run_has_just_got_the_first_to_p
 
     billing(two_cards, key="order-1")
     race = stack.faults.run_before(
-        lambda: stack.fire("rival", handler="bill"), where=lambda call: "followed" in call.params.get("Item", {})
+        lambda: stack.fire("rival", handler="bill"),
+        where=lambda call: "mark#" in str(call.params) and bool(stack.stripe.calls),
     )
     assert stack.run_to_end("bill").status == "completed"
     assert race.hits
@@ -334,8 +335,10 @@ def test_the_keys_of_stripe_writes_never_change():
         SimpleNamespace(info=SimpleNamespace(origin="origin", nexts=2)),
         SimpleNamespace(name="orders.bill", nexts=1),
     )
-    places = [(None, None), (None, step), (SimpleNamespace(key="bill:7"), step)]
-    scopes = [SimpleNamespace(turn=turn, block=block, step=step, key=json.dumps("7")) for block, step in places]
+    places = [(None, None), (None, step), (SimpleNamespace(key="bill:7", mark=SimpleNamespace(generation=0)), step)]
+    scopes = [
+        SimpleNamespace(turn=turn, block=block, step=step, aside="", key=json.dumps("7")) for block, step in places
+    ]
     assert [idempotency_key(stripe_key(scope, "POST /v1/charges", 3), 1) for scope in scopes] == [
         "eachturn-df633afe54929376a868a8e786a6aaeaf9101b8f5ea56cc1f79b9340c8727d78-1",
         "eachturn-d4b44a3571274298f3db68e73cf8b7e2202db17bdbe9de6597bf199f36d1b208-1",

@@ -285,7 +285,7 @@ def test_a_handler_that_returns_early_once_no_rows_are_left_is_told_so(stack):
 
     @stack.define
     def wide(data, ctx):
-        if list(ctx.sdk.read_list("invoices", {"status": "overdue"}, limit=1)):
+        if list(ctx.sdk.read_list("invoices", {"status": "overdue"}, limit=1, live=True)):
             ctx.job.each("invoices", {"status": "overdue"}, lambda row: ctx.sdk.delete("invoices", row), lanes=2)
 
     stack.fire("wide")

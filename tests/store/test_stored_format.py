@@ -70,7 +70,7 @@ def test_the_scenes_hold_every_status_and_every_kind_and_state_of_entry():
     assert {run["status"]["S"] for run in runs} == set(Status)
     assert {(item["kind"]["S"], item["state"]["S"]) for item in log if "kind" in item} == {
         ("mark", "sent"),
-        *((kind, state) for kind in ("email", "stripe") for state in State),
+        *((kind, state) for kind in ("email", "stripe") for state in State if state is not State.OPEN),
     }
     assert {"lock", "failed", "sweep"} <= {item["pk"]["S"].partition("#")[0] for item in log}
 

@@ -159,7 +159,8 @@ class _Execution:
             if self._is_first:
                 # It is the code above the loop, so the handler's history sees to it that it acts once.
                 self._call_hook(job.on_start)
-            if run_loop(turn, prepared(turn, loop)).skipped:
+            run_loop(turn, prepared(turn, loop))
+            if self._step is None:
                 # Only on_complete is left. If on_resume fails or cancels, on_complete is not called.
                 with turn.each_turn():
                     self._call_hook(job.on_resume)

@@ -165,9 +165,9 @@ class Effect:
         return timedelta(seconds=self.scope.control.row_timeout)
 
     def is_busy(self, found: Entry) -> bool:
-        """Another thread or lane may be calling under the same `key`. That is no doubt until its call is overdue."""
+        """Another thread or lane may be calling under the same key or block. That is no doubt until it is overdue."""
         is_young = self.scope.runtime.now() - found.at < self.longest_call
-        return self.chosen is not None and found.state is State.SENDING and is_young
+        return (self.chosen is not None or self.scope.block is not None) and found.state is State.SENDING and is_young
 
     def other_key(self, found: Entry) -> str | None:
         """Returns the key to use instead, if the entry found under this one is another effect's."""

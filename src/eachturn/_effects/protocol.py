@@ -21,10 +21,11 @@ from eachturn._model.encoding.values import pack, unpack
 from eachturn._model.entries import MARK, Entry, State, new_id
 from eachturn._model.journal import Act, Result
 from eachturn._store.models import Put
-from eachturn.errors import EachturnError, FailTurn, OutOfReach, PassOver, StoreUnavailable
+from eachturn.errors import EachturnError, FailTurn, Hold, OutOfReach, PassOver, StoreUnavailable
 
 MAX_UNANSWERED = 3
 _LOOK_AGAIN = 0.25
+_BLOCK_WAIT = 5
 # The fields of an entry from which a job's answer is made.
 _ANSWER = ("status", "answer", "error", "message_id", "run", "counts", "origin", "row")
 _MOST_BLOCK_CHARACTERS = 300_000
@@ -207,7 +208,6 @@ def _claim(effect: Effect, fresh: Entry, *, look_first: bool, is_new: bool) -> E
     scope, claim, seen = effect.scope, fresh, None
     log, journal = scope.runtime.stores.log, scope.turn.journal
     guard = Guard.of(scope) if _sets_guard(scope, scope.history.met[-1]) else None
-    is_block_open = scope.block is not None
     try:
         while True:
             if look_first:
@@ -225,15 +225,19 @@ def _claim(effect: Effect, fresh: Entry, *, look_first: bool, is_new: bool) -> E
                 claim = taken
             # The history must name the key that is claimed, and say that its outcome is unknown.
             scope.history.end(None, key=claim.key)
-            block = _open_mark(scope) if is_block_open else []
+            block = _open_mark(scope)
             puts = [log.put_if_unchanged(claim, seen), *block, *effect.companions(claim)]
             puts += [guard.put(claim)] if guard else []
             unmet = journal.commit(scope.history, puts + scope.references(claim, claim.row, *claim.recipients))
             if not unmet:
                 return claim
+            if block and 1 in unmet:
+                # The row must see what the other worker has made before it makes anything more.
+                scope.history.end(Result.NOT_MADE if is_new else None)
+                raise scope.end_turn(
+                    Hold(_BLOCK_WAIT, "Another worker is in the same with_idempotency block.", code="JOB_HELD")
+                )
             if 0 not in unmet:
-                # Another run may have committed the block meanwhile.
-                is_block_open &= not (block and 1 in unmet)
                 key, fresh = fresh.key, replace(fresh, key=effect.reconsider(claim))
                 if guard and key == fresh.key:
                     guard.reconsider()
@@ -259,12 +263,15 @@ def _other_key(effect: Effect, seen: Entry, fresh: Entry, *, is_new: bool) -> st
 
 def _open_mark(scope: RowScope) -> list[Put]:
     """The write that keeps an open block's history under its key, so that a later run can continue it."""
-    assert scope.block is not None
+    if (block := scope.block) is None:
+        return []
     text = scope.history.block_as_text()
     if len(text) > _MOST_BLOCK_CHARACTERS:
         said = "A with_idempotency block has made more calls than its record holds, about 700. Use a block for each."
         raise scope.history.fail(EachturnError(said, code="BLOCK_TOO_LARGE"))
-    return [scope.runtime.stores.log.put_unless_committed(replace(scope.block.mark, answer=text))]
+    return [
+        scope.runtime.stores.log.put_unless_taken_over(replace(block.mark, answer=text, token=new_id()), block.seen)
+    ]
 
 
 def _settle(effect: Effect, claim: Entry, outcome: Entry) -> Entry:
@@ -291,9 +298,11 @@ def _record(effect: Effect, settled: Entry, *, is_own: bool, is_answer: bool = T
     guard = Guard.of(scope) if _sets_guard(scope, act) else None
     guards = guard.narrowed(act.guards) if guard else None
     scope.history.end(result, key=settled.key, guards=guards, outcome=_kept_answer(scope, act, settled))
-    if result in (Result.REFUSED, Result.NOT_MADE):
-        # Stored at once, since a claim that is left open would make a doubt of a call that was not made.
+    # A refusal is stored at once, since a claim that is left open would make a doubt of a call that was not made.
+    if result is Result.REFUSED:
         scope.turn.journal.commit(scope.history)
+    elif result is Result.NOT_MADE:
+        scope.turn.journal.writer.flush()
     else:
         scope.turn.journal.writer.flush_soon()
 

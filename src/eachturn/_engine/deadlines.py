@@ -43,7 +43,7 @@ class TurnControl:
         self.end_signal: Signal | None = None
         # No row may go on, not even one that has acted.
         self.is_closed = False
-        # A thread of the job's own was refused a call. It may have worked for any row in flight, so none of them is done.
+        # A thread of the job's own was refused a call. It may have worked for any row in flight, so none is done.
         self.lost_a_call = False
         self._time = time
         self.set_limits(policy)

@@ -58,8 +58,8 @@ class Route(Struct, frozen=True):
 
     def placed(self, event: Event) -> Event:
         """Gives a stretch to an event of format 1, which says only how many loops that turn had passed before it."""
-        counted = min(self.first + event.stretch, len(self.steps))
-        return replace(event, stretch=counted if self.is_retry else len(self.steps))
+        last = len(self.steps) - (self.is_ahead and not self.is_retry)
+        return replace(event, stretch=min(self.first + event.stretch, last))
 
 
 class HandlerHistory(History):
@@ -104,7 +104,7 @@ class HandlerHistory(History):
             else:
                 self.room -= len(one.value or "")
         # The stretch that the handler is known to have reached. It may be further, if it has skipped a loop.
-        self._reached = route.first
+        self._reached, self._passed = route.first, 0
         self._is_ahead = route.is_ahead
         self._has_drifted = route.has_gaps
         # Acts that were given the answer of one that said something else, or that stood on another line.
@@ -126,6 +126,10 @@ class HandlerHistory(History):
             or any(isinstance(one, Act) or getattr(one, "lasts", "") == "always" for one in self._events.values())
         )
 
+    def continues_after(self, step: str) -> bool:
+        """Whether an earlier turn acted after this step and was cut off there."""
+        return self.route.steps[-1:] == (step,) and not self.route.is_retry and bool(self._unmet)
+
     def reach_step(self, name: str) -> bool:
         """Closes the stretches before a step. Returns whether that added anything, which must then be stored."""
         route = self.route
@@ -141,6 +145,10 @@ class HandlerHistory(History):
         self._reached = max(self._reached, number + 1)
         if self._reached >= route.open:
             self._misfits = []
+        self._passed += 1
+        if route.has_gaps and name in route.steps:
+            # Format 1 counted the loops that a turn had passed, which is fewer than the steps if it skipped one.
+            number = min(number, route.first + self._passed - 1)
         for unmet in (self._closed, self._unmet):
             for act in unmet:
                 if act.stretch <= number:
@@ -261,15 +269,6 @@ class HandlerHistory(History):
 
     def _without_answer(self, act: Act, ask_log: AskLog) -> Course:
         """Deals with an act on the way back that no closed stretch holds."""
-        if self.route.has_gaps and not self.route.is_retry:
-            # Format 1 did not say which of its acts came before a step, so they were all loaded as open.
-            unmet = self._unmet
-            known = unmet.same_as(act) or next(unmet.at_destination(act), None)
-            if known and known.result is not Result.NOT_MADE:
-                unmet.remove(known)
-                self._record(known := replace(known, earlier=False, stretch=self._stretch))
-                self._arrive(known)
-                return Course.RECORDED
         if logged := ask_log():
             return self._add(act, None, logged)
         if act.is_call:
@@ -312,7 +311,7 @@ class HandlerHistory(History):
             super().report_difference(act)
         elif (said := f"After the retry, {named(act)} would differ, and was not made again.") not in self.differences:
             self.differences.append(said)
-            self._warn(f"{said} To make it anew, give it a key that holds what differs.")
+            self._warn(f"{said} To make it anew, put what differs in its key= or its with_idempotency key.")
 
     def start_afresh(self) -> None:
         """Lets the next turn see the open stretch's own writes."""

@@ -280,8 +280,15 @@ class History:
             case Result.NOT_MADE:
                 return None
             case Result.REFUSED:
-                # The function went on from the refusal, perhaps to another card. A success now would pay twice.
-                return Course.RECORDED if not earlier.earlier or self._unmet.has_call_after(earlier) else None
+                if earlier.earlier and (self._changed == "new" or not self._unmet.has_call_after(earlier)):
+                    return None
+                if earlier.earlier:
+                    # The function went on from the refusal, perhaps to another card. A success now would pay twice.
+                    self._warn(
+                        f"{self.subject} had gone on to another call after {named(earlier)} was refused, so that was "
+                        f'not asked again. If both are wanted, send {self.command} with "changed": "new".'
+                    )
+                return Course.RECORDED
             case Result.IN_DOUBT if earlier.binds and any(one.binds and one is not earlier for one in self._unmet):
                 return Course.RECORDED
             case None | Result.IN_DOUBT:

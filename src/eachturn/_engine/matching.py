@@ -66,7 +66,8 @@ class Unmet:
         return next(self._under("binds"), None)
 
     def has_call_after(self, act: Act) -> bool:
-        return any(one.number > act.number for one in self._under("call"))
+        """Whether a later call was made. Two calls that each have `key=` do not bear on each other."""
+        return any(one.number > act.number and not (one.keyed and act.keyed) for one in self._under("call"))
 
     def in_the_way_of(self, act: Act) -> Act | None:
         """An act that was made, and that the function must come to before it may make `act` as a new one."""

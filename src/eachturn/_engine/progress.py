@@ -274,7 +274,6 @@ class ProgressTracker:
     def finish(self, step: OpenStep) -> None:
         self._just_finished = step.snapshot()
         record = replace(step.snapshot(), finished=True, cursor=step.cursor if step.record.ex else None, **_DROPPED)
-        record = replace(record, at=self._run.position if record.failed else None)
         # A lane's measure is still part of its parent's.
         record = replace(record, measure=record.measure if self._scope.info.lanes > 1 else None)
         self.steps[record.name], self.open, self.progressed = record, None, True

@@ -86,7 +86,8 @@ def must_see_its_writes(scope: RowScope, signal: BaseException) -> bool:
             f"waits for something that it started, {remedy}."
         )
     elif history.keeps_its_place_in_writes:
-        scope.turn.warn(f"{history.subject} kept raising Interrupted after its writes, so it was started anew.")
+        more = " If they took it out of the filter, it is missing from the counts." if scope.step else ""
+        scope.turn.warn(f"{history.subject} kept raising Interrupted after its writes, so it was started anew.{more}")
     return history.keeps_its_place_in_writes and isinstance(signal, Interrupted)
 
 

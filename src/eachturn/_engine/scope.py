@@ -152,6 +152,8 @@ class Block(Struct, frozen=True):
 
     key: str
     mark: Entry
+    # What the log held under the key when the block was opened.
+    seen: Entry | None
 
 
 class RowScope(TimeLimits, _Holder):

@@ -53,7 +53,7 @@ def _run_step(turn: Turn, loop: Loop) -> LoopResult:
     if record is not None and record.finished:
         if is_lane and record.name == turn.run.steps[-1].name:
             raise LaneEnd
-        return _result(record, progress.first_of(record), skipped=True)
+        return _result(record, progress.first_of(record), skipped=not turn.journal.handler.continues_after(loop.name))
     step = progress.begin(record or progress.new_step(loop))
     turn.keep_counts()
     if not step.record.joined:

@@ -162,7 +162,7 @@ class Step(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     captured: str | None = None
     # The handler's history holds all that came before it. That is not so for a step that 0.2.0 or 0.1.0 began.
     recorded: bool = False
-    # If it has failed rows: the run's position, at which a retry takes them up.
+    # If it has failed rows and the run has moved on: the position at which a retry takes them up.
     at: str | None = None
     # The rest is dropped when the step finishes, but for an IterableJob's cursor.
     source: str | None = None

@@ -194,6 +194,9 @@ def _after(run: Run, outcome: Outcome, now: datetime) -> Run:
             return at_rest(replace(good, result=result), Status.PARTIAL if run.failed else Status.COMPLETED, now)
         case More(delay, position, nexts):
             if position is not None:
+                failed_here = next((step for step in run.steps if step.failed and step.nexts == run.nexts), None)
+                steps = tuple(replace(step, at=run.position) if step is failed_here else step for step in run.steps)
+                good = replace(good, steps=steps)
                 good = replace(
                     good, position=position, nexts=nexts or run.nexts + 1, aligned_at=nexts or run.aligned_at
                 )

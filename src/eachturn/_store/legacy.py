@@ -79,7 +79,8 @@ def history_of(stored: StoredRow, text: str) -> tuple[Start | None, list[Event]]
             converted.append(_act(one, number, stored, is_handlers=start is None))
         elif one.get("generated") == "exact":
             name = {str: "uuid", datetime: "now", tuple: "create"}[type(unpack(one["value"]))]
-            converted.append(Note(name, one["value"], number, lasts="act"))
+            stretch = next((later.get("loops", 0) for later in events[number:] if later["type"] == "a"), 0)
+            converted.append(Note(name, one["value"], number, stretch, lasts="act"))
         elif one["type"] == "r" and start and not one.get("generated"):
             converted.append(Read(one["name"], number, 0, one.get("value"), one["digest"], path=one.get("path", "")))
     return start, converted

@@ -94,6 +94,14 @@ class LogStore:
     def put_if_absent_or_held(self, entry: Entry) -> Put:
         return self.put(entry, self._entries.pk.does_not_exist() | self._entries.equals("claim", entry.claim))
 
+    def put_unless_taken_over(self, mark: Entry, seen: Entry | None) -> Put:
+        """Describes a write of an open block's mark. It fails if another worker has written the mark since `seen`."""
+        model = self._entries
+        free = model.pk.does_not_exist() | model.equals("claim", mark.claim)
+        if seen is not None:
+            free |= model.equals("token", seen.token) if seen.token else model.equals("claim", seen.claim)
+        return self.put(mark, free)
+
     def put_unless_committed(self, mark: Entry) -> Put:
         """Describes a write of a mark that fails if its block has committed, and has not been forgotten since."""
         model = self._entries

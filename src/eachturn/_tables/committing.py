@@ -95,7 +95,9 @@ def _opened(scope: RowScope, key: str, hashed: str, seen: Entry | None, keep_day
     elif seen and not _has_committed(scope, seen):
         generation += 1
     mark = scope.new_entry(MARK, hashed, state=State.OPEN, generation=generation, row=None)
-    return Block(key, replace(mark, expires=max(mark.expires, until), until=until if until < mark.expires else None))
+    return Block(
+        key, replace(mark, expires=max(mark.expires, until), until=until if until < mark.expires else None), seen
+    )
 
 
 def _run_block(scope: RowScope, block: Block, fn: Callable[[], Any]) -> tuple[str | None, Any]:

@@ -56,7 +56,7 @@ def test_a_retry_does_not_repeat_a_write_whose_body_holds_the_time_or_a_file(gym
 
     def handle(ctx, member):
         crm = ctx.sdk.http("crm")
-        crm.post("/notes", json={"at": time.time()})
+        crm.post("/notes", json={"at": ctx.sdk.now()})
         crm.post("/files", files={"file": ("a.txt", io.BytesIO(b"one"))})
         crm.put("/files/b", data=io.BytesIO(b"two"))
         return 1 / bugs.pop(0)

@@ -22,12 +22,13 @@ def texting(keyed=False):
 
 
 @pytest.mark.parametrize("phones", [["111", "222"], ["typo", "222"]], ids=["unchanged", "corrected"])
-def test_a_retry_makes_the_refused_call_and_not_the_one_after_it(gym, stack, phones):
+def test_a_retry_makes_a_refused_call_that_another_followed_only_when_told_to(gym, stack, phones):
     stack.http.answer("POST", status=422, times=1)
     gym.each(texting(), [{"uid": "ana", "phones": phones}])
     stack.fill("members", [{"uid": "ana", "phones": ["111", "222"]}])
 
-    assert (codes(gym.send("retry_failed")), delivered(stack)) == ([], ["222", "111"])
+    assert (gym.send("retry_failed").failed, delivered(stack)) == (1, ["222"])
+    assert (codes(gym.send("retry_failed", changed="new")), delivered(stack)) == ([], ["222", "111"])
 
 
 @pytest.mark.parametrize("kind", ["http", "once"])
@@ -60,7 +61,8 @@ def test_calls_that_have_gained_keys_are_still_known(gym, stack):
     gym.each(texting(), [{"uid": "ana", "phones": ["typo", "222"]}])
     gym.define(texting(keyed=True), [{"uid": "ana", "phones": ["111", "222"]}])
 
-    assert (codes(gym.send("retry_failed")), delivered(stack)) == ([], ["222", "111"])
+    assert (gym.send("retry_failed").failed, delivered(stack)) == (1, ["222"])
+    assert (codes(gym.send("retry_failed", changed="new")), delivered(stack)) == ([], ["222", "111"])
 
 
 def test_a_retry_tells_the_listed_contact_who_was_refused(gym, stack):
@@ -73,7 +75,7 @@ def test_a_retry_tells_the_listed_contact_who_was_refused(gym, stack):
             answer.raise_for_status()
 
     gym.each(handle)
-    assert (gym.send("retry_failed").status, delivered(stack)) == ("completed", ["mother", "father"])
+    assert (gym.send("retry_failed", changed="new").status, delivered(stack)) == ("completed", ["mother", "father"])
 
 
 @pytest.mark.parametrize("status", [400, 500])

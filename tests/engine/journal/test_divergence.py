@@ -25,10 +25,12 @@ from .shop import (
 )
 
 
-def test_an_email_whose_subject_a_clock_has_changed_is_the_same_email(stack):
+@pytest.mark.parametrize(("changed", "emails"), [("same", 2), ("new", 3)])
+def test_an_email_whose_subject_a_clock_has_changed_waits_for_the_operators_word(stack, changed, emails):
     define(stack, lambda order, ctx: mail(ctx, order, f"Statement at {stack.now:%H:%M}"), orders=2)
     stack.crash(after_emails=1)
-    assert (night(stack).done, len(stack.emails)) == (2, 2)
+    assert (codes(night(stack)), len(stack.emails)) == (["ROW_DIVERGED"], 2)
+    assert (retry(stack, changed=changed).status, len(stack.emails)) == ("completed", emails)
 
 
 OTHER_WAYS = {

@@ -93,16 +93,20 @@ def test_a_row_that_paid_and_failed_is_not_charged_the_next_night(stack, loop):
     ]
 
 
-def test_an_unfinished_item_is_known_at_another_place_in_the_next_nights_list(stack):
+@pytest.mark.parametrize(("key", "failed", "payments"), [("uid", 1, [ONE, TWO]), (None, 2, [ONE])])
+def test_an_unfinished_item_is_guarded_by_its_key_or_else_with_its_whole_step(stack, key, failed, payments):
     orders, fail = fill.orders(1), once(ValueError("Not yet."))
 
     @stack.define
     def bill(data, ctx):
-        ctx.job.each_in(lambda cursor: sequence(orders, cursor=cursor), lambda order: [pay(ctx, order), fail()])
+        ctx.job.each_in(
+            lambda cursor: sequence(orders, key=key and (lambda order: order[key]), cursor=cursor),
+            lambda order: [pay(ctx, order), fail()],
+        )
 
     night(stack)
     orders[:] = [order | {"note": "Changed."} for order in reversed(fill.orders(2))]
-    assert (codes(night(stack)), paid(stack)) == (["ROW_UNFINISHED"], [ONE, TWO])
+    assert (codes(night(stack)), paid(stack)) == (["ROW_UNFINISHED"] * failed, payments)
 
 
 def test_an_item_that_paid_and_stopped_its_run_is_not_charged_the_next_night(stack):
@@ -176,7 +180,7 @@ def test_with_idempotency_says_whether_a_later_runs_payment_is_the_unfinished_on
     night(stack)
     failing.clear()
     month[0] = "February"
-    assert (night(stack).done, len(paid(stack)), len(stack.status("bill").unfinished_payments)) == (1, 2, 1)
+    assert (night(stack).done, len(paid(stack)), stack.status("bill").unfinished_payments) == (1, 2, [])
     month[0] = "January"
     assert (night(stack).done, len(paid(stack)), stack.status("bill").unfinished_payments) == (1, 2, [])
 

@@ -1,5 +1,7 @@
 """One writer stores claims, outcomes and the journal for all of a turn's threads."""
 
+import base64
+import random
 import threading
 import time
 
@@ -7,6 +9,7 @@ import pytest
 
 from eachturn import Hold
 from eachturn._store.runtime import Clock
+from invoicing import fill
 
 from .shop import FOUR, ONE, charge, codes, define, finish, log_puts, mail, mark, night, once, paid, writes_journal
 
@@ -143,26 +146,23 @@ def test_rows_that_threads_finished_ahead_of_a_held_one_do_not_run_again(stack):
     assert (finish(stack).done, len(ran)) == (3, 3)
 
 
-def test_a_row_is_not_stored_as_finished_before_the_writes_that_it_left_queued(stack):
-    """The row lifts a guard for each payment, which is more than fit in one transaction with the next row's claim."""
-    intents = [stack.stripe.add("payment_intents", amount=500).id for _ in range(100)]
+def test_the_journal_is_not_stored_before_the_parts_that_it_names(stack):
+    """The handler reads more than fits in one transaction with the journal."""
+    notes = [base64.b85encode(random.Random(n).randbytes(280_000)).decode() for n in range(12)]
+    stack.fill("vendors", [vendor | {"note": note} for vendor, note in zip(fill.vendors(12), notes, strict=True)])
 
-    def row(order, ctx):
-        if order["uid"] == ONE:
-            for intent in intents:
-                ctx.sdk.stripe("payments").v1.payment_intents.confirm(intent)
-        else:
-            ctx.sdk.once("sms", lambda: None)
+    @stack.define
+    def bill(data, ctx):
+        vendors = list(ctx.sdk.read_list("vendors"))
+        ctx.job.each("orders", None, id)
+        return len(vendors)
 
-    define(stack, row, orders=2)
-    stack.faults.kill_after(where=lambda call: any(key.startswith("once#") for key in log_puts(call)))
-    night(stack)
-    assert [item.state for item in stack.log() if item.pk.startswith("unfinished#") and item.state != "sent"] == []
-    assert (len(stack.stripe.payments), stack.status("bill").unfinished_payments) == (100, [])
+    killed = stack.faults.kill_after(where=writes_journal)
+    assert (night(stack).result, len(killed.hits)) == (12, 1)
 
 
 def test_a_test_stack_lets_an_outcome_join_the_next_claim_as_lambda_does(stack):
-    define(stack, lambda order, ctx: ctx.sdk.once("sms", lambda: None), orders=3)
+    define(stack, lambda order, ctx: ctx.sdk.once("sms", lambda: None), "list", orders=3)
     assert stack.fire("bill").status == "completed"
     calls = [sum(key.startswith("once#") for key in log_puts(call)) for call in stack.calls]
     assert list(filter(None, calls)) == [1, 2, 2, 1]

@@ -145,7 +145,7 @@ def test_a_handler_that_starts_something_and_holds_sees_that_it_has(stack):
                 raise Hold(60)
             mail(ctx)
 
-        row(ctx.sdk.read("vendors", "v"))
+        row(ctx.sdk.read("vendors", "v", live=True))
 
     stack.fire("j")
     stack.settle(limit=25)
@@ -170,7 +170,7 @@ def test_a_setting_mended_during_a_pause_is_read_again(stack):
 
     @stack.define
     def j(data, ctx):
-        price = int(ctx.sdk.read("vendors", "v")["price"])
+        price = int(ctx.sdk.read("vendors", "v", live=True)["price"])
         ctx.sdk.update("vendors", "v", {"last_run": ctx.job.window_start})
         ctx.job.each("orders", {}, lambda o: pay(ctx, price))
 
@@ -365,7 +365,7 @@ def test_a_long_value_of_its_own_sends_a_retried_row_down_no_other_branch(stack)
     assert len(stack.emails) == 1, said(stack.run("j"))
 
 
-def test_a_retry_adds_its_own_totals_after_the_loop(stack):
+def test_a_retry_does_not_add_the_firings_total_again_after_the_loop_and_says_so(stack):
     orders(stack, 3)
     vendor, broken = stats(stack, n=0), [True]
 
@@ -381,7 +381,7 @@ def test_a_retry_adds_its_own_totals_after_the_loop(stack):
     broken.clear()
     stack.retry_failed("j")
     stack.settle()
-    assert vendor().n == 3, said(stack.run("j"))
+    assert (vendor().n, len(stack.run("j").differences)) == (2, 1), said(stack.run("j"))
 
 
 def test_a_read_too_large_to_keep_may_be_changed_by_the_row_itself(stack):
@@ -626,7 +626,7 @@ def test_a_cache_in_front_of_a_keyed_email_is_no_divergence(stack):
     assert run.status == "completed", said(run)
 
 
-def test_a_reminder_for_another_item_is_not_taken_for_an_earlier_one(stack):
+def test_a_reminder_with_an_earlier_ones_subject_is_not_dropped_in_silence(stack):
     """Per-invoice reminders; the customer pays the first before the retry."""
     stats(stack)
     usage(stack, 2)
@@ -647,7 +647,7 @@ def test_a_reminder_for_another_item_is_not_taken_for_an_earlier_one(stack):
     mend(stack, "payments", "u000", "status", "paid")
     stack.retry_failed("j")
     stack.settle()
-    assert (len(stack.emails), [one.code for one in stack.run("j").failures]) == (1, ["ROW_DIVERGED"])
+    assert (len(stack.emails), ["with other data" in one for one in stack.run("j").warnings]) == (1, [True])
 
 
 def test_an_email_with_a_wholly_other_subject_is_not_taken_for_an_earlier_one(stack):
@@ -687,7 +687,7 @@ def test_a_lane_killed_as_it_finishes_repeats_and_loses_nothing(stack):
     assert (stack.runs("j")[0].done, len(stack.rows("charges"))) == (4, 4)
 
 
-def test_a_row_that_fails_after_its_paid_block_is_listed_until_a_later_run_finishes_it(stack):
+def test_a_row_that_fails_after_its_paid_block_is_finished_by_a_later_run(stack):
     (order,) = stack.fill("orders", [fill.orders(1)[0] | {"email": "no address"}])
 
     @stack.define
@@ -699,7 +699,7 @@ def test_a_row_that_fails_after_its_paid_block_is_listed_until_a_later_run_finis
         ctx.job.each("orders", {}, row)
 
     stack.run_to_end("j")
-    assert (len(stack.notices), len(stack.status("j").unfinished_payments)) == (1, 1)
+    assert (len(stack.stripe.payments), stack.status("j").unfinished_payments) == (1, [])
     mend(stack, "orders", order.uid, "email", "a@example.com")
     assert stack.run_to_end("j").status == "completed"
     assert (len(stack.stripe.payments), stack.status("j").unfinished_payments) == (1, [])

@@ -19,7 +19,6 @@ from .shop import (
     TWO,
     amounts,
     charge,
-    codes,
     define,
     edit,
     finish,
@@ -273,7 +272,7 @@ def test_after_a_long_break_a_row_is_paid_unless_another_writer_took_it_out_of_t
     if wait == "pause":
         stack.pause("bill")
         stack.resume("bill")
-    assert (codes(finish(stack)), paid(stack)) == ((["ROW_DIVERGED"], []) if voided else ([], [ONE]))
+    assert (finish(stack).passed_over, paid(stack)) == (({"no_longer_matches": 1}, []) if voided else ({}, [ONE]))
 
 
 @pytest.mark.parametrize("loop", ["each", "lanes"])

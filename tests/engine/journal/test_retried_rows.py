@@ -123,7 +123,7 @@ def test_a_retry_does_not_take_another_item_at_the_same_place_for_the_failed_one
     assert (paid(stack), again.done, any("key=" in warning for warning in again.warnings)) == ([TWO], 0, True)
 
 
-def test_an_item_that_is_mended_in_its_place_is_known_by_its_uid(stack):
+def test_an_item_that_is_mended_in_its_place_stays_failed_until_it_is_said_to_be_the_same(stack):
     orders = [fill.orders(1)[0] | {"payment_method": DECLINED}]
 
     @stack.define
@@ -132,7 +132,8 @@ def test_an_item_that_is_mended_in_its_place_is_known_by_its_uid(stack):
 
     night(stack)
     orders[0]["payment_method"] = "pm_card_visa"
-    assert (retry(stack).done, paid(stack)) == (1, [ONE])
+    assert (retry(stack).failed, paid(stack)) == (1, [])
+    assert (retry(stack, changed="same").done, paid(stack)) == (1, [ONE])
 
 
 def define_payments(stack, cents):
@@ -159,7 +160,7 @@ def test_a_retry_makes_no_new_payment_before_it_has_come_to_all_the_earlier_ones
     night(stack)
     cents[:] = then
     (failure,) = retry(stack).failures
-    assert (failure.code, "give each call a key" in failure.message) == ("STRIPE_MISMATCH", True)
+    assert (failure.code, '"changed": "same"' in failure.message) == ("STRIPE_MISMATCH", True)
     assert amounts(stack) == [100, 200]
 
 
@@ -179,7 +180,7 @@ def test_a_retry_does_not_pay_another_way_than_the_run_did(stack):
     assert (codes(retry(stack)), stack.stripe.objects("invoices")) == (["STRIPE_MISMATCH"], [])
 
 
-def test_a_row_fails_and_asks_for_keys_if_an_email_may_or_may_not_be_the_earlier_one(stack):
+def test_a_row_fails_and_asks_if_an_email_may_or_may_not_be_the_earlier_one(stack):
     fail = once(ValueError("Not yet."))
 
     def row(order, ctx):
@@ -190,7 +191,7 @@ def test_a_row_fails_and_asks_for_keys_if_an_email_may_or_may_not_be_the_earlier
     night(stack)
     edit(stack, amount_cents=1)
     (failure,) = retry(stack).failures
-    assert (failure.code, "Give each call a key" in failure.message, len(stack.emails)) == ("ROW_DIVERGED", True, 1)
+    assert (failure.code, '"changed": "same"' in failure.message, len(stack.emails)) == ("ROW_DIVERGED", True, 1)
 
 
 @pytest.mark.parametrize("answered", [True, False])

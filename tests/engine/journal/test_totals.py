@@ -49,7 +49,7 @@ def test_the_code_after_a_loop_gets_the_totals_of_the_whole_firing(stack, loop):
     retry(stack)
     assert [(one.done, one.firing.done, one.firing.failed, one.firing.retried) for one in results] == [
         (2, 2, 1, 0),
-        (1, 3, 0, 1),
+        (3, 3, 0, 1),
     ]
     assert results[-1].firing.counts == {"dollars": Decimal("0.3")}
 

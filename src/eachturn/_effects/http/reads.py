@@ -46,7 +46,9 @@ def read(scope: RowScope, request: HttpRequest) -> HttpAnswer | NoHttpAnswer:
     return live[0] if live else NoHttpAnswer(**kept) if isinstance(kept, dict) else HttpAnswer.of_plain(*kept)
 
 
-def ask_for_token(scope: RowScope, request: HttpRequest, grant: dict[str, Any]) -> HttpAnswer | NoHttpAnswer:
+def ask_for_token(
+    scope: RowScope, request: HttpRequest, grant: dict[str, Any], dry_answer: Any
+) -> HttpAnswer | NoHttpAnswer:
     """Makes OAuth's request for an access token. Its answer is never stored, since it is a secret and expires."""
     spent, history = grant.get("refresh_token") or grant.get("code"), scope.history
     if spent and isinstance(dry := EXECUTOR.get(), DryExecutor):
@@ -55,7 +57,7 @@ def ask_for_token(scope: RowScope, request: HttpRequest, grant: dict[str, Any]) 
             {"row": scope.logged_uid, "connection": request.connection, "request": str(request), "body": ""},
         )
         made_up = {"access_token": "dry_run", "token_type": "Bearer", "expires_in": 3600, "refresh_token": spent}
-        return HttpAnswer(200, {"Content-Type": "application/json"}, json.dumps(made_up).encode())
+        return HttpAnswer(200, {"Content-Type": "application/json"}, json.dumps(dry_answer or made_up).encode())
     name = f"token {request.path}"
     was_replaced, old = history.recall(name) if spent else (False, None)
     said = f"{request} has replaced the refresh token or code that it was given, so it was not sent again."

@@ -105,7 +105,9 @@ class HttpSession(requests.Session):
         request = self._described(prepared, sender)
         if sender.is_read:
             grant = _grant(prepared)
-            answer: HttpAnswer | NoHttpAnswer = ask_for_token(scope, request, grant) if grant else read(scope, request)
+            answer: HttpAnswer | NoHttpAnswer = (
+                ask_for_token(scope, request, grant, _as_json(extras.dry)) if grant else read(scope, request)
+            )
             if isinstance(answer, HttpAnswer):
                 return Response(prepared, answer, None)
             said = f"{request} failed: {answer.cause}."
