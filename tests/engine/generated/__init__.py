@@ -1,1 +1,1 @@
-"""Jobs drawn from a seed, which must end the same whatever faults their run meets."""
+"""Handlers drawn from a seed. Whatever their run meets, it must end as one plain call of the handler would."""

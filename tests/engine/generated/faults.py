@@ -5,13 +5,12 @@ That one loses the answer to the third write to the job's tables, and to the thr
 
 import random
 import re
-from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from eachturn.testing import Call, Stack
 
-JOB_TABLES = {"orders", "accounts", "notes", "totals"}
+JOB_TABLES = {"orders", "members", "accounts", "notes", "totals", "settings", "beats"}
 READS = ("Get", "BatchGet", "TransactGet", "Query", "Scan", "Describe")
 TRIES = 4
 """Enough failures in a row to use up an SDK's retries."""
@@ -49,7 +48,7 @@ def target_of(call: Call) -> str | None:
 @dataclass(frozen=True)
 class Fault:
     kind: str
-    """One of `KINDS`, or `slow`, which lets enough time pass for a checkpoint."""
+    """One of `KINDS`; `slow`, which lets enough time pass for a checkpoint; or `meddle`, another writer's change."""
     target: str
     nth: int
     times: int = 1
@@ -59,16 +58,19 @@ class Fault:
 
     @classmethod
     def parse(cls, text: str) -> "Fault":
-        found = re.fullmatch(rf"({'|'.join(KINDS)}|slow):({'|'.join(TARGETS)}):(\d+)(?:x(\d+))?", text)
+        found = re.fullmatch(rf"({'|'.join(KINDS)}|slow|meddle):({'|'.join(TARGETS)}):(\d+)(?:x(\d+))?", text)
         if not found:
             raise ValueError(f"{text!r} is not a fault. Write it as a failure does, such as 'kill_after:write:2'.")
         return cls(found[1], found[2], int(found[3]), int(found[4] or 1))
 
-    def arm(self, stack: Stack, *, pause: Callable[[], None], spared: Callable[[], bool]) -> list[Call]:
+    def arm(
+        self, stack: Stack, *, pause: Callable[[], None], meddle: Callable[[], None], spared: Callable[[], bool]
+    ) -> list[Call]:
         """Returns the list that will hold the calls it strikes. It strikes none while `spared()`."""
         match = {
             "nth": self.nth,
             "times": self.times,
+            "optional": True,
             "where": lambda call: target_of(call) == self.target and not spared(),
         }
 
@@ -77,6 +79,8 @@ class Fault:
                 pause()
             stack.advance(CHECKPOINT_SECONDS)
 
+        if self.kind == "meddle":
+            return stack.faults.run_before(meddle, **match).hits
         # A vendor's refusal is the row's own business, so the nearest that a `once` has to a hold is a slow call.
         if self.kind in ("pause", "slow") or (self.kind, self.target) == ("hold", "once"):
             return stack.faults.run_before(wait, **match).hits
@@ -86,7 +90,8 @@ class Fault:
 
     def most_doubts(self, threads: int) -> int:
         """How many rows it may leave in doubt. A refusal of the effect itself, or a pause, leaves none."""
-        if self.kind in ("pause", "slow") or (self.kind == "hold" and self.target in ("email", "stripe", "http")):
+        is_refusal = self.kind == "hold" and self.target in ("email", "stripe", "http")
+        if is_refusal or self.kind in ("pause", "slow", "meddle"):
             return 0
         return threads if self.kind.startswith("kill") else max(threads, self.times)
 
@@ -102,37 +107,40 @@ def _repeats(kind: str, target: str) -> tuple[int, ...]:
     return (1,)
 
 
-def every_plan(calls: Iterable[Call]) -> list[Plan]:
-    """Each single fault at each of an unbroken run's calls."""
-    made = Counter(map(target_of, calls))
+def _with_own_calls(calls: Mapping[str, int]) -> dict[str, int]:
+    """Adds a low estimate of eachturn's own calls to the numbers of those that the handler makes."""
+    acts = sum(times for target, times in calls.items() if target != "read")
+    every = {**calls, "own_write": 3 + acts, "own_read": 4, "queue": 2}
+    return {target: every[target] for target in TARGETS if every.get(target)}
+
+
+def every_plan(calls: Mapping[str, int]) -> list[Plan]:
+    """Each single fault at each of these calls."""
     return [
         (Fault(kind, target, nth, times),)
-        for target in TARGETS
-        for nth in range(1, made[target] + 1)
+        for target, made in calls.items()
+        if target in TARGETS
+        for nth in range(1, made + 1)
         for kind in KINDS
         for times in _repeats(kind, target)
     ]
 
 
-def sample_plans(calls: Iterable[Call], draw: random.Random, size: int) -> list[Plan]:
-    """Faults at some of an unbroken run's calls. A third of the plans hold two."""
-    made = Counter(map(target_of, calls))
-    targets = {target: weight for target, weight in TARGETS.items() if made[target]}
+def draw_plan(calls: Mapping[str, int], draw: random.Random, size: int, kinds: Mapping[str, float] = KINDS) -> Plan:
+    """`size` faults for a handler that makes so many calls of each kind."""
+    made = _with_own_calls(calls)
 
-    def pick(weights: dict[str, float]) -> str:
+    def pick(weights: Mapping[str, float]) -> str:
         return draw.choices(list(weights), list(weights.values()))[0]
 
-    def fault(kinds: dict[str, float]) -> Fault:
-        kind, target = pick(kinds), pick(targets)
-        return Fault(kind, target, draw.randint(1, made[target]), draw.choice(_repeats(kind, target)))
-
-    def plan() -> Plan:
-        first = fault(KINDS)
-        if draw.random() > 1 / 3:
-            return (first,)
-        if draw.random() < 0.3:
-            # A second kill, soon after the first fault, falls in the recovery from it.
-            return first, Fault(draw.choice(("kill_before", "kill_after")), first.target, first.nth + first.times)
-        return first, fault({**KINDS, "slow": 5})
-
-    return [plan() for _ in range(size)]
+    plan: list[Fault] = []
+    while len(plan) < size:
+        if plan and draw.random() < 0.25:
+            # A kill soon after a fault falls in the recovery from it.
+            last = plan[-1]
+            plan.append(Fault(draw.choice(("kill_before", "kill_after")), last.target, last.nth + last.times))
+            continue
+        kind = pick({**kinds, "slow": 3} if plan else kinds)
+        target = pick({target: TARGETS[target] for target in made})
+        plan.append(Fault(kind, target, draw.randint(1, made[target]), draw.choice(_repeats(kind, target))))
+    return tuple(plan)

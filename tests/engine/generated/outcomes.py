@@ -1,144 +1,143 @@
-"""What a run left behind, row by row, and how that differs from an unbroken run."""
+"""What a job left behind, in one form for the engine and the oracle, and how two such outcomes differ."""
 
-import json
 import re
-from collections import Counter
-from collections.abc import Mapping
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any, NamedTuple
 
-from eachturn.testing import Record, Stack
+from .jobs import EVERY_UID, TWIN, Row
 
-from .jobs import OUTSIDE, UIDS, WEIGHT
-
-RUN = "run"
-DOUBTS = ("EMAIL_IN_DOUBT", "STRIPE_IN_DOUBT", "EFFECT_IN_DOUBT")
-GENERATED = re.compile(r"\b(?:pi|re)_\d+\b|\b[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\b")
-
-Texts = dict[object, tuple[str, str]]
+CALLS = ("payment", "refund", "post", "text")
+TAG = re.compile(r"<([^<>=]+)=([^<>]*)>")
+UUID = re.compile(r"[0-9a-f-]{36}")
 
 
-class Fact(NamedTuple):
-    topic: str
-    row: str
-    what: str
+def tag(mark: str, value: object) -> str:
+    """Labels an id or a time, which differs from run to run, with the mark of the statement that made it."""
+    return f"<{mark}={value}>"
+
+
+def answer_to(mark: str) -> str:
+    """The id that a service gives to the call with this mark."""
+    return str(1 + sum(mark.encode()) % 5)
+
+
+def most_times(mark: str) -> int:
+    return 2 if mark.endswith(TWIN) else 1
+
+
+class Effect(NamedTuple):
+    kind: str
+    mark: str
+    content: str
+
+    @classmethod
+    def email(cls, to: str, subject: str, body: str) -> "Effect":
+        mark, _, said = body.strip().partition("|")
+        return cls("email", mark, f"{subject!r} to {to}: {said}")
+
+
+class Vendor:
+    """The service behind `sdk.once`, and the handler's other ways of telling the test what it did."""
+
+    def __init__(self) -> None:
+        self.texts: dict[object, Effect] = {}
+        self._asked: dict[str, list[str]] = defaultdict(list)
+        self.set_orders: dict[frozenset, list[tuple]] = defaultdict(list)
+        """Each order in which the handler was given the members of a set."""
+        self.returned: set[str] = set()
+        """The marks of the acts that an erratic handler was led to believe it had made."""
+
+    def expect(self, uid: str, mark: str) -> None:
+        self._asked[uid].append(mark)
+
+    def last_asked(self, uid: str) -> tuple[str, int]:
+        """The mark of the last email, post or text that a row asked for, and which act with that mark it was."""
+        *earlier, mark = self._asked[uid]
+        # A list that holds a twin is `[TWIN, "home", TWIN]`, so only the second twin comes after "home".
+        is_second = mark.endswith(TWIN) and mark.removesuffix(TWIN) + "home" in earlier
+        return mark, 1 + is_second
+
+    def text(self, mark: str, said: str, token: object) -> str:
+        # The service knows a repeat by its token.
+        self.texts.setdefault(token or object(), Effect("text", mark, said))
+        return answer_to(mark)
+
+    def find_text(self, mark: str) -> str | None:
+        return answer_to(mark) if any(text.mark == mark for text in list(self.texts.values())) else None
+
+    def members_of(self, members: set) -> set:
+        self.set_orders[frozenset(members)].append(tuple(members))
+        return members
 
 
 @dataclass
 class Outcome:
-    in_doubt: set[str]
-    """The rows that the run listed as in doubt, and `OUTSIDE` for an effect outside its loop."""
-    times: Counter[Fact] = field(default_factory=Counter)
-    """How often each thing happened."""
-    values: dict[Fact, Any] = field(default_factory=dict)
+    effects: list[Effect] = field(default_factory=list)
+    tables: dict[str, list[Row]] = field(default_factory=dict)
+    status: str = "completed"
+    done: int = 0
+    failed: int = 0
+    failures: list[tuple[str, str]] = field(default_factory=list)
+    """The step and row of each, as in `loop_1/ana`, and its code."""
+    counts: dict[str, Any] = field(default_factory=dict)
+    result: Any = None
 
-    @property
-    def failures(self) -> dict[str, str]:
-        return {fact.row: code for fact, code in self.values.items() if fact.what == "failure"}
+    def facts(self) -> list[str]:
+        facts = [f"{kind}: {mark}: {content}" for kind, mark, content in self.effects]
+        for table, rows in self.tables.items():
+            for row in rows:
+                uid = tag(row["mark"], row["uid"]) if UUID.fullmatch(row["uid"]) else row["uid"]
+                name = f"table: {table}[{row.get('owner', '')} {uid}]"
+                columns = row.keys() - {"uid", "owner", "created_at", "tags"}
+                facts += [name, *(f"{name} {column} is {row[column]}" for column in columns)]
+        facts += [f"failure: {row}: {code}" for row, code in self.failures]
+        facts += [f"count: {name} is {Decimal(str(total)).normalize():f}" for name, total in self.counts.items()]
+        return [*facts, f"run: {self.status}, {self.done} done, {self.failed} failed", f"result: {self.result}"]
 
-
-def rows_in_doubt(status: Record) -> set[str]:
-    entries = (*status.unsettled_emails, *status.unsettled_stripe, *status.unsettled_calls, *status.unsettled_http)
-    listed = {entry.row or OUTSIDE for entry in entries}
-    return listed | {failure.uid for failure in status.failures if failure.code in DOUBTS}
-
-
-def read_outcome(stack: Stack, status: Record, settled_rows: set[str], texts: Texts) -> Outcome:
-    """`settled_rows` were in doubt until the operator settled them."""
-    outcome = Outcome(rows_in_doubt(status) | (settled_rows - {OUTSIDE}))
-    names = _names(stack)
-
-    def named(text: str) -> str:
-        return GENERATED.sub(lambda found: names.get(found[0], "<an id that nothing has>"), text)
-
-    run = stack.run(status.job, status.run)
-    _read_run(outcome, run)
-    for email in stack.emails:
-        (row,) = (address.partition("@")[0] for address in email.recipients)
-        if email.subject == "Totals":
-            outcome.times[Fact("emails", row, "email 'Totals'")] += 1
-            _read_summary(outcome, json.loads(email.text), run)
-        else:
-            outcome.times[Fact("emails", row, named(f"email {email.subject!r}, {email.text!r}"))] += 1
-    # The CRM knows a repeat by its key.
-    posts = {call.headers.get("Key", number): call for number, call in enumerate(stack.http.calls)}
-    for call in posts.values():
-        outcome.times[Fact("calls", call.json.row, named(f"post to {call.url}, {call.json.said!r}"))] += 1
-    for row, said in texts.values():
-        outcome.times[Fact("calls", row, named(f"SMS {said!r}"))] += 1
-    for made in (*stack.stripe.objects("payment_intents"), *stack.stripe.objects("refunds")):
-        outcome.times[Fact("payments", made.metadata.row, names[made.id])] += 1
-    for table in ("orders", "accounts", "notes", "totals"):
-        for item in stack.rows(table):
-            row, name = item.get("owner", item.uid), f"{table}[{named(item.uid)}]"
-            outcome.times[Fact("rows", row, name)] += 1
-            for column in item.keys() - {"uid", "owner", "created_at"}:
-                fact, value = Fact("rows", row, f"{name}.{column}"), item[column]
-                if row == "shared":
-                    _share_out(outcome, fact, value)
-                elif column.startswith("add_"):
-                    outcome.times[fact] += value
-                else:
-                    outcome.values[fact] = named(value) if isinstance(value, str) else value
-    return outcome
+    def times_made(self) -> Counter[tuple[str, str]]:
+        """How often each marked act was made, whatever its content, by kind and mark."""
+        made = Counter((kind, mark) for kind, mark, _ in self.effects if "/" in mark)
+        for rows in self.tables.values():
+            for row in rows:
+                if UUID.fullmatch(row["uid"]):
+                    made["create", row["mark"]] += 1
+                for column in row:
+                    # One `update_where` adds to several rows, so the highest of them counts.
+                    if "/" in column:
+                        made["add", column] = max(made["add", column], int(row[column]))
+                # Each row adds its own power of ten to the shared balance.
+                for power, uid in enumerate(EVERY_UID):
+                    made["balance", uid] += int(row.get("balance", 0)) // 10**power % 10
+        return +made
 
 
-def _names(stack: Stack) -> dict[str, str]:
-    """For each generated id, a name that is the same in every run. So quoting the wrong one is a difference."""
-    names = {note.uid: f"<{note.owner}'s note of step {note.get('step')}>" for note in stack.rows("notes")}
-    for paid in stack.stripe.objects("payment_intents"):
-        names[paid.id] = f"<{paid.metadata.row}'s payment of {paid.amount} by {paid.payment_method}, {paid.status}>"
-    for refund in stack.stripe.objects("refunds"):
-        names[refund.id] = f"<refund of {names.get(refund.payment_intent)}>"
-    return names
+def without_ids(text: str) -> str:
+    return TAG.sub(r"<\1>", text)
 
 
-def _read_run(outcome: Outcome, run: Record) -> None:
-    ended = run.status == ("partial" if run.failed else "completed")
-    outcome.values[Fact("status", RUN, "status")] = "finished" if ended else f"{run.status}: {run.error}"
-    # With the failures themselves, these two fix `done` and `failed`, and they hold whichever rows are in doubt.
-    outcome.values[Fact("totals", RUN, "done + failed")] = run.done + run.failed
-    outcome.values[Fact("totals", RUN, "failed, less the failures listed")] = run.failed - len(run.failures)
-    for failure in run.failures:
-        outcome.values[Fact("failures", failure.uid, "failure")] = failure.code
-        outcome.times[Fact("failures", failure.uid, "listed as failed")] += 1
-    for name, total in _exact(run.counts).items():
-        _share_out(outcome, Fact("counts", RUN, f"count {name}"), total * 100 if name.startswith("money") else total)
-
-
-def _read_summary(outcome: Outcome, quoted: dict[str, Any], run: Record) -> None:
-    """The email must quote the run's own totals, which are compared in their turn."""
-    for name, read in (("done", int), ("failed", int), ("counts", _exact)):
-        if read(quoted[name]) != read(run[name]):
-            outcome.values[Fact("emails", RUN, f"{name}, misquoted in 'Totals'")] = quoted[name]
-
-
-def _exact(counts: Mapping[str, Any]) -> dict[str, Decimal]:
-    return {name: Decimal(str(total)) for name, total in counts.items()}
-
-
-def _share_out(outcome: Outcome, fact: Fact, total: Decimal | int) -> None:
-    """Splits a sum of the rows' weights into how often each row added its own."""
-    whole = round(total)
-    if whole != total:
-        outcome.values[Fact("rounding", RUN, f"rounding error in {fact.what}")] = total - whole
-    for row in UIDS:
-        whole, times = divmod(whole, WEIGHT)
-        outcome.times[fact._replace(row=row)] += times
-
-
-def differences(unbroken: Outcome, broken: Outcome, *, most_doubts: int = 0) -> list[str]:
-    """One line for each. A row in doubt may have done less than in the unbroken run, but nothing twice."""
-    lines = []
-    if len(broken.in_doubt) > most_doubts:
-        lines.append(f"doubts: {sorted(broken.in_doubt)} are in doubt, and these faults explain {most_doubts}")
-    for fact in sorted(unbroken.times.keys() | broken.times.keys()):
-        found, expected = broken.times[fact], unbroken.times[fact]
-        if found > max(expected, 1) if fact.row in broken.in_doubt else found != expected:
-            lines.append(f"{fact.topic}: {fact.row}: {fact.what}: {found} times, not {expected}")
-    for fact in sorted(unbroken.values.keys() | broken.values.keys()):
-        found, expected = (outcome.values.get(fact, "absent") for outcome in (broken, unbroken))
-        if found != expected and fact.row not in broken.in_doubt:
-            lines.append(f"{fact.topic}: {fact.row}: {fact.what} is {found}, not {expected}")
+def differences(expected: Outcome, found: Outcome) -> list[str]:
+    """One line for each. Ids and times may differ, but each must have one value wherever it is quoted."""
+    facts = found.facts()
+    wanted, got = (Counter(map(without_ids, each)) for each in (expected.facts(), facts))
+    lines = [f"{fact}: {got[fact]} times, not {wanted[fact]}" for fact in wanted | got if wanted[fact] != got[fact]]
+    values, marks = defaultdict(set), defaultdict(set)
+    for mark, value in TAG.findall("\n".join(facts)):
+        values[mark].add(value)
+        marks[value].add(mark)
+    lines += [f"id: {mark} is each of {sorted(ids)}" for mark, ids in values.items() if len(ids) > most_times(mark)]
+    shared = {value: users for value, users in marks.items() if UUID.fullmatch(value) and len(users) > 1}
+    lines += [f"id: {sorted(users)} share {value}" for value, users in shared.items()]
     return sorted(lines)
+
+
+def repeats(outcome: Outcome) -> list[str]:
+    """One line for each act that a firing made more often than its statement asks for."""
+    # An email is known by its subject, so a retry that takes another branch may rightly send a second "News".
+    shared = {mark for kind, mark, content in outcome.effects if kind == "email" and content.startswith("'News'")}
+    return [
+        f"repeat: {kind} {mark} was made {times} times"
+        for (kind, mark), times in sorted(outcome.times_made().items())
+        if times > most_times(mark) and mark not in shared
+    ]

@@ -1,66 +1,100 @@
-"""The comparison raises no false alarm, and its excuse for a doubt hides nothing else."""
+"""The comparison can fail: it sees a wrong run, and a doubt hides nothing that does not follow from it."""
 
+import ast
 from collections import Counter
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
-from .faults import Fault
-from .jobs import LOOP_WIDTHS, Job, draw_job, order
-from .outcomes import Fact, Outcome, differences
-from .running import play
+from .comparing import check_aftermath, check_run
+from .erratic import draw_erratic
+from .jobs import Job, draw_job, row
+from .oracle import Oracle
+from .outcomes import Effect, Outcome, differences, repeats
+from .running import Case, deployed
 
-REMIND = Job(
-    orders=[order(0), order(1, email="no address"), order(2)],
-    body=[
-        'sdk.send_email("shop", to=row["email"], subject="News", body="Hello.")',
-        'sdk.update("orders", row["uid"], {"reminded": True})',
-        'ctx.job.count("reminded", row["weight"])',
-    ],
-    page_size=2,
+BILL = Job(
+    orders=[row("ana"), row("bo", email="no address"), row("cy")],
+    source="""\
+def handler(data, ctx):
+    sdk, seen = ctx.sdk, []
+
+    def loop_1(row):
+        at = f"loop_1/{row['uid']}"
+        seen.append(row)
+        post(sdk, row, "chat", f"{at}/1", "payout")
+        email(sdk, row, f"{at}/2", "paid", "Receipt")
+        sdk.update("orders", row["uid"], DONE)
+        ctx.job.count("paid", row["weight"])
+
+    result = ctx.job.each("orders", OPEN, loop_1, **EACH)
+    return totals(result)
+""",
 )
-FAULTS = ("kill_before:email:1", "kill_after:write:2", "lose_answer:email:2", "hold:email:2", "pause:write:1")
-MODES = [(loop, width) for loop, widths in LOOP_WIDTHS.items() for width in widths]
-ANA, BO = Fact("emails", "ana", "email"), Fact("emails", "bo", "email")
 
 
-def test_a_seed_always_draws_the_same_job_and_it_compiles():
-    for seed in range(200):
-        job = draw_job(seed)
-        assert job == draw_job(seed)
-        compile(job.source("single"), f"seed {seed}", "exec")
+def changed(old, new):
+    assert old in BILL.source
+    return replace(BILL, source=BILL.source.replace(old, new))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("seed", range(3))
-def test_two_unbroken_runs_show_no_difference(seed):
-    job = draw_job(seed)
-    assert differences(play(job, "single").outcome, play(job, "single").outcome) == []
+def compare(job, case, oracles_job=None):
+    with deployed(job, Case.parse(case)) as operator:
+        return check_run(oracles_job or job, Case.parse(case), operator, Counter(), operator.fire())
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("loop", "width"), MODES)
-def test_a_job_that_sends_and_then_updates_shows_no_difference(loop, width):
-    job = replace(REMIND, loop=loop)
-    unbroken = play(job, "single").outcome
-    for fault in map(Fault.parse, FAULTS):
-        played = play(job, width, (fault,))
-        assert played.hits[0], fault
-        most_doubts = fault.most_doubts(4 if width == "threads" else 1)
-        assert differences(unbroken, played.outcome, most_doubts=most_doubts) == [], fault
+def test_a_seed_always_draws_the_same_job_and_plain_python_can_run_it():
+    for seed in range(100):
+        assert draw_job(seed) == draw_job(seed)
+        assert Oracle(draw_job(seed)).outcome.status in ("completed", "partial")
+        assert draw_erratic(seed) == draw_erratic(seed)
+        compile(draw_erratic(seed).job.source, f"seed {seed}", "exec")
+
+
+def test_the_oracle_imports_nothing_from_the_engine():
+    for name in ("oracle", "outcomes", "jobs", "statements"):
+        tree = ast.parse(Path(__file__).with_name(f"{name}.py").read_text())
+        imports = [ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom)]
+        assert not [line for line in imports if "eachturn" in line or "running" in line]
+
+
+def test_a_python_variable_that_the_rows_fill_is_a_difference_on_small_pages():
+    job = changed("totals(result)", "len(seen) == 3")
+    assert compare(job, "1000 single") == []
+    assert compare(job, "2 single") == ["result: False: 1 times, not 0", "result: True: 0 times, not 1"]
+
+
+def test_a_doubt_excuses_only_what_follows_it_in_its_own_row():
+    case = "1000 single lose_answer:email:1"
+    assert compare(BILL, case) == []
+    assert compare(changed("post(", 'row["uid"] == "ana" or post('), case, oracles_job=BILL) != []
+
+
+def test_a_call_that_the_next_night_repeats_is_seen():
+    job = changed('post(sdk, row, "chat", f"{at}/1", "payout")', 'vendor.text(f"{at}/1", "payout", None)')
+    with deployed(job, Case(1_000)) as operator:
+        assert check_aftermath(operator, Counter(), operator.fire(), mended=[]) == [
+            "retry: repeat: text loop_1/bo/1 was made 2 times",
+            "second night: text loop_1/bo/1 was made again for an unfinished row",
+        ]
 
 
 @pytest.mark.parametrize(
-    ("sent", "lines"),
+    ("ids", "lines"),
     [
-        ([BO], []),
-        ([ANA], ["emails: bo: email: 0 times, not 1"]),
-        ([ANA, ANA, BO], ["emails: ana: email: 2 times, not 1"]),
+        (("pi_7", "pi_7"), []),
+        (("pi_7", "pi_8"), ["id: loop_1/ana/1 is each of ['pi_7', 'pi_8']"]),
     ],
 )
-def test_a_doubt_excuses_only_what_its_own_row_left_undone(sent, lines):
-    assert differences(Outcome(set(), Counter([ANA, BO])), Outcome({"ana"}, Counter(sent)), most_doubts=1) == lines
+def test_an_id_may_have_any_value_but_only_one(ids, lines):
+    def quoting(paid, quoted):
+        payment = Effect("payment", "loop_1/ana/1", f"<loop_1/ana/1={paid}>")
+        return Outcome([payment, Effect("email", "loop_1/ana/2", f"<loop_1/ana/1={quoted}>")])
+
+    assert differences(quoting("pi_1", "pi_1"), quoting(*ids)) == lines
 
 
-def test_a_doubt_that_no_fault_explains_is_a_difference():
-    assert differences(Outcome(set()), Outcome({"ana"})) == ["doubts: ['ana'] are in doubt, and these faults explain 0"]
+def test_an_add_that_was_made_twice_is_a_repeat():
+    outcome = Outcome(tables={"totals": [{"uid": "shared", "loop_1/ana/1": 2, "loop_1/bo/1": 1}]})
+    assert repeats(outcome) == ["repeat: add loop_1/ana/1 was made 2 times"]
