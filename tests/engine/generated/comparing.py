@@ -67,7 +67,7 @@ def _oracles(job: Job, found: Outcome, doubted: list, doubts: dict[str, Doubt], 
         yield from _oracles(job, found, others, tried, set_orders)
 
 
-def check_aftermath(operator: Operator, tallies: Counter[str], run: Record, mended: list[str]) -> list[str]:
+def check_aftermath(job: Job, operator: Operator, tallies: Counter[str], run: Record, mended: list[str]) -> list[str]:
     """Mends some rows, retries all that failed, and fires the next night's run."""
     for uid in mended:
         operator.mend(uid)
@@ -76,6 +76,9 @@ def check_aftermath(operator: Operator, tallies: Counter[str], run: Record, mend
     lines = [f"retry: {line}" for line in repeats(retried)]
     tallies.update({"retries": 1, "retries: rows done": retry.done})
     tallies.update(f"retries: rows failed with {failure.code}" for failure in retry.failures)
+    # A retry changes the firing's totals. If they decide whether a loop runs, it may miss that loop's failed rows.
+    if retry.status == "stopped" and retry.error.code == "JOB_STEP_CHANGED" and job.branches_on_totals:
+        return lines
     if retry.status not in ("completed", "partial"):
         return [*lines, f"retry: it is {retried.status}"]
 

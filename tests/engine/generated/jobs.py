@@ -101,6 +101,11 @@ class Job:
             "settings": [{"uid": "shop", "level": 2}],
         }
 
+    @property
+    def branches_on_totals(self) -> bool:
+        """Whether the handler itself, and not a row, has a condition on a loop's result."""
+        return "\n    if result_" in self.source
+
     def __str__(self) -> str:
         lists = {**self.tables, "ITEMS": self.items, "BOSS": [self.boss]}
         rows = [f"# {name}: {one}" for name, rows in lists.items() for one in rows]

@@ -50,6 +50,6 @@ def test_a_run_ends_as_one_call_of_its_handler(seed, request):
             return lines
         draw = random.Random(f"mending {seed}")
         uids = sorted({failure.uid for failure in run.failures})
-        return check_aftermath(operator, tallies, run, [uid for uid in uids if draw.random() < 0.6])
+        return check_aftermath(job, operator, tallies, run, [uid for uid in uids if draw.random() < 0.6])
 
     check_seed(request, seed, job, cases(seed, job, oracle), check)

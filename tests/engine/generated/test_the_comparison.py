@@ -74,7 +74,7 @@ def test_a_doubt_excuses_only_what_follows_it_in_its_own_row():
 def test_a_call_that_the_next_night_repeats_is_seen():
     job = changed('post(sdk, row, "chat", f"{at}/1", "payout")', 'vendor.text(f"{at}/1", "payout", None)')
     with deployed(job, Case(1_000)) as operator:
-        assert check_aftermath(operator, Counter(), operator.fire(), mended=[]) == [
+        assert check_aftermath(job, operator, Counter(), operator.fire(), mended=[]) == [
             "retry: repeat: text loop_1/bo/1 was made 2 times",
             "second night: text loop_1/bo/1 was made again for an unfinished row",
         ]
