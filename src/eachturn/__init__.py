@@ -43,7 +43,7 @@ if TYPE_CHECKING:
     from eachturn._commands.erase import Erasure
     from eachturn._effects.email.send import SentEmail
     from eachturn._engine.loop import LoopResult
-    from eachturn._model.definitions import ScheduleReport
+    from eachturn._model.firings import ScheduleReport
     from eachturn._model.views import (
         BackfillReport,
         CauseReport,
@@ -150,7 +150,7 @@ _LAZY = {
     "Sdk": "_api.sdk",
     "SentEmail": "_effects.email.send",
     "Client": "_client.client",
-    "ScheduleReport": "_model.definitions",
+    "ScheduleReport": "_model.firings",
     "AllowedActions": "_queries.next_actions",
     "Erasure": "_commands.erase",
 }

@@ -13,7 +13,7 @@ import msgspec
 from msgspec.structs import asdict
 
 from eachturn import events
-from eachturn._client import doctor, logs, schedules
+from eachturn._client import connection, doctor, schedules
 from eachturn._client.connection import Connection, translated
 from eachturn._client.schedules import Schedules
 from eachturn._commands.erase import Erasure
@@ -281,7 +281,7 @@ class Client:
         follow: bool = False,
     ) -> Iterator[LogLine]:
         """The run's lines in CloudWatch, or one row's. With `follow`, new ones come until the run is at rest."""
-        return _translating(logs.lines(self._connection, self._find(job, run, org), row, follow=follow))
+        return _translating(connection.lines(self._connection, self._find(job, run, org), row, follow=follow))
 
     def overview(
         self,

@@ -13,17 +13,18 @@ from typing import Any, NamedTuple
 from zoneinfo import ZoneInfo
 
 from eachturn._client.connection import Connection, may_have_happened, no_answer, translated
-from eachturn._model.definitions import (
+from eachturn._model.encoding.codec import digest
+from eachturn._model.firings import (
     DEFAULT,
     RUN_TIME,
     RUN_TIME_ID,
     Definition,
     ScheduleReport,
     fire_event,
+    firings,
+    first_meeting,
     schedule_report,
 )
-from eachturn._model.encoding.codec import digest
-from eachturn._model.firings import firings, first_meeting
 from eachturn._model.run import Run
 from eachturn._model.schedules import Cron, Every, fire_input
 from eachturn._model.views import BackfillReport, FiringReport

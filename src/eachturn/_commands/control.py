@@ -6,7 +6,7 @@ from eachturn import events
 from eachturn._maintenance.follow_up import follow_up
 from eachturn._model import transitions
 from eachturn._model.run import HaltRequest, Run
-from eachturn._model.timeline import with_happening, with_options
+from eachturn._model.transitions import with_happening, with_options
 from eachturn._queries.lookup import find, may_resume
 from eachturn._queries.next_actions import refusal_for, require_allowed
 from eachturn._store.overlap import Overlap

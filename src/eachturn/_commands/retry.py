@@ -14,8 +14,7 @@ from eachturn._engine.deadlines import Time
 from eachturn._maintenance.follow_up import announce, follow_up
 from eachturn._model import children
 from eachturn._model.run import FINISHED, Run, Selection, Status
-from eachturn._model.timeline import with_happening, with_options
-from eachturn._model.transitions import LOOK_AGAIN
+from eachturn._model.transitions import LOOK_AGAIN, with_happening, with_options
 from eachturn._queries.lookup import find
 from eachturn._queries.next_actions import refusal_for, require_allowed
 from eachturn._queries.retryable_rows import RetryableRows

@@ -17,7 +17,7 @@ from eachturn._model.encoding.codec import attributes, cut
 from eachturn._model.entries import GUARD, POINTER, Entry, Rank, State
 from eachturn._model.limits import MESSAGE_BYTES
 from eachturn._model.run import Run, Settlement
-from eachturn._model.timeline import with_happening
+from eachturn._model.transitions import with_happening
 from eachturn._queries import unsettled
 from eachturn._queries.lookup import find, runs_of
 from eachturn._store import starts

@@ -19,7 +19,7 @@ from eachturn._model.encoding.codec import digest, iso
 from eachturn._model.entries import StartKey
 from eachturn._model.run import Run, Selection, Status, Trigger, run_key
 from eachturn._model.starts import deferred, firing_key, new_run, set_apart, stored_data
-from eachturn._model.timeline import with_happening
+from eachturn._model.transitions import with_happening
 from eachturn._store import legacy, starts
 from eachturn._store.models import Put
 from eachturn._store.overlap import Overlap

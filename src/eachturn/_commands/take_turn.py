@@ -24,10 +24,10 @@ from eachturn._engine.review import must_see_its_writes
 from eachturn._engine.turn import Turn, begin_turn
 from eachturn._maintenance.follow_up import follow_up
 from eachturn._model import transitions
-from eachturn._model.defaults import Defaults
 from eachturn._model.encoding.codec import cut, from_json, jsonable, size, to_wire
 from eachturn._model.entries import new_id
 from eachturn._model.limits import HOLD_INTERVAL, RESULT_BYTES
+from eachturn._model.params import Defaults
 from eachturn._model.run import Error, Run
 from eachturn._model.transitions import Failed, More, Outcome, Returned
 from eachturn._store import starts

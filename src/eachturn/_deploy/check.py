@@ -1,22 +1,183 @@
-"""Runs all of `eachturn check`'s checks. Those of the function's own settings are in this file."""
+"""Runs all of `eachturn check`'s checks. Those of the function's settings and of its role are in this file.
+
+The role must be allowed each table and configuration set. IAM conditions and denials are ignored. `eachturn sync`
+writes these grants, so one can be missing only if the template declares JobsPolicy or JobsAppPolicy itself.
+"""
 
 import os
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from datetime import datetime
+from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any
 
 from eachturn._deploy.app_loading import Imported
 from eachturn._deploy.bundle import bundle_problems
-from eachturn._deploy.check_grants import check_grants
 from eachturn._deploy.check_schedules import check_schedules
-from eachturn._deploy.report import Report
+from eachturn._deploy.report import Report, did_you_mean
 from eachturn._deploy.sync_plan import Plan, import_and_plan
 from eachturn._deploy.template import Template
 from eachturn._deploy.template_file import Node, as_text, at
 from eachturn._model.app import App, Env, groups_of
 from eachturn._model.jobs import followers_setting
 from eachturn.settings import Settings, read_settings
+
+_TAG = "ses:configuration-set"
+_READ = ("DescribeTable", "GetItem", "BatchGetItem", "Query", "Scan")
+_WRITE = ("PutItem", "UpdateItem", "BatchWriteItem")
+_SAM_POLICIES = {
+    "DynamoDBCrudPolicy": (*_READ, *_WRITE, "DeleteItem"),
+    "DynamoDBReadPolicy": _READ,
+    "DynamoDBWritePolicy": _WRITE,
+}
+
+
+@dataclass(frozen=True)
+class _Grant:
+    action: str
+    resource: str
+
+    def allows(self, action: str, target: str) -> bool:
+        # Compare only the ARN's last part, because the region and account are not known before a deploy.
+        pattern = self.resource.split(":", 5)[-1]
+        return fnmatchcase(action.lower(), self.action.lower()) and fnmatchcase(target, pattern)
+
+
+class _Role:
+    """The function's role. Each `require` method reports what the role lacks."""
+
+    def __init__(self, template: Template, report: Report) -> None:
+        self._template, self._report = template, report
+        # The logical id of each table that the template makes, by the table's name.
+        self.table_ids = {template.name(table): table for table in template.ids("AWS::DynamoDB::Table")}
+
+    def require_table(self, subject: str, table: str, index: str | None, *needs: tuple[str, ...]) -> None:
+        """Each need lists DynamoDB calls, any one of which is enough."""
+        suffix = f"/index/{index}" if index else ""
+        arn = f"${{{self.table_ids[table]}.Arn}}" if table in self.table_ids else f"the ARN of {table}"
+        self.require(subject, "dynamodb", needs, f"table/{table}{suffix}", arn + suffix)
+
+    def require(self, subject: str, service: str, needs: Iterable[tuple[str, ...]], target: str, shown: str) -> None:
+        grants = list(_grants(self._template, service))
+        lacking = [
+            f"{service}:{need[0]}"
+            for need in needs
+            if not any(grant and grant.allows(f"{service}:{call}", target) for grant in grants for call in need)
+        ]
+        said = f"{subject} has no grant of {', '.join(lacking)} on {shown}."
+        if lacking and None in grants:
+            self._report.notes.append(f"{said} A role or policy from outside this template may give it.")
+        elif lacking:
+            self._report.problems.append(f"{said} Add that to the function's role.")
+
+
+def check_grants(template: Template, settings: Settings, app: App, variables: dict[str, str], report: Report) -> None:
+    role = _Role(template, report)
+    basic = ("GetItem",), ("PutItem",), ("Query",)
+    role.require_table("RunsTable", settings.runs_table, None, *basic)
+    role.require_table("RunsTable", settings.runs_table, "by-due", ("Query",))
+    role.require_table("LogTable", settings.log_table, None, *basic, ("UpdateItem",), ("DeleteItem",))
+    role.require_table("LogTable", settings.log_table, "by-run", ("Query",))
+    for name, table in app.tables.items():
+        if not (actual := _value(table.name, variables)):
+            continue
+        subject, logical_id = f"The table {name!r}", role.table_ids.get(actual)
+        role.require_table(subject, actual, None, ("DescribeTable",), ("Scan", "Query", "GetItem", *_WRITE))
+        for index in table.indexes:
+            if logical_id and index not in (held := _indexes(template, logical_id)):
+                report.problems.append(
+                    f"{subject} names the index {index!r}, which {logical_id} lacks.{did_you_mean(index, held)} "
+                    "Add it there, or take it out of `indexes`."
+                )
+            else:
+                role.require_table(subject, actual, index, ("Query",))
+    for connection, email in app.email.items():
+        if set_name := _value(email.configuration_set, variables):
+            subject, target = f"The email connection {connection!r}", f"configuration-set/{set_name}"
+            role.require(subject, "ses", [("SendEmail",)], target, target)
+            if not _receives_events(template, set_name):
+                report.notes.append(
+                    f"{subject} sends through the configuration set {set_name}, whose events no rule here brings to "
+                    f'the function, so they settle no doubt and list no bounce. Add it under "{_TAG}" in EmailEvents, '
+                    "and give it an EventBridge destination."
+                )
+
+
+def _value(setting: str | Env | None, variables: Mapping[str, str]) -> str | None:
+    return variables.get(setting.name, setting.default) if isinstance(setting, Env) else setting
+
+
+def _receives_events(template: Template, configuration_set: str) -> bool:
+    """Whether one of the template's rules matches SES's events about this configuration set."""
+    patterns = [at(event, "Properties", "Pattern") for event in template.function("Events", default={}).values()]
+    patterns += [template.get(rule, "EventPattern") for rule in template.ids("AWS::Events::Rule")]
+    return any(
+        # A matcher such as {"prefix": ...} is taken to match.
+        wanted == configuration_set or isinstance(wanted, dict)
+        for pattern in patterns
+        if "aws.ses" in (at(pattern, "source") or ())
+        for wanted in at(pattern, "detail", "mail", "tags", _TAG) or [configuration_set]
+    )
+
+
+def _indexes(template: Template, table: str) -> list[str]:
+    kinds = ("GlobalSecondaryIndexes", "LocalSecondaryIndexes")
+    return [index["IndexName"] for kind in kinds for index in template.get(table, kind, default=[])]
+
+
+def _grants(template: Template, service: str) -> Iterator[_Grant | None]:
+    """Yields the role's grants on a service, and None for each policy or statement whose effect is not known."""
+    for policy in _policies(template):
+        if not isinstance(policy, dict):
+            yield None
+            continue
+        for kind in policy.keys() & _SAM_POLICIES.keys():
+            for end in ("", "/index/*"):
+                resource = f"table/{policy[kind]['TableName']}{end}"
+                yield from (_Grant(f"dynamodb:{call}", resource) for call in _SAM_POLICIES[kind])
+        for statement in _listed(policy.get("Statement")):
+            if statement.get("Effect") != "Allow":
+                continue
+            if "NotAction" in statement or "NotResource" in statement:
+                yield None
+            for action in _listed(statement.get("Action")):
+                if action == "*" or action.lower().startswith(f"{service}:"):
+                    for resource in _listed(statement.get("Resource")):
+                        yield _Grant(action, resource) if resource.startswith(("arn:", "*")) else None
+
+
+def _policies(template: Template) -> Iterator[Any]:
+    """Yields the function's policies: a dict for a policy document or a SAM policy template.
+
+    Anything else stands for permissions that cannot be read here, such as the ARN of a role defined elsewhere.
+    """
+    arn = template.function("Role")
+    # SAM ignores Policies on a function that has a Role.
+    if arn is None:
+        attached, name = _listed(template.function("Policies")), template.name("JobsFunctionRole")
+        if template.ids("AWS::Serverless::Connector"):
+            yield None
+    elif role := next((role for role in template.ids("AWS::IAM::Role") if template.arn(role) == arn), None):
+        attached, name = template.get(role, "ManagedPolicyArns", default=[]), template.name(role)
+        yield from (policy["PolicyDocument"] for policy in template.get(role, "Policies", default=[]))
+    else:
+        yield arn
+        yield from (template.get(one, "PolicyDocument") for one in ("JobsPolicy", "JobsAppPolicy") if template.has(one))
+        return
+    kinds = ("Policy", "ManagedPolicy", "RolePolicy")
+    own = {template.name(policy): policy for kind in kinds for policy in template.ids(f"AWS::IAM::{kind}")}
+    for policy in attached:
+        yield template.get(own[policy], "PolicyDocument") if isinstance(policy, str) and policy in own else policy
+    for policy in own.values():
+        if name in _listed(template.get(policy, "Roles") or template.get(policy, "RoleName")):
+            yield template.get(policy, "PolicyDocument")
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
+
 
 _HANDLER = "eachturn.handler.handle"
 

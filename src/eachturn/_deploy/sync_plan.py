@@ -9,7 +9,6 @@ from pathlib import Path
 from eachturn._deploy.app_loading import Imported, import_app
 from eachturn._deploy.report import Report
 from eachturn._deploy.sync_connections import ADDRESS
-from eachturn._deploy.sync_editing import with_line, without_key
 from eachturn._deploy.sync_sections import Sections
 from eachturn._deploy.template import Template
 from eachturn._deploy.template_file import (
@@ -24,6 +23,8 @@ from eachturn._deploy.template_file import (
     parse,
     put,
     references,
+    with_line,
+    without_key,
 )
 from eachturn._model.app import App
 from eachturn._model.jobs import Declaration

@@ -21,7 +21,7 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp
 
 from eachturn._dev.local_app import LocalApp
-from eachturn._dev.wire import OUTSIDE, SERVICES
+from eachturn._dev.stack import OUTSIDE, SERVICES
 from eachturn._engine.job_errors import explain
 from eachturn.console._app import Extras, build_app
 from eachturn.console._middleware import Authorize

@@ -1,9 +1,12 @@
-"""The base of every email, call and start. A kind gives only its identity, its call, its verdict and its display."""
+"""The base of every email, call and start. A kind gives only its identity, its call, its verdict and its display.
+
+`wait_for_slot` keeps a run's calls to a service under a rate, which its threads and lanes share.
+"""
 
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from datetime import datetime, timedelta
 from typing import Any, ClassVar
@@ -19,7 +22,7 @@ from eachturn._model.journal import Act
 from eachturn._model.limits import DAY, KEEP_DAYS, MESSAGE_BYTES
 from eachturn._store.models import Put
 from eachturn._store.runtime import Runtime
-from eachturn.errors import EachturnError, EffectInDoubt, InvalidValue, RowDiverged, Signal
+from eachturn.errors import EachturnError, EffectInDoubt, Interrupted, InvalidValue, RowDiverged, Signal
 
 # How often a call that carries a token is tried while its outcome is unknown.
 TRIES_WITH_TOKEN = 3
@@ -247,3 +250,37 @@ def refuse_if_forgotten(scope: RowScope, entry: Entry) -> None:
     if entry.forgotten:
         said = "This was done before, and its result has since been erased by forget. Take the row out of the filter."
         raise scope.history.fail(EachturnError(said, code="RESULT_FORGOTTEN"))
+
+
+class _Pace:
+    def __init__(self) -> None:
+        # For each service: the seconds from the start of the turn to the last slot that was given out.
+        self.taken: dict[str, float] = defaultdict(float)
+
+
+def wait_for_slot(scope: RowScope, service: str, rate: float | None, units: int = 1) -> None:
+    """Waits out the call's share of the rate. Waiting before the call makes the pace hold from turn to turn."""
+    if not rate:
+        return
+    control, taken = scope.control, scope.turn.state(_Pace).taken
+    with scope.turn.lock:
+        now, before = control.clock(), control.started + taken[service]
+        slot = max(now, before + units * scope.turn.info.lanes / rate)
+        if taken[service] <= 0:
+            slot = min(slot, (now + control.deadline) / 2)
+        if slot < control.deadline:
+            taken[service] = slot - control.started
+            scope.turn.waited[service] += slot - now
+    if slot >= control.deadline:
+        # This call ends the turn, but not before the threads with earlier slots have had theirs.
+        with scope.shielded():
+            control.sleep_until(min(before + 1, control.deadline))
+            raise scope.end_turn(Interrupted())
+    scope.wait_until(slot)
+
+
+def free_slot(scope: RowScope, service: str, rate: float | None, units: int = 1) -> None:
+    """Frees the slot of a call that was already made. Otherwise a turn could spend all its time waiting on those."""
+    if rate:
+        with scope.turn.lock:
+            scope.turn.state(_Pace).taken[service] -= units * scope.turn.info.lanes / rate

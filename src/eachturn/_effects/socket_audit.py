@@ -21,7 +21,7 @@ from eachturn._engine.scope import CURRENT
 # The libraries through which eachturn makes its own calls.
 _OURS = frozenset({"aws_lambda_powertools", "boto3", "botocore", "pynamodb", "requests", "stripe", "urllib3"})
 # The modules that watch a job. In a test, the harness also stands between a library and its socket.
-_BELOW_THE_JOB = (__name__, "eachturn._effects.own_calls", "eachturn._effects.read_only_sql", "eachturn.testing.wire")
+_BELOW_THE_JOB = (__name__, "eachturn._effects.dry", "eachturn._effects.read_only_sql", "eachturn.testing.wire")
 # Opening a connection in one of these changes nothing, since each request that it carries is judged by itself.
 _JUDGED_BY_REQUEST = frozenset({"botocore", "http", "psycopg", "urllib3"})
 # These modules of the standard library start a program to learn about the machine, as `uname -p` tells.

@@ -10,7 +10,6 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from eachturn._engine.alarm import take_back
 from eachturn._engine.job_errors import refuse_deferred
 from eachturn._engine.loop import FiringTotals, Loop, LoopResult
 from eachturn._engine.meter import Meter
@@ -18,7 +17,7 @@ from eachturn._engine.page import Page
 from eachturn._engine.progress import OpenStep
 from eachturn._engine.scope import CURRENT, RowScope
 from eachturn._engine.threads import RowPool
-from eachturn._engine.turn import Turn
+from eachturn._engine.turn import Turn, take_back
 from eachturn._model.run import Failure, PassedOver, Step, added
 from eachturn.errors import AwaitLanes, LaneEnd, TurnEnd
 

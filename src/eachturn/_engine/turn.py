@@ -1,14 +1,15 @@
-"""The parts of one turn, put together. Each part owns its own state."""
+"""The parts of one turn, put together, and the alarm that interrupts a job's own code when it is out of time."""
 
 from __future__ import annotations
 
 import logging
+import signal
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from msgspec import Struct
 
-from eachturn._engine.alarm import alarm
 from eachturn._engine.checkpoints import Checkpointer
 from eachturn._engine.deadlines import Time, TurnControl
 from eachturn._engine.handler_history import Route
@@ -18,6 +19,57 @@ from eachturn._engine.scope import CURRENT, RowScope, RunInfo, TurnScope, Warnin
 from eachturn._model.run import Run, Trigger
 from eachturn._store import legacy
 from eachturn._store.runtime import Runtime
+
+_SOON = 0.05
+_AGAIN = 0.5
+
+
+@contextmanager
+def alarm(control: TurnControl) -> Iterator[None]:
+    """One timer serves every row: when it rings early for the row in flight, it is set again for what is left.
+
+    Signals reach only the main thread. Anywhere else, limits are enforced at the next sdk call.
+    """
+    if not _is_main_thread() or not hasattr(signal, "setitimer"):
+        yield
+        return
+
+    earlier = signal.getsignal(signal.SIGALRM), signal.getitimer(signal.ITIMER_REAL)
+    _set(control)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGALRM, signal.SIG_IGN)
+        signal.setitimer(signal.ITIMER_REAL, *earlier[1])
+        signal.signal(signal.SIGALRM, earlier[0])
+
+
+def take_back(control: TurnControl) -> None:
+    """Sets the timer again if the job's code used it for a time-out of its own. The process has only the one."""
+    if hasattr(signal, "setitimer") and signal.getitimer(signal.ITIMER_REAL)[1] != _AGAIN and _is_main_thread():
+        _set(control)
+
+
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+def _set(control: TurnControl) -> None:
+    def ring_in(seconds: float) -> None:
+        # It repeats, for code that swallows what it raises.
+        signal.setitimer(signal.ITIMER_REAL, seconds, _AGAIN)
+
+    def ring(*_: object) -> None:
+        scope = CURRENT.get(None)
+        left = (scope.deadline if scope else control.deadline) - control.clock()
+        if left > 0 or scope is None or scope.shield:
+            ring_in(min(left, control.row_timeout) if left > 0 else _SOON)
+            return
+        ring_in(min(_AGAIN, control.row_timeout))
+        raise scope.expire()
+
+    signal.signal(signal.SIGALRM, ring)
+    ring_in(max(_SOON, min(control.deadline - control.clock(), control.row_timeout)))
 
 
 class Turn(Struct, frozen=True):

@@ -10,10 +10,9 @@ from itertools import islice
 from msgspec.structs import replace
 
 from eachturn._maintenance import notices
-from eachturn._model.definitions import Definition, fire_event
 from eachturn._model.encoding.codec import to_json
 from eachturn._model.entries import MissedFiring, MissedFirings, MissedFiringScan
-from eachturn._model.firings import firings
+from eachturn._model.firings import Definition, fire_event, firings
 from eachturn._model.run import Trigger, run_key
 from eachturn._model.starts import firing_key, new_run
 from eachturn._queries.lookup import still_missed

@@ -291,7 +291,7 @@ class Run(Progress, frozen=True, kw_only=True):
     trigger: Trigger
     handler: str
     data: str | None = None
-    # The values of the parameters that `data` leaves out, as its first turn found them. See `defaults.py`.
+    # The values of the parameters that `data` leaves out, as its first turn found them. See `params.Defaults`.
     defaults: str | None = None
     org: str | None = None
     policy: Policy = Policy()

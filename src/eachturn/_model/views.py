@@ -8,8 +8,8 @@ from typing import Any, Generic, Literal, TypeVar
 
 from msgspec.structs import asdict
 
-from eachturn._model.definitions import ScheduleReport
 from eachturn._model.encoding.codec import from_json
+from eachturn._model.firings import ScheduleReport
 from eachturn._model.run import ACTIVE, Run
 
 T = TypeVar("T")

@@ -22,9 +22,9 @@ from eachturn._api import loader
 from eachturn._api.probe import PROBE
 from eachturn._engine.guards import calls_under
 from eachturn._engine.job_errors import explain
-from eachturn._model.definitions import RUN_TIME_ID, ScheduleReport, fire_event, schedule_report
 from eachturn._model.encoding.codec import attributes, digest
 from eachturn._model.entries import GUARD, POINTER, Entry, MissedFirings, Rank
+from eachturn._model.firings import RUN_TIME_ID, ScheduleReport, fire_event, schedule_report
 from eachturn._model.limits import MAX_FOUND, STATE_TTL
 from eachturn._model.params import schema_of
 from eachturn._model.run import ACTIVE, FINISHED, Run, Status

@@ -16,8 +16,7 @@ from eachturn._model.children import firing_of, retry_prefix, summed_step
 from eachturn._model.encoding.codec import attributes
 from eachturn._model.entries import Entry, Rank
 from eachturn._model.run import ACTIVE, HaltRequest, Happening, Run, Selection, Status, Step
-from eachturn._model.timeline import MAX_HISTORY
-from eachturn._model.transitions import HALTS_FROM
+from eachturn._model.transitions import HALTS_FROM, MAX_HISTORY
 from eachturn._model.views import (
     Explanation,
     Findings,

@@ -10,7 +10,7 @@ from typing import Any
 from msgspec.structs import replace
 from pynamodb.expressions.condition import Condition
 
-from eachturn._model import timeline
+from eachturn._model import transitions
 from eachturn._model.children import lane_prefix
 from eachturn._model.encoding.codec import iso
 from eachturn._model.entries import log_expiry, new_id
@@ -56,7 +56,7 @@ class RunStore:
         """Returns whether this write was stored, and the run as it is stored now."""
         model = self._model
         now = self._now()
-        stamped = replace(timeline.noted(seen, run, now), version=run.version + 1, write_id=new_id(), updated_at=now)
+        stamped = replace(transitions.noted(seen, run, now), version=run.version + 1, write_id=new_id(), updated_at=now)
         item = stamped.attributes() | _index_keys(stamped) | self._expiry(stamped)
         unchanged = model.equals("version", seen.version) if seen else model.job.does_not_exist()
         if not write(self._client, [model.put(item, unchanged), *others]):

@@ -1,4 +1,4 @@
-"""What outlives an invocation: the settings, the stores, the clock and the transport.
+"""What outlives an invocation: the settings, the stores, the clock, the transport and the cached secrets.
 
 The clock, the transport and the observer are passed in. The test harness passes subclasses of its own.
 """
@@ -24,7 +24,7 @@ from eachturn._model.entries import Entry
 from eachturn._store.locks import LockStore
 from eachturn._store.log import JournalStore, LogStore, ReferenceStore
 from eachturn._store.runs import RunStore
-from eachturn.errors import SetupError
+from eachturn.errors import SetupError, remedy_for
 from eachturn.settings import Settings
 
 T = TypeVar("T")
@@ -225,3 +225,28 @@ class Runtime:
             LockStore(client, settings.log_table),
             ReferenceStore(client, settings.log_table),
         )
+
+
+_SECRET_CACHE_SECONDS = 300
+
+
+def read_secret(runtime: Runtime, secret_id: str, *, code: str) -> str:
+    from aws_lambda_powertools.utilities.parameters import GetParameterError
+
+    try:
+        return str(_secrets(runtime).get(secret_id, max_age=_SECRET_CACHE_SECONDS))
+    except GetParameterError as error:
+        remedy = remedy_for(error, "Create it in Secrets Manager, in the stack's region.")
+        raise SetupError(f"The secret {secret_id!r} cannot be read: {error}. {remedy}", code=code) from None
+
+
+def forget_secrets(runtime: Runtime) -> None:
+    """Call it when a secret was refused, so that the next turn sees its replacement."""
+    _secrets(runtime).clear_cache()
+
+
+def _secrets(runtime: Runtime) -> Any:
+    # Imported late, to keep it out of the cold start of a job that uses no secret.
+    from aws_lambda_powertools.utilities.parameters import SecretsProvider
+
+    return runtime.once("secrets", lambda: SecretsProvider(boto3_client=runtime.client("secretsmanager")))

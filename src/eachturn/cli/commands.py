@@ -226,19 +226,19 @@ def _before_any_command(
 @app.command()
 def init(name: Name) -> None:
     """Make a new app, with a job and its test."""
-    _load("init.init")(name)
+    _load("project.init")(name)
 
 
 @app.command()
 def check(template: Template = Path("template.yaml"), parameter: Pairs = None, as_json: Json = False) -> None:
     """Check the template, schedules and handlers, offline."""
-    _load("check.check")(template, parameter or [], as_json=as_json)
+    _load("project.check")(template, parameter or [], as_json=as_json)
 
 
 @app.command()
 def sync(template: Template = Path("template.yaml"), whole: Whole = False) -> None:
     """Write the schedules, grants and resources that follow from the app and its jobs."""
-    _load("sync.sync")(template, whole=whole)
+    _load("project.sync")(template, whole=whole)
 
 
 @app.command()

@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from eachturn.cli import Exit, fail
-from eachturn.cli.check import reading
 from eachturn.cli.deployed import Deployed, user_name
+from eachturn.cli.project import reading
 from eachturn.errors import SetupError, check_names, inert
 
 

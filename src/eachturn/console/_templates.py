@@ -13,7 +13,7 @@ from urllib.parse import quote
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup, escape
 
-from eachturn._model import schedule_words
+from eachturn._model import cron
 from eachturn.console._request import Visit
 from eachturn.errors import counted
 
@@ -39,7 +39,7 @@ def environment(more: Path | None) -> Environment:
     templates.filters |= {"number": number, "counted": counted, "duration": duration, "utc": utc, "pretty": pretty}
     templates.filters |= {"prose": prose}
     templates.globals |= {"job_path": job_path, "run_path": run_path, "email_document": email_document}
-    templates.globals |= {"now": lambda: datetime.now(UTC), "schedule_in_words": schedule_words.in_words}
+    templates.globals |= {"now": lambda: datetime.now(UTC), "schedule_in_words": cron.in_words}
     return templates
 
 

@@ -10,8 +10,7 @@ from typing import Any
 from eachturn._model.app import Row
 from eachturn._model.encoding.codec import digest
 from eachturn._model.sources import ID, SKIP, report_named_items
-from eachturn.enumerators.arguments import reading_cursor, require_flag
-from eachturn.enumerators.keys import Key, key_of
+from eachturn.enumerators.cursors import Key, key_of, reading_cursor, require_flag
 from eachturn.errors import InvalidCursor, SetupError
 
 # How the S3 console and Hadoop end the name of the empty object that stands for a folder.

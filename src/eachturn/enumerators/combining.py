@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from eachturn._model.encoding.codec import to_json
 from eachturn._model.limits import MAX_DELAY
 from eachturn._model.sources import ID, SKIP, Gauge, asking, gauge_of, identity
-from eachturn.enumerators.arguments import reading_cursor, require_count, require_function
+from eachturn.enumerators.cursors import reading_cursor, require_count, require_function
 from eachturn.errors import Hold, InvalidCursor, SetupError
 
 T = TypeVar("T")

@@ -1,18 +1,246 @@
-"""The rows of a CSV file."""
+"""The rows of a CSV file. Its delimiter and header are worked out from a sample, and never guessed if in doubt."""
 
 from __future__ import annotations
 
 import csv
+import re
 from collections.abc import Generator, Iterator, Sequence
-from itertools import chain
-from typing import Any, Literal
+from contextlib import suppress
+from itertools import chain, islice
+from typing import Any, Literal, NamedTuple
 
 from eachturn._model.app import check_range
 from eachturn._model.sources import gauge_of
-from eachturn.enumerators.csv_layout import Header, Layout, find_layout, quote_mode
 from eachturn.enumerators.files import File, FileInvalid, Location
 from eachturn.enumerators.lines import RECORD_BYTES, Lines, Place
 from eachturn.errors import SetupError
+
+_DELIMITERS = ",;\t|"
+# ASCII's unit separator, which text does not hold. With it as the delimiter, each line is one cell.
+_UNDIVIDED = "\x1f"
+_SAMPLE_LINES = 20
+_SAMPLE_BYTES = 32_000
+_SEP_LINE = re.compile(r'"?sep=([^"\r\n])"?[,;\t]*\s*', re.IGNORECASE)
+_BLANK_LINE = re.compile(r'[\s,;|"]*')
+_DATA = re.compile(r"[\d@]")
+
+
+class Layout(NamedTuple):
+    start: Place
+    """Where the header begins, or the first row if there is no header."""
+    delimiter: str
+    spaced: bool = False
+    """The header has a space after each delimiter, so such spaces are no part of a cell."""
+    width: int = 0
+    """The fewest cells in any of the first rows. This is more than the header has if every row ends in a delimiter."""
+    quoting: bool | None = None
+    """Whether quotes enclose cells. None means that this is assumed, with no evidence either way."""
+
+
+class _Line(NamedTuple):
+    text: str
+    start: Place
+
+
+class _Record(NamedTuple):
+    cells: list[str]
+    start: Place
+    after_gap: bool
+
+    @property
+    def divided(self) -> bool:
+        return sum(1 for cell in self.cells if cell.strip()) > 1
+
+
+def find_layout(lines: Lines, delimiter: str | None, header_line: int | None, quoting: bool | None) -> Layout | None:
+    """Works out where the table starts and what divides its cells. Returns None if the file has only blank lines."""
+    sample, declared = _sample(lines, header_line or 1)
+    if header_line and (not sample or sample[0].start.line + 1 != header_line):
+        raise lines.file.invalid(header_line, "there is no header here. Set header_line to its line, counting from 1.")
+    if not sample:
+        return None
+    readings = {mark: _parse_sample(sample, mark, quoting) for mark in delimiter or declared or _DELIMITERS}
+    start = sample[0].start
+    tables = {mark: table for mark, records in readings.items() if (table := _from_first_divided(records))}
+    first = min((table[0].start for table in tables.values()), default=None)
+    if first is None or (first != start and header_line is not None):
+        # The table has a single column, though there may be empty columns beside it.
+        if header_line and not (delimiter or declared or any(map(_is_padded, readings.values()))):
+            readings = {_UNDIVIDED: _parse_sample(sample, _UNDIVIDED, quoting)}
+        delimiter = max(readings, key=lambda mark: len(readings[mark][0].cells) if readings[mark] else 0)
+        table = readings[delimiter]
+    else:
+        delimiter = _choose(lines.file, {mark: table for mark, table in tables.items() if table[0].start == first})
+        table = tables[delimiter]
+        if first != start and not _has_title(readings[delimiter], table, resumed=lines.resumed is not None):
+            raise lines.file.invalid(
+                start.line + 1,
+                f"this has one cell and line {first.line + 1} has several, so it may be a title or the header of one "
+                f"column. Set header_line={first.line + 1} if it is a title, or else header_line={start.line + 1}.",
+            )
+        start = first
+    later = table[0].cells[1:] if table else []
+    spaced = any(later) and all(cell.startswith(" ") for cell in later if cell)
+    if quoting is None and _escapes_a_quote(sample, table):
+        quoting = True
+    return Layout(start, delimiter, spaced, min((len(record.cells) for record in table[1:]), default=0), quoting)
+
+
+def quote_mode(quoting: bool | None) -> Literal[0, 3]:
+    return csv.QUOTE_NONE if quoting is False else csv.QUOTE_MINIMAL
+
+
+def _sample(lines: Lines, first_line: int) -> tuple[list[_Line], str | None]:
+    """Returns the first lines that are not blank, and the delimiter that Excel's `sep=` line declares, if any."""
+    sample: list[_Line] = []
+    declared, start = None, lines.top
+    for text, line, end in lines.each(start, from_head=True):
+        if line == 1 and (sep := _SEP_LINE.fullmatch(text)):
+            declared = sep[1]
+        # A line with an odd number of quotes is kept even if it looks blank: it opens or closes a multi-line cell.
+        elif line >= first_line and (not _BLANK_LINE.fullmatch(text) or text.count('"') % 2):
+            sample.append(_Line(text, start))
+        if len(sample) == _SAMPLE_LINES or (len(sample) > 2 and end > _SAMPLE_BYTES):
+            break
+        start = Place(line, end)
+    return sample, declared
+
+
+def _parse_sample(sample: list[_Line], delimiter: str, quoting: bool | None) -> list[_Record]:
+    """Parses the sample with this delimiter, and returns the records that come before the first parsing error."""
+    records: list[_Record] = []
+    reader = csv.reader((line.text for line in sample), delimiter=delimiter, quoting=quote_mode(quoting), strict=True)
+    index = 0
+    with suppress(csv.Error):
+        for cells in reader:
+            start = sample[index].start
+            records.append(_Record(cells, start, index > 0 and start.line > sample[index - 1].start.line + 1))
+            index = reader.line_num
+    return records
+
+
+def _from_first_divided(records: list[_Record]) -> list[_Record]:
+    return next((records[index:] for index, record in enumerate(records) if record.divided), [])
+
+
+def _is_even(table: list[_Record]) -> bool:
+    return len({len(record.cells) for record in table}) == 1
+
+
+def _is_padded(records: list[_Record]) -> bool:
+    """Whether the delimiter stands in the header or at the end of rows, and so is no part of a value."""
+    wide = [record for record in records if len(record.cells) > 1]
+    return bool(wide) and (wide[0] is records[0] or not any(record.divided for record in wide))
+
+
+def _has_title(records: list[_Record], table: list[_Record], *, resumed: bool) -> bool:
+    """Whether the lines above `table` are a title, and not the start of a file that has one column."""
+    header, *rows = table
+    if not (header.after_gap and rows and _is_even(table)):
+        return False
+    # A cursor shows that rows of this table have been handled already.
+    if resumed or len(records[0].cells) == len(header.cells):
+        return True
+    columns = zip(*(record.cells for record in table), strict=True)
+    return any(not _DATA.search(name) and all(map(_DATA.search, cells)) for name, *cells in columns)
+
+
+def _escapes_a_quote(sample: list[_Line], table: list[_Record]) -> bool:
+    text = "".join(line.text for line in sample)
+    doubled = (cell.replace('"', '""') for record in table for cell in record.cells if '"' in cell)
+    return any(f'"{cell}"' in text for cell in islice(doubled, _SAMPLE_LINES))
+
+
+def _choose(file: File, tables: dict[str, list[_Record]]) -> str:
+    longest = max(map(len, tables.values()))
+    fitting = [
+        mark for mark, table in tables.items() if len(tables) == 1 or (len(table) == longest and _is_even(table))
+    ]
+    if len(fitting) != 1:
+        raise file.invalid(
+            next(iter(tables.values()))[0].start.line + 1,
+            f"the cells could be divided by {' or '.join(map(repr, tables))}. Set delimiter= to the right one.",
+        )
+    return fitting[0]
+
+
+class Header:
+    """Matches a row's cells to the column names. A column with no name is left out, and a value in it is an error."""
+
+    def __init__(self, file: File, layout: Layout, cells: list[str], columns: Sequence[str] | None) -> None:
+        self._file = file
+        self._line = layout.start.line + 1
+        self._places: dict[str, int] = {}
+        names = [cell.strip() for cell in cells]
+        if columns and (len(columns) > len(names) or any(names[len(columns) :])):
+            raise file.invalid(
+                self._line,
+                f"the header has {len(names)} cells and columns= has {len(columns)} names. Give one name for each.",
+            )
+        for place, name in enumerate(columns or names):
+            if name and self._places.setdefault(name, place) != place:
+                raise file.invalid(
+                    self._line,
+                    f"columns {self._places[name] + 1} and {place + 1} have the same name, so one would be lost. "
+                    "Name every column with columns=, or set header_line if this is not the header.",
+                )
+        self.names = tuple(self._places)
+        self.plain_width = len(cells) if len(cells) == len(self.names) else -1
+        self._named = frozenset(self._places.values())
+        self._width = len(cells)
+        self.least = max(self._named, default=-1) + 1
+        # A row may not be wider than both the header and the first rows, even if its extra cells are empty, because
+        # a stray delimiter may have shifted its values.
+        self._most = max(len(cells), layout.width)
+        self._delimiter = layout.delimiter
+        self._trusts_quotes = layout.quoting is not None
+
+    def refuse_swallowed_rows(self, cells: list[str], first: int, last: int) -> None:
+        """Raises if a multi-line quoted cell may really be several rows, between stray quotes such as inch marks.
+
+        The sign is that the record's first and last lines would each be a whole row. Real quoted text can look like
+        that too, so it also takes a quote that stands alone, a tab between the quotes, or too few cells.
+        """
+        if self._trusts_quotes:
+            return
+        mark = self._delimiter
+        lines = mark.join(cells).split("\n")
+        if all(self.least <= line.count(mark) + 1 <= self._most for line in (lines[0], lines[-1])) and (
+            len(cells) < self.least
+            or any("\n" in cell and (cell[0] in (mark, "\n") or (mark == "\t" and mark in cell)) for cell in cells)
+        ):
+            raise self._file.invalid(
+                first,
+                f"a quote opens here and closes on line {last}, but what it encloses could be cells and rows of their "
+                "own. Set quoting=False if a quote is a plain character in this file, or else quoting=True.",
+            )
+
+    def named_cells(self, cells: list[str], line: int, *, fill: bool) -> list[str]:
+        """Returns a cell for each name. With `fill`, a row that stops short gets empty ones."""
+        count = f"the row has {len(cells)} {'cell' if len(cells) == 1 else 'cells'}, not {self._width}"
+        if len(cells) < self.least:
+            if not fill:
+                raise self._file.invalid(
+                    line,
+                    f"{count} as from line {self._line}. If rows leave out their empty last cells, set "
+                    'short_rows="fill". Otherwise the file may be cut off, or need another header_line or delimiter.',
+                )
+            cells = cells + [""] * (self.least - len(cells))
+        if len(cells) > self._most or "".join(cells[self._width :]).strip():
+            raise self._file.invalid(
+                line,
+                f"{count} as from line {self._line}. Quote any cell that holds {self._delimiter!r}. Set header_line "
+                f"if line {self._line} is a title or names the only column, or else set delimiter.",
+            )
+        for place, cell in enumerate(cells):
+            if place not in self._named and cell.strip():
+                raise self._file.invalid(
+                    line,
+                    f"column {place + 1} has a value but no name on line {self._line}. "
+                    "Name every column with columns=, or set header_line if that line is not the header.",
+                )
+        return [cells[place] for place in self._places.values()]
+
 
 _UNCLOSED = "Look there for a quote that never closes. "
 _PLAIN_QUOTES = "If a quote is a plain character in this file, set quoting=False."

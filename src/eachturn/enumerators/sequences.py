@@ -14,8 +14,7 @@ from typing import Any, TypeVar
 from eachturn._model.encoding.sets import attributes_of
 from eachturn._model.encoding.values import pack
 from eachturn._model.sources import ID, SKIP, gauge_of, report_named_items
-from eachturn.enumerators.arguments import reading_cursor, require_same_direction
-from eachturn.enumerators.keys import Key, key_of, unpack
+from eachturn.enumerators.cursors import Key, key_of, reading_cursor, require_same_direction, unpack
 from eachturn.errors import InvalidCursor, SetupError, StepChanged
 
 T = TypeVar("T")

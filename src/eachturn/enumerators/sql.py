@@ -11,8 +11,7 @@ from operator import index
 from typing import Any, NamedTuple
 
 from eachturn._model.sources import ID, gauge_of, report_named_items
-from eachturn.enumerators.arguments import reading_cursor, require_count, require_same_direction
-from eachturn.enumerators.keys import pack, unpack
+from eachturn.enumerators.cursors import pack, reading_cursor, require_count, require_same_direction, unpack
 from eachturn.errors import InvalidCursor, SetupError
 
 _COMMENT = r"--[^\n]*|/\*.*?\*/"

@@ -15,7 +15,7 @@ from operator import index
 from typing import Any
 
 from eachturn._model.sources import ID, report_named_items
-from eachturn.enumerators.arguments import reading_cursor, require_count, require_function
+from eachturn.enumerators.cursors import reading_cursor, require_count, require_function
 from eachturn.errors import InvalidCursor, SetupError
 
 # When an object was created, and its id.

@@ -8,8 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from eachturn._effects import pace
-from eachturn._effects.effect import Effect, Verdict
+from eachturn._effects.effect import Effect, Verdict, free_slot, wait_for_slot
 from eachturn._effects.email import ses
 from eachturn._effects.email.message import Message
 from eachturn._effects.email.ses_events import CALL_TIME
@@ -100,11 +99,11 @@ class EmailSend(Effect):
         return self.scope.runtime.settings.ses_send_rate
 
     def not_called(self) -> None:
-        pace.give_back(self.scope, self.name, self._rate, len(self._message.recipients))
+        free_slot(self.scope, self.name, self._rate, len(self._message.recipients))
 
     def prepare(self) -> None:
         self.scope.runtime.client("sesv2")
-        pace.wait_for_slot(self.scope, self.name, self._rate, len(self._message.recipients))
+        wait_for_slot(self.scope, self.name, self._rate, len(self._message.recipients))
 
     def generation_after(self, refused: Entry) -> int:
         return 0

@@ -8,8 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from eachturn._effects import pace
-from eachturn._effects.effect import Effect, Verdict
+from eachturn._effects.effect import Effect, Verdict, free_slot, wait_for_slot
 from eachturn._effects.http.answers import (
     HttpAnswer,
     HttpRequest,
@@ -104,10 +103,10 @@ class HttpWrite(Effect):
         scope, last, self._answer = self.scope, self._answer, None
         if isinstance(last, HttpAnswer) and last.retry_after and not self.request.is_customers:
             scope.wait_until(scope.control.clock() + last.retry_after)
-        pace.wait_for_slot(scope, self.request.pace, self.request.rate)
+        wait_for_slot(scope, self.request.pace, self.request.rate)
 
     def not_called(self) -> None:
-        pace.give_back(self.scope, self.request.pace, self.request.rate)
+        free_slot(self.scope, self.request.pace, self.request.rate)
 
     def call(self, claim: Entry) -> Verdict:
         request, scope = self.request, self.scope

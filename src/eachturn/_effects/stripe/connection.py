@@ -7,11 +7,10 @@ from typing import Any
 
 import stripe
 
-from eachturn._effects.secrets import forget_secrets, read_secret
 from eachturn._effects.stripe.answers import StripeAnswer
 from eachturn._model.app import declared, resolve
 from eachturn._store import legacy
-from eachturn._store.runtime import Runtime
+from eachturn._store.runtime import Runtime, forget_secrets, read_secret
 from eachturn.errors import BadEvent, SetupError
 
 _KEY = re.compile(r"\b[sr]k_(?:org_)?(?:live|test)_\w+")
