@@ -152,8 +152,6 @@ def _number(text: str, field: _Field) -> int:
 _DAY_NAMES = {
     day[:3].upper(): day for day in ["Sunday", "Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday"]
 }
-    day[:3].upper(): day for day in ["Sunday", "Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday"]
-}
 _MOST_TIMES = 4
 
 
