@@ -17,7 +17,7 @@ from eachturn.testing import StripeServer
 from proofs import ministack
 from proofs.chaos import operating, pool, services, ses, workload
 from proofs.chaos.account import LOG_TABLE, RUNS_TABLE, Account
-from proofs.chaos.audit import DOUBTS, KEPT_FROM_PAYING, Audit
+from proofs.chaos.audit import DOUBTS, KEPT_FROM_PAYING, KEPT_FROM_PAYOUT, Audit
 from proofs.chaos.clock import Clock
 from proofs.chaos.conductor import Conductor
 from proofs.chaos.delivery import Deliveries
@@ -27,7 +27,11 @@ from proofs.tools import TOOLS
 # Rows, and the fewest faults that make a pass.
 _FULL, _SHORT = (10_000, 1_000), (320, 50)
 # A pass says nothing about one of these unless it happened.
-_MUST_HAPPEN = (operating.PAUSED, operating.CANCELLED, operating.ABANDONED, operating.RETRIED, KEPT_FROM_PAYING)
+_MUST_HAPPEN = (
+    *(operating.PAUSED, operating.CANCELLED, operating.ABANDONED, operating.RETRIED),
+    *(operating.CONFIRMED, operating.RELEASED, KEPT_FROM_PAYING, KEPT_FROM_PAYOUT),
+)
+_SAFEGUARDS = ("claim", "stripe-key", "handler-history")
 _DAY = 86_400
 
 
@@ -43,7 +47,8 @@ def main() -> int:
     _show("Rows still failed, by code", audit.failure_codes)
     _show("Must be 0", {promise: len(cases) for promise, cases in audit.broken.items()})
     trouble += [f"{promise}: {'; '.join(sorted(set(cases))[:5])}" for promise, cases in audit.broken.items() if cases]
-    trouble += [f"There were no {what}, and a pass needs some." for what in _MUST_HAPPEN if not audit.figures[what]]
+    needed = [*_MUST_HAPPEN, *([operating.OUTAGES] if "serial" in options.shapes else [])]
+    trouble += [f"There were no {what}, and a pass needs some." for what in needed if not audit.figures[what]]
     if faults.total() < least_faults:
         trouble.append(f"Only {faults.total():,} faults were injected, and a pass needs {least_faults:,}.")
     if audit.figures[DOUBTS] > faults.total():
@@ -58,7 +63,7 @@ def _options() -> argparse.Namespace:
     add("--seed", type=int, default=random.randrange(1_000_000), help="default: a new one")
     add("--short", action="store_true", help=f"{_SHORT[0]} rows instead of {_FULL[0]:,}")
     add("--shapes", nargs="+", choices=shapes, default=shapes, help="how the loops run")
-    add("--without", nargs="+", choices=("claim", "stripe-key"), default=[], help="remove a safeguard, to see it fail")
+    add("--without", nargs="+", choices=_SAFEGUARDS, default=[], help="remove a safeguard, to see it fail")
     add("--log", type=Path, default=TOOLS / "chaos.log", help="where the workers' output goes")
     return parser.parse_args()
 
@@ -81,7 +86,7 @@ def _run(options: argparse.Namespace, jobs: list[workload.Job], faults: Counter[
 
         for night in workload.NIGHTS:
             for job in jobs:
-                account.fill(job.name, job.arrivals[night])
+                account.prepare(job, night)
             before, window = _world(account, jobs, mail, stripe, others), clock.window()
             operator = operating.Operator(options.seed, night, window, jobs, account, deliveries)
             if not conductor.conduct(operator):
@@ -91,7 +96,10 @@ def _run(options: argparse.Namespace, jobs: list[workload.Job], faults: Counter[
                 job: Claims(firing, workers.ask({"action": "status", "job": job, "run": window}), operator.stops(job))
                 for job, firing in operator.firings().items()
             }
-            audit.add(Night(before, _world(account, jobs, mail, stripe, others), operator.mended), jobs, claims)
+            happened = Night(before, _world(account, jobs, mail, stripe, others), operator.mended)
+            audit.add(happened, jobs, claims)
+            if night != workload.NIGHTS[-1]:
+                audit.release(operator.settle(happened, claims, workers.ask))
             audit.figures.update(operator.figures)
             clock.jump_to(clock.now() + _DAY)
         if conductor.trouble or any(audit.broken.values()):
@@ -109,6 +117,7 @@ def _world(
     return World(
         rows={row["uid"]: row for job in jobs for row in account.scan(job.name)},
         credits={row["uid"]: row["credit"] for row in account.scan("accounts")},
+        totals={row["uid"]: row for row in account.scan("totals")},
         ledger={row["uid"]: row for row in account.scan("ledger")},
         emails=list(mail.accepted),
         payments=stripe.payments,

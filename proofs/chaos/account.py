@@ -5,7 +5,7 @@ from typing import Any
 from boto3.dynamodb.types import TypeDeserializer, TypeSerializer
 
 from eachturn._deploy.template import Template
-from proofs.chaos.workload import GOOD_CARD, OWNER, Item, Job, address
+from proofs.chaos.workload import GOOD_CARD, OWNER, STALE_TOTAL, Item, Job, address
 from proofs.ministack import Ministack
 from proofs.tools import ROOT
 
@@ -28,7 +28,7 @@ class Account:
         for table in (RUNS_TABLE, LOG_TABLE):
             parts = ("BillingMode", "KeySchema", "AttributeDefinitions", "GlobalSecondaryIndexes")
             self._dynamodb.create_table(TableName=table, **{part: template.get(table, part) for part in parts})
-        for table in ("accounts", "ledger"):
+        for table in ("accounts", "totals", "ledger"):
             self._create(table)
         for job in jobs:
             self._create(job.name, "status", "created_at", GlobalSecondaryIndexes=[_BY_STATUS])
@@ -57,6 +57,11 @@ class Account:
         puts = [{"PutRequest": {"Item": TypeSerializer().serialize(row)["M"]}} for row in rows]
         for start in range(0, len(puts), _BATCH):
             self._dynamodb.batch_write_item(RequestItems={table: puts[start : start + _BATCH]})
+
+    def prepare(self, job: Job, night: int) -> None:
+        """Adds the night's rows, and leaves a stale number in each total that the job must zero."""
+        self.fill(job.name, job.arrivals[night])
+        self.fill("totals", [{"uid": uid, "total": STALE_TOTAL, "visits": 0} for uid in job.places])
 
     def mend(self, table: str, uid: str) -> None:
         self._dynamodb.update_item(

@@ -1,11 +1,12 @@
-"""What a row must come to in one night, worked out from its columns alone."""
+"""What a row must come to in one night, worked out from its columns alone, and what the code outside the loops must."""
 
 from typing import NamedTuple
 
-from proofs.chaos.workload import DECLINED_CARD, Item, Job, address
+from proofs.chaos.workload import DECLINED_CARD, OPEN, PAYABLE, Item, Job, address
 
 EMAIL, PAYMENT, WRITE = "email", "payment", "write"
-TEXT, POST = "SMS", "post"
+TEXT, POST, PAYOUT = "SMS", "post", "payout"
+CALLS = (TEXT, POST, PAYMENT, PAYOUT)
 BAD_ADDRESS, DECLINED = "EMAIL_BAD_ADDRESS", "card_declined"
 
 
@@ -15,7 +16,7 @@ class Act(NamedTuple):
 
 
 CLOSED, VISITED, CREDIT_SPENT = Act(WRITE, "closed"), Act(WRITE, "one more visit"), Act(WRITE, "credit spent")
-REPORT = Act(EMAIL, "Finished")
+ZEROED = Act(WRITE, "total zeroed")
 
 
 def entered(owed: int, *, paid: bool) -> Act:
@@ -29,13 +30,21 @@ class Course(NamedTuple):
     acts: list[Act]
     fails: str | None = None
 
-    def before(self, kind: str) -> int:
-        """How many acts come before the one of this kind, or all of them if there is none."""
-        return next((place for place, act in enumerate(self.acts) if act.kind == kind), len(self.acts))
+    def before(self, *kinds: str) -> int:
+        """How many acts come before the first of these kinds, or all of them if there is none."""
+        return next((place for place, act in enumerate(self.acts) if act.kind in kinds), len(self.acts))
+
+
+# What each place outside the loops makes.
+OUTSIDE = Course(
+    [ZEROED, VISITED, entered(0, paid=False), Act(TEXT, "sms of 0"), Act(POST, "chat of 0"), Act(EMAIL, "Progress")]
+)
 
 
 def unbroken(job: Job, row: Item, credit: int) -> Course:
-    if row["status"] != "open":
+    if row["status"] == PAYABLE:
+        return _paid_out(job, row)
+    if row["status"] != OPEN:
         return Course([])
     owed = row["cents"] + row["visits"] * row["late_fee"] - credit
     acts = [CLOSED if job.leaves else VISITED, *([CREDIT_SPENT] if credit else [])]
@@ -52,3 +61,11 @@ def unbroken(job: Job, row: Item, credit: int) -> Course:
     else:
         acts += [Act(EMAIL, f"{'Final' if row['visits'] else 'First'} reminder for {owed}"), entered(owed, paid=False)]
     return Course([*acts, VISITED] if job.leaves else acts)
+
+
+def _paid_out(job: Job, row: Item) -> Course:
+    owed = row["cents"] + row["visits"] * row["late_fee"]
+    acts = [CLOSED if job.leaves else VISITED, Act(PAYOUT, f"bank of {owed}"), entered(owed, paid=False)]
+    if row["email"] != address(row["uid"]):
+        return Course(acts, BAD_ADDRESS)
+    return Course([*acts, Act(EMAIL, f"Paid {owed}")])

@@ -1,15 +1,20 @@
-"""One night's schedule and operator: firing, pausing, cancelling, resuming, mending rows and retrying them."""
+"""One night's schedule and operator, who pauses, cancels, resumes, mends, retries, settles and releases."""
 
 import random
 from collections import Counter
+from collections.abc import Callable
 
 from proofs.chaos.account import RUNS_TABLE, Account
 from proofs.chaos.delivery import Deliveries
+from proofs.chaos.evidence import Claims, Night
+from proofs.chaos.expected import PAYOUT, POST, TEXT
 from proofs.chaos.firing import Firing
 from proofs.chaos.workload import Item, Job
 
 PAUSED, CANCELLED, ABANDONED = "runs paused and resumed", "runs cancelled and resumed", "runs cancelled for good"
 RETRIED, STOPPED = "runs of retry_failed", "stops resumed"
+OUTAGES = "stops for five unfinished rows in succession"
+CONFIRMED, RELEASED = "calls and unfinished rows settled as made", "unfinished rows released"
 # The chance of each order as a turn starts.
 _ORDERS = {"pause": 0.06, "cancel": 0.04, None: 0.9}
 # Seconds on the shared clock, in which an order follows the start of its turn.
@@ -57,6 +62,33 @@ class Operator:
         if order and run.startswith(self._window):
             self._deliveries.add({"action": order, "job": job, "run": run}, self._chance.uniform(0, _ORDER_WITHIN))
 
+    def settle(self, night: Night, claims: dict[str, Claims], ask: Callable[[Item], object]) -> set[str]:
+        """Works through what `status` lists once the night is over, and returns the rows that it has released.
+
+        It confirms each call in doubt that its service did take. Of the other unfinished rows it releases a third,
+        confirms a third and leaves a third. Only a release may let the next night call for the row again.
+        """
+        acts, released = night.acts(), set()
+        for name, claim in claims.items():
+            event = {"action": "settle", "job": name}
+            for listed, kinds in (("unsettled_calls", {TEXT}), ("unsettled_http", {POST, PAYOUT})):
+                for call in claim.status[listed]:
+                    if any(act.kind in kinds for act in acts.get(call.get("row"), ())):
+                        ask(event | {"key": call["key"], "happened": True})
+                        self.figures[CONFIRMED] += 1
+            doubted = (
+                claim.listed("unsettled_calls") | claim.listed("unsettled_http") | claim.listed("unsettled_stripe")
+            )
+            guards = [guard for guard in claim.status["unfinished_payments"] if guard["row"] not in doubted]
+            for guard in guards[0::3]:
+                ask(event | {"key": guard["key"], "happened": True})
+                self.figures[CONFIRMED] += 1
+            for guard in guards[1::3]:
+                ask(event | {"row": guard["row"], "release": True})
+                released.add(guard["row"])
+        self.figures[RELEASED] += len(released)
+        return released
+
     def _abandons(self, job: str, run: str) -> bool:
         return run == self._window and self._jobs[job].abandoned_on == self._night
 
@@ -81,6 +113,8 @@ class Operator:
                 self._send("resume", run)
             case "stopped":
                 self._note(STOPPED, run, run["ended_at"])
+                if run["error"]["code"] == "JOB_ROWS_UNFINISHED":
+                    self._note(OUTAGES, run, run["ended_at"])
                 self._send("resume", run)
             case "partial" if not firing.restless and _wants_a_retry(firing):
                 self._mend(job, firing)

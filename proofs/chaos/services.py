@@ -1,4 +1,4 @@
-"""An SMS service, a chat and a CRM on loopback. Each keeps its own list, and only the CRM knows a repeat by its key."""
+"""An SMS service, a chat, a bank and a CRM on loopback. Only the CRM knows a repeated call, by its key."""
 
 import json
 import threading

@@ -16,6 +16,7 @@ from unittest.mock import patch
 from botocore.client import BaseClient
 
 from eachturn import handler
+from eachturn._engine.handler_history import HandlerHistory
 from proofs.chaos.clock import Clock
 from proofs.chaos.faults import Faults
 
@@ -27,6 +28,8 @@ def main(scratch: Path, without: list[str]) -> None:
     time.time, time.sleep = clock.now, clock.sleep
     if "claim" in without:
         _forget_claims()
+    if "handler-history" in without:
+        _forget_handler_history()
     if "stripe-key" in without:
         patch("eachturn._effects.stripe.client._key_header", lambda key: {}).start()
     _warm_up()
@@ -58,6 +61,16 @@ def _forget_claims() -> None:
         return call(client, operation, request)
 
     BaseClient._make_api_call = forgetful
+
+
+def _forget_handler_history() -> None:
+    """Starts each turn with no record of what the code outside the loops has made, or of how far it has come."""
+    start = HandlerHistory.__init__
+
+    def blank(history: HandlerHistory, *_: Any, warn: Any, **__: Any) -> None:
+        start(history, warn=warn)
+
+    HandlerHistory.__init__ = blank
 
 
 def _warm_up() -> None:

@@ -10,6 +10,12 @@ Item = dict[str, Any]
 OWNER = "owner@example.com"
 NIGHTS = (1, 2)
 GOOD_CARD, DECLINED_CARD = "pm_card_visa", "pm_card_chargeDeclined"
+# The status of the rows of each loop.
+OPEN, PAYABLE = "open", "payable"
+# The places outside the loops, each with the status of the rows that come next and add to its total.
+PLACES = {"above": OPEN, "between": PAYABLE, "after": None}
+# What each total holds before a night. It is more than the rows can add, so it shows whether the total was zeroed.
+STALE_TOTAL = 1_000_000
 SHAPES: dict[str, dict[str, Any]] = {
     "serial": {},
     "threads": {"concurrency": 4},
@@ -21,6 +27,10 @@ _KINDS = ((False, False), (False, True), (True, False), (True, True))
 _FIRST_NIGHT_SHARE = 0.7
 # Of each planted trouble. A run lists only its first 100 failures, and the audit needs them all.
 _PLANTED_SHARE = 0.01
+_PAYABLE_SHARE = 0.25
+# So many rows in succession that fail after their payout stop a run.
+_OUTAGE = 5
+_BAD_ADDRESS = {"email": "no address"}
 
 
 @dataclass(frozen=True)
@@ -40,9 +50,9 @@ class Job:
         return {"bills": self.bills, "leaves": self.leaves, "options": self.options}
 
     @property
-    def report(self) -> str:
-        """Stands for a row's uid in what is known of the email after the loop."""
-        return f"{self.name}-report"
+    def places(self) -> dict[str, str]:
+        """Each place outside the loops, by the uid that stands for a row's in its acts."""
+        return {f"{self.name}-{place}": place for place in PLACES}
 
     @property
     def rows_at_once(self) -> int:
@@ -63,7 +73,9 @@ def plan(seed: int, rows: int, shapes: list[str]) -> list[Job]:
     jobs = []
     for shape, (bills, leaves) in itertools.product(shapes, _KINDS):
         name = f"{'bill' if bills else 'mail'}-{'leave' if leaves else 'stay'}-{shape}"
-        arrivals = {1: _rows(chance, name, 1, first), 2: _rows(chance, name, 2, each - first)}
+        # Only a serial loop is sure to meet the outage's rows in succession.
+        outage = _OUTAGE if shape == "serial" and not leaves else 0
+        arrivals = {1: _rows(chance, name, 1, first, outage), 2: _rows(chance, name, 2, each - first)}
         credits = {row["uid"]: chance.choice((0, chance.randrange(1, 99))) for row in arrivals[1] + arrivals[2]}
         page_size = min(chance.randint(10, 40), max(2, first // chance.randint(4, 6)))
         abandoned_on = 1 if abandoned[shape] == (bills, leaves) else None
@@ -71,29 +83,40 @@ def plan(seed: int, rows: int, shapes: list[str]) -> list[Job]:
     return jobs
 
 
-def _rows(chance: random.Random, job: str, night: int, matching: int) -> list[Item]:
-    statuses = chance.sample(["open", "other"], counts=[matching, matching // 10], k=matching + matching // 10)
-    rows = [
-        {
-            "uid": (uid := f"{job}-{night}{number:05}"),
-            "created_at": f"{night}{number:05}",
-            "status": status,
-            "cents": chance.randrange(100, 1_000_000),
-            "late_fee": chance.randrange(100, 500),
-            "visits": 0,
-            "email": address(uid),
-            "card": GOOD_CARD,
-            "keyed": chance.random() < 0.5,
-            "posts_to": chance.choice((None, None, None, "chat", "crm")),
-            "mendable": False,
-        }
-        for number, status in enumerate(statuses)
-    ]
-    troubles = itertools.product(({"email": "no address"}, {"card": DECLINED_CARD}), (False, True))
-    planted = [trouble | {"mendable": mendable} for trouble, mendable in troubles]
-    # Every job meets each trouble on its first night, however few its rows.
-    planted *= max(int(matching * _PLANTED_SHARE), night == 1)
-    open_rows = [row for row in rows if row["status"] == "open"]
-    for row, trouble in zip(chance.sample(open_rows, len(planted)), planted, strict=True):
-        row.update(trouble)
+def _rows(chance: random.Random, job: str, night: int, matching: int, outage: int = 0) -> list[Item]:
+    """One night's new rows. The last `outage` of them are extra, and all fail after their payout."""
+    payable = max(2, round(matching * _PAYABLE_SHARE))
+    counts = [matching - payable, payable, matching // 10]
+    statuses = chance.sample([OPEN, PAYABLE, "other"], counts=counts, k=sum(counts))
+    rows = [_row(chance, job, f"{night}{number:05}", status) for number, status in enumerate(statuses)]
+    # Every job meets each trouble on its first night, however few its rows, and a failed payout on both.
+    troubles = [_BAD_ADDRESS, {"card": DECLINED_CARD}]
+    _plant(chance, rows, OPEN, troubles * max(int(matching * _PLANTED_SHARE), night == 1))
+    _plant(chance, rows, PAYABLE, [_BAD_ADDRESS] * max(int(matching * _PLANTED_SHARE), 1))
+    for number in range(len(rows), len(rows) + outage):
+        rows.append(_row(chance, job, f"{night}{number:05}", PAYABLE) | _BAD_ADDRESS | {"mendable": number % 2 == 0})
     return rows
+
+
+def _row(chance: random.Random, job: str, created_at: str, status: str) -> Item:
+    return {
+        "uid": (uid := f"{job}-{created_at}"),
+        "created_at": created_at,
+        "status": status,
+        "cents": chance.randrange(100, 1_000_000),
+        "late_fee": chance.randrange(100, 500),
+        "visits": 0,
+        "email": address(uid),
+        "card": GOOD_CARD,
+        "keyed": chance.random() < 0.5,
+        "posts_to": chance.choice((None, None, None, "chat", "crm")),
+        "mendable": False,
+    }
+
+
+def _plant(chance: random.Random, rows: list[Item], status: str, troubles: list[Item]) -> None:
+    """Gives each trouble to two rows of this status. The operator will mend one of the two."""
+    planted = [trouble | {"mendable": mendable} for trouble in troubles for mendable in (False, True)]
+    chosen = chance.sample([row for row in rows if row["status"] == status], len(planted))
+    for row, trouble in zip(chosen, planted, strict=True):
+        row.update(trouble)

@@ -1,7 +1,8 @@
-"""Emails or bills each open row, and then reports. Some rows are first sent an SMS and posted to a service.
+"""Emails or bills each open row, and then pays each payable one over HTTP. It acts above, between and after the loops.
 
-The job's data says which, and gives the loop its options. It takes no care over crashes: it updates first, branches on
-values that it then changes, and leaves `Add` and `create` bare.
+Some open rows are first sent an SMS and posted to a service. The job's data says whether it bills, and gives the loops
+their options. It takes no care over crashes: it updates first, branches on values that it then changes, and leaves
+`Add` and `create` bare, inside the loops and outside them.
 `proofs.chaos.expected` says what it must come to.
 """
 
@@ -12,30 +13,55 @@ from typing import Any
 import requests
 
 from eachturn import Add, Context, Hold, NotMade, Row, job
-from eachturn.errors import EmailInDoubt
+from eachturn.errors import EffectInDoubt, EmailInDoubt
 
 
 @job(timeout=300, row_timeout=120)
 def handler(data: dict[str, Any], ctx: Context) -> dict[str, int]:
     table, sdk = ctx.job.name, ctx.sdk
 
-    def handle(row: Row) -> None:
+    def act_outside(place: str, news: str) -> None:
+        """Makes one act of each kind. The rows of the next loop add to the total that it zeroes."""
+        uid = f"{table}-{place}"
+        ctx.job.count(place)
+        sdk.update("totals", uid, {"total": 0})
+        sdk.update("totals", uid, {"visits": Add(1)})
+        sdk.create("ledger", {"row": uid, "owed": 0})
+        with suppress(EffectInDoubt):
+            sdk.once(f"sms/{uid}", lambda: text(uid, 0))
+        with suppress(EffectInDoubt):
+            sdk.http("chat").post(f"/{uid}", json={"row": uid, "owed": 0})
+        with suppress(EmailInDoubt):
+            sdk.send_email("mail", to=f"{uid}@example.com", subject="Progress", body=news)
+
+    def begin(row: Row, total: str) -> None:
         ctx.job.count("cents", row["cents"])
         sdk.update(table, row["uid"], {"status": "closed"} if data["leaves"] else {"visits": Add(1)})
+        sdk.update("totals", f"{table}-{total}", {"total": Add(1)})
+
+    def pay_out(row: Row) -> None:
+        begin(row, "between")
+        owed = row["cents"] + row["visits"] * row["late_fee"]
+        sdk.http("bank").post("/payouts", json={"row": row["uid"], "owed": owed})
+        sdk.create("ledger", {"row": row["uid"], "owed": owed})
+        sdk.send_email("mail", to=row["email"], subject=f"Paid {owed}", body="It is on its way.")
+
+    def handle(row: Row) -> None:
+        begin(row, "above")
         owed = row["cents"] + row["visits"] * row["late_fee"]
         if credit := sdk.read("accounts", row["uid"])["credit"]:
             sdk.update("accounts", row["uid"], {"credit": 0})
             owed -= credit
         if row["posts_to"]:
-            sdk.once("sms", lambda: text(row, owed))
+            sdk.once("sms", lambda: text(row["uid"], owed))
             sdk.http(row["posts_to"]).post("/", json={"row": row["uid"], "owed": owed})
         (bill if data["bills"] else remind)(row, owed)
         if data["leaves"]:
             sdk.update(table, row["uid"], {"visits": Add(1)})
 
-    def text(row: Row, owed: int) -> None:
+    def text(uid: str, owed: int) -> None:
         url = f"{os.environ['SERVICES_URL']}/sms"
-        if requests.post(url, json={"row": row["uid"], "owed": owed}, timeout=20).status_code == 429:
+        if requests.post(url, json={"row": uid, "owed": owed}, timeout=20).status_code == 429:
             raise Hold(5) from NotMade()
 
     def remind(row: Row, owed: int) -> None:
@@ -55,7 +81,9 @@ def handler(data: dict[str, Any], ctx: Context) -> dict[str, int]:
             charge()
         sdk.send_email("mail", to=row["email"], subject=f"Receipt for {owed}", body="Thank you.")
 
-    result = ctx.job.each(table, {"status": "open"}, handle, **data["options"])
-    with suppress(EmailInDoubt):
-        sdk.send_email("mail", to=f"{table}-report@example.com", subject="Finished", body="That was all.")
-    return {"done": result.done, "failed": result.failed}
+    act_outside("above", "Starting.")
+    handled = ctx.job.each(table, {"status": "open"}, handle, **data["options"])
+    act_outside("between", f"{handled.done} handled.")
+    paid = ctx.job.each(table, {"status": "payable"}, pay_out, **data["options"])
+    act_outside("after", f"{paid.done} paid.")
+    return {"done": handled.done + paid.done, "failed": handled.failed + paid.failed}
