@@ -419,8 +419,8 @@ class History:
         return self.failure
 
     def check_finished(self) -> None:
-        """Fails a replay that has ended before an act that it had made."""
-        if missed := self._unmet.binding():
+        """Fails a replay that has ended before an act that it had made, unless the operator has set that act aside."""
+        if (missed := self._unmet.binding()) and self._changed != "new":
             said = f"{self.subject} ran again, and ended before {named(missed)}, which it had made."
             remedy = "Let it decide only by its row and by what ctx.sdk returns. To finish it, send retry_failed."
             self.fail(RowDiverged(f"{said} {remedy}"))
