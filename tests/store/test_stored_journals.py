@@ -199,7 +199,7 @@ def test_a_retry_repeats_no_call_above_or_below_its_loop(stack):
     old = Upgraded(stack, "failed_between_acts_outside")
     old.mend()
     old.retry()
-    assert (old.made, old.people["bo"].status) == (old.everything(), "served")
+    old.assert_finished()
 
 
 def test_a_killed_retry_carries_on(stack):

@@ -361,7 +361,7 @@ def test_a_refresh_token_is_spent_by_neither_a_dry_try_nor_a_replay(gym, stack):
     assert stack.http.calls == []
 
     gym.killed_before_the_end()
-    assert (stack.run_to_end("work").done, len(stack.http.calls)) == (1, 1)
+    assert (codes(stack.run_to_end("work")), len(stack.http.calls)) == (["ROW_DIVERGED"], 1)
 
 
 def test_one_rows_failing_reads_are_no_outage(gym, stack):
