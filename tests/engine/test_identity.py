@@ -207,8 +207,9 @@ def test_a_retry_asks_again_and_after_a_success_need_not_come_to_the_email_about
         try:
             acts.make("once", ctx, "card a")
         except NotMade:
-            return acts.make("email", ctx, "Declined")
-        acts.make("email", ctx, "Paid")
+            acts.make("email", ctx, "Declined")
+        else:
+            acts.make("email", ctx, "Paid")
 
     acts.refused.add("card a")
     run = run_twice(stack, "retry", pay, meanwhile=acts.refused.clear)

@@ -9,7 +9,7 @@ ACCOUNT = "vendor-000001"
 
 
 class Acts:
-    """Each act says a word, and `made` lists the words that arrived. A `once` is refused if its word is in `refused`."""
+    """Each act says a word, and `made` lists the words that arrived. A `once` refuses the words in `refused`."""
 
     def __init__(self, stack):
         self.stack = stack
