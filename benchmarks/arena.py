@@ -11,10 +11,10 @@ from pathlib import Path
 from proofs.processes import process_group
 
 from benchmarks import peers
-from benchmarks.servers.control import LATENCY, Control, reset, variable
+from benchmarks.servers import postgres
+from benchmarks.servers.control import HOST, LATENCY, Control, reset, variable
 
 ROOT = Path(__file__).parent.parent
-HOST = "127.0.0.1"
 _PATIENCE = 900
 # For each row: emails, rows written, payments and posts.
 _MADE = {
@@ -41,8 +41,8 @@ _SETTINGS = {
 
 
 class Arena:
-    def __init__(self, environment, scratch, profiles):
-        self.environment, self.scratch, self._profiles = environment, scratch, profiles
+    def __init__(self, environment, scratch, stack):
+        self.environment, self.scratch, self._stack = environment, scratch, stack
         self.reports = []
 
     def control(self, service):
@@ -62,8 +62,13 @@ class Arena:
     def started(self, contender, mode, home, flags=(), **options):
         """Yields the process, and a function that waits for its result. A contender keeps its own files in `home`."""
         output, log = (home / f"{mode}-{options.get('worker', 0)}.{kind}" for kind in ("json", "log"))
+        if contender == "dbos_workflow" and "POSTGRES_URL" not in self.environment:
+            self.environment["POSTGRES_URL"] = self._stack.enter_context(postgres.started(self.environment))
         python = peers.python() if contender in peers.MODULES else sys.executable
         command = [python, *flags, "-m", f"benchmarks.contenders.{contender}", mode, json.dumps(options), output]
+
+        # Only the durable SDK's calls to Lambda are checkpoints.
+        own = {variable("lambda"): self.environment[variable("durable")]} if contender == "durable" else {}
 
         def result():
             if process.wait(_PATIENCE):
@@ -73,7 +78,7 @@ class Arena:
 
         with (
             log.open("w") as file,
-            process_group(command, env=self.environment, cwd=home, stdout=file, stderr=file) as process,
+            process_group(command, env=self.environment | own, cwd=home, stdout=file, stderr=file) as process,
         ):
             yield process, result
 
@@ -88,9 +93,6 @@ class Arena:
         """One timed run. It counts only if every row was handled, and each of its acts made once."""
         self.reset()
         home, options = self.home(), options | {"work": work, "rows": rows}
-        if self._profiles and contender == "ours":
-            name = "-".join(f"{name}={value}" for name, value in options.items())
-            options["profile"] = str(self._profiles / f"{name}.prof")
         each = [{"worker": n, "workers": workers} for n in range(workers)] if workers > 1 else [{}]
         with ExitStack() as stack:
             results = [
@@ -116,7 +118,7 @@ class Arena:
 
 
 @contextmanager
-def opened(profiles=None):
+def opened():
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="eachturn-bench-")))
         # Nothing is inherited, so no proxy, profile or real key can reach a contender.
@@ -130,4 +132,4 @@ def opened(profiles=None):
         environment["AWS_ENDPOINT_URL"] = environment[variable("aws")]
         environment["EACHTURN_STRIPE_URL"] = environment[variable("stripe")]
         environment["EACHTURN_QUEUE_URL"] = f"{environment[variable('sqs')]}/000000000000/turns"
-        yield Arena(environment, scratch, profiles)
+        yield Arena(environment, scratch, stack)

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from math import floor, inf, log10
 from statistics import median
 
+OTHER = "Other figures"
+
 
 def figure(value):
     """Three significant digits, or all those before the point."""
@@ -30,6 +32,8 @@ def by_turns(rounds, sides, measure):
 
 @dataclass(frozen=True)
 class Target:
+    """A figure that the project aims for. Targets are printed on the terminal, and left out of the manual."""
+
     work: str
     measure: str
     values: list
@@ -42,18 +46,13 @@ class Target:
 
     @property
     def cells(self):
-        if self.low == self.high:
-            wanted = f"{self.low:,}"
-        elif self.high == inf:
-            wanted = f"at least {self.low}"
-        else:
-            wanted = f"at most {self.high}" if self.low == -inf else f"{self.low} to {self.high}"
-        return self.work, self.measure, spread(self.values), wanted, "met" if self.met else "**missed**"
+        wanted = f"at least {self.low}" if self.high == inf else f"at most {self.high}"
+        return self.work, self.measure, spread(self.values), wanted, "met" if self.met else "MISSED"
 
 
 @dataclass(frozen=True)
 class Line:
-    """A row of one of the tables that follow the targets."""
+    """A row of the table with this title."""
 
     table: str
     cells: dict
@@ -63,23 +62,24 @@ class Line:
 class Speed:
     work: str
     who: str
-    rows: int
     speeds: list
     cpu_per_row: list
+    added_ms: list | None
 
 
-@dataclass(frozen=True)
-class Killed:
-    """What became of a mailing that was killed in mid-send."""
-
-    who: str
-    outcome: str
+def noted(target):
+    """The target, and a line for the manual that gives only what was measured."""
+    return target, Line(OTHER, {"work": target.work, "measure": target.measure, "measured": spread(target.values)})
 
 
 def markdown(findings):
-    targets = [one.cells for one in findings if isinstance(one, Target)]
-    parts = [_side_by_side(findings)] if any(isinstance(one, Speed) for one in findings) else []
-    parts += [_table("Targets", ("work", "measure", "measured", "target", ""), targets)] if targets else []
+    """The manual's tables."""
+    speeds, parts = [one for one in findings if isinstance(one, Speed)], []
+    if speeds:
+        parts.append(_side_by_side("Rows a second, with the CPU a row in ms", speeds, _speed_cell))
+        slower = [one for one in speeds if one.added_ms]
+        title = "Time that a thread adds to a row, in ms"
+        parts.append(_side_by_side(title, slower, lambda one: figure(median(one.added_ms))))
     lines = [one for one in findings if isinstance(one, Line)]
     for title in dict.fromkeys(line.table for line in lines):
         rows = [line.cells for line in lines if line.table == title]
@@ -87,25 +87,21 @@ def markdown(findings):
     return "\n\n".join(parts)
 
 
-def _side_by_side(findings):
-    speeds = {(one.work, one.who): one for one in findings if isinstance(one, Speed)}
-    works, everyone = (list(dict.fromkeys(part)) for part in zip(*speeds, strict=True))
-    # A variant of a contender, whose name has a comma, is a row of its own.
-    columns = [who for who in everyone if "," not in who]
+def verdicts(findings):
+    targets = [one for one in findings if isinstance(one, Target)]
+    title = f"Targets: {sum(one.met for one in targets)} of {len(targets)} met"
+    return _table(title, ("work", "measure", "measured", "target", ""), [one.cells for one in targets])
 
-    def cell(one):
-        return f"{figure(median(one.speeds))} ({figure(median(one.cpu_per_row) * 1000)})" if one else ""
 
-    rows = []
-    for work in works:
-        rows.append([work, *(cell(speeds.get((work, who))) for who in columns)])
-        for who, _, variant in (who.partition(", ") for who in everyone if (work, who) in speeds and "," in who):
-            rows.append(
-                [f"the same, {variant}", *(cell(speeds[work, f"{who}, {variant}"]) * (one == who) for one in columns)]
-            )
-    killed = {one.who: one.outcome for one in findings if isinstance(one, Killed)}
-    rows += [["**killed during email 8 of 12**", *(killed.get(who, "") for who in columns)]] * bool(killed)
-    return _table("Rows a second, with the CPU a row in ms", ["", *columns], rows)
+def _speed_cell(one):
+    return f"{figure(median(one.speeds))} ({figure(median(one.cpu_per_row) * 1000)})"
+
+
+def _side_by_side(title, speeds, cell):
+    cells = {(one.work, one.who): cell(one) for one in speeds}
+    works, everyone = (list(dict.fromkeys(part)) for part in zip(*cells, strict=True))
+    everyone.sort(key=lambda who: ("bare" not in who, "eachturn" not in who))
+    return _table(title, ["", *everyone], [[work, *(cells.get((work, who), "") for who in everyone)] for work in works])
 
 
 def _table(title, head, rows):

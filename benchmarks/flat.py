@@ -2,12 +2,12 @@
 
 from statistics import median
 
-from benchmarks.findings import Target, ratios
+from benchmarks.findings import Target, noted, ratios
 
 _PARTS = 2
 
 
-def million(arena, size):
+def long(arena, size):
     yield from _flat(arena, "nothing", size.long, f"{size.long:,} rows")
 
 
@@ -27,8 +27,8 @@ def _flat(arena, work, rows, title):
         ("a turn's time", ratios(_times(last), _times(first))),
         ("peak memory", [peaks[1] / peaks[0]]),
     ):
-        yield Target(title, f"{measure}, last tenth against first", values, high=1.1)
-    yield Target(title, "peak memory, MB", [peaks[1]], high=100)
+        yield from noted(Target(title, f"{measure}, last tenth against first", values, high=1.1))
+    yield from noted(Target(title, "peak memory, MB", [peaks[1]], high=100))
     return found
 
 

@@ -1,29 +1,25 @@
 """Each contender is killed while SES holds an email that it has accepted, and then recovers in its own way."""
 
-import os
-import signal
 import time
 
-from benchmarks.findings import Killed
-from benchmarks.speed import BARE, OURS, PEERS
+from benchmarks.findings import Line
+from benchmarks.speed import BARE, OURS, SIDES
 
 ROWS, KILLED_AT = 12, 8
 _PATIENCE = 120
 
 
 def kills(arena, size):
-    sides = {
-        who: (contender, {})
-        for who, contender in {BARE: "bare", OURS: "ours", **PEERS}.items()
-        if who not in PEERS or who in size.peers
-    }
-    for who, (contender, options) in sides.items():
+    for who in (BARE, OURS, *size.peers):
+        contender, options = SIDES[who]
         recovery = _kill_and_recover(arena, contender, work="mail", rows=ROWS, **options)
         ledger = arena.report()["sesv2"]
-        outcome = f"{ledger['duplicates']} sent twice" + f", {ROWS - ledger['emailed']} lost" * (
-            ledger["emailed"] < ROWS
-        )
-        yield Killed(who, outcome + (f", {recovery['in_doubt']} listed as in doubt" if recovery else ""))
+        outcome = {
+            "sent twice": ledger["duplicates"],
+            "never sent": ROWS - ledger["emailed"],
+            "reported as in doubt": recovery["in_doubt"] if recovery else 0,
+        }
+        yield Line(f"Killed during email {KILLED_AT} of {ROWS}", {"": who} | outcome)
 
 
 def _kill_and_recover(arena, contender, **options):
@@ -39,8 +35,5 @@ def _kill_and_recover(arena, contender, **options):
             time.sleep(0.02)
         # As long as SES takes, so that a write which overlaps the send has had its time.
         time.sleep(0.05)
-        if (function := home / "function.pid").exists():
-            os.kill(int(function.read_text()), signal.SIGKILL)
-            return result()
         process.kill()
     return arena.run(contender, "recover", home, **options)

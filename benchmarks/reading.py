@@ -27,6 +27,8 @@ def reading(arena, size):
     title, peaks = f"Reading {size.jobs:,} jobs, {size.runs:,} runs and {size.failing:,} failures", []
     for command in COMMANDS:
         found = arena.run("operator", "command", arena.home(), words=command.replace("JOB", JOB).split())
+        if command in ("jobs", "unsettled"):
+            yield Target(f"`eachturn {command}`, {size.jobs} jobs", "calls", [found["calls"]], high=30)
         peaks.append(found["peak"] / 1e6)
         yield Line(title, {"": f"`eachturn {command}`", "calls": found["calls"], "cost": f"{peaks[-1]:.0f} MB"})
     yield Target("the reading commands", "the highest peak of memory, MB", [max(peaks)], high=200)

@@ -2,11 +2,15 @@
 
 from functools import partial
 
-from benchmarks.contenders.work import WORK, main, measure, on_threads, read_rows
+from benchmarks.contenders.work import ACTS, WORK, main, measure, on_threads, read_rows
 
 
-def run(work, rows, concurrency=1):
-    return on_threads(WORK[work], read_rows(rows), concurrency)
+def perform(act, *arguments):
+    return ACTS[act](*arguments)
+
+
+def run(work, rows, concurrency=1, **table):
+    return len(on_threads(partial(WORK[work], step=perform), read_rows(rows, **table), concurrency))
 
 
 def recover(**options):

@@ -13,7 +13,11 @@ def libraries():
     from pynamodb.connection import Connection
 
     _ = boto3.client("dynamodb"), Connection().client, Logger(), Metrics()
-    return time.perf_counter()
+    return time.perf_counter(), {}
+
+
+def our_modules():
+    return sum(name.partition(".")[0] == "eachturn" for name in sys.modules)
 
 
 def first_row():
@@ -21,15 +25,19 @@ def first_row():
 
     from eachturn.handler import handle
 
-    os.environ["ROWS_TABLE"] = "rows-200"
+    at_import = our_modules()
+    os.environ["ROWS_TABLE"] = "rows-200-300"
     event = {"action": "fire", "job": "first_row", "scheduled_time": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())}
     handle(event, SimpleNamespace(get_remaining_time_in_millis=lambda: 900_000))
-    return sys.modules["benchmarks.app.jobs.first_row"].reached[0]
+    return sys.modules["benchmarks.app.jobs.first_row"].reached[0], {
+        "to import the handler": at_import,
+        "in its first turn": our_modules(),
+    }
 
 
 if __name__ == "__main__":
     mode, _, output = sys.argv[1:]
     began = time.perf_counter()
-    seconds = {"libraries": libraries, "first_row": first_row}[mode]() - began
+    ended, modules = {"libraries": libraries, "first_row": first_row}[mode]()
     with open(output, "w") as file:  # noqa: PTH123
-        json.dump(seconds, file)
+        json.dump({"seconds": ended - began, "modules": modules}, file)

@@ -1,49 +1,48 @@
-"""A DBOS workflow with a step for each row, on its default store: a SQLite file."""
+"""DBOS on PostgreSQL: a workflow for each thread, and a step for each act."""
 
+import os
 from functools import partial
+from pathlib import Path
 
 from dbos import DBOS, SetWorkflowID
 
-from benchmarks.contenders.work import WORK, main, measure, read_rows
+from benchmarks.contenders.work import ACTS, MOST_THREADS, WORK, main, measure, on_threads, read_rows
 
 
 @DBOS.step()
-def read(rows):
-    return list(read_rows(rows))
-
-
-@DBOS.step()
-def handle(work, row):
-    return WORK[work](row)
+def perform(act, *arguments):
+    return ACTS[act](*arguments)
 
 
 @DBOS.workflow()
 def share(work, rows):
-    return len([handle(work, row) for row in rows])
+    return len([WORK[work](row, perform) for row in rows])
 
 
-@DBOS.workflow()
-def loop(work, rows, concurrency):
-    """Threads are child workflows, each with its share of the rows. A queue would make a workflow of every row."""
-    rows = read(rows)
-    if concurrency == 1:
-        return len([handle(work, row) for row in rows])
-    started = [DBOS.start_workflow(share, work, rows[n::concurrency]) for n in range(concurrency)]
-    return sum(one.get_result(polling_interval_sec=0.05) for one in started)
+def workflow_id(rows, thread):
+    """All samples share one database, and each has a directory of its own."""
+    return f"{Path.cwd().name}-{rows}-{thread}"
 
 
-def run(work, rows, concurrency=1):
-    with SetWorkflowID(f"rows-{rows}"):
-        return loop(work, rows, concurrency)
+def run(work, rows, concurrency=1, **table):
+    """Each thread's workflow has a share of the rows. A queue would make a workflow of every row, which is slower."""
+    read = list(read_rows(rows, **table))
+
+    def run_share(thread):
+        with SetWorkflowID(workflow_id(rows, thread)):
+            return share(work, read[thread::concurrency])
+
+    return sum(on_threads(run_share, range(concurrency), concurrency))
 
 
 def recover(work, rows):
     """Launching has already taken up the unfinished workflow."""
-    DBOS.retrieve_workflow(f"rows-{rows}").get_result()
+    DBOS.retrieve_workflow(workflow_id(rows, 0)).get_result(polling_interval_sec=0.1)
 
 
 if __name__ == "__main__":
-    DBOS(config={"name": "benchmark", "system_database_url": "sqlite:///dbos.sqlite", "enable_otlp": False})
+    database = {"system_database_url": os.environ["POSTGRES_URL"], "sys_db_pool_size": MOST_THREADS + 8}
+    DBOS(config={"name": "benchmark", "enable_otlp": False, **database})
     DBOS.launch()
     try:
         main(measure=partial(measure, run), start=run, recover=recover)

@@ -1,101 +1,70 @@
-"""A durable function with a step for each row, on the SDK's local runner, which keeps checkpoints in memory."""
+"""A durable function with a step for each act. The SDK sends its checkpoints through boto3, as it does on Lambda."""
 
 import json
-import multiprocessing
-import os
-import threading
-from dataclasses import replace
+from contextlib import suppress
 from functools import partial
-from pathlib import Path
+from types import SimpleNamespace
 
 from aws_durable_execution_sdk_python.config import StepConfig, StepSemantics
 from aws_durable_execution_sdk_python.context import durable_step
 from aws_durable_execution_sdk_python.exceptions import StepError
 from aws_durable_execution_sdk_python.execution import durable_execution
 from aws_durable_execution_sdk_python.retries import RetryPresets
-from aws_durable_execution_sdk_python_testing.runner import DurableFunctionTestRunner
 
-from benchmarks.contenders.work import WORK, main, measure, read_rows
+from benchmarks.contenders.work import ACTS, WORK, main, measure, read_rows
+from benchmarks.servers.control import Control
 
 AT_MOST_ONCE = StepConfig(step_semantics=StepSemantics.AT_MOST_ONCE_PER_RETRY, retry_strategy=RetryPresets.none())
+LAMBDA = SimpleNamespace(aws_request_id="benchmark", get_remaining_time_in_millis=lambda: 900_000)
+_ARN = "arn:aws:lambda:us-east-1:000000000000:function:benchmark:1/durable-execution/benchmark/1"
 
 
 @durable_step
-def read(_, rows):
-    return list(read_rows(rows))
-
-
-@durable_step
-def handle(_, work, row):
-    return WORK[work](row)
+def perform(_, act, *arguments):
+    return ACTS[act](*arguments)
 
 
 def share(context, event, rows):
-    done = 0
+    """Returns how many rows were finished. An at-most-once step that was interrupted raises StepError."""
+    config, done = AT_MOST_ONCE if event["at_most_once"] else None, 0
     for row in rows:
-        try:
-            context.step(handle(event["work"], row), config=AT_MOST_ONCE if event.get("at_most_once") else None)
-        except StepError:
-            continue
-        done += 1
+        with suppress(StepError):
+            WORK[event["work"]](row, lambda *act: context.step(perform(*act), config=config))
+            done += 1
     return done
 
 
 @durable_execution
 def loop(event, context):
-    """Threads are the branches of a map, each with its share of the rows."""
-    rows, width = context.step(read(event["rows"])), event.get("concurrency", 1)
+    """Threads are the branches of a map, each with its share of the rows.
+
+    The scan is not a step. Its rows would pass the size of a checkpoint, and here they are the same at each replay.
+    """
+    rows, width = list(read_rows(event["rows"], **event["table"])), event["concurrency"]
     if width == 1:
         return share(context, event, rows)
     return sum(context.map(list(range(width)), lambda child, n, *_: share(child, event, rows[n::width])).get_results())
 
 
-def run(runner, **event):
-    return int(runner.run(input=json.dumps(event), execution_name=f"rows-{event['rows']}").result)
+def run(work, rows, concurrency=1, at_most_once=False, earlier=(), **table):
+    """Invokes the function as Lambda does, with the operations that are `earlier` in its execution."""
+    event = {"work": work, "rows": rows, "concurrency": concurrency, "at_most_once": at_most_once, "table": table}
+    execution = {
+        "Id": "1",
+        "Type": "EXECUTION",
+        "Status": "STARTED",
+        "ExecutionDetails": {"InputPayload": json.dumps(event)},
+    }
+    state = {"Operations": [execution, *earlier]}
+    answer = loop({"DurableExecutionArn": _ARN, "CheckpointToken": "first", "InitialExecutionState": state}, LAMBDA)
+    if answer["Status"] != "SUCCEEDED":
+        raise SystemExit(f"The durable function answered {answer}")
+    return int(answer["Result"])
 
 
-class _Runner:
-    """The runner's client, called from the function's own process."""
-
-    def __init__(self, pipe):
-        self._pipe, self._one_at_a_time = pipe, threading.Lock()
-
-    def __getattr__(self, method):
-        def call(*arguments, **keywords):
-            with self._one_at_a_time:
-                self._pipe.send((method, arguments, keywords))
-                return self._pipe.recv()
-
-        return call
-
-
-def _function(pipe, event, context):
-    Path("function.pid").write_text(str(os.getpid()))
-    pipe.send((None, loop(replace(event, service_client=_Runner(pipe)), context), None))
-
-
-def in_own_process(event, context):
-    """The runner stands for AWS's service, so it must outlive a kill. It then invokes the function again."""
-    spawning = multiprocessing.get_context("spawn")
-    here, there = spawning.Pipe()
-    spawning.Process(target=_function, args=(there, replace(event, service_client=None), context)).start()
-    there.close()
-    while True:
-        method, arguments, keywords = here.recv()
-        if method is None:
-            return arguments
-        here.send(getattr(event.service_client, method)(*arguments, **keywords))
-
-
-def timed_run(**options):
-    with DurableFunctionTestRunner(handler=loop) as runner:
-        return measure(partial(run, runner), **options)
-
-
-def start(**options):
-    with DurableFunctionTestRunner(handler=in_own_process) as runner:
-        run(runner, **options)
+def recover(rows, **options):
+    return {"in_doubt": rows - run(rows=rows, earlier=Control("durable")("operations"), **options)}
 
 
 if __name__ == "__main__":
-    main(measure=timed_run, start=start)
+    main(measure=partial(measure, run), start=run, recover=recover)

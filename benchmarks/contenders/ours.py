@@ -1,6 +1,5 @@
 """eachturn, as Lambda runs it: a schedule fires, and every later turn is a message from the queue."""
 
-import cProfile
 import os
 import re
 from datetime import UTC, datetime, timedelta
@@ -8,13 +7,16 @@ from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
+from benchmarks.contenders.profiling import Profiler
 from benchmarks.contenders.work import client, main, timed
-from benchmarks.servers.control import Control, reset
+from benchmarks.servers.control import Control, reset, rows_table
 from eachturn.handler import handle
 
 LAMBDA = SimpleNamespace(get_remaining_time_in_millis=lambda: 900_000)
 JOB = "each_row"
 PAGE = 200
+_BILLED = ("dynamodb", "sqs", "sesv2")
+_EVENTS, _SWEEPS = 20, 3
 
 
 @cache
@@ -24,7 +26,7 @@ def queue():
 
 def invoke(event):
     answer, cost = timed(lambda: handle(event, LAMBDA))
-    if answer.get("batchItemFailures"):
+    if answer and answer.get("batchItemFailures"):
         raise SystemExit(f"The function handed back {event}")
     return cost
 
@@ -49,7 +51,7 @@ def gauge(turns, rows):
     tenth = rows // PAGE // 10
     for n, turn in enumerate(turns):
         if n < tenth or n >= 9 * tenth - 1:
-            _, read = timed(lambda: client("dynamodb").scan(TableName=f"rows-{rows}", Limit=PAGE))
+            _, read = timed(lambda: client("dynamodb").scan(TableName=rows_table(rows), Limit=PAGE))
             turn |= {"bare_read": read["wall"], "peak": peak()}
         yield turn
 
@@ -60,31 +62,51 @@ def status():
 
 def warm_up(work, workers, **_):
     """Two turns in each worker, so that the queue's client is made too."""
-    os.environ["ROWS_TABLE"] = "rows-2"
+    os.environ["ROWS_TABLE"] = rows_table(2)
     fire(f"warm-{os.getpid()}", work=work, page_size=1)
     list(take_turns(workers))
 
 
-def measure(rows, worker=0, workers=1, delayed=True, profile=None, gauged=False, **data):
+def billed():
+    return {service: Control(service)("report") for service in _BILLED}
+
+
+def cost_of(events):
+    """What these events alone ask of each service."""
+    for service in _BILLED:
+        Control(service)("recount")
+    return {"turns": [invoke(event) for event in events], "billed": billed()}
+
+
+def measure(
+    rows, row_bytes=300, worker=0, workers=1, delayed=True, profile=None, gauged=False, aftermath=False, **data
+):
+    """`aftermath` also measures some of SES's events about the run's emails, and some sweeps."""
+    profiler = Profiler() if profile else None
     warm_up(workers=workers, **data)
-    os.environ["ROWS_TABLE"] = f"rows-{rows}"
+    os.environ["ROWS_TABLE"] = rows_table(rows, row_bytes)
     if worker:
         turns = list(take_turns(workers))
         return {"cpu": sum(turn["cpu"] for turn in turns)}
     reset(delayed=delayed)
-    profiler = cProfile.Profile()
-    if profile:
-        profiler.enable()
+    if profiler:
+        profiler.start()
     later = gauge(take_turns(), rows) if gauged else take_turns(workers)
     turns, cost = timed(lambda: [fire(**data), *later])
-    if profile:
-        profiler.dump_stats(profile)
+    if profiler:
+        profiler.save(profile)
     # Before `status`, whose own reads are no part of the run.
-    billed = {service: Control(service)("report") for service in ("dynamodb", "sqs")}
+    found = cost | {"turns": turns, "billed": billed()}
     run = status()
     if run["status"] != ("partial" if data["work"] == "fail" else "completed"):
-        raise SystemExit(f"The run did not end as it should: {run}")
-    found = cost | {"done": run["done"] + run["failed"], "turns": turns, "billed": billed}
+        throttles = found["billed"]["dynamodb"]["throttles"]
+        raise SystemExit(f"The run did not end as it should, after {throttles} throttled writes: {run}")
+    found["done"] = run["done"] + run["failed"]
+    if aftermath:
+        found["events"] = cost_of(Control("sesv2")("events", count=_EVENTS))
+        # The first sweep is left out: it has the run to look at.
+        invoke({"action": "sweep"})
+        found["sweeps"] = cost_of([{"action": "sweep"}] * _SWEEPS)
     return found | {"listed": list_failed()} if data["work"] == "fail" else found
 
 
@@ -98,7 +120,7 @@ def list_failed():
 
 
 def start(rows, **data):
-    os.environ["ROWS_TABLE"] = f"rows-{rows}"
+    os.environ["ROWS_TABLE"] = rows_table(rows)
     fire(**data)
     list(take_turns())
 
@@ -107,7 +129,7 @@ def recover(rows, **_):
     """The sweep finds the expired lease, and the retry comes a minute later. The clock is moved to each."""
     import time_machine
 
-    os.environ["ROWS_TABLE"] = f"rows-{rows}"
+    os.environ["ROWS_TABLE"] = rows_table(rows)
     with time_machine.travel(datetime.now(UTC) + timedelta(minutes=20)) as clock:
         invoke({"action": "sweep"})
         clock.shift(timedelta(minutes=2))

@@ -1,4 +1,4 @@
-"""A loop whose row function is idempotent by Powertools, keyed on the row, on the same DynamoDB as eachturn."""
+"""A loop in which Powertools makes each act idempotent, on the same DynamoDB as eachturn."""
 
 from datetime import UTC, datetime, timedelta
 from functools import partial
@@ -7,21 +7,24 @@ from types import SimpleNamespace
 import time_machine
 from aws_lambda_powertools.utilities.idempotency import DynamoDBPersistenceLayer, IdempotencyConfig, idempotent_function
 
-from benchmarks.contenders.work import WORK, main, measure, on_threads, read_rows
+from benchmarks.contenders.work import ACTS, WORK, client, main, measure, on_threads, read_rows
 
-CONFIG = IdempotencyConfig(event_key_jmespath="uid")
-
-
-@idempotent_function(
-    data_keyword_argument="row", config=CONFIG, persistence_store=DynamoDBPersistenceLayer(table_name="Idempotency")
-)
-def once(work, row):
-    return WORK[work](row)
+CONFIG = IdempotencyConfig()
+STORE = DynamoDBPersistenceLayer(table_name="Idempotency", boto3_client=client("dynamodb"))
 
 
-def run(work, rows, concurrency=1):
+@idempotent_function(data_keyword_argument="key", config=CONFIG, persistence_store=STORE)
+def once(act, *arguments, key):
+    return ACTS[act](*arguments)
+
+
+def perform(act, row, *arguments):
+    return once(act, row, *arguments, key=f"{act} {row['uid']}")
+
+
+def run(work, rows, concurrency=1, **table):
     CONFIG.register_lambda_context(SimpleNamespace(get_remaining_time_in_millis=lambda: 900_000))
-    return on_threads(lambda row: once(work, row=row), read_rows(rows), concurrency)
+    return len(on_threads(partial(WORK[work], step=perform), read_rows(rows, **table), concurrency))
 
 
 def recover(**options):

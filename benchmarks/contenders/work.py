@@ -11,8 +11,9 @@ from pathlib import Path
 import boto3
 from botocore.config import Config
 
-from benchmarks.servers.control import reset, variable
+from benchmarks.servers.control import reset, rows_table, variable
 
+MOST_THREADS = 64
 SENDER = "billing@example.com"
 SUBJECT = "Invoice {number} is overdue"
 BODY = "Invoice {number} for {amount} was due on {due}."
@@ -20,7 +21,7 @@ BODY = "Invoice {number} for {amount} was due on {due}."
 
 @cache
 def client(service):
-    return boto3.client(service, config=Config(max_pool_connections=16))
+    return boto3.client(service, config=Config(max_pool_connections=MOST_THREADS))
 
 
 @cache
@@ -42,9 +43,9 @@ def payment_of(row):
     return {"amount": row["amount"], "currency": "usd", "customer": row["uid"], "confirm": True, "off_session": True}
 
 
-def read_rows(count):
-    os.environ["ROWS_TABLE"] = f"rows-{count}"
-    for page in client("dynamodb").get_paginator("scan").paginate(TableName=f"rows-{count}"):
+def read_rows(count, **table):
+    os.environ["ROWS_TABLE"] = name = rows_table(count, **table)
+    for page in client("dynamodb").get_paginator("scan").paginate(TableName=name):
         for item in page["Items"]:
             yield {column: value.get("S") or int(value["N"]) for column, value in item.items()}
 
@@ -66,35 +67,36 @@ def update(row):
     )
 
 
-def mail_and_update(row):
-    mail(row)
-    update(row)
+def pay(row):
+    return stripe_client().v1.payment_intents.create(payment_of(row)).id
 
 
-def bill(row):
-    payment = stripe_client().v1.payment_intents.create(payment_of(row))
-    charge = {"uid": {"S": payment.id}, "row": {"S": row["uid"]}}
+def record(row, payment_id):
+    charge = {"uid": {"S": payment_id}, "row": {"S": row["uid"]}}
     client("dynamodb").put_item(TableName="charges", Item=charge, ConditionExpression="attribute_not_exists(uid)")
-    update(row)
 
 
 def post(row):
     session().post(f"{os.environ[variable('api')]}/messages", json=row, timeout=10).raise_for_status()
 
 
-def nothing(row):
-    return None
+ACTS = {one.__name__: one for one in (mail, update, pay, record, post)}
+# The work on one row. `step(name, row, ...)` is the contender's way to make one of the acts.
+WORK = {
+    "mail": lambda row, step: step("mail", row),
+    "update": lambda row, step: step("update", row),
+    "post": lambda row, step: step("post", row),
+    "mail_and_update": lambda row, step: (step("mail", row), step("update", row)),
+    "bill": lambda row, step: (step("record", row, step("pay", row)), step("update", row)),
+    "nothing": lambda row, step: None,
+}
 
 
-WORK = {one.__name__: one for one in (mail, update, mail_and_update, bill, post, nothing)}
-
-
-def on_threads(handle, rows, concurrency):
-    """Returns how many rows were handled."""
+def on_threads(handle, items, concurrency):
     if concurrency == 1:
-        return len([handle(row) for row in rows])
+        return [handle(item) for item in items]
     with ThreadPoolExecutor(concurrency) as pool:
-        return len(list(pool.map(handle, rows)))
+        return list(pool.map(handle, items))
 
 
 def timed(work):
@@ -104,8 +106,11 @@ def timed(work):
 
 
 def measure(run, *, rows, **options):
-    """Times `run`, which returns how many rows it handled, in a process that one row has warmed."""
-    run(rows=1, **options)
+    """Times `run`, which returns how many rows it handled, in a warm process whose connections are open."""
+    # One row first, since boto3 cannot make its clients on many threads at once.
+    run(rows=1, **options | {"concurrency": 1})
+    if options.get("concurrency", 1) > 1:
+        run(rows=options["concurrency"], **options)
     reset()
     done, cost = timed(lambda: run(rows=rows, **options))
     return cost | {"done": done}

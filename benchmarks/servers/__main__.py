@@ -3,6 +3,7 @@
 import socket
 import sys
 
+from benchmarks.servers.durable import Durable
 from benchmarks.servers.dynamodb import DynamoDB
 from benchmarks.servers.others import Api, Aws
 from benchmarks.servers.serving import serve
@@ -10,5 +11,5 @@ from benchmarks.servers.ses import Ses
 from benchmarks.servers.sqs import Sqs
 
 service, descriptor = sys.argv[1:]
-kinds = {"dynamodb": DynamoDB, "sesv2": Ses, "sqs": Sqs, "stripe": Api, "api": Api, "aws": Aws}
+kinds = {"dynamodb": DynamoDB, "sesv2": Ses, "sqs": Sqs, "stripe": Api, "api": Api, "aws": Aws, "durable": Durable}
 serve(kinds[service], socket.socket(fileno=int(descriptor)))

@@ -5,11 +5,19 @@ import os
 from http.client import HTTPConnection
 from urllib.parse import urlsplit
 
-LATENCY = {"dynamodb": 0.005, "sesv2": 0.050, "sqs": 0.005, "stripe": 0.300, "api": 0.050, "aws": 0.005}
+HOST = "127.0.0.1"
+# Seconds. A put's is the median measured from Lambda, and the others are assumed.
+PUT = 0.0076
+LATENCY = {"dynamodb": PUT, "sesv2": 0.050, "sqs": PUT, "stripe": 0.300, "api": 0.050, "aws": PUT, "durable": PUT}
 
 
 def variable(service):
     return f"AWS_ENDPOINT_URL_{service.upper()}"
+
+
+def rows_table(rows, row_bytes=300):
+    """The name under which the DynamoDB server generates so many rows of this size."""
+    return f"rows-{rows}-{row_bytes}"
 
 
 class Control:

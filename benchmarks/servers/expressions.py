@@ -40,6 +40,9 @@ def updated(request, item):
                     item[names.get(name, name)] = values[value]
                 case "REMOVE", [name]:
                     item.pop(names[name], None)
+                case "ADD", [name, value]:
+                    before = Decimal(item.get(names.get(name, name), {"N": 0})["N"])
+                    item[names.get(name, name)] = {"N": str(before + Decimal(values[value]["N"]))}
                 case _:
                     raise NotImplementedError(f"{verb} {action}")
     return item
@@ -102,6 +105,8 @@ def _parse(text):
         first = words.pop()
         if take("("):
             return first, *iter(words.pop, ")")
+        if take("IN") and take("("):
+            return "OR", *(("=", first, value) for value in iter(words.pop, ")"))
         if take("BETWEEN"):
             low, _, high = words.pop(), words.pop(), words.pop()
             return "AND", (">=", first, low), ("<=", first, high)

@@ -42,6 +42,11 @@ class Service:
         self.empty()
         return {}
 
+    def control_recount(self):
+        """Starts the counts again, and keeps what is stored."""
+        self._restart_counts()
+        return {}
+
     def control_delay(self, latency):
         self.latency = latency
         return {}

@@ -14,14 +14,25 @@ class Ses(Service):
         self.empty()
 
     def empty(self):
-        self._ledger, self._hang_at, self._hanging = Counter(), None, False
+        self._ledger, self._hang_at, self._hanging, self._sent = Counter(), None, False, []
 
     def send(self, request):
-        self._ledger.update(request["Destination"]["ToAddresses"])
+        # The owner's notices are no part of a mailing.
+        self._ledger.update(to for to in request["Destination"]["ToAddresses"] if not to.startswith("owner@"))
         if self._hang_at is not None and self._ledger.total() == self._hang_at:
             self._hanging = True
             return asyncio.get_running_loop().create_future()
-        return {"MessageId": f"{uuid.uuid4().hex[:16]}-{uuid.uuid4()}-000000"}
+        message_id = f"{uuid.uuid4().hex[:16]}-{uuid.uuid4()}-000000"
+        self._sent.append((message_id, request.get("EmailTags", [])))
+        return {"MessageId": message_id}
+
+    def control_events(self, count):
+        """The `Send` events of the first emails, as EventBridge delivers them."""
+        mails = (
+            {"messageId": message_id, "tags": {tag["Name"]: [tag["Value"]] for tag in tags}}
+            for message_id, tags in self._sent[:count]
+        )
+        return [{"source": "aws.ses", "detail": {"eventType": "Send", "mail": mail}} for mail in mails]
 
     def control_hang(self, at):
         """That email will be accepted and never answered."""
