@@ -17,7 +17,7 @@ from eachturn._api.functions import captured_by, name_of, require_plain
 from eachturn._api.sdk import Sdk
 from eachturn._effects.starts import StartedRun
 from eachturn._effects.stripe.objects import stripe_maker
-from eachturn._engine import chosen_rows, retry
+from eachturn._engine import narrowing
 from eachturn._engine.loop import Loop, LoopResult, Options
 from eachturn._engine.scope import CURRENT, RowScope, entered
 from eachturn._engine.sources import Items
@@ -75,7 +75,7 @@ Start = Callable[[RowScope, Run, str, Any, str | None], "StartedRun"]
 def prepared(turn: Turn, loop: Loop) -> Loop:
     """Returns a loop as this run takes it: narrowed to the run's rows, and able to restore a stored Stripe object."""
     loop = replace(loop, revive=partial(unpack, make_stripe=stripe_maker(turn.handler_scope)))
-    return chosen_rows.narrowed(turn, retry.narrowed(turn, loop))
+    return narrowing.narrowed(turn, loop)
 
 
 class Job:

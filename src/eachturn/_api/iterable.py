@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from eachturn._api.context import Context, prepared
 from eachturn._api.functions import require_plain
 from eachturn._api.sdk import Sdk
-from eachturn._engine import retry
+from eachturn._engine import narrowing
 from eachturn._engine.loop import Loop, Options
 from eachturn._engine.progress import OpenStep
 from eachturn._engine.scope import CURRENT, entered
@@ -95,7 +95,7 @@ class IterableJob:
         """That of the item in flight or, in a hook, of the last one finished."""
         scope = CURRENT.get(None)
         cursor = scope.cursor if scope and scope.step else self._execution.cursor
-        return None if not cursor or cursor.startswith(retry.BY_KEY) else from_json(cursor)
+        return None if not cursor or cursor.startswith(narrowing.BY_KEY) else from_json(cursor)
 
     @property
     def cancelled(self) -> bool:

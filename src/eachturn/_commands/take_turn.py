@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from eachturn._api import iterable, loader
 from eachturn._api.context import Context
 from eachturn._effects.protocol import EXECUTOR, Executor
-from eachturn._engine import chosen_rows, retry
+from eachturn._engine import narrowing
 from eachturn._engine.checkpoints import Checkpointer, NoCheckpoints
 from eachturn._engine.deadlines import Time, classify
 from eachturn._engine.job_errors import explain, frames, line_in_job, refuse_deferred
@@ -230,11 +230,11 @@ def _call(turn: Turn, spec: loader.JobSpec) -> Outcome:
     if turn.journal.handler.failure:
         raise turn.journal.handler.failure
     if isinstance(returned, More):
-        return retry.next_position(turn, returned)
+        return narrowing.next_position(turn, returned)
     if turn.progress.gave_position:
         raise SetupError("The handler called ctx.job.next and did not return it. Write `return ctx.job.next(...)`.")
-    retry.account_for_failed_rows(turn)
-    chosen_rows.warn_of_missing_rows(turn)
+    narrowing.account_for_failed_rows(turn)
+    narrowing.warn_of_missing_rows(turn)
     return Returned(_storable(turn, returned))
 
 

@@ -8,6 +8,7 @@ from eachturn._engine.loop import Loop
 from eachturn._engine.progress import OpenStep
 from eachturn._engine.recovery import digest_of
 from eachturn._engine.review import review
+from eachturn._engine.row_notes import BatchMembers
 from eachturn._engine.scope import RowScope
 from eachturn._engine.turn import Turn
 from eachturn._model.encoding.codec import cut, from_json, mark_of
@@ -21,7 +22,8 @@ from eachturn.errors import FailTurn, StopRun
 class RowCounter:
     """Only the turn's own thread calls it. It holds the journal's lock, since any thread may be copying the totals."""
 
-    def __init__(self, turn: Turn, loop: Loop, step: OpenStep) -> None:
+    def __init__(self, turn: Turn, loop: Loop, step: OpenStep, members: BatchMembers | None) -> None:
+        self._members = members
         self._progress = turn.progress
         self._journal = turn.journal
         self._resumes = turn.run.resumes
@@ -63,11 +65,22 @@ class RowCounter:
                 self._journal.drop(scope.key)
             if ahead:
                 step.ahead[mark_of(scope.key)] = None
+            if self._members or self._loop.on_counted:
+                self._note_counted(scope.key, may_recur=ahead or verdict is not None)
         if has_history and scope.history.acted and scope.home is None:
             # The function may have updated the item's own source, which a replay would do again.
             self._journal.writer.queue_journal()
             self._journal.writer.flush_soon()
         return isinstance(verdict, Failure)
+
+    def _note_counted(self, key: str, *, may_recur: bool = True) -> None:
+        """Stores the members of a batch that may be met again, and tells a retry that the row is counted."""
+        if self._members and may_recur:
+            self._members.keep(key)
+        elif self._members:
+            self._members.forget(key)
+        if self._loop.on_counted:
+            self._loop.on_counted(key)
 
     def _fail(self, scope: RowScope, failure: Failure, error: BaseException | None) -> None:
         kept = None
@@ -87,6 +100,7 @@ class RowCounter:
         with self._journal.lock:
             self._progress.fail(self._step, row)
             self._step.ahead[mark_of(key)] = None
+            self._note_counted(key)
 
     def pass_over(self, key: str, reason: PassedOver) -> None:
         step = self._step
@@ -95,6 +109,7 @@ class RowCounter:
             step.passed_over = added(step.passed_over, {reason.value: 1})
             step.ahead[mark_of(key)] = None
             self._journal.drop(key)
+            self._note_counted(key)
 
     def note_stuck(self, key: str) -> None:
         uid = cut((self._loop.rows or self._loop.source).describe(key)[0], MESSAGE_BYTES)

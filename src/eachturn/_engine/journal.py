@@ -162,6 +162,11 @@ class TurnJournal:
             self._in_use = True
             self.writer.commit([], with_journal=True)
 
+    def store_with_queue(self) -> None:
+        """Has the journal stored together with the writes that are queued."""
+        self._in_use = True
+        self.writer.queue_journal()
+
     def drop(self, key: str) -> None:
         with self.lock:
             if self._in_flight or self.unfinished:

@@ -60,6 +60,8 @@ class Loop(Struct, frozen=True, kw_only=True):
     nexts: int | None = None
     # And the step whose failed rows they are.
     retried: Step | None = None
+    # Called with the key of each row that the retry counts, under the journal's lock.
+    on_counted: Callable[[str], None] | None = None
     # Makes a stored item whole again.
     revive: Callable[[str], Any] = unpack
 

@@ -14,6 +14,7 @@ from eachturn._engine.loop import Loop
 from eachturn._engine.meter import ROW_RATE
 from eachturn._engine.progress import OpenStep
 from eachturn._engine.recovery import Resumed
+from eachturn._engine.row_notes import BatchMembers
 from eachturn._engine.scope import RowScope, StepScope
 from eachturn._engine.sources import BadItem, Entry, Items, LeftFailed, circling
 from eachturn._engine.turn import Turn
@@ -24,14 +25,13 @@ from eachturn.errors import EachturnError
 
 _LANDMARK_BYTES = 2_000
 
-# Scope, key, value and cursor. With no scope there is no row to run. With no cursor the row came from the journal.
+# Scope, key, value and cursor. With no scope there is no row to run. With no cursor the row is out of order.
 PageEntry = tuple[RowScope | None, str | None, Any, str | None]
 
 
 class Page:
     def __init__(self, turn: Turn, loop: Loop, step: OpenStep) -> None:
         self.turn = turn
-        self.counter = RowCounter(turn, loop, step)
         self.exhausted = False
         self.delay: float = 0
         # After two killed turns in a row, rows run one at a time, and the journal names each before it starts.
@@ -39,8 +39,13 @@ class Page:
         self._loop = loop
         self._step = step
         rows = loop.rows or loop.source
-        is_keyed = isinstance(rows, Items) and rows.is_keyed
-        self._place = StepScope(loop.name, step.record.nexts, rows, loop.options.repeatable, is_keyed)
+        self._items = items = rows if isinstance(rows, Items) else None
+        self._members = members = BatchMembers(turn.scope, loop.name, step.record.nexts)
+        if items:
+            items.batching.readers.append(lambda: members.read({*turn.journal.unfinished, *step.ahead}))
+        self.counter = RowCounter(turn, loop, step, members if items else None)
+        is_keyed = items is not None and items.is_keyed
+        self._place = StepScope(loop.name, step.record.nexts, rows, loop.options.repeatable, is_keyed, members.keep)
 
     def entries(self) -> Generator[PageEntry, None, None]:
         """Yields the page's entries. It looks one row past the page, so that a last full page ends the step."""
@@ -77,15 +82,15 @@ class Page:
                     allowed += 1
                 elif allowed + self.counter.passed_late <= 0:
                     continue
-                if cursor is None:
-                    # If the source gives this row too, it is not to run again.
-                    counted.add(mark_of(key))
-                elif counted and mark_of(key) in counted:
+                if counted and mark_of(key) in counted:
                     # It takes its place in the page, so that no more than a page is ever ahead of the cursor.
                     room -= room > 0
                     self.counter.stay_ahead(key)
                     yield None, key, None, cursor
                     continue
+                if cursor is None:
+                    # If the source gives this row too, it is not to run again.
+                    counted.add(mark_of(key))
                 elif not room or (rate and type(value) is not LeftFailed and not self._wait_for_slot(rate)):
                     return
                 else:
@@ -95,6 +100,8 @@ class Page:
                 if options.fresh and cursor is not None:
                     value = recovery.read_again(self._place.rows, key, value, cursor)
                 allowed -= type(value) is not PassedOver
+                if self._items and (batch := self._items.batch_of(key)):
+                    self._members.start(key, batch)
                 if step.stuck_row or self.names_each_row:
                     value = self._unless_skipped(key, value)
                 if type(value) in (Resumed, PassedOver, BadItem, LeftFailed):

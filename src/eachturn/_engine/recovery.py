@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from eachturn._engine.history import History, for_replay, for_retry
 from eachturn._engine.own_writes import Hidden
 from eachturn._engine.scope import Rows, RowScope, Table
-from eachturn._engine.sources import BadItem, Entry
+from eachturn._engine.sources import BadItem, Entry, LeftFailed
 from eachturn._engine.tape import load
 from eachturn._engine.turn import Turn
 from eachturn._model.app import Row
@@ -55,12 +55,23 @@ def with_unfinished(
             waiting[start.key] = history
     for key, value, cursor in chain(first, entries):
         if key in waiting:
-            value = _met_again(value.value if type(value) is Resumed else value, waiting.pop(key))
+            history = waiting.pop(key)
+            if type(value) is LeftFailed:
+                # The older history that the failed row holds lacks what this run has made since.
+                value = Resumed(None, history, failure=_lost())
+            else:
+                value = _met_again(value.value if type(value) is Resumed else value, history)
         yield key, value, cursor
     for key, history in waiting.items():
-        lost = RowDiverged("The item had acted, and its source no longer gives it. Finish it by hand, and dismiss it.")
-        has_acted = any(act.may_be_made for act in history.acts())
-        yield key, Resumed(None, history, failure=lost) if has_acted else PassedOver.NOT_IN_SOURCE, None
+        yield key, Resumed(None, history, failure=_lost()) if has_acted(history) else PassedOver.NOT_IN_SOURCE, None
+
+
+def has_acted(history: History) -> bool:
+    return any(act.may_be_made for act in history.acts())
+
+
+def _lost() -> RowDiverged:
+    return RowDiverged("The item had acted, and its source no longer gives it. Finish it by hand, and dismiss it.")
 
 
 def _from_table(table: Table, start: Start, history: History) -> Resumed | PassedOver:
@@ -90,10 +101,14 @@ def digest_of(value: Any) -> str | None:
 
 def reread(table: Table, home: tuple[str, str], history: History, stored: Row | None) -> Resumed | PassedOver:
     """Returns a row as it is now, less its own earlier writes, unless another writer has taken it out of the filter."""
-    hidden = history.hide(table.row_at(home[1]), stored, table.columns)
+    hidden = history.hide(row := table.row_at(home[1]), stored, table.columns)
     if hidden.row is None:
-        return PassedOver.DELETED
-    # A row that has made a call is run all the same. Often it was that very payment's webhook that moved it.
+        changes = (change for act in history.acts() if act.may_be_made for change in act.changes)
+        if not any(change.action == "delete" and change.row == row for change in changes):
+            return PassedOver.DELETED
+        said = "The row's function deleted the row, and too little of it was kept to run it again."
+        return Resumed(None, history, home, failure=RowDiverged(f"{said} Finish it by hand, and dismiss it."))
+    # A row that has made a call is still run, since the webhook of its own payment may have taken it out of the filter.
     if not (table.in_filter(hidden) or any(act.is_call and act.may_be_made for act in history.acts())):
         return PassedOver.NO_LONGER_MATCHES
     return Resumed(table.trim(hidden.row), history, home)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import datetime
@@ -145,6 +145,8 @@ class StepScope(Struct, frozen=True):
     repeatable: bool = False
     # The job gave `key=`, so two items may have one key.
     is_keyed: bool = False
+    # Called with a row's key when the row gets a history. If the row is a batch, it stores its members.
+    keep_members: Callable[[str], None] = lambda key: None
 
 
 class Block(Struct, frozen=True):
@@ -253,6 +255,8 @@ class RowScope(TimeLimits, _Holder):
 
     def take_up(self, history: History, home: tuple[str, str] | None) -> None:
         self._history, history.uid = history, self.logged_uid
+        if self.step:
+            self.step.keep_members(self.key)
         if history.start is None:
             try:
                 text, digest = pack(self.original), fingerprint(self.original)

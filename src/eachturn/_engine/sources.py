@@ -14,6 +14,7 @@ import msgspec
 from eachturn._engine.job_errors import explain, raised_by_job
 from eachturn._engine.scope import Rows, Table, current
 from eachturn._model.app import Row
+from eachturn._model.batches import Batch, Batching, CombinedCursor
 from eachturn._model.encoding.codec import from_json, is_packed, jsonable, to_json, to_wire
 from eachturn._model.encoding.sets import with_sorted_sets
 from eachturn._model.encoding.values import as_key, fingerprint
@@ -23,7 +24,7 @@ from eachturn._model.sources import ID, SKIP, Gauge, asking, identity, is_index
 from eachturn.errors import EachturnError, InvalidCursor, InvalidValue, SetupError, Signal, StopRun
 
 # A row's key, its value and the cursor after it. With no key, the source only moved on without finding a row.
-# With no cursor, the row comes from the journal.
+# With no cursor, the row is out of the source's order: it comes from the journal, or is a batch that is given early.
 Entry = tuple[str | None, Any, str | None]
 Enumerator = Callable[[Any], Iterable[tuple[Any, Any]]]
 
@@ -38,7 +39,7 @@ class BadItem(msgspec.Struct, frozen=True):
 
 
 class LeftFailed(msgspec.Struct, frozen=True):
-    """Stands in a retry's entry for a failed row that was not chosen. It stays failed, for a later retry to find."""
+    """Stands in a retry's entry for a failed row that is not run. It stays failed, for a later retry to find."""
 
     row: FailedRow
 
@@ -81,7 +82,7 @@ class OpenedTables:
 
 
 def circling(step: str) -> StopRun:
-    """Stops the run at once, since each retry would run the circle's items again."""
+    """The error for a cursor that recurs. It stops the run at once, since each attempt would repeat the items."""
     return StopRun(
         f"Step {step!r} yielded the cursor it already had, so its source is going round in a circle or ignores the "
         "cursor that it is given. Start after that cursor, and yield a new one for each item. Then resume.",
@@ -90,7 +91,7 @@ def circling(step: str) -> StopRun:
 
 
 def place_key(cursor: str) -> str:
-    """Stands for the key of an item that has none. It is wrapped, or it could be the key of another item."""
+    """The key of an item for which `key=` gave none: its cursor, wrapped so that it differs from any real key."""
     return to_json({"at": identity(from_json(cursor))}, sort_keys=True)
 
 
@@ -120,6 +121,9 @@ class Items:
     def __init__(self, step: str, enumerator: Enumerator, key: Callable[[Any], Any] | None) -> None:
         self.label = f"step {step}"
         self.gauge = Gauge()
+        self.batching = self.gauge.batching = Batching()
+        # The key and the batch of the last entry, if the source is `batches`.
+        self._last_batch: tuple[str | None, Batch] | None = None
         self._step = step
         self._enumerator = enumerator
         self._key = key
@@ -156,6 +160,9 @@ class Items:
                     "Yield a tuple of two: (item, new_cursor)."
                 )
             item, after = with_sorted_sets(pair[0]), pair[1]
+            batch = None
+            if type(after) is CombinedCursor:
+                batch, after, self.batching.is_combined = after.batch, dict(after), True
             text = encode(after, "cursor")
             if after is None or text == cursor:
                 raise InvalidCursor(
@@ -168,14 +175,30 @@ class Items:
                 yield None, None, text
                 continue
             self._gives_table_rows = item is opened.last_row and item is not None
-            if self._key is not None:
-                yield self._keyed(self._key, item, text, keys)
+            if batch and batch.known:
+                key, item = self._known_batch(batch.known.key, item, text)
+                entry: Entry = key, item, text if batch.moves_cursor else None
+            elif self._key is not None:
+                entry = self._keyed(self._key, item, text, keys)
             elif identity(after) is None:
                 raise InvalidCursor(
                     f'Step {self._step!r} yielded a cursor whose "$id" is None. Give each item its own.'
                 )
             else:
-                yield encode(identity(after), "key") if isinstance(after, dict) else text, item, text
+                entry = encode(identity(after), "key") if isinstance(after, dict) else text, item, text
+            if batch:
+                self._last_batch = entry[0], batch
+            yield entry
+
+    def batch_of(self, key: str) -> Batch | None:
+        """The batch of the entry that was given last, if that entry has this key."""
+        return self._last_batch[1] if self._last_batch and self._last_batch[0] == key else None
+
+    def _known_batch(self, key: str, batch: Any, cursor: str) -> tuple[str | None, Any]:
+        """A batch keeps its first key, whichever members are left. Only one that had no usable key gets a new one."""
+        if self._key is not None and key == place_key(cursor):
+            return self._keyed(self._key, batch, cursor, _Recent([]))[:2]
+        return key, batch
 
     def _keyed(self, identify: Callable[[Any], Any], item: Any, cursor: str, keys: _Recent) -> Entry:
         """An item with no key of its own would be taken for another, so it fails, under its place in the source."""
@@ -195,7 +218,7 @@ class Items:
             if key is not None and keys.has_seen(f"{text} {fingerprint(item)}"):
                 current().turn.warn(f"The source of step {self._step!r} gave the same item twice. It was run once.")
                 return None, None, cursor
-        if key is not None and not keys.has_seen(text):
+        if key is not None and not (keys.has_seen(text) or self.batching.knows(text)):
             return text, item, cursor
         fault = "is None" if key is None else "is also an earlier item's"
         said = f"The item's key {fault}, so its emails and payments could not be told apart. Give a key that is unique."
@@ -212,8 +235,8 @@ class Items:
 
     def names_its_item(self, cursor: str, value: object) -> bool:
         after = from_json(cursor or None)
-        # A job's own source says so with "$id". `batches` and `nested`, whose cursors have "after", do not.
-        has_id = isinstance(after, dict) and ID in after and not is_index(after) and "after" not in after
+        # A job's own source says so with "$id". `batches` and `nested` give an "$id" whatever their sources do.
+        has_id = isinstance(after, dict) and ID in after and not is_index(after) and not self.batching.is_combined
         return self.is_keyed or self.gauge.names_items or has_id or (isinstance(value, str | int) and after == value)
 
     def _encode(self, value: Any, what: str) -> str:
@@ -244,7 +267,7 @@ _encode_plain = msgspec.json.Encoder().encode
 
 
 class Narrowed:
-    """Some of another source's rows, as in a retry. They are known as that source knows them."""
+    """Some of another source's rows, as in a retry. Each keeps the key and the uid that it has in that source."""
 
     order = None
 

@@ -38,7 +38,7 @@ class RowPool:
         self._waiting: SimpleQueue[_Slot | None] = SimpleQueue()
         self._returned: SimpleQueue[tuple[_Slot, BaseException | None]] = SimpleQueue()
         # Everything past the cursor, in the source's order.
-        self._line: deque[_Slot] = deque()
+        self._past_cursor: deque[_Slot] = deque()
         self._busy: dict[_Slot, RowScope] = {}
         self._abandoned: set[_Slot] = set()
 
@@ -48,7 +48,7 @@ class RowPool:
             while (feeding := feeding and control.end_signal is None) or self._busy:
                 try:
                     # A checkpoint can name only so many finished rows beyond the cursor.
-                    has_room = len(self._busy) < self._size and len(self._line) < MAX_PAGE_SIZE
+                    has_room = len(self._busy) < self._size and len(self._past_cursor) < MAX_PAGE_SIZE
                     if feeding and has_room and self._returned.empty():
                         feeding = self._start(next(entries, None))
                     else:
@@ -66,7 +66,7 @@ class RowPool:
         if entry is None:
             return False
         slot = _Slot(*entry, finished=entry[0] is None)
-        self._line.append(slot)
+        self._past_cursor.append(slot)
         if slot.scope is None:
             self._advance()
             return True
@@ -105,9 +105,9 @@ class RowPool:
             counter.stop_if_failing()
 
     def _advance(self) -> None:
-        """The cursor stays at the end of the unbroken line of finished rows."""
-        while self._line and self._line[0].finished:
-            slot = self._line.popleft()
+        """Moves the cursor past each finished row that has no unfinished row before it."""
+        while self._past_cursor and self._past_cursor[0].finished:
+            slot = self._past_cursor.popleft()
             self._page.counter.move_cursor(slot.key, slot.cursor)
 
     def _dismiss(self) -> None:

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+from eachturn._model.batches import Batching
+
 ID = "$id"
 
 
@@ -41,6 +43,15 @@ class Gauge:
     table_size: int | None = None
     # How many of a table's items this turn has read past, whether or not they matched.
     scanned = 0
+    # Offered to a source whose items become the loop's rows, with the identities of the outer items under `nested`.
+    batching: Batching | None = None
+    within: tuple[Any, ...] = ()
+
+    def for_inner_source(self, *outer: Any) -> Gauge:
+        """A gauge for a source whose items this one passes on as they are."""
+        inner = Gauge()
+        inner.batching, inner.within = self.batching, (*self.within, *outer)
+        return inner
 
 
 _ASKED: ContextVar[tuple[object, Gauge] | None] = ContextVar("eachturn_gauge", default=None)
@@ -60,6 +71,11 @@ def report_named_items(source: Callable[..., Any]) -> None:
     """Tells the loop that the cursors of `source` name its items."""
     if gauge := gauge_of(source):
         gauge.names_items = True
+
+
+def asked_gauge() -> Gauge:
+    """The gauge of whoever is taking its first item, even through a generator of the job's own."""
+    return asked[1] if (asked := _ASKED.get()) else Gauge()
 
 
 def gauge_of(source: Callable[..., Any]) -> Gauge | None:

@@ -267,14 +267,17 @@ class JournalStore:
     def part_removal(self, part: str) -> Put:
         return self._model.removal(f"part#{part}", _ONLY)
 
+    def part(self, part: str) -> str | None:
+        page = self._model.find(f"part#{part}", _ONLY)
+        return zlib.decompress(page.body).decode() if page and page.body else None
+
     def texts(self, tape: StoredTape) -> list[str]:
         """The text of each part, and then the tape's own."""
         texts = []
         for part in tape.parts:
-            page = self._model.find(f"part#{part}", _ONLY)
-            if page is None or not page.body:
+            if (text := self.part(part)) is None:
                 raise SetupError("Part of this run's journal has been deleted from the log table. Start a new run.")
-            texts.append(zlib.decompress(page.body).decode())
+            texts.append(text)
         return [*texts, tape.text]
 
 

@@ -8,10 +8,11 @@ from functools import partial
 from itertools import chain, islice
 from typing import Any, TypeVar
 
+from eachturn._model.batches import CombinedCursor
 from eachturn._model.encoding.codec import to_json
 from eachturn._model.limits import MAX_DELAY
-from eachturn._model.sources import ID, SKIP, Gauge, asking, gauge_of, identity
-from eachturn.enumerators.cursors import reading_cursor, require_count, require_function
+from eachturn._model.sources import ID, SKIP, Gauge, asked_gauge, asking, gauge_of, identity
+from eachturn.enumerators.cursors import reading_cursor, require_function
 from eachturn.errors import Hold, InvalidCursor, SetupError
 
 T = TypeVar("T")
@@ -21,30 +22,6 @@ Inner = Callable[..., Iterable[tuple[Any, Any]]]
 _EXAMPLE = "lambda cursor: sequence(items, cursor=cursor)"
 _REMEMBERED_CURSORS = 10_000
 _SCALARS = frozenset({str, int})
-
-
-def batches(source: Source[T], size: int, *, cursor: Any) -> Iterator[tuple[list[T], Any]]:
-    """Yields lists of `size` items; the last may be shorter. A batch is identified by its first item."""
-    require_count(size, "The size of batches")
-    with reading_cursor(cursor, "batches"):
-        after = None if cursor is None else cursor["after"]
-    batch: list[T] = []
-    name = None
-    pairs: Iterator[tuple[Any, Any]] = _pairs(source, after, "The source of batches")
-    for item, after in pairs:
-        if item is SKIP:
-            # The cursor must not pass items that are still waiting for their batch to fill.
-            if not batch:
-                yield SKIP, {"after": after}
-            continue
-        if not batch:
-            name = identity(after)
-        batch.append(item)
-        if len(batch) == size:
-            yield batch, {ID: name, "after": after}
-            batch = []
-    if batch:
-        yield batch, {ID: name, "after": after}
 
 
 def nested(outer: Source[Any], inner: Inner, *deeper: Inner, cursor: Any) -> Iterator[tuple[Any, Any]]:
@@ -58,17 +35,22 @@ def nested(outer: Source[Any], inner: Inner, *deeper: Inner, cursor: Any) -> Ite
         before = None if cursor is None else cursor["after"]
         begun_at, begun = (None, None) if cursor is None else cursor["inside"] or (None, None)
     gauge, outer_gauge = gauge_of(nested) or Gauge(), Gauge()
-    for parent, at in _pairs(outer, before, "The outer source of nested", outer_gauge):
+    if batching := (asked := asked_gauge()).batching:
+        batching.is_combined = True
+    for parent, at in checked_pairs(outer, before, "The outer source of nested", outer_gauge):
         if parent is not SKIP:
             resumed = begun_at is not None and _same(identity(begun_at), identity(at))
             if resumed and not _same(begun_at, at):
                 # The item's cursor has changed. Give the outer source the old one, so that it can raise if that is no
                 # longer valid: an index, for example, may now stand for another item.
                 next(iter(outer(deepcopy(begun_at))), None)
-            source, inner_gauge = _below(parent, inner, deeper), Gauge()
-            for item, after in _pairs(source, begun if resumed else None, "An inner source of nested", inner_gauge):
+            source, inner_gauge = _below(parent, inner, deeper), asked.for_inner_source(identity(at))
+            for item, after in checked_pairs(
+                source, begun if resumed else None, "An inner source of nested", inner_gauge
+            ):
                 gauge.names_items = outer_gauge.names_items and inner_gauge.names_items
-                yield item, {ID: [identity(at), identity(after)], "after": before, "inside": [at, after]}
+                fields = {ID: [identity(at), identity(after)], "after": before, "inside": [at, after]}
+                yield item, CombinedCursor(fields, after.batch if isinstance(after, CombinedCursor) else None)
             begun_at = None
         before = at
         yield SKIP, {"after": at, "inside": None if begun_at is None else [begun_at, begun]}
@@ -99,8 +81,8 @@ def throttle(source: Source[T], when: Callable[[], object], seconds: float, *, c
     if type(seconds) not in (int, float) or not 0 < seconds <= MAX_DELAY:
         raise SetupError(f"throttle's seconds is {seconds!r}. Give a number above 0 and at most {MAX_DELAY:,}.")
     require_function(source, "The source of throttle", _EXAMPLE)
-    gauge, source_gauge = gauge_of(throttle) or Gauge(), Gauge()
-    pairs = _pairs(source, cursor, "The source of throttle", source_gauge)
+    gauge, source_gauge = gauge_of(throttle) or Gauge(), asked_gauge().for_inner_source()
+    pairs = checked_pairs(source, cursor, "The source of throttle", source_gauge)
     while not when():
         if (pair := next(pairs, None)) is None:
             return
@@ -109,7 +91,7 @@ def throttle(source: Source[T], when: Callable[[], object], seconds: float, *, c
     raise Hold(seconds, "The job's throttle is on.")
 
 
-def _pairs(source: Source[T], cursor: Any, what: str, gauge: Gauge | None = None) -> Iterator[tuple[T, Any]]:
+def checked_pairs(source: Source[T], cursor: Any, what: str, gauge: Gauge | None = None) -> Iterator[tuple[T, Any]]:
     """Yields the source's `(item, new_cursor)` pairs, and raises if one is malformed or its cursor is not new.
 
     The loop makes the same checks, but it cannot see a cursor that is wrapped inside another. Cursors are copied on

@@ -1,0 +1,334 @@
+"""Narrowing a loop to some of its rows: in a retry to those that failed, and otherwise to those that a run names."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from itertools import chain, groupby, islice
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from eachturn._engine.history import History, for_retry
+from eachturn._engine.loop import Loop
+from eachturn._engine.recovery import Resumed, digest_of, has_acted, reread
+from eachturn._engine.row_notes import BatchMembers, CountedRows
+from eachturn._engine.sources import BadItem, Entry, Items, LeftFailed, Narrowed, Source, place_key
+from eachturn._engine.tape import load
+from eachturn._engine.turn import Turn
+from eachturn._model.batches import KnownBatches
+from eachturn._model.children import position_to_retry
+from eachturn._model.encoding.codec import mark_of
+from eachturn._model.entries import FailedRow
+from eachturn._model.run import Run, Step, Trigger
+from eachturn._model.transitions import More
+from eachturn._store import failures, legacy
+from eachturn.errors import StepChanged
+
+_READ_TOGETHER = 100
+# Starts a cursor that is a place among the failed rows, where the step's source has cursors of its own.
+BY_KEY = "@"
+# Starts such a cursor once the source has been walked to its end.
+_AFTER_WALK = "@@"
+_START = "[0, 0, -1]"
+# Noted as counted when a walk begins, which no row's key can be. A walk that release 0.2.0 began has noted nothing.
+_WALK = ""
+
+# Where a failed row is listed: which of the parent and its lanes, which batch, and which row of it.
+Place = list[int]
+
+
+def narrowed(turn: Turn, loop: Loop) -> Loop:
+    return _to_named_rows(turn, _to_failed_rows(turn, loop))
+
+
+def _to_named_rows(turn: Turn, loop: Loop) -> Loop:
+    if not turn.run.is_for_some_rows:
+        return loop
+    source, options = _ChosenRows(loop.source, turn.run.only.rows), replace(loop.options, limit=None, total=None)
+    return replace(loop, source=source, rows=loop.source, options=options)
+
+
+def _to_failed_rows(turn: Turn, loop: Loop) -> Loop:
+    if turn.run.trigger is not Trigger.RETRY_FAILED or (parent := turn.checkpoints.parent) is None:
+        return loop
+    step = next((step for step in parent.steps if step.name == loop.name), None)
+    if step is None:
+        turn.scope.warn(f"Run {parent.run} had no step {loop.name!r}, so the retry has no rows for it.")
+    source = _FailedRows(turn, parent, step, loop.source, 1 if loop.options.fresh else _READ_TOGETHER)
+    return replace(
+        loop,
+        source=source,
+        on_counted=source.note_counted,
+        rows=loop.source,
+        nexts=step.nexts if step else None,
+        retried=step,
+        # All of these rows have failed before, so a limit on failures or on rows would only leave some untried.
+        options=replace(loop.options, max_failures=None, limit=None, fresh=False),
+    )
+
+
+def next_position(turn: Turn, asked: More) -> More:
+    """A retry goes straight to the next position that has failed rows, and from the last of those to the run's last."""
+    parent = turn.checkpoints.parent if turn.run.trigger is Trigger.RETRY_FAILED else None
+    found = parent and not turn.run.replays_only and position_to_retry(parent, after=turn.run.nexts)
+    return More(0, found[1], found[0]) if found else asked
+
+
+def account_for_failed_rows(turn: Turn) -> None:
+    """Once the handler has returned: raises if the retry has not met its failed rows, and notes what it has missed."""
+    if turn.run.trigger is not Trigger.RETRY_FAILED or (parent := turn.checkpoints.parent) is None:
+        return
+    progress, names = turn.progress, [step.name for step in parent.steps]
+    missed = [name for name in progress.steps if name not in names]
+    for number, step in enumerate(parent.steps):
+        own = progress.steps.get(step.name)
+        if step.failed and own is None:
+            raise StepChanged(
+                f"The handler returned without meeting step {step.name!r}, which has {step.failed:,} failed rows to "
+                f"retry. If the loop was renamed, give it name={step.name!r}. Deploy, and resume."
+            )
+        if own and (gone := sum(own.passed_over.values())):
+            turn.scope.warn(f"{gone:,} failed rows of {step.name!r} are gone or no longer match, and were passed over.")
+        # Each position does its own work, so only the later steps of the same one can have missed a row.
+        later = [one.name for one in parent.steps[number + 1 :] if one.nexts == step.nexts]
+        if own and own.done and later:
+            missed += later
+            turn.scope.warn(
+                f"{own.done:,} rows of {step.name!r} are now done, and the retry does not take them through the "
+                "later steps. If those depend on this one, start a new run."
+            )
+    progress.missed_steps = tuple(dict.fromkeys([*progress.missed_steps, *missed]))
+    # A further retry needs every step of the firing, in its order, also those that this one did not come to.
+    empty: dict[str, Any] = {"done": 0, "pages": 0, "rt": 0, "counts": {}, "passed_over": {}, "lanes": 1}
+    progress.steps = {step.name: replace(step, carried=step.whole, **empty) for step in parent.steps} | progress.steps
+
+
+def warn_of_missing_rows(turn: Turn) -> None:
+    met = max((step.done + step.failed for step in turn.progress.steps.values()), default=0)
+    if turn.run.is_for_some_rows and met < len(wanted := turn.run.only.rows):
+        turn.scope.warn(
+            f"No loop found {'all of' if met else 'any of'} the rows {', '.join(wanted):.200}. A row is named by its "
+            "uid, as `failures` and `find` show it, and is handled only if it matches the loop's filter."
+        )
+
+
+class _ChosenRows(Narrowed):
+    """A table's rows are read by their keys. Other items are found by walking their source."""
+
+    def __init__(self, whole: Source, uids: tuple[str, ...]) -> None:
+        super().__init__(whole, "some rows")
+        self._uids = uids
+
+    def entries(self, cursor: str | None) -> Generator[Entry, None, None]:
+        if table := self.table_at(None):
+            yield from table.named(self._uids, cursor)
+            return
+        with closing(self.whole.entries(cursor)) as entries:
+            for key, value, after in entries:
+                yield (key, value, after) if key and self.describe(key)[0] in self._uids else (None, None, after)
+
+
+class _Wanted(Struct):
+    """The failed items that a retry looks for in its source. A warm function keeps them from turn to turn."""
+
+    places: dict[str, Place] = {}
+    with_history: set[str] = set()
+    # Whether the step has other failed rows too: those of a table, or those that were not chosen.
+    has_others: bool = False
+    batches: KnownBatches | None = None
+
+
+class _FailedRows(Narrowed):
+    """A table's rows are read by their keys. Other items are found by walking their source."""
+
+    def __init__(self, turn: Turn, parent: Run, step: Step | None, whole: Source, read_together: int) -> None:
+        super().__init__(whole, "the failed rows")
+        self._read_together = read_together
+        self._turn = turn
+        self._parent = parent
+        self._step = step
+        self._holders: list[Run] = []
+        self._last_batch: tuple[tuple[int, int] | None, list[FailedRow]] = None, []
+        self._counted = CountedRows(turn.scope, step.name if step else "")
+        # The keys that the walk has given in this turn, and the marks of the rows that an earlier turn left in flight.
+        self._given: set[str] = set()
+        self._in_flight: set[str] = set()
+        self._items = whole if isinstance(whole, Items) else None
+        if self._items:
+            self._items.batching.is_retry = True
+            self._items.batching.readers.append(self._failed_batches)
+
+    def entries(self, cursor: str | None) -> Generator[Entry, None, None]:
+        if self._step is None or not self._step.failed:
+            return
+        self._holders = failures.holders(self._turn.runtime, self._parent)
+        if self.table_at(None):
+            yield from self._by_key(self._listed(json.loads(cursor or _START)), "")
+            return
+        self._in_flight = set(self._turn.journal.unfinished)
+        at_start = cursor is None or cursor.startswith(BY_KEY)
+        items = self.whole.entries(None if at_start else cursor)
+        # Starting the source opens the table that it reads, if it reads one.
+        first = list(islice(items, 1))
+        if cursor and cursor.startswith(_AFTER_WALK):
+            yield from self._not_found(json.loads(cursor.removeprefix(_AFTER_WALK)))
+            return
+        wanted = self._wanted()
+        if at_start and wanted.has_others:
+            listed = self._listed(json.loads(cursor.removeprefix(BY_KEY) if cursor else _START))
+            yield from self._by_key(((place, row) for place, row in listed if not self._is_in_source(row)), BY_KEY)
+        is_noting = self._turn.journal.is_stored and bool(wanted.with_history or self._gives_batches)
+        if at_start and is_noting:
+            self._counted.add(_WALK)
+        yield from self._walk(chain(first, items) if wanted.places else iter(()), wanted.places)
+        if is_noting and _WALK in self._counted:
+            yield from self._not_found(json.loads(_START))
+
+    def _walk(self, items: Iterator[Entry], places: dict[str, Place]) -> Iterator[Entry]:
+        for key, item, after in items:
+            place = None if key is None else places.get(key) or places.get(place_key(after or "null"))
+            if key is None or place is None or self._was_retried(key):
+                yield None, None, after
+                continue
+            row = self._batch(place[0], place[1])[place[2]]
+            self._given |= {key, row.row}
+            with self._turn.handler_scope.shielded():
+                self._counted.flush_if_many()
+            yield key, self._resumed(row, item), after
+
+    def _was_retried(self, key: str) -> bool:
+        """Whether a batch was retried earlier in the walk, and is met again because a member has moved since."""
+        step = self._turn.progress.open
+        # One that is ahead of the cursor is met again in any case, and the page does not run it.
+        if not self._gives_batches or (step and mark_of(key) in step.ahead) or key not in self._counted:
+            return False
+        self._turn.scope.warn(
+            "An item had moved in its source's order, so its batch was retried without it. Start a new run for it."
+        )
+        return True
+
+    def _not_found(self, after: Place) -> Iterator[Entry]:
+        """Yields each failed item that the walk did not meet, if it must stay failed. The step passes over the rest."""
+        for place, row in self._listed(after):
+            if not self._is_watched(row.row) or self._is_met_in_this_turn(row.row):
+                continue
+            cursor = _AFTER_WALK + json.dumps(place)
+            if row.row not in self._counted and (why := self._why_still_failed(row)):
+                self._turn.scope.warn(why)
+                yield row.row, LeftFailed(row), cursor
+            else:
+                yield None, None, cursor
+
+    def _why_still_failed(self, row: FailedRow) -> str | None:
+        if has_acted(self._history(row)):
+            return (
+                f"Failed items of {row.failure.step!r} had acted, and their source no longer gives them, so they stay "
+                "failed. Put them back in the source and send retry_failed, or finish them by hand and dismiss them."
+            )
+        if self._gives_batches and row.row not in self._failed_batches().by_key:
+            return (
+                f"Failed batches of {row.failure.step!r} were not found, and an earlier release did not record their "
+                "members, so they stay failed. Finish them by hand, and dismiss them."
+            )
+        return None
+
+    @property
+    def _gives_batches(self) -> bool:
+        return self._items is not None and self._items.batching.gives_batches
+
+    def _is_watched(self, key: str) -> bool:
+        """Whether a failed item may have to stay failed if the walk does not meet it."""
+        return key in (self._wanted().places if self._gives_batches else self._wanted().with_history)
+
+    def _is_met_in_this_turn(self, key: str) -> bool:
+        return key in self._given or mark_of(key) in self._in_flight
+
+    def note_counted(self, key: str) -> None:
+        if self._turn.journal.is_stored and self._is_met_in_this_turn(key) and self._is_watched(key):
+            self._counted.add(key)
+
+    def _failed_batches(self) -> KnownBatches:
+        assert self._step is not None
+        if (wanted := self._wanted()).batches is None:
+            members = BatchMembers(self._turn.scope, self._step.name, self._step.nexts)
+            wanted.batches = members.read(map(mark_of, wanted.places))
+        assert wanted.batches is not None
+        return wanted.batches
+
+    def _is_in_source(self, row: FailedRow) -> bool:
+        """Whether the row must be looked for by walking the source."""
+        return not row.home and row.is_in(self._turn.run.only)
+
+    def _batch(self, holder: int, number: int) -> list[FailedRow]:
+        if self._last_batch[0] != (holder, number):
+            self._last_batch = (holder, number), failures.batch(self._turn.runtime, self._holders[holder], number)
+        return self._last_batch[1]
+
+    def _listed(self, after: Place) -> Iterator[tuple[Place, FailedRow]]:
+        """The parent's batches no longer change, so a place among them is a cursor."""
+        name = self._step and self._step.name
+        for holder, run in enumerate(self._holders):
+            for number in range(run.failure_batches):
+                for n, row in enumerate(self._batch(holder, number) if [holder, number] >= after[:2] else ()):
+                    if row.failure.step == name and [holder, number, n] > after:
+                        yield [holder, number, n], row
+
+    def _wanted(self) -> _Wanted:
+        kept: dict[object, _Wanted] = self._turn.runtime.once("failed items", dict)
+        if (name := (self._turn.run.run_uid, self._step and self._step.name)) not in kept:
+            wanted = _Wanted()
+            for place, row in self._listed(json.loads(_START)):
+                if not self._is_in_source(row):
+                    wanted.has_others = True
+                    continue
+                wanted.places[row.row] = place
+                if row.journal:
+                    wanted.with_history.add(row.row)
+            kept.clear()
+            kept[name] = wanted
+        return kept[name]
+
+    def _resumed(self, row: FailedRow, item: Any) -> Any:
+        is_same = not row.item or row.item == digest_of(item) or legacy.is_marked_item(item, row.item)
+        batch = self._items and self._items.batch_of(row.row)
+        if (not is_same or (batch and batch.has_other_items)) and self._turn.run.changed != "same":
+            self._turn.scope.warn(
+                "A failed item was not retried, since its list now has something else at that index. If that is the "
+                'same item, mended, send retry_failed with "changed": "same". In future, give sequence key=.'
+            )
+            return LeftFailed(row)
+        if row.journal is None or type(item) is BadItem:
+            return item
+        return Resumed(item, self._history(row))
+
+    def _history(self, row: FailedRow) -> History:
+        events = for_retry(load(self._turn.runtime, row.journal)[1]) if row.journal else []
+        return self._turn.journal.new_history(events)
+
+    def _by_key(self, listed: Iterator[tuple[Place, FailedRow]], prefix: str) -> Iterator[Entry]:
+        for is_chosen, rows in groupby(listed, lambda one: one[1].is_in(self._turn.run.only)):
+            if is_chosen:
+                yield from self._read(rows, prefix)
+            elif not self._turn.is_dry:
+                yield from ((row.row, LeftFailed(row), prefix + json.dumps(place)) for place, row in rows)
+
+    def _read(self, listed: Iterator[tuple[Place, FailedRow]], prefix: str) -> Iterator[Entry]:
+        while some := list(islice(listed, self._read_together)):
+            homes = [row.home or ("", row.row) for _, row in some]
+            tables = [self.table_at(home) for home in homes]
+            found = {
+                (table, key): stored
+                for table in set(filter(None, tables))
+                for keys in [[home[1] for home, its in zip(homes, tables, strict=True) if its is table]]
+                for key, stored in zip(keys, table.current(keys), strict=True)
+            }
+            for (place, row), home, table in zip(some, homes, tables, strict=True):
+                history = self._history(row)
+                value = reread(table, home, history, found[table, home[1]]) if table else LeftFailed(row)
+                if isinstance(value, Resumed) and value.failure:
+                    self._turn.scope.warn(f"A failed row stays failed. {value.failure}")
+                    value = LeftFailed(row)
+                yield row.row, value, prefix + json.dumps(place)

@@ -1,0 +1,91 @@
+"""What a step stores about single rows, outside its journal: a batch's members, and that a retry has counted a row.
+
+Each note is an item of the log table, named after the row's key. It expires with the run's other entries.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from itertools import count
+
+import msgspec
+
+from eachturn._engine.scope import TurnScope
+from eachturn._model.batches import Batch, KnownBatches, Members
+from eachturn._model.encoding.codec import digest, mark_of
+from eachturn._model.entries import log_expiry
+
+_PART_CHARACTERS = 90_000
+_MOST_QUEUED = 20
+
+
+class _Notes:
+    def __init__(self, turn: TurnScope, *name: object) -> None:
+        self._turn = turn
+        self._name = name
+
+    def _queue(self, mark: str, text: str) -> None:
+        """Adds a note to the next commit. Its last part is shorter than a full one, which shows where it ends."""
+        journals, expires = self._turn.runtime.stores.journals, log_expiry(self._turn.info.expires_at)
+        for number, at in enumerate(range(0, len(text) + 1, _PART_CHARACTERS)):
+            part = digest(*self._name, mark, number)
+            self._turn.journal.writer.queue(journals.put_part(part, text[at : at + _PART_CHARACTERS], expires))
+
+    def _read(self, mark: str) -> str | None:
+        text = ""
+        for number in count():
+            if (part := self._turn.runtime.stores.journals.part(digest(*self._name, mark, number))) is None:
+                break
+            text += part
+            if len(part) < _PART_CHARACTERS:
+                return text
+        return None
+
+
+class BatchMembers(_Notes):
+    """The members of each batch that may be met again: it has a history, has failed, or has finished ahead."""
+
+    def __init__(self, turn: TurnScope, step: str, nexts: int) -> None:
+        super().__init__(turn, "members", turn.info.origin, step, nexts)
+        self._unstored: dict[str, Batch] = {}
+
+    def start(self, key: str, batch: Batch) -> None:
+        if self._turn.journal.is_stored and not (batch.known and batch.known.key == key):
+            self._unstored[key] = batch
+
+    def keep(self, key: str) -> None:
+        """Queues a started batch's record. Call it before the journal or a checkpoint can name the batch."""
+        if batch := self._unstored.pop(key, None):
+            self._queue(mark_of(key), msgspec.json.encode(batch.record(key)).decode())
+
+    def forget(self, key: str) -> None:
+        self._unstored.pop(key, None)
+
+    def read(self, marks: Iterable[str]) -> KnownBatches:
+        """Returns the batches whose keys have these marks. One that release 0.2.0 formed has no record."""
+        return KnownBatches(msgspec.json.decode(text, type=Members) for text in filter(None, map(self._read, marks)))
+
+
+class CountedRows(_Notes):
+    """The failed items that a retry has counted. The source cannot tell, since a finished item may have left it."""
+
+    def __init__(self, turn: TurnScope, step: str) -> None:
+        super().__init__(turn, "counted", turn.info.run_uid, step)
+        self._in_this_turn: set[str] = set()
+        self._queued = 0
+
+    def add(self, key: str) -> None:
+        """Stores the note together with the journal, so that a kill loses both the note and the count, or neither."""
+        self._in_this_turn.add(key)
+        self._queue(mark_of(key), "")
+        self._turn.journal.store_with_queue()
+        self._queued += 1
+
+    def flush_if_many(self) -> None:
+        """Keeps the queued notes few enough to share one transaction with the journal."""
+        if self._queued >= _MOST_QUEUED:
+            self._queued = 0
+            self._turn.journal.writer.flush()
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._in_this_turn or self._read(mark_of(key)) is not None
