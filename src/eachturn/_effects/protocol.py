@@ -37,7 +37,7 @@ def perform(effect: Effect) -> tuple[Entry | None, bool]:
     The outcome is None for an email or a start that is left out. A call never is.
     """
     scope, history, executor = effect.scope, effect.scope.history, EXECUTOR.get()
-    scope.runtime.observer.effect_asked(effect)
+    scope.runtime.observer.effect_asked(effect, history.next_place)
     executor.before_act(scope)
     act = effect.act()
     if _sets_guard(scope, act):

@@ -136,6 +136,8 @@ class Checkpointer:
 
     def adapt(self, options: Options) -> Options:
         """Returns the options that a loop has in this turn."""
+        if page_size := self._runtime.page_size:
+            return replace(options, page_size=page_size, lanes=1)
         return replace(options, lanes=1) if self.run.parent or self.run.only or options.limit is not None else options
 
     def end_page(self, delay: float) -> None:

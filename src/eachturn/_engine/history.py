@@ -23,6 +23,7 @@ from eachturn._model.entries import new_id
 from eachturn._model.journal import STRIPE, WRITE, Act, Change, Ended, Event, Note, Read, Result, Start
 from eachturn._model.limits import JOURNAL_ROW_BYTES
 from eachturn._model.run import Changed
+from eachturn._store.runtime import ActPlace
 from eachturn.errors import RowDiverged, StripeMismatch
 
 T = TypeVar("T")
@@ -120,6 +121,10 @@ class History:
     def is_replaying(self) -> bool:
         """Whether the next act must be one that the history already holds."""
         return self._unmet.binding() is not None
+
+    @property
+    def next_place(self) -> ActPlace:
+        return ActPlace(len(self.met), self.is_replaying)
 
     def _next_number(self) -> int:
         self._number += 1

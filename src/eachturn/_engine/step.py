@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 from contextlib import closing
 from functools import partial
@@ -32,6 +33,9 @@ def run_loop(turn: Turn, loop: Loop) -> LoopResult:
             signal = scope.end_turn(error)
             raise signal from signal.__cause__
     scope.loops_passed += 1
+    if scope.runtime.page_size:
+        # A page size that a test has imposed must not show in what the job makes.
+        return dataclasses.replace(result, pages=min(result.pages, 1))
     return result
 
 
@@ -85,7 +89,7 @@ def _run_step(turn: Turn, loop: Loop) -> LoopResult:
 
 def _run_page(turn: Turn, loop: Loop, step: OpenStep) -> None:
     page, before = Page(turn, loop, step), step.done + step.failed
-    with closing(page.entries()) as entries:
+    with turn.scope.runtime.observer.page_running(loop.fn), closing(page.entries()) as entries:
         if loop.options.concurrency > 1 and not page.names_each_row:
             RowPool(page, partial(_call_row, loop.fn), loop.options.concurrency).run(entries)
         else:

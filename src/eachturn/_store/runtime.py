@@ -1,6 +1,6 @@
 """What outlives an invocation: the settings, the stores, the clock, the transport and the cached secrets.
 
-The clock, the transport and the observer are passed in. The test harness passes subclasses of its own.
+The clock, the transport and the observer are passed in. The test harness passes subclasses of its own, and a page size.
 """
 
 from __future__ import annotations
@@ -10,8 +10,9 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, nullcontext
 from datetime import UTC, datetime
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 from aws_lambda_powertools import Logger
@@ -141,17 +142,28 @@ class Transport:
         return check()
 
 
+class ActPlace(NamedTuple):
+    """Where an act stands in its function: how many came before it, and whether the history must hold it already."""
+
+    number: int
+    is_replayed: bool
+
+
 class Observer:
     """Is told of each act of a job. This one ignores them, and `assert_crash_safe` passes one that compares them."""
 
-    def effect_asked(self, effect: Any) -> None:
+    def effect_asked(self, effect: Any, place: ActPlace) -> None:
         """The job has asked for an effect, which is not in the row's history yet."""
 
-    def writes_asked(self, scope: Any, writes: Any) -> None:
+    def writes_asked(self, scope: Any, writes: Any, place: ActPlace) -> None:
         """The job has asked for writes to its tables, which are not in the row's history yet."""
 
     def call_answered(self, outcome: Entry) -> None:
         """A claimed call has returned, and its outcome is not stored yet."""
+
+    def page_running(self, fn: Callable[[Any], Any]) -> AbstractContextManager[None]:
+        """Returns a context that surrounds one page's calls of a row's function."""
+        return nullcontext()
 
 
 class Runtime:
@@ -161,8 +173,11 @@ class Runtime:
         transport: Transport | None = None,
         clock: Clock | None = None,
         observer: Observer | None = None,
+        page_size: int | None = None,
     ) -> None:
+        """With `page_size`, every loop has pages of that size and no lanes, whatever its job asks for."""
         self.settings = settings
+        self.page_size = page_size
         self.transport = transport or Transport()
         self.observer = observer or Observer()
         clock = clock or Clock()

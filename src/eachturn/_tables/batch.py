@@ -71,7 +71,7 @@ class Batch(Struct):
 
     def commit(self, scope: RowScope) -> bool:
         """Returns whether this call made the writes. If not, an earlier call did, or another run's mark won."""
-        scope.runtime.observer.writes_asked(scope, self)
+        scope.runtime.observer.writes_asked(scope, self, scope.history.next_place)
         EXECUTOR.get().before_act(scope)
         history, images = scope.history, BeforeImages.of(scope)
         act = self._act(scope, images)

@@ -1,6 +1,7 @@
 """`assert_crash_safe`: kills a job before each effect in turn, and compares what it leaves with a clean run.
 
-It also notices a row's function that asks for something else when it is replayed with the same row and answers.
+It also compares a run on pages of one row with a run on one page, and reports a row's function that asks for something
+else when it is replayed with the same row and answers.
 """
 
 import io
@@ -13,75 +14,20 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from eachturn._effects import socket_audit
-from eachturn._effects.email.send import EmailSend
 from eachturn._effects.http.writes import HttpWrite
 from eachturn._effects.once import Once
-from eachturn._effects.stripe.writes import StripeWrite
-from eachturn._engine.scope import RowScope
 from eachturn._model.encoding import codec
-from eachturn._model.entries import Entry
-from eachturn._store.runtime import Observer
-from eachturn._tables.batch import Batch
+from eachturn._model.limits import MAX_PAGE_SIZE
 from eachturn.errors import RowDiverged
 from eachturn.testing.driver import Driver
 from eachturn.testing.faults import Call, Faults, is_effect
 from eachturn.testing.invocation import Record
-from eachturn.testing.snapshot import Snapshot, Trace, changed_fields, differences, generated, masked
+from eachturn.testing.snapshot import Column, Snapshot, Trace, differences, generated, masked
+from eachturn.testing.watcher import Watcher
 
 
 class NotDeterministicWarning(UserWarning):
     """A row's function decides by something other than its row and what `ctx.sdk` returns."""
-
-
-class Watcher(Observer):
-    """Compares each act of a replayed row with the act that the row first made at that place."""
-
-    def __init__(self) -> None:
-        self.differences: dict[tuple[str, ...], str] = {}
-        """One example of each thing that differed."""
-        self.outcomes: dict[str, Entry] = {}
-        """The outcome of each claimed call that returned, by its claim."""
-        self.first_acts: dict[tuple[object, ...], Trace] = {}
-
-    def effect_asked(self, effect: object) -> None:
-        if isinstance(effect, EmailSend | StripeWrite | Once | HttpWrite) and effect.scope.step:
-            self._see(effect.scope, effect.scope.step.name, _of_effect(effect))
-
-    def writes_asked(self, scope: RowScope, writes: Batch) -> None:
-        if scope.step and not scope.step.repeatable:
-            self._see(scope, scope.step.name, _of_writes(writes))
-
-    def call_answered(self, outcome: Entry) -> None:
-        self.outcomes[outcome.claim] = outcome
-
-    def _see(self, scope: RowScope, step: str, act: Trace) -> None:
-        place = scope.turn.info.run_uid, step, scope.key, len(scope.history.met)
-        if scope.history.is_replaying and place in self.first_acts:
-            self._compare(f"step {step}, row {scope.uid}", self.first_acts[place], act)
-        else:
-            self.first_acts[place] = act
-
-    def _compare(self, row: str, was: Trace, now: Trace) -> None:
-        if was.kind != now.kind:
-            self.differences.setdefault((was.kind, now.kind), f"{row}: it came to {now.kind}, not {was.kind}")
-            return
-        for path, said in changed_fields(dict(was.fields), dict(now.fields)):
-            self.differences.setdefault((now.kind, path), f"{row}: in {now.kind}, {said}")
-
-
-def _of_effect(effect: EmailSend | StripeWrite | Once | HttpWrite) -> Trace:
-    if isinstance(effect, EmailSend):
-        return Trace.of("an email", effect.meant.shown() | {"key": effect.key})
-    if isinstance(effect, Once | HttpWrite):
-        return Trace.of(f"the call {effect.label}", effect.shown())
-    return Trace.of(f"Stripe's {effect.request}", effect.request.params)
-
-
-def _of_writes(batch: Batch) -> Trace:
-    writes: list[dict[str, Any]] = [{**write.key, **write.values} for write in batch.writes]
-    if len(writes) == 1:
-        return Trace.of(f"a write to {batch.writes[0].target.name}", writes[0])
-    return Trace.of("a transaction", {"writes": writes})
 
 
 Hook = Callable[[], object] | None
@@ -97,6 +43,11 @@ _REMEDY = (
     "through ctx.sdk, or make it harmless twice, as with a key built from the row. In a Stripe call, take times and "
     "ids from sdk.now() and sdk.uuid(). A loop with repeatable=True repeats its writes, and may miscount."
 )
+_VARIABLES = (
+    "Each page is a turn that calls the job anew, so a Python variable holds only what that turn's rows put in it. Add "
+    "up with ctx.job.count and read the loop's `counts`, or write what the rows find to a table."
+)
+_EVERY_TURN = "If the difference is meant, as for an act in ctx.job.every_turn or on_stop, pass compare_pages=False."
 _DETERMINISM = (
     "A row's function must decide by its row and by what ctx.sdk returns, or a crash can fail the row with "
     "ROW_DIVERGED or STRIPE_MISMATCH. Take times and ids from sdk.now() and sdk.uuid()."
@@ -139,7 +90,7 @@ class CrashCheck:
             return None
         return f"{self._job!r} is not deterministic. When a row ran again:\n{_listed(lines)}\n{_DETERMINISM}"
 
-    def report(self) -> str | None:
+    def report(self, *, compare_pages: bool) -> str | None:
         """Makes all the runs. Returns what is wrong with the job, or None if it is crash safe."""
         with self._watching():
             with socket_audit.watching(self._saw_connection):
@@ -153,7 +104,7 @@ class CrashCheck:
                     f"(failures: {clean.run.failures}). Fill its tables with a few rows that it can handle."
                 )
             with _quiet():
-                return self._compare(clean)
+                return self._compare(clean, compare_pages=compare_pages)
 
     @contextmanager
     def _watching(self) -> Iterator[None]:
@@ -171,15 +122,30 @@ class CrashCheck:
         if self._stack._wire.invocation:
             self._connections.setdefault(call.line, call.destination)
 
-    def _compare(self, clean: _Outcome) -> str | None:
+    def _compare(self, clean: _Outcome, *, compare_pages: bool) -> str | None:
         again = self._play(late=_LATER)
         columns = generated(clean.traces, again.traces)
-        expected = masked(clean.traces, columns)
-        if lines := differences(expected, masked(again.traces, columns)):
+        if lines := differences(masked(clean.traces, columns), masked(again.traces, columns)):
             return (
                 f"Two runs of {self._job!r} with no crash differ, so a crash cannot be judged:\n{_listed(lines)}\n"
                 "Take the time from ctx.job.window_start, and pass `reset` for whatever it keeps outside the stack."
             )
+        return (self._compare_pages(columns) if compare_pages else None) or self._compare_kills(clean, columns)
+
+    def _compare_pages(self, columns: set[Column]) -> str | None:
+        whole, paged = self._play(page_size=MAX_PAGE_SIZE), self._play(page_size=1)
+        if not (lines := differences(masked(whole.traces, columns), masked(paged.traces, columns))):
+            return None
+        said = f"{self._job!r} depends on the size of its pages. On pages of one row, compared with one page:"
+        return f"{said}\n{_listed(lines)}\n\n{self._changed_variables() or _VARIABLES} {_EVERY_TURN}"
+
+    def _changed_variables(self) -> str | None:
+        if not (names := [f"`{name}`" for name in sorted(self._watcher.changed_variables)]):
+            return None
+        return f"The rows change the {'variable' if len(names) == 1 else 'variables'} {', '.join(names)}. {_VARIABLES}"
+
+    def _compare_kills(self, clean: _Outcome, columns: set[Column]) -> str | None:
+        expected = masked(clean.traces, columns)
         findings: dict[str, str] = {}
         unsafe = kills = 0
         for nth in itertools.count(1):
@@ -202,12 +168,14 @@ class CrashCheck:
             parts.append(f"Killed {moment}:\n{_listed(list(group))}")
         if len(findings) > _SHOWN:
             parts.append(f"And {len(findings) - _SHOWN} more differences.")
-        return "\n\n".join([*parts, _REMEDY])
+        return "\n\n".join(filter(None, [*parts, _REMEDY, self._changed_variables()]))
 
-    def _play(self, *, kill_at: int | None = None, late: float = 0) -> _Outcome:
+    def _play(self, *, kill_at: int | None = None, late: float = 0, page_size: int | None = None) -> _Outcome:
         stack = self._stack
         try:
             self._watcher.first_acts.clear()
+            stack._page_size = page_size
+            stack.cold_start()
             stack.advance(late)
             hits = stack.faults.kill_before(kill_at, where=_is_kill_point).hits if kill_at else []
             answer = stack.fire(self._job, **self._event)
@@ -222,6 +190,7 @@ class CrashCheck:
             killed = _moment(calls, hits[0]) if hits else None
             return _Outcome(run, list(self._traces(run, made)), killed, self._has_transaction_in_doubt(run))
         finally:
+            stack._page_size = None
             stack.faults.clear()
             self._start.restore()
             if self._reset:

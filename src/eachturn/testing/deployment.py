@@ -56,6 +56,7 @@ class Deployment:
     _wire_class = Wire
     _clock_class = MovableClock
     _observer: Observer | None = None
+    _page_size: int | None = None
     _warm: Runtime | None = None
 
     def __init__(
@@ -194,7 +195,9 @@ class Deployment:
 
     def _runtime(self) -> Runtime:
         """The function's runtime, which is made at its first use after each cold start."""
-        runtime = self._warm = self._warm or Runtime(read_settings(os.environ), self._wire, self._clock, self._observer)
+        runtime = self._warm = self._warm or Runtime(
+            read_settings(os.environ), self._wire, self._clock, self._observer, self._page_size
+        )
         return runtime
 
     @property

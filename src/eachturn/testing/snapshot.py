@@ -112,6 +112,8 @@ _ABSENT = "absent"
 _WIDTH = 240
 
 Fields = tuple[tuple[str, str], ...]
+# A trace's kind and name, and the path of one of its fields.
+Column = tuple[str, str, str]
 
 
 @dataclass(frozen=True)
@@ -138,13 +140,13 @@ def _flat(path: str, value: Any) -> Iterator[tuple[str, str]]:
         yield path or "value", repr(value)
 
 
-def _column(trace: Trace, path: str) -> tuple[str, str, str]:
+def _column(trace: Trace, path: str) -> Column:
     return trace.kind, trace.name, re.sub(r"\[\d+\]", "[]", path)
 
 
-def generated(first: Iterable[Trace], second: Iterable[Trace]) -> set[tuple[str, str, str]]:
+def generated(first: Iterable[Trace], second: Iterable[Trace]) -> set[Column]:
     """Returns the fields in which two clean runs differ, such as generated uids and times."""
-    values: defaultdict[tuple[str, str, str], Counter[str]] = defaultdict(Counter)
+    values: defaultdict[Column, Counter[str]] = defaultdict(Counter)
     for traces, sign in ((first, 1), (second, -1)):
         for trace in traces:
             for path, value in trace.fields:
@@ -152,7 +154,7 @@ def generated(first: Iterable[Trace], second: Iterable[Trace]) -> set[tuple[str,
     return {column for column, counts in values.items() if any(counts.values())}
 
 
-def masked(traces: Iterable[Trace], columns: Collection[tuple[str, str, str]]) -> list[Trace]:
+def masked(traces: Iterable[Trace], columns: Collection[Column]) -> list[Trace]:
     return [
         replace(trace, fields=tuple((at, _GENERATED if _column(trace, at) in columns else v) for at, v in trace.fields))
         for trace in traces

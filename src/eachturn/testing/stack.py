@@ -135,6 +135,7 @@ class Stack(Driver):
         observe: Hook = None,
         deterministic: bool = False,
         sdk_only: bool = False,
+        compare_pages: bool = True,
         **fields: Any,
     ) -> None:
         """Run the job once for each of its effects, killed there, and fail if any run ends unlike a clean one.
@@ -142,12 +143,14 @@ class Stack(Driver):
         Every run starts from the stack as it is now, and it is left so. For what the job keeps elsewhere, `observe`
         returns it after each run and `reset` then puts it back. `fields` join the event, as `data=` does.
 
+        With `compare_pages`, it also fails if a run on pages of one row ends unlike a run on one page.
         A row's function that is not deterministic gives a `NotDeterministicWarning` or, with `deterministic`, fails.
         A call outside `ctx.sdk` gives an `OwnConnectionWarning` or, with `sdk_only`, fails.
         """
         __tracebackhide__ = True
         check = CrashCheck(self, job, fields, reset, observe)
-        report, varied, own = check.report(), check.nondeterminism(), check.own_connections()
+        report = check.report(compare_pages=compare_pages)
+        varied, own = check.nondeterminism(), check.own_connections()
         if report or (varied and deterministic) or (own and sdk_only):
             raise AssertionError("\n\n".join(filter(None, [report, varied, own])))
         if varied:

@@ -120,9 +120,11 @@ class Tables(Deployment):
         return bool(ahead.status != "paused")
 
     def run(self, job: str, run: str | None = None) -> Record:
-        """One record in RunsTable: the job's newest, unless `run` names another."""
+        """One record in RunsTable: the job's newest that is no lane, unless `run` names another."""
         runs = self.runs(job)
-        found = [record for record in runs if run in (None, record.run, record.get("run_uid"))]
+        found = [record for record in runs if run in (record.run, record.get("run_uid"))]
+        if run is None:
+            found = [record for record in runs if record.get("lane") is None]
         if not found:
             wanted = f"no run {run!r}" if run else "no run"
             raise LookupError(f"Job {job!r} has {wanted}. Its runs are: {[record.run for record in runs]}.")
