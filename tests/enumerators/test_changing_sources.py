@@ -202,7 +202,7 @@ def test_no_item_is_handled_in_two_batches_or_in_none(stack, seed):
     inner, key = choose.choice([queue.listed, queue.queried]), choose.choice([None, lambda batch: ids(batch)[0]])
     size, concurrency, page_size = choose.randint(2, 5), choose.choice([1, 4]), choose.choice([2, 5, 100])
     removes_its_items, deleted, troubled = choose.random() < 0.5, set(), [True]
-    given, held = {}, set()
+    given, held, asked = {}, set(), set()
 
     def chance(odds):
         with lock:
@@ -222,6 +222,7 @@ def test_no_item_is_handled_in_two_batches_or_in_none(stack, seed):
             given.setdefault(ids(batch)[0], set()).update(ids(batch))
             if chance(0.15):
                 raise ValueError("broken")
+            asked.update(ids(batch))
             post(ctx, ids(batch))
             if removes_its_items:
                 with lock:
@@ -253,8 +254,9 @@ def test_no_item_is_handled_in_two_batches_or_in_none(stack, seed):
     left = list(stack.client.failures("work"))
     for failure in left:
         members = given[failure.key]
-        was_called = members & handled.keys() or failure.code == "ROW_DIVERGED"
-        assert failure.code == "EFFECT_IN_DOUBT" or (was_called and members & deleted)
+        assert members & asked
+        assert failure.code == "EFFECT_IN_DOUBT" or members & deleted
+    assert "did not record" not in str(stack.status("work"))
     assert first - deleted <= handled.keys() | {n for failure in left for n in given[failure.key]}
 
 
