@@ -9,7 +9,7 @@ from contextlib import closing
 import pytest
 
 from eachturn import Hold, IterableJob
-from eachturn.enumerators import batches, csv_rows, nested, sequence, sql_rows, throttle
+from eachturn.enumerators import batches, csv_rows, nested, sequence, sql_rows, table_rows, throttle
 
 
 class Queue:
@@ -275,3 +275,26 @@ def test_a_row_that_paid_and_deleted_itself_is_not_passed_over(stack):
     stack.run_to_end("work")
     assert retry(stack)["firing"]["failed"] == 1
     assert posted(stack) == ["big"]
+
+
+def test_a_batch_of_table_rows_is_retried_after_the_job_took_the_other_batches_out_of_the_filter(stack):
+    stack.fill("invoices", [{"uid": f"i{n}", "status": "open"} for n in range(9)])
+    seen = []
+
+    @stack.define
+    def work(data, ctx):
+        def close(rows):
+            seen.append([row["uid"] for row in rows])
+            assert len(seen) != 2
+            for row in rows:
+                ctx.sdk.update("invoices", row, {"status": "closed"})
+
+        def source(cursor):
+            return batches(lambda at: table_rows("invoices", {"status": "open"}, cursor=at), 3, cursor=cursor)
+
+        ctx.job.each_in(source, close)
+
+    stack.run_to_end("work")
+    stack.fill("invoices", [{"uid": seen[1][0], "status": "void"}, {"uid": "new", "status": "open"}])
+    assert retry(stack)["firing"]["failed"] == 0
+    assert seen[3:] == [seen[1][1:]]

@@ -106,6 +106,7 @@ def reread(table: Table, home: tuple[str, str], history: History, stored: Row | 
         changes = (change for act in history.acts() if act.may_be_made for change in act.changes)
         if not any(change.action == "delete" and change.row == row for change in changes):
             return PassedOver.DELETED
+        # Release 0.2.0 kept no copy of a large row that its function deleted.
         said = "The row's function deleted the row, and too little of it was kept to run it again."
         return Resumed(None, history, home, failure=RowDiverged(f"{said} Finish it by hand, and dismiss it."))
     # A row that has made a call is still run, since the webhook of its own payment may have taken it out of the filter.
