@@ -128,7 +128,7 @@ def _iterable_job(module: ModuleType) -> type:
 def start(scope: RowScope, caller: Run, job: str, params: Any, org: str | None) -> StartedRun:
     """Does the work of `ctx.job.start`: checks what is asked for, and then has the effect make the run."""
     runtime = scope.runtime
-    if in_transaction(scope):
+    if in_transaction(scope) and scope.block is None:
         raise SetupError("ctx.job.start was called in a transaction, which could not undo it. Call it afterwards.")
     if org is not None and not (isinstance(org, str) and re.fullmatch(r"[^\x00-\x1f\ud800-\udfff]{1,200}", org)):
         raise InvalidValue(f"ctx.job.start was given org={org!r:.80}. Give one line of up to 200 characters.")

@@ -50,8 +50,9 @@ def perform(effect: Effect) -> tuple[Entry | None, bool]:
     outcome = _recorded(effect, act, entry) if course is Course.RECORDED else None
     try:
         settled, is_own = outcome or executor.make(effect, entry, is_new=course is Course.NEW)
-    except (EachturnError, PassOver):
-        if course is Course.NEW and history.met[-1].result is None and not scope.halted:
+    except (EachturnError, PassOver) as error:
+        # These two come before any claim. After another error, the log must say whether the effect was made.
+        if course is Course.NEW and (error is history.failure or isinstance(error, OutOfReach)):
             history.end(Result.NOT_MADE)
         raise
     if is_own and act.guarded and history.met[-1].may_be_made:
