@@ -203,7 +203,7 @@ def test_a_row_that_kills_the_process_each_time_is_named_and_can_be_skipped(stac
     stack.fire("work")
     stack.settle()
     assert stack.runs("work")[0].status == "stopped"
-    assert "The row in hand was L2" in stack.notices[0].text
+    assert "The row in flight was L2" in stack.notices[0].text
     ended = go_on(stack, "resume", skip_row=True)
     assert (ended.status, ended.done) == ("partial", 4)
     assert [(failure.uid, failure.code) for failure in ended.failures] == [("L2", "ROW_SKIPPED")]
@@ -225,7 +225,7 @@ def test_an_iterable_jobs_item_that_always_raises_is_skipped_by_the_command_that
     assert run(stack, Work).status == "stopped"
     eachturn = CommandLine(stack, monkeypatch)
     shown = " ".join(eachturn("show", "work").stdout.split())
-    assert "The row in hand was bo" in shown
+    assert "The row in flight was bo" in shown
     assert "--skip-row" in shown
     assert '"skip_row": true' in stack.notices[0].text
     for failed in (["bo"], ["bo", "cy"]):
@@ -249,4 +249,4 @@ def test_a_source_that_kills_the_process_blames_no_row_that_has_finished(stack):
     stack.define(lambda data, ctx: ctx.job.each_in(source, len), name="work")
     stack.fire("work")
     stack.settle()
-    assert "row in hand" not in stack.notices[0].text
+    assert "row in flight" not in stack.notices[0].text

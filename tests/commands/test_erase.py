@@ -174,7 +174,7 @@ def test_a_cancelled_runs_row_in_hand_is_kept_until_the_cancel_cannot_be_undone(
     stack.fire("dues")
     stack.cancel("dues")
     stack.settle()
-    assert "was cancelled with rows in hand" in stack.client.forget("anastasia").kept[0]
+    assert "was cancelled with rows in flight" in stack.client.forget("anastasia").kept[0]
 
     stack.advance(timedelta(days=3, minutes=10))
     stack.sweep()

@@ -108,7 +108,7 @@ def test_a_run_that_died_names_the_row_in_hand_and_says_when_memory_was_short(
 
     shown = cli("show", "dues").stdout
 
-    assert ("In hand when it died: ana" in shown, "Memory is the likely cause" in shown) == (True, blamed)
+    assert ("In flight when it died: ana" in shown, "Memory is the likely cause" in shown) == (True, blamed)
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""`ctx.sdk`: the app's tables, email, Stripe and any other service, as the row in hand may use them."""
+"""`ctx.sdk`: the app's tables, email, Stripe and any other service, as the row in flight may use them."""
 
 from __future__ import annotations
 

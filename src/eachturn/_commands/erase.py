@@ -155,7 +155,7 @@ class _Eraser:
             ):
                 until = when(run.journal_needed_until)
                 return self._keep(
-                    f"Run {run.run} of {run.job} was cancelled with rows in hand, which it keeps until {until}."
+                    f"Run {run.run} of {run.job} was cancelled with rows in flight, which it keeps until {until}."
                 )
         return True
 

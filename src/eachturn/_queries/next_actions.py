@@ -74,7 +74,7 @@ class Advice(msgspec.Struct, frozen=True):
 
     def about_skipping(self, option: str) -> str:
         """A sentence on how to skip the stuck row, if there is one. `option` is how the caller spells `skip_row`."""
-        said = f"The row in hand was {self.stuck_on}. To list it as failed and go on, resume with {option}. "
+        said = f"The row in flight was {self.stuck_on}. To list it as failed and go on, resume with {option}. "
         return "" if self.stuck_on is None else said
 
     @property

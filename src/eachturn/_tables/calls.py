@@ -29,7 +29,7 @@ _REFUSED = {
 # DynamoDB gives these the same code as a bad value, though they would fail every row alike.
 _INDEX_UNUSABLE = ("does not have the specified index", "backfilling global secondary index")
 
-# Whether a try of the call in hand may have taken effect without saying so.
+# Whether a try of the present call may have taken effect without saying so.
 _UNANSWERED: ContextVar[bool] = ContextVar("eachturn_unanswered", default=False)
 
 

@@ -196,7 +196,7 @@ def is_own_row(scope: RowScope, target: Target, key: Row) -> bool:
 
 
 def refuse_reordering(scope: RowScope, target: Target, key: Row, values: Mapping[str, Any]) -> None:
-    """Raises if a write would move the row in hand within what is being paged, where it would be met again."""
+    """Raises if a write would move the row in flight within what is being paged, where it would be met again."""
     # A retry reads its rows by their keys, and so has no order to disturb.
     is_retry = scope.turn.info.run_uid != scope.turn.info.origin
     if is_retry or (found := _place_in_paging(scope, target, key)) is None:
@@ -212,7 +212,7 @@ def refuse_reordering(scope: RowScope, target: Target, key: Row, values: Mapping
 
 
 def _place_in_paging(scope: RowScope, target: Target, key: Row) -> tuple[Table, str] | None:
-    """Returns the source that gave this row to the loop, and its cursor there, if the row is one of those in hand."""
+    """Returns the source that gave this row to the loop, and its cursor there, if the row is one of those in flight."""
     table, home = paged_table(scope), scope.home
     if not (table and home):
         given = scope.turn.state(OpenedTables).given

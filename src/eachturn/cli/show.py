@@ -184,7 +184,7 @@ def _summary(explained: Explanation) -> Iterator[RenderableType]:
         if run.error_at and run.status != "held":
             yield text(f"Raised at {run.error_at}", "dim")
         if explained.rows_in_hand:
-            yield text(f"In hand when it died: {', '.join(explained.rows_in_hand[:_SHOWN])}")
+            yield text(f"In flight when it died: {', '.join(explained.rows_in_hand[:_SHOWN])}")
 
 
 def _sections(deployed: Deployed, explained: Explanation) -> Iterator[RenderableType]:

@@ -39,7 +39,7 @@ _EMAIL_FIELDS = ("to", "cc", "bcc", "subject", "text", "html", "sender", "reply_
 _LATER = 3_600 + 1_261.5
 _SHOWN = 10
 _REMEDY = (
-    "After a crash the rows in hand run again, and only what they did through ctx.sdk is not repeated. Make the call "
+    "After a crash the rows in flight run again, and only what they did through ctx.sdk is not repeated. Make the call "
     "through ctx.sdk, or make it harmless twice, as with a key built from the row. In a Stripe call, take times and "
     "ids from sdk.now() and sdk.uuid(). A loop with repeatable=True repeats its writes, and may miscount."
 )

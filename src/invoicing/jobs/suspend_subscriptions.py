@@ -8,7 +8,7 @@ from eachturn import ConditionFailed, Context, Cron, Row, job
 
 @job(schedule=Cron("0 10 * * *", enabled=["production"]))
 def handler(data: dict[str, Any], ctx: Context) -> dict[str, Any]:
-    # Not the clock: every turn of a run must agree on the day.
+    # Take the day from window_start and not from the clock, so that every turn and retry agrees on it.
     today = ctx.job.window_start.date()
 
     def remind(subscription: Row) -> None:

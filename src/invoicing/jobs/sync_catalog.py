@@ -23,7 +23,7 @@ def handler(params: Params, ctx: Context) -> Any:
     response.raise_for_status()
     page = response.json()
     for product in page["products"]:
-        # Keyed by the supplier's id, so a page that is retried adds nothing twice.
+        # Keyed by the supplier's id, so the next run updates the same product and adds no second one.
         values = {column: product[column] for column in ("sku", "name", "price_cents")}
         ctx.sdk.update("products", product["id"], values, upsert=True)
         ctx.job.count("synced")
