@@ -74,7 +74,7 @@ def plan(seed: int, rows: int, shapes: list[str]) -> list[Job]:
     for shape, (bills, leaves) in itertools.product(shapes, _KINDS):
         name = f"{'bill' if bills else 'mail'}-{'leave' if leaves else 'stay'}-{shape}"
         # Only a serial loop is sure to meet the outage's rows in succession.
-        outage = _OUTAGE if shape == "serial" and not leaves else 0
+        outage = _OUTAGE if shape == "serial" else 0
         arrivals = {1: _rows(chance, name, 1, first, outage), 2: _rows(chance, name, 2, each - first)}
         credits = {row["uid"]: chance.choice((0, chance.randrange(1, 99))) for row in arrivals[1] + arrivals[2]}
         page_size = min(chance.randint(10, 40), max(2, first // chance.randint(4, 6)))
