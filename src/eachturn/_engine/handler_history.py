@@ -290,6 +290,10 @@ class HandlerHistory(History):
         if earlier and (course := self._course_of(earlier)):
             self._check_pairing(act, earlier)
             return self._meet(earlier, course)
+        if earlier is None and (stood_in := self._stood_in.same_as(act)):
+            self._stood_in.remove(stood_in)
+            self._arrive(self._as_met(stood_in))
+            return Course.RECORDED
         others = (one for one in self._unmet.at_destination(act) if one.may_be_made and not one.optional)
         other = None if earlier or act.keyed or act.blocks else next(others, None)
         is_unsure = any(name in self._unsure for name in act.series) or any(self._unmet.in_series(act.series))
@@ -302,6 +306,7 @@ class HandlerHistory(History):
                 raise self.fail(self._divergence(act, next(iter(self._unsure.values()), act)))
             return Course.LEFT_OUT
         if other.stretch == self._stretch:
+            self._stood_in.add(other)
             return self._meet(other, Course.RECORDED)
         self._arrive(other)
         return Course.RECORDED

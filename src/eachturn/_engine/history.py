@@ -81,6 +81,10 @@ class History:
         self.given_ids: set[str] = set()
         self._warn, self._changed = warn, changed
         self._unmet = Unmet()
+        # The acts that have answered for one with another identity. The function may yet come to them as they were.
+        self._stood_in = Unmet()
+        # The names of the notes that hold the ids and times of each open block.
+        self._generated_in: dict[tuple[str, ...], set[str]] = defaultdict(set)
         self.own_writes = OwnWrites(self._unmet.__contains__)
         self._events: dict[str | int, Event] = {}
         self._notes: dict[str, deque[Note]] = defaultdict(deque)
@@ -225,7 +229,7 @@ class History:
         return True, unpack(note.value)
 
     def note(self, name: str, value: Any, *, lasts: Literal["", "act", "always"] = "", hint: str = "") -> None:
-        if self.recording:
+        if self.recording or self.blocks:
             self._record(Note(self._note_name(name), pack(value), self._next_number(), self._stretch, lasts, hint))
 
     def _note_name(self, name: str) -> str:
@@ -234,6 +238,8 @@ class History:
     def generated(self, name: str, make: Callable[[], T], hint: str = "") -> T:
         """Returns the id or time that the function was given here before, or else a new one."""
         is_known, value = self.recall(name, hint)
+        if self.blocks:
+            self._generated_in[self.blocks[-1:]].add(self._note_name(name))
         if not is_known:
             self.note(name, value := make(), lasts="act", hint=hint)
         if isinstance(value, str):
@@ -269,6 +275,12 @@ class History:
         if earlier and (course := self._course_of(earlier)):
             self._check_pairing(act, earlier)
             return self._meet(earlier, course)
+        if earlier is None and self._stood_in.same_as(act):
+            said = (
+                f"{self.subject} came to {named(act)}, which it had made, after a changed act was taken for that one."
+            )
+            remedy = f'They are two acts, so send {self.command} with "changed": "new".'
+            raise self.fail(RowDiverged(f"{said} Nothing more was made. {remedy}"))
         obstacle = self._obstacle(act, earlier)
         if obstacle is None or self._changed == "new":
             return self._add(act, earlier)
@@ -276,6 +288,7 @@ class History:
             # A job that remembers what it has sent under its keys forgets that in a new process.
             return self._add(act, earlier, Result.DUPLICATE)
         if self._changed == "same" and obstacle.kind == act.kind and obstacle.number in self._unmet:
+            self._stood_in.add(obstacle)
             return self._meet(obstacle, self._course_of(obstacle) or Course.RECORDED)
         raise self.fail(self._divergence(act, obstacle))
 
@@ -451,7 +464,8 @@ class History:
 
     def block_as_text(self) -> str:
         """The innermost block's effects, and the ids and times that went into them, for a later run to continue."""
-        block, names = self.blocks[-1], {self._note_name("uuid"), self._note_name("now")}
+        block = self.blocks[-1]
+        names = {self._note_name("uuid"), self._note_name("now"), *self._generated_in[block,]}
         return "".join(
             line(replace(event, outcome=None) if isinstance(event, Act) else event)
             for event in self._events.values()

@@ -25,6 +25,10 @@ class OwnWrites:
         self._by_row: dict[str, dict[int, Act]] = defaultdict(dict)
         # The rows and columns that the function has seen with one of its own writes in them.
         self._seen_unhidden: set[tuple[str, str]] = set()
+        # Those that it has seen so by a read with live=True.
+        self._seen_live: set[tuple[str, str]] = set()
+        # The refresh tokens that this call of the function has been given in place of older ones.
+        self._new_tokens: list[str] = []
 
     def note(self, act: Act) -> None:
         for change in act.changes:
@@ -54,11 +58,27 @@ class OwnWrites:
         self._seen_unhidden |= {(row, column) for column in kept if shown is None or column in shown}
         return hidden
 
-    def hide_all(self, row: str, values: Row | None) -> Hidden:
-        """Returns a row as the other writers have left it."""
-        return self._without(row, values, lambda number: True)[0]
+    def saw_live(self, row: str) -> None:
+        """The function has read a row with nothing hidden, so what it now writes there may build on its own writes."""
+        for act in self._by_row.get(row, {}).values():
+            if act.may_be_made and self._is_unmet(act.number):
+                self._seen_live |= {(row, column) for one in act.changes if one.row == row for column in one.after}
 
-    def _without(self, row: str, values: Row | None, is_hidden: Callable[[int], bool]) -> tuple[Hidden, set[str]]:
+    def got_token(self, token: str) -> None:
+        """A refresh token has been replaced. It was rightly read live, and its successor must be stored over it."""
+        self._seen_live.clear()
+        self._new_tokens += [token] if token else []
+
+    def holds_new_token(self, value: object) -> bool:
+        return any(token in str(value) for token in self._new_tokens)
+
+    def hide_all(self, row: str, values: Row | None, *, unapplied: Act | None = None) -> Hidden:
+        """Returns a row as the other writers have left it. `unapplied` is a write that is known not to be in it."""
+        return self._without(row, values, lambda number: True, unapplied)[0]
+
+    def _without(
+        self, row: str, values: Row | None, is_hidden: Callable[[int], bool], unapplied: Act | None = None
+    ) -> tuple[Hidden, set[str]]:
         """Undoes the changes, newest first. Also returns the columns in which one could not be undone."""
         values = values and dict(values)
         settled: set[str] = set()
@@ -66,6 +86,8 @@ class OwnWrites:
         unknown: set[str] = set()
         only: Collection[str] | None = None
         for change, act, is_certain in self._newest_first(row):
+            if unapplied and act.number == unapplied.number:
+                continue
             if not is_hidden(act.number):
                 if change.action != "update":
                     break
@@ -112,7 +134,11 @@ class OwnWrites:
         later = (
             other for change, other, _ in self._newest_first(row) if change.number > own and column in change.after
         )
-        return all(other.plain for other in later) and (is_filtered or (row, column) not in self._seen_unhidden)
+        return all(other.plain for other in later) and (is_filtered or not self.was_seen(row, column))
+
+    def was_seen(self, row: str, column: str) -> bool:
+        """Whether the function has read a column without hiding a write to it that it had yet to come to."""
+        return (row, column) in self._seen_unhidden or (row, column) in self._seen_live
 
     def is_last_on(self, act: Act, row: str) -> bool:
         """Whether no other write of the history has touched the row's columns since this one."""

@@ -170,10 +170,15 @@ class Batch(Struct):
                 with suppress(ConditionFailed):
                     writes = [checked if write is own else write for write in self.writes]
                     return self._transmit(scope, writes, marks, repeated=repeated)
-            row = read_row(own.target, own.key)
+                repeated = repeated or may_have_written()
+            row, history = read_row(own.target, own.key), scope.history
             if not own.allowed_on(row):
                 raise own.unmet()
-            if row is None or not table.in_filter(scope.history.own_writes.hide_all(own.row, row)):
+            # A payment's webhook may have made this very update first, and then it overwrites nobody.
+            is_redundant = self._is_single and own.could_have_left(row) and any(map(_is_made_call, history.acts()))
+            # Otherwise an equal value is another writer's, unless an earlier try of this write may have put it there.
+            unapplied = None if repeated or is_redundant else history.met[-1]
+            if row is None or not table.in_filter(history.own_writes.hide_all(own.row, row, unapplied=unapplied)):
                 raise scope.leave_to_other_writer(PassedOver.NO_LONGER_MATCHES if row else PassedOver.DELETED)
             unchanged = _as_they_are(row, (term.column for term in terms))
             if condition is not None and matches(condition, row):
@@ -209,6 +214,10 @@ class Batch(Struct):
             }
             dry.note("writes", {"action": write.action, "table": write.target.name, "key": write.key, "values": values})
         dry.entries |= {mark.key: mark for mark in self.marks}
+
+
+def _is_made_call(act: Act) -> bool:
+    return act.is_call and act.may_be_made
 
 
 def _is_journalled(scope: RowScope) -> bool:
@@ -263,6 +272,7 @@ def _remake(scope: RowScope, write: Write, asked: Act) -> None:
             name
             for name in changed
             if own_writes.may_write_again(act, write.row, row, name, is_filtered=is_in_filter and name in filtered)
+            or own_writes.holds_new_token(write.values[name])
         ]
         if act.plain and act.detail != asked.detail and allowed != changed:
             history.report_difference(asked)

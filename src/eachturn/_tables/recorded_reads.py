@@ -23,6 +23,8 @@ def read(scope: RowScope, target: Target, key: Row, *, live: bool) -> Row | None
 
     def fetch() -> Row | None:
         found = read_row(target, key)
+        if live:
+            history.own_writes.saw_live(row)
         return found if live else history.hide(row, found).row
 
     found = history.read("" if live else history.name("read", row), fetch, table=target.physical, live=live)
@@ -33,10 +35,19 @@ def read(scope: RowScope, target: Target, key: Row, *, live: bool) -> Row | None
 
 def read_list(scope: RowScope, plan: Plan, *, batch: int, descending: bool, live: bool) -> Iterator[Row]:
     if live or not scope.history.recording:
-        return (row for row, _ in walk(plan, batch=batch, descending=descending) if row is not None)
+        return _listed_live(scope, plan, batch, descending)
     terms = [[term.column, term.op, term.value] for term in plan.terms]
     name = scope.history.name("list", plan.target.physical, plan.index.name, terms, plan.columns, descending)
     return _listed(scope, plan, name, batch, descending)
+
+
+def _listed_live(scope: RowScope, plan: Plan, batch: int, descending: bool) -> Iterator[Row]:
+    for row, _ in walk(plan, batch=batch, descending=descending):
+        if row is not None:
+            if scope.history.recording:
+                scope.history.own_writes.saw_live(identity := plan.target.identity(row))
+                BeforeImages.of(scope).saw(identity, row, plan.columns)
+            yield row
 
 
 def _listed(scope: RowScope, plan: Plan, name: str, batch: int, descending: bool) -> Iterator[Row]:

@@ -30,11 +30,17 @@ def send_one(write: Write, *, repeated: bool = False) -> None:
 
 
 def sparing_others(scope: RowScope, write: Write, change: Change) -> Write | None:
-    """Returns an update that may have been made, less the columns that other writers have changed since."""
+    """Returns an update that may have been made, less the columns that other writers have changed since.
+
+    Returns None if the function has read the first try's value, since its new value may build on that one.
+    """
     if not (change.known and write.action == "update") or (row := read_row(write.target, write.key)) is None:
         return write
     before = unpack(change.before)
     theirs = {n for n in change.known if value_digest(row, n) not in (value_digest(before, n), change.after[n])}
+    applied = (n for n in change.known if value_digest(row, n) == change.after[n] != value_digest(before, n))
+    if any(scope.history.own_writes.was_seen(write.row, n) for n in applied):
+        return None
     if not theirs:
         return write
     if not matches([term for term in write.where if term.column in theirs], row):

@@ -92,22 +92,20 @@ def ask_for_token(
     if was_replaced and (history.is_replay or old == digest(spent)):
         raise history.fail(RowDiverged(f"{said} Read the stored token with live=True, and send retry_failed."))
     answer = _counted(scope, request)
-    if (
-        spent
-        and isinstance(answer, HttpAnswer)
-        and answer.status < 300
-        and ("code" in grant or _replaces(answer, spent))
-    ):
+    if not (spent and isinstance(answer, HttpAnswer) and answer.status < 300):
+        return answer
+    if (token := _refresh_token_in(answer)) not in ("", spent) or "code" in grant:
+        history.own_writes.got_token(token)
         history.note(name, digest(spent), lasts="always")
         with scope.shielded():
             scope.turn.journal.commit(history)
     return answer
 
 
-def _replaces(answer: HttpAnswer, refresh_token: str) -> bool:
+def _refresh_token_in(answer: HttpAnswer) -> str:
     text = (answer.body or b"").decode(errors="replace")
     fields = json.loads(text) if text.lstrip().startswith("{") else dict(parse_qsl(text))
-    return fields.get("refresh_token") not in (None, refresh_token)
+    return str(fields.get("refresh_token") or "")
 
 
 def _counted(scope: RowScope, request: HttpRequest) -> HttpAnswer | NoHttpAnswer:
