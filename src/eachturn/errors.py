@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 # Controls, the marks that reorder text, line and paragraph separators, and lone surrogates.
@@ -25,7 +26,7 @@ class EachturnError(Exception):
 
 
 class Refusal(NamedTuple):
-    """Why an event was refused. `code` and `choices` are for programs, and `reason` and `remedy` for people.
+    """Why an event was refused. `code`, `choices` and `faults` are for programs, and the rest for people.
 
     `remedy` is separate only if it mentions an event's fields, so that the command line can replace it with its own.
     """
@@ -34,6 +35,8 @@ class Refusal(NamedTuple):
     reason: str
     remedy: str = ""
     choices: tuple[str, ...] = ()
+    # For BAD_PARAMS: each parameter at fault, such as "period.start", with what is wrong with it.
+    faults: tuple[tuple[str, str], ...] = ()
 
 
 class BadEvent(EachturnError):
@@ -212,7 +215,12 @@ class NotFound(Refused):
 
 
 class InvalidParams(Refused):
-    """Parameters that the job does not take."""
+    """Parameters that the job does not take. `faults` says what is wrong with each, by a name like "period.start".
+
+    A fault of the parameters as a whole, or an unknown name, is under "".
+    """
+
+    faults: Mapping[str, str] = MappingProxyType({})
 
 
 class NoAnswer(RequestError):

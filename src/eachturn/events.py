@@ -56,18 +56,18 @@ class Action(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     pass
 
 
-class Start(Action, frozen=True, kw_only=True):
+class RunStart(Action, frozen=True, kw_only=True):
     job: _Name
     handler: _Name | None = None
     data: Any = None
     org: _Text | None = None
 
 
-class Fire(Start, frozen=True, kw_only=True, tag="fire"):
+class Fire(RunStart, frozen=True, kw_only=True, tag="fire"):
     scheduled_time: _Moment
 
 
-class RunNow(Start, frozen=True, kw_only=True, tag="run_now"):
+class RunNow(RunStart, frozen=True, kw_only=True, tag="run_now"):
     wait: bool = True
     window_start: _Moment | None = None
     key: _Text | None = None
@@ -77,7 +77,7 @@ class RunNow(Start, frozen=True, kw_only=True, tag="run_now"):
     why: _Text | None = None
 
 
-class Try(Start, frozen=True, kw_only=True, tag="try"):
+class Try(RunStart, frozen=True, kw_only=True, tag="try"):
     live: bool = False
     strict: bool = False
     limit: Annotated[int, msgspec.Meta(ge=1, le=MAX_PAGE_SIZE)] | None = None
@@ -91,19 +91,19 @@ class OnRun(Action, frozen=True, kw_only=True):
     org: _Text | None = None
 
 
-class Change(OnRun, frozen=True, kw_only=True):
+class RunChange(OnRun, frozen=True, kw_only=True):
     by: _Text | None = None
     why: _Text | None = None
 
 
-class Resume(Change, frozen=True, kw_only=True, tag="resume"):
+class Resume(RunChange, frozen=True, kw_only=True, tag="resume"):
     force: bool = False
     resend_in_doubt: bool = False
     skip_row: bool = False
     changed: Changed | None = None
 
 
-class RetryFailed(Change, frozen=True, kw_only=True, tag="retry_failed"):
+class RetryFailed(RunChange, frozen=True, kw_only=True, tag="retry_failed"):
     force: bool = False
     resend_in_doubt: bool = False
     rows: _Some = []
@@ -112,25 +112,25 @@ class RetryFailed(Change, frozen=True, kw_only=True, tag="retry_failed"):
     changed: Changed | None = None
 
 
-class Dismiss(Change, frozen=True, kw_only=True, tag="dismiss"):
+class Dismiss(RunChange, frozen=True, kw_only=True, tag="dismiss"):
     rows: _Some = []
     codes: _Some = []
     missed_steps: bool = False
 
 
-class Pause(Change, frozen=True, kw_only=True, tag="pause"):
+class Pause(RunChange, frozen=True, kw_only=True, tag="pause"):
     pass
 
 
-class Cancel(Change, frozen=True, kw_only=True, tag="cancel"):
+class Cancel(RunChange, frozen=True, kw_only=True, tag="cancel"):
     pass
 
 
-class Status(OnRun, frozen=True, kw_only=True, tag="status"):
+class StatusQuery(OnRun, frozen=True, kw_only=True, tag="status"):
     pass
 
 
-class Settle(Change, frozen=True, kw_only=True, tag="settle"):
+class Settle(RunChange, frozen=True, kw_only=True, tag="settle"):
     happened: bool | None = None
     release: bool = False
     row: str | None = None
@@ -222,7 +222,7 @@ class _SesDetail(msgspec.Struct, rename="camel"):
     complaint: dict[str, Any] = {}
 
 
-_KINDS = Fire, RunNow, Try, Resume, Pause, Cancel, Status, RetryFailed, Settle, Sweep, Describe, Backfill
+_KINDS = Fire, RunNow, Try, Resume, Pause, Cancel, StatusQuery, RetryFailed, Settle, Sweep, Describe, Backfill
 _ACTIONS = {
     str(kind.__struct_config__.tag): kind for kind in (*_KINDS, CancelBackfill, Dismiss, Jobs, Unsettled, Find, Forget)
 }

@@ -1,7 +1,5 @@
 """The Lambda entry point. It only translates."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
 from functools import cache

@@ -111,7 +111,10 @@ def test_refusals_are_typed_and_start_nothing(stack, client):
     assert ("`brokn`" in misspelt.reason, misspelt.choices) == (True, ("period", "broken"))
     copied = pickle.loads(pickle.dumps(misspelt))
     assert (type(copied), str(copied), vars(copied)) == (InvalidParams, str(misspelt), vars(misspelt))
-    refusal(InvalidParams, client.start, "usage", {"period": object()})
+    assert list(misspelt.faults) == [""]
+    wrong = refusal(InvalidParams, client.start, "usage", {"period": "2026-11-01", "broken": [1, "two"]})
+    assert (wrong.faults, wrong.remedy) == ({"broken[1]": "Expected `int`, got `str`."}, "Correct `params`.")
+    assert refusal(InvalidParams, client.start, "usage", {"period": object()}).remedy == "Give plain values."
     refusal(Refused, client.start, "usage", NOVEMBER, at=datetime.fromisoformat("2030-01-01T09:00"))
     for blank in ("org", "key"):
         assert refusal(Refused, client.start, "usage", NOVEMBER, **{blank: ""}).code == "BAD_NAME"

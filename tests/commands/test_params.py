@@ -148,7 +148,7 @@ with Stack(env={"EACHTURN_FOLLOWERS": "other>bill_orders"}) as stack:
 
 @pytest.mark.slow
 def test_a_job_that_uses_none_of_this_imports_none_of_it():
-    own = [f"eachturn.{name}" for name in ("_model.params", "_api.chains", "_service.backfill", "_service.describe")]
+    own = [f"eachturn.{name}" for name in ("_model.params", "_commands.backfill", "_queries.overview")]
     unwanted = [*own, "pydantic", "aws_croniter", "invoicing.jobs."]
     entry = (
         "import sys, eachturn.handler; print([name for name in sys.modules if name.startswith(tuple(sys.argv[1:]))])"

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from collections import Counter
 from pathlib import Path
 
 import eachturn
@@ -38,3 +39,11 @@ def test_every_file_that_the_page_names_exists():
     named = set(re.findall(r"`(_\w+/[\w/]*(?:\.py)?)`", INTERNALS))
     assert len(named) > 20
     assert [name for name in named if not (PACKAGE / name).exists()] == []
+
+
+def test_a_class_name_names_one_class():
+    names = Counter(
+        name for path in PACKAGE.rglob("*.py") for name in re.findall(r"^class (\w+)", path.read_text(), re.M)
+    )
+    assert len(names) > 100
+    assert [name for name, count in names.items() if count > 1] == []

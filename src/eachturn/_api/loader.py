@@ -22,7 +22,6 @@ from eachturn._engine.job_errors import explain
 from eachturn._engine.scope import RowScope
 from eachturn._model.encoding.codec import from_json
 from eachturn._model.jobs import Declaration, Policy, declaration_of, policy_of
-from eachturn._model.params import to_data
 from eachturn._model.run import Run, Trigger
 from eachturn._model.starts import new_run, stored_data, tag
 from eachturn._store.runtime import Runtime
@@ -141,6 +140,8 @@ def start(scope: RowScope, caller: Run, job: str, params: Any, org: str | None) 
         raise SetupError(f"ctx.job.start cannot start {job!r:.80}. {error.refusal.reason}") from None
     except Exception as error:
         raise SetupError(f"ctx.job.start cannot load {job!r}. {': '.join(explain(error))}") from error
+    from eachturn._model.params import to_data
+
     try:
         data = None if params is None else stored_data(to_data(params))
         wanted = new_run(Trigger.JOB, caller.window_start, runtime.now(), job=job, data=data, org=org or caller.org)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from eachturn._api.context import Context
-from eachturn._effects.email.message import Message, configured
+from eachturn._effects.email.message import ComposedEmail, configured
 from eachturn._effects.email.send import EmailSend
 from eachturn._engine.scope import entered
 from eachturn._model.jobs import job
@@ -36,7 +36,7 @@ def handler(data: Any, ctx: Context) -> None:
 
 def _send() -> None:
     with entered() as scope:
-        message = Message(
+        message = ComposedEmail(
             sender=configured(scope.runtime.settings.notice_sender, "EACHTURN_NOTICE_SENDER"),
             to=[configured(SIMULATOR, "to")],
             subject="eachturn doctor",

@@ -1,7 +1,5 @@
 """`Client`: the one way to a deployed stack, for the command line, the console, a web app or a script."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 import time

@@ -3,8 +3,6 @@
 It reaches AWS only when it is first used, and threads may share it.
 """
 
-from __future__ import annotations
-
 import base64
 import json
 import os
@@ -31,21 +29,19 @@ from eachturn.events import REFUSAL
 from eachturn.settings import Settings
 
 _BAD_CREDENTIALS = re.compile(r"Expired|InvalidClientToken|UnrecognizedClient|Signature|Credential|Token|SSO")
-_KINDS: dict[str, type[Refused]] = {
-    "UNKNOWN_JOB": NotFound,
-    "UNKNOWN_HANDLER": NotFound,
-    "UNKNOWN_RUN": NotFound,
-    "UNKNOWN_SCHEDULE": NotFound,
-    "NO_BACKFILL": NotFound,
-    "NO_SUCH_FAILURE": NotFound,
-    "BAD_PARAMS": InvalidParams,
-}
+_NOT_FOUND = ("UNKNOWN_JOB", "UNKNOWN_HANDLER", "UNKNOWN_RUN", "UNKNOWN_SCHEDULE", "NO_BACKFILL", "NO_SUCH_FAILURE")
 
 
 def _refused(refusal: Refusal) -> Refused:
-    kind = _KINDS.get(refusal.code, Refused)
-    remedy = refusal.remedy.replace("`data`", "`params`")
-    return kind(refusal.reason, remedy, code=refusal.code, choices=refusal.choices)
+    if refusal.code == "BAD_PARAMS":
+        # What an event calls `data`, the client calls `params`.
+        remedy = "Correct `params`." if refusal.faults else refusal.remedy
+        invalid = InvalidParams(refusal.reason, remedy, code=refusal.code, choices=refusal.choices)
+        faults = refusal.faults or (("", refusal.reason),)
+        invalid.faults = {name: " ".join(fault for place, fault in faults if place == name) for name, _ in faults}
+        return invalid
+    kind = NotFound if refusal.code in _NOT_FOUND else Refused
+    return kind(refusal.reason, refusal.remedy, code=refusal.code, choices=refusal.choices)
 
 
 @contextmanager
@@ -258,7 +254,8 @@ class Connection:
         except ValueError as error:
             raise _lost(action, None) from error
         if REFUSAL in answer:
-            raise _refused(Refusal(*(answer[REFUSAL][part] for part in Refusal._fields)))
+            parts = {part: value for part, value in answer[REFUSAL].items() if part in Refusal._fields}
+            raise _refused(Refusal(**parts))
         if "FunctionError" not in response:
             return answer
         kind, message = answer.get("errorType", "an error"), str(answer.get("errorMessage", ""))

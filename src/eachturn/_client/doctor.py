@@ -1,7 +1,5 @@
 """`doctor`: what about a deployed stack would keep a job from running, or its owner from hearing of trouble."""
 
-from __future__ import annotations
-
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence

@@ -1,7 +1,5 @@
 """`client.schedules`, the EventBridge schedules in the stack's group, and backfills of the firings that they missed."""
 
-from __future__ import annotations
-
 import builtins
 import re
 from collections.abc import Callable, Iterator, Mapping

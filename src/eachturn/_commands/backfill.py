@@ -1,7 +1,5 @@
 """`backfill` and `cancel_backfill`: running the firings that a job missed, one after another."""
 
-from __future__ import annotations
-
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -13,7 +11,7 @@ from eachturn._commands.start import locate, wanted_run
 from eachturn._commands.take_turn import as_declared
 from eachturn._engine.deadlines import Time
 from eachturn._model.encoding.codec import from_json, iso, size
-from eachturn._model.entries import Backfill, Missing
+from eachturn._model.entries import Missing, PendingBackfill
 from eachturn._model.run import ACTIVE, HaltRequest, Run, Status, Trigger
 from eachturn._model.starts import firing_key
 from eachturn._store import starts
@@ -28,7 +26,7 @@ def backfill(runtime: Runtime, time: Time, event: events.Backfill) -> dict[str, 
     job, org, dry_run = event.job, event.org, event.dry_run
     wanted: dict[datetime, Run] = {}
     for firing in sorted(event.firings, key=lambda firing: firing.time):
-        start = events.Start(job=job, handler=event.handler, data=firing.data, org=org)
+        start = events.RunStart(job=job, handler=event.handler, data=firing.data, org=org)
         run = wanted_run(runtime, Trigger.BACKFILL, firing.time, start)
         if wanted.setdefault(run.window_start, run).inputs != run.inputs:
             raise BadEvent(f"Two firings are for {iso(run.window_start)}, with different data. Give one for each time.")
@@ -105,7 +103,7 @@ def _add(runtime: Runtime, job: str, org: str | None, missing: list[Missing]) ->
         pending = tuple(sorted({one.run: one for one in (*kept, *missing)}.values(), key=lambda one: one.time))
         if size(pending) > _PENDING_BYTES:
             raise BadEvent(f"The firings to run take more than {_PENDING_BYTES:,} bytes. Backfill a shorter period.")
-        merged = Backfill(job=job, org=org, claim="", pending=pending)
+        merged = PendingBackfill(job=job, org=org, claim="", pending=pending)
         if current and current.status in _UNFINISHED:
             saved = starts.save_backfill_if_unchanged(runtime, replace(merged, current=current.run), stored)
         else:

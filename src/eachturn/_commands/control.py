@@ -1,7 +1,5 @@
 """`pause`, `cancel` and `resume`."""
 
-from __future__ import annotations
-
 from eachturn import events
 from eachturn._maintenance.follow_up import follow_up
 from eachturn._model import transitions

@@ -1,7 +1,5 @@
 """Routes each operator's event to the command or query that carries it out."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from msgspec.structs import asdict
@@ -27,7 +25,7 @@ def answer(runtime: Runtime, time: Time, event: events.Action) -> Any:
             return control.pause_or_cancel(runtime, event)
         case events.Settle():
             return settle.settle(runtime, event)
-        case events.Status():
+        case events.StatusQuery():
             return runs.status(runtime, **fields)
         case events.Describe():
             return overview.describe(runtime, **fields)

@@ -1,7 +1,5 @@
 """`forget`: erasing what eachturn's tables hold about one person. The hashes that prevent duplicates stay."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -17,7 +15,7 @@ from eachturn._engine.deadlines import Time
 from eachturn._engine.guards import calls_under
 from eachturn._model.children import retry_prefix
 from eachturn._model.encoding.codec import digest, to_json
-from eachturn._model.entries import FAILURE, GUARD, MARK, Entry, FailedRow, Reference
+from eachturn._model.entries import FAILURE, GUARD, MARK, Entry, Reference, StoredFailure
 from eachturn._model.run import ACTIVE, Error, Failure, JournalState, Run, Status
 from eachturn._queries.effects import LedTo, Search
 from eachturn._queries.next_actions import when
@@ -203,7 +201,7 @@ class _Eraser:
     def _erase_in_batch(self, holder: Run, number: int, uid: str) -> None:
         runtime, log = self._runtime, self._runtime.stores.log
 
-        def is_meant(row: FailedRow) -> bool:
+        def is_meant(row: StoredFailure) -> bool:
             return not row.forgotten and self._search.is_term(row.failure.uid, uid)
 
         batch = log.failures(holder.run_uid, number)
@@ -249,7 +247,7 @@ class _Eraser:
         """Blanks the messages of other rows' failures that mention this person."""
         quotes, log = _quoting(terms), self._runtime.stores.log
 
-        def change(row: FailedRow) -> FailedRow:
+        def change(row: StoredFailure) -> StoredFailure:
             return replace(row, failure=replace(row.failure, message=FORGOTTEN)) if quotes(row.failure.message) else row
 
         batches = log.first_failures(run.run_uid, run.failure_batches) if run.failure_batches and not self._dry else ()
@@ -287,10 +285,12 @@ def _erased(entry: Entry) -> Entry:
     )
 
 
-def _blank(row: FailedRow) -> FailedRow:
+def _blank(row: StoredFailure) -> StoredFailure:
     """Erases a failed row. Without its key and its acts it cannot be retried, so it is dismissed too."""
     failure = _blank_failure(row.failure)
-    return FailedRow(to_json({"forgotten": digest(row.row)[:24]}), failure, at=row.at, dismissed=True, forgotten=True)
+    return StoredFailure(
+        to_json({"forgotten": digest(row.row)[:24]}), failure, at=row.at, dismissed=True, forgotten=True
+    )
 
 
 def _scrubbed(run: Run, terms: Sequence[str]) -> Run:

@@ -1,7 +1,5 @@
 """`retry_failed` and `dismiss`: the two things that an operator can do with a run's failed rows."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from msgspec.structs import replace

@@ -4,8 +4,6 @@ A row that made a call and did not finish has a guard, which keeps later runs fr
 a call happened keeps the guard. It ends when none of its calls happened, or when the operator releases it.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 from msgspec.structs import replace

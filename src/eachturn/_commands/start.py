@@ -1,7 +1,5 @@
 """`fire` and `run_now`: creating a run exactly once, however often its event arrives."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
@@ -132,7 +130,7 @@ def run_first_turns(runtime: Runtime, time: Time, run: Run, *, turns: int) -> Ru
     return follow_up(runtime, run)
 
 
-def wanted_run(runtime: Runtime, trigger: Trigger, due: datetime, event: events.Start) -> Run:
+def wanted_run(runtime: Runtime, trigger: Trigger, due: datetime, event: events.RunStart) -> Run:
     """The run that the event asks for, not yet stored."""
     job, handler = event.job, event.handler
     loader.require(runtime, handler or job)

@@ -1,7 +1,5 @@
 """A turn from end to end: claim the run, call its handler from the top, release it."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Mapping
 from contextlib import suppress
@@ -27,7 +25,6 @@ from eachturn._model import transitions
 from eachturn._model.encoding.codec import cut, from_json, jsonable, size, to_wire
 from eachturn._model.entries import new_id
 from eachturn._model.limits import HOLD_INTERVAL, RESULT_BYTES
-from eachturn._model.params import Defaults
 from eachturn._model.run import Error, Run
 from eachturn._model.transitions import Failed, More, Outcome, Returned
 from eachturn._store import starts
@@ -207,6 +204,8 @@ def _parameters(turn: Turn, spec: loader.JobSpec) -> Any:
         raise StopRun(f"{error.refusal.reason} {remedy}", code=error.refusal.code) from None
     if spec.declaration.params is None:
         return params
+    from eachturn._model.params import Defaults
+
     defaults = Defaults(turn.run.defaults)
     params = defaults.applied(params, given)
     turn.checkpoints.save_defaults(defaults.stored)

@@ -1,7 +1,5 @@
 """`try`, and the dry form of `retry_failed`."""
 
-from __future__ import annotations
-
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import partial

@@ -15,7 +15,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 from eachturn._api import loader
-from eachturn._deploy.report import Report, did_you_mean
+from eachturn._deploy.report import AppReport, did_you_mean
 from eachturn._deploy.schedule_timing import Timing
 from eachturn._deploy.template import REGION
 from eachturn._model.app import App
@@ -46,7 +46,7 @@ class Imported:
 
 
 def import_app(
-    settings: Settings, code: Path, variables: Mapping[str, str], report: Report, *, with_jobs: bool = True
+    settings: Settings, code: Path, variables: Mapping[str, str], report: AppReport, *, with_jobs: bool = True
 ) -> Imported:
     """Imports the app and each handler. Failures, and mistakes in what the jobs declare, are added to the report."""
     found, jobs = Imported(), code.joinpath(*settings.app.split("."), "jobs")
@@ -88,7 +88,7 @@ def _misplaced(module: str, handler: object) -> Iterator[str]:
 
 
 @contextmanager
-def _reporting(subject: str, code: Path, report: Report) -> Iterator[None]:
+def _reporting(subject: str, code: Path, report: AppReport) -> Iterator[None]:
     try:
         yield
     except _Online:
@@ -103,7 +103,7 @@ def _reporting(subject: str, code: Path, report: Report) -> Iterator[None]:
         report.problems.append(f"{subject} cannot be loaded{''.join(own[-1:])}. {type(error).__name__}: {error}")
 
 
-def _check_declarations(imported: Imported, report: Report) -> None:
+def _check_declarations(imported: Imported, report: AppReport) -> None:
     for job, declaration in imported.jobs.items():
         try:
             report.problems += _start_problems(job, declaration)
@@ -129,8 +129,10 @@ def params_problem(job: str, declaration: Declaration | None, data: object) -> s
     try:
         if declaration and declaration.params:
             from_data(declaration.params, data, job)
-    except (BadEvent, SetupError) as error:
-        return str(error).removesuffix(" Correct `data`.")
+    except BadEvent as error:
+        return error.refusal.reason
+    except SetupError as error:
+        return str(error)
     return None
 
 

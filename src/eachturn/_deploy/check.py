@@ -16,8 +16,8 @@ from typing import Any
 from eachturn._deploy.app_loading import Imported
 from eachturn._deploy.bundle import bundle_problems
 from eachturn._deploy.check_schedules import check_schedules
-from eachturn._deploy.report import Report, did_you_mean
-from eachturn._deploy.sync_plan import Plan, import_and_plan
+from eachturn._deploy.report import AppReport, did_you_mean
+from eachturn._deploy.sync_plan import SyncPlan, import_and_plan
 from eachturn._deploy.template import Template
 from eachturn._deploy.template_file import Node, as_text, at
 from eachturn._model.app import App, Env, groups_of
@@ -48,7 +48,7 @@ class _Grant:
 class _Role:
     """The function's role. Each `require` method reports what the role lacks."""
 
-    def __init__(self, template: Template, report: Report) -> None:
+    def __init__(self, template: Template, report: AppReport) -> None:
         self._template, self._report = template, report
         # The logical id of each table that the template makes, by the table's name.
         self.table_ids = {template.name(table): table for table in template.ids("AWS::DynamoDB::Table")}
@@ -73,7 +73,9 @@ class _Role:
             self._report.problems.append(f"{said} Add that to the function's role.")
 
 
-def check_grants(template: Template, settings: Settings, app: App, variables: dict[str, str], report: Report) -> None:
+def check_grants(
+    template: Template, settings: Settings, app: App, variables: dict[str, str], report: AppReport
+) -> None:
     role = _Role(template, report)
     basic = ("GetItem",), ("PutItem",), ("Query",)
     role.require_table("RunsTable", settings.runs_table, None, *basic)
@@ -182,8 +184,8 @@ def _listed(value: Any) -> list[Any]:
 _HANDLER = "eachturn.handler.handle"
 
 
-def run_checks(path: Path, parameters: Mapping[str, str], now: datetime) -> Report:
-    report = Report()
+def run_checks(path: Path, parameters: Mapping[str, str], now: datetime) -> AppReport:
+    report = AppReport()
     plan, imported = import_and_plan(path, parameters, report)
     # The template is checked as it will be after a sync, so that all that a sync would mend counts as one problem.
     document = plan.whole()
@@ -203,7 +205,7 @@ def run_checks(path: Path, parameters: Mapping[str, str], now: datetime) -> Repo
     return report
 
 
-def _stale(plan: Plan) -> Iterator[str]:
+def _stale(plan: SyncPlan) -> Iterator[str]:
     files = [*([plan.path] if plan.edits else []), *(file for file, _ in plan.stale_files())]
     if files:
         option = "" if plan.path == Path("template.yaml") else f" --template {shlex.quote(str(plan.path))}"

@@ -9,7 +9,7 @@ from typing import Any
 
 from eachturn import events
 from eachturn._deploy.app_loading import Imported, params_problem
-from eachturn._deploy.report import Report, ScheduleSummary, did_you_mean
+from eachturn._deploy.report import AppReport, ScheduleSummary, did_you_mean
 from eachturn._deploy.schedule_timing import BadSchedule, Timing
 from eachturn._deploy.template import Template
 from eachturn._model.schedules import DECLARED, SCHEDULED_TIME
@@ -33,7 +33,7 @@ class _JobSchedule:
         return self.event.handler or self.event.job, self.event.data, self.event.org
 
 
-def check_schedules(template: Template, imported: Imported, now: datetime, report: Report) -> None:
+def check_schedules(template: Template, imported: Imported, now: datetime, report: AppReport) -> None:
     has_sweep, job_schedules = False, []
     for name, properties in _schedules(template, report):
         event = None
@@ -66,7 +66,7 @@ def check_schedules(template: Template, imported: Imported, now: datetime, repor
         )
 
 
-def _schedules(template: Template, report: Report) -> Iterator[tuple[str, dict[str, Any]]]:
+def _schedules(template: Template, report: AppReport) -> Iterator[tuple[str, dict[str, Any]]]:
     for name in template.function_events("Schedule"):
         report.problems.append(f"Schedule {name}: its Type cannot fill in {SCHEDULED_TIME}. Use ScheduleV2.")
     for name, schedule in template.schedules():
@@ -111,7 +111,7 @@ def _date(properties: dict[str, Any], name: str) -> datetime | None:
     return date if date.tzinfo else date.replace(tzinfo=UTC)
 
 
-def _check_collision(one: _JobSchedule, other: _JobSchedule, now: datetime, report: Report) -> None:
+def _check_collision(one: _JobSchedule, other: _JobSchedule, now: datetime, report: AppReport) -> None:
     """A job has one run for each time, so two of its schedules that fire together cannot both start theirs."""
     both = f"Schedules {one.name} and {other.name} both start the job {one.event.job!r}"
     remedy = 'Give each a `job` name of its own, and share the code with "handler".'

@@ -19,7 +19,7 @@ class ScheduleSummary:
 
 
 @dataclass
-class Report:
+class AppReport:
     """The findings of all the checks. Any entry in `problems` fails the check, while `notes` only inform."""
 
     handlers: list[str] = field(default_factory=list)

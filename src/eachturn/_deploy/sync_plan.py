@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from eachturn._deploy.app_loading import Imported, import_app
-from eachturn._deploy.report import Report
+from eachturn._deploy.report import AppReport
 from eachturn._deploy.sync_connections import ADDRESS
 from eachturn._deploy.sync_sections import Sections
 from eachturn._deploy.template import Template
@@ -62,7 +62,7 @@ _PROPERTIES = {
 
 
 @dataclass
-class Plan:
+class SyncPlan:
     """The template's new text, and the entries of each file that it includes."""
 
     path: Path
@@ -99,7 +99,7 @@ class Plan:
         self.edits.append(f"Added {'an include' if key == _INCLUDE else key} to {'.'.join(place)}")
 
 
-def import_and_plan(path: Path, parameters: Mapping[str, str], report: Report) -> tuple[Plan, Imported]:
+def import_and_plan(path: Path, parameters: Mapping[str, str], report: AppReport) -> tuple[SyncPlan, Imported]:
     """Imports the app and plans its stack. If a job cannot be imported or has a problem, the plan has no jobs."""
     text = path.read_text(encoding="utf-8-sig")
     package, imported = _package_of(path, text), Imported()
@@ -109,15 +109,15 @@ def import_and_plan(path: Path, parameters: Mapping[str, str], report: Report) -
         document = plan.whole()
         known = {name: value for name, value in parameters.items() if name in document.get("Parameters", {})}
         template = Template(path, known, document)
-        variables, findings = template.variables(), report if with_jobs else Report()
+        variables, findings = template.variables(), report if with_jobs else AppReport()
         imported = import_app(read_settings(variables), template.code(), variables, findings, with_jobs=with_jobs)
     if imported.is_whole and not report.problems:
         plan = plan_for(path, text, package, imported.app, imported.jobs)
     return plan, imported
 
 
-def plan_for(path: Path, text: str, package: str, app: App, jobs: Mapping[str, Declaration]) -> Plan:
-    plan = Plan(path, text)
+def plan_for(path: Path, text: str, package: str, app: App, jobs: Mapping[str, Declaration]) -> SyncPlan:
+    plan = SyncPlan(path, text)
     _complete_the_function(plan)
     own = _own(path, plan.text)
     sections = Sections(own, package, app, jobs)
@@ -158,7 +158,7 @@ def _find_package(folder: Path, code: object) -> Path:
     return found[0]
 
 
-def _complete_the_function(plan: Plan) -> None:
+def _complete_the_function(plan: SyncPlan) -> None:
     """Adds JobsFunction to the template, or adds the properties that it lacks."""
     document = parse(plan.text)
     if "AWS::Serverless" not in json.dumps(at(document, "Transform")):
@@ -179,7 +179,7 @@ def _complete_the_function(plan: Plan) -> None:
         plan.edits[:] = ["Added JobsFunction to Resources"]
 
 
-def _include(plan: Plan, name: str) -> None:
+def _include(plan: SyncPlan, name: str) -> None:
     """Adds the include of one file to the template, or removes it if the file would be empty."""
     place, document = _PLACES[name], parse(plan.text)
     is_included = _includes(plan.path, document, name)

@@ -1,7 +1,5 @@
 """The user's app on the emulated stack: its stack, code and worker, and the loading of its seed."""
 
-from __future__ import annotations
-
 import os
 from contextlib import ExitStack, suppress
 from datetime import UTC, datetime

@@ -1,7 +1,5 @@
 """The pages that `eachturn dev` adds to the console, and serving them while the main thread works the runs."""
 
-from __future__ import annotations
-
 import signal
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

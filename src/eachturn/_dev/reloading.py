@@ -1,7 +1,5 @@
 """Importing the app's code again when its files change."""
 
-from __future__ import annotations
-
 import importlib
 import importlib.util
 import os

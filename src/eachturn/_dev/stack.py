@@ -3,8 +3,6 @@
 Its transport reaches no real service, records the calls, and can take a service down.
 """
 
-from __future__ import annotations
-
 import itertools
 import json
 import os
@@ -138,7 +136,7 @@ _ERRORS_KEPT = 5
 
 
 @dataclass(frozen=True, order=True)
-class Due:
+class Upcoming:
     """A schedule's next firing, or the time at which a run goes on. A firing has no `run`."""
 
     time: datetime
@@ -243,18 +241,18 @@ class DevStack(Stack):
         sweeps = [max(watch_at(run), self.next_sweep_at) for run in self._busy_runs()]
         return sweeps + ([] if (nudge := self._queue.next_due()) is None else [nudge])
 
-    def coming(self) -> list[Due]:
+    def coming(self) -> list[Upcoming]:
         """Each schedule's next firing and each run that waits for its time, soonest first."""
         now = self.now
-        found = [Due(one.time, str(one.event.get("job", ""))) for one in self._schedules.coming(now)]
+        found = [Upcoming(one.time, str(one.event.get("job", ""))) for one in self._schedules.coming(now)]
         for run in self._busy_runs():
             at = datetime.fromisoformat(run.due_at) if run.get("due_at") and run.status != "running" else now
             if at > now:
-                found.append(Due(at, run.job, run.run, run.status))
+                found.append(Upcoming(at, run.job, run.run, run.status))
             elif not self.turn:
                 # With the worker idle, no nudge is on its way, so the run waits for the sweep.
                 at = datetime.fromtimestamp(max(watch_at(run), self.next_sweep_at), UTC)
-                found.append(Due(at, run.job, run.run, run.status))
+                found.append(Upcoming(at, run.job, run.run, run.status))
         return sorted(due for due in found if due.time > now)
 
     def shape(self, table: str) -> TableShape | None:

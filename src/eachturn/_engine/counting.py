@@ -12,7 +12,7 @@ from eachturn._engine.row_notes import BatchMembers
 from eachturn._engine.scope import RowScope
 from eachturn._engine.turn import Turn
 from eachturn._model.encoding.codec import cut, from_json, mark_of
-from eachturn._model.entries import FailedRow
+from eachturn._model.entries import StoredFailure
 from eachturn._model.limits import MAX_UNFINISHED, MESSAGE_BYTES
 from eachturn._model.run import Failure, PassedOver, StuckRow, added
 from eachturn._model.sources import is_index
@@ -93,9 +93,11 @@ class RowCounter:
         self._progress.doubts += scope.leaves_something_open
         runtime = scope.runtime
         facts = line_in_job(error, runtime.settings.app), runtime.request_id, runtime.now()
-        self._progress.fail(self._step, FailedRow(scope.key, failure, kept, scope.home, _item_at_index(scope), *facts))
+        self._progress.fail(
+            self._step, StoredFailure(scope.key, failure, kept, scope.home, _item_at_index(scope), *facts)
+        )
 
-    def leave_failed(self, key: str, row: FailedRow) -> None:
+    def leave_failed(self, key: str, row: StoredFailure) -> None:
         self._progress.progressed = True
         with self._journal.lock:
             self._progress.fail(self._step, row)

@@ -12,7 +12,7 @@ from eachturn._engine.history import History
 from eachturn._engine.tape import Tape, load, parse
 from eachturn._engine.writer import DryWriter, Writer
 from eachturn._model.encoding.codec import attributes, digest, from_json, mark_of, to_json
-from eachturn._model.entries import WRITTEN, Entry, FailedRow, State, log_expiry, new_id
+from eachturn._model.entries import WRITTEN, Entry, State, StoredFailure, log_expiry, new_id
 from eachturn._model.journal import Act, Event, Journal, StoredRow, StoredStep, StoredTape
 from eachturn._model.limits import JOURNAL_FORMAT
 from eachturn._model.run import JournalState, Run
@@ -64,7 +64,7 @@ class TurnJournal:
     def new_history(self, events: Sequence[Event] = (), *, recording: bool = True) -> History:
         return History(events, warn=self._warn, changed=self._run.changed, recording=recording)
 
-    def take_over(self) -> tuple[StoredStep | None, list[FailedRow]]:
+    def take_over(self) -> tuple[StoredStep | None, list[StoredFailure]]:
         """Shuts earlier turns out, and reads what they left. Returns the progress that the last checkpoint lacks."""
         run, journals = self._run, self._runtime.stores.journals
         if self._loaded:
@@ -76,7 +76,7 @@ class TurnJournal:
         self.unfinished = {mark: row for mark, row in stored.rows.items() if step or mark in run.in_hand}
         self._parts, self._stored_handler, self._positions = set(stored.parts), stored.outside, stored.positions
         self._loaded, self._in_use = True, stored != Journal()
-        return step, [FailedRow.of(from_json(text)) for text in lines]
+        return step, [StoredFailure.of(from_json(text)) for text in lines]
 
     def open_handler(self, route: Route, parent: Run | None) -> None:
         """Reads the handler's history for this position. A lane or a retry takes it from the run that it belongs to."""
@@ -187,7 +187,7 @@ class TurnJournal:
             if stored := self.set_aside(history, events):
                 self.unfinished[mark_of(key)], self._in_use = stored, True
 
-    def add_failure(self, row: FailedRow) -> None:
+    def add_failure(self, row: StoredFailure) -> None:
         self._failed.add(to_json(attributes(row)) + "\n")
 
     def checkpoint_saved(self) -> None:

@@ -21,7 +21,7 @@ from eachturn._engine.turn import Turn
 from eachturn._model.batches import KnownBatches
 from eachturn._model.children import position_to_retry
 from eachturn._model.encoding.codec import mark_of
-from eachturn._model.entries import FailedRow
+from eachturn._model.entries import StoredFailure
 from eachturn._model.run import Run, Step, Trigger
 from eachturn._model.transitions import More
 from eachturn._store import failures, legacy
@@ -151,7 +151,7 @@ class _FailedRows(Narrowed):
         self._parent = parent
         self._step = step
         self._holders: list[Run] = []
-        self._last_batch: tuple[tuple[int, int] | None, list[FailedRow]] = None, []
+        self._last_batch: tuple[tuple[int, int] | None, list[StoredFailure]] = None, []
         self._counted = CountedRows(turn.scope, step.name if step else "")
         # The keys that the walk has given in this turn, and the marks of the rows that an earlier turn left in flight.
         self._given: set[str] = set()
@@ -222,7 +222,7 @@ class _FailedRows(Narrowed):
             else:
                 yield None, None, cursor
 
-    def _why_still_failed(self, row: FailedRow) -> str | None:
+    def _why_still_failed(self, row: StoredFailure) -> str | None:
         if has_acted(self._history(row)):
             return (
                 f"Failed items of {row.failure.step!r} had acted, and their source no longer gives them, so they stay "
@@ -258,16 +258,16 @@ class _FailedRows(Narrowed):
         assert wanted.batches is not None
         return wanted.batches
 
-    def _is_in_source(self, row: FailedRow) -> bool:
+    def _is_in_source(self, row: StoredFailure) -> bool:
         """Whether the row must be looked for by walking the source."""
         return not row.home and row.is_in(self._turn.run.only)
 
-    def _batch(self, holder: int, number: int) -> list[FailedRow]:
+    def _batch(self, holder: int, number: int) -> list[StoredFailure]:
         if self._last_batch[0] != (holder, number):
             self._last_batch = (holder, number), failures.batch(self._turn.runtime, self._holders[holder], number)
         return self._last_batch[1]
 
-    def _listed(self, after: Place) -> Iterator[tuple[Place, FailedRow]]:
+    def _listed(self, after: Place) -> Iterator[tuple[Place, StoredFailure]]:
         """The parent's batches no longer change, so a place among them is a cursor."""
         name = self._step and self._step.name
         for holder, run in enumerate(self._holders):
@@ -291,7 +291,7 @@ class _FailedRows(Narrowed):
             kept[name] = wanted
         return kept[name]
 
-    def _resumed(self, row: FailedRow, item: Any) -> Any:
+    def _resumed(self, row: StoredFailure, item: Any) -> Any:
         is_same = not row.item or row.item == digest_of(item) or legacy.is_marked_item(item, row.item)
         batch = self._items and self._items.batch_of(row.row)
         if (not is_same or (batch and batch.has_other_items)) and self._turn.run.changed != "same":
@@ -304,18 +304,18 @@ class _FailedRows(Narrowed):
             return item
         return Resumed(item, self._history(row))
 
-    def _history(self, row: FailedRow) -> History:
+    def _history(self, row: StoredFailure) -> History:
         events = for_retry(load(self._turn.runtime, row.journal)[1]) if row.journal else []
         return self._turn.journal.new_history(events)
 
-    def _by_key(self, listed: Iterator[tuple[Place, FailedRow]], prefix: str) -> Iterator[Entry]:
+    def _by_key(self, listed: Iterator[tuple[Place, StoredFailure]], prefix: str) -> Iterator[Entry]:
         for is_chosen, rows in groupby(listed, lambda one: one[1].is_in(self._turn.run.only)):
             if is_chosen:
                 yield from self._read(rows, prefix)
             elif not self._turn.is_dry:
                 yield from ((row.row, LeftFailed(row), prefix + json.dumps(place)) for place, row in rows)
 
-    def _read(self, listed: Iterator[tuple[Place, FailedRow]], prefix: str) -> Iterator[Entry]:
+    def _read(self, listed: Iterator[tuple[Place, StoredFailure]], prefix: str) -> Iterator[Entry]:
         while some := list(islice(listed, self._read_together)):
             homes = [row.home or ("", row.row) for _, row in some]
             tables = [self.table_at(home) for home in homes]

@@ -29,7 +29,7 @@ _LANDMARK_BYTES = 2_000
 PageEntry = tuple[RowScope | None, str | None, Any, str | None]
 
 
-class Page:
+class PageInFlight:
     def __init__(self, turn: Turn, loop: Loop, step: OpenStep) -> None:
         self.turn = turn
         self.exhausted = False

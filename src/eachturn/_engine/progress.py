@@ -11,7 +11,7 @@ from eachturn._engine.loop import Loop
 from eachturn._engine.scope import TurnScope
 from eachturn._engine.sources import Source
 from eachturn._model.encoding.codec import cut, digest, size
-from eachturn._model.entries import FailedRow
+from eachturn._model.entries import StoredFailure
 from eachturn._model.journal import StoredStep
 from eachturn._model.limits import (
     MAX_COUNTS,
@@ -93,7 +93,7 @@ class ProgressTracker:
         self._just_finished: Step | None = None
         self.failures = run.failures
         self._all_listed = run.failed == len(run.failures)
-        self.unsaved: list[FailedRow] = []
+        self.unsaved: list[StoredFailure] = []
         self.failure_batches = run.failure_batches
         self.doubts = run.doubts
         self.counts_outside_rows = run.counts_outside_rows
@@ -278,7 +278,7 @@ class ProgressTracker:
         record = replace(record, measure=record.measure if self._scope.info.lanes > 1 else None)
         self.steps[record.name], self.open, self.progressed = record, None, True
 
-    def fail(self, step: OpenStep, row: FailedRow) -> None:
+    def fail(self, step: OpenStep, row: StoredFailure) -> None:
         failure = row.failure
         step.failed += 1
         self.unsaved.append(row)

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from eachturn._engine.history import History, for_replay, for_retry
 from eachturn._engine.own_writes import Hidden
-from eachturn._engine.scope import Rows, RowScope, Table
+from eachturn._engine.scope import LoopTable, Rows, RowScope
 from eachturn._engine.sources import BadItem, Entry, LeftFailed
 from eachturn._engine.tape import load
 from eachturn._engine.turn import Turn
@@ -74,7 +74,7 @@ def _lost() -> RowDiverged:
     return RowDiverged("The item had acted, and its source no longer gives it. Finish it by hand, and dismiss it.")
 
 
-def _from_table(table: Table, start: Start, history: History) -> Resumed | PassedOver:
+def _from_table(table: LoopTable, start: Start, history: History) -> Resumed | PassedOver:
     assert start.home is not None
     (stored,) = table.current([start.home[1]])
     if history.start is None:
@@ -99,7 +99,7 @@ def digest_of(value: Any) -> str | None:
         return None
 
 
-def reread(table: Table, home: tuple[str, str], history: History, stored: Row | None) -> Resumed | PassedOver:
+def reread(table: LoopTable, home: tuple[str, str], history: History, stored: Row | None) -> Resumed | PassedOver:
     """Returns a row as it is now, less its own earlier writes, unless another writer has taken it out of the filter."""
     hidden = history.hide(row := table.row_at(home[1]), stored, table.columns)
     if hidden.row is None:

@@ -92,7 +92,7 @@ class TurnScope(_Holder):
         self._states = {}
 
 
-class Table(Protocol):
+class LoopTable(Protocol):
     """One of the app's tables, as a loop reads it. A key is JSON text."""
 
     @property
@@ -131,7 +131,7 @@ class Rows(Protocol):
     def home(self, key: str, cursor: str) -> tuple[str, str] | None:
         """For a row of one of the app's tables, returns the source that reads that table and the row's key in it."""
 
-    def table_at(self, home: tuple[str, str] | None) -> Table | None:
+    def table_at(self, home: tuple[str, str] | None) -> LoopTable | None:
         """The table that holds the row with this `home`. With None, the source itself, if it is a table."""
 
     def names_its_item(self, cursor: str, value: object) -> bool:
@@ -235,7 +235,7 @@ class RowScope(TimeLimits, _Holder):
         return self.step.rows.home(self.key, self.cursor) if self.step else None
 
     @property
-    def table(self) -> Table | None:
+    def table(self) -> LoopTable | None:
         """The table that the row is from, if it is a row of one of the app's tables."""
         return self.step.rows.table_at(home) if self.step and (home := self.home) else None
 

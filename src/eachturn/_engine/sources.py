@@ -12,13 +12,13 @@ from typing import Any, Protocol
 import msgspec
 
 from eachturn._engine.job_errors import explain, raised_by_job
-from eachturn._engine.scope import Rows, Table, current
+from eachturn._engine.scope import LoopTable, Rows, current
 from eachturn._model.app import Row
 from eachturn._model.batches import Batch, Batching, CombinedCursor
 from eachturn._model.encoding.codec import from_json, is_packed, jsonable, to_json, to_wire
 from eachturn._model.encoding.sets import with_sorted_sets
 from eachturn._model.encoding.values import as_key, fingerprint
-from eachturn._model.entries import FailedRow
+from eachturn._model.entries import StoredFailure
 from eachturn._model.limits import CURSOR_BYTES, MAX_PAGE_SIZE, TABLE_CURSOR_BYTES
 from eachturn._model.sources import ID, SKIP, Gauge, asking, identity, is_index
 from eachturn.errors import EachturnError, InvalidCursor, InvalidValue, SetupError, Signal, StopRun
@@ -41,7 +41,7 @@ class BadItem(msgspec.Struct, frozen=True):
 class LeftFailed(msgspec.Struct, frozen=True):
     """Stands in a retry's entry for a failed row that is not run. It stays failed, for a later retry to find."""
 
-    row: FailedRow
+    row: StoredFailure
 
 
 class Source(Rows, Protocol):
@@ -71,11 +71,11 @@ class OpenedTables:
     last_row: Row | None = None
 
     def __init__(self) -> None:
-        self.by_identity: dict[str, Table] = {}
+        self.by_identity: dict[str, LoopTable] = {}
         # The source and cursor of the last rows given, by their identity. `batches` and `nested` hide these.
-        self.given: OrderedDict[tuple[str, str], tuple[Table, str]] = OrderedDict()
+        self.given: OrderedDict[tuple[str, str], tuple[LoopTable, str]] = OrderedDict()
 
-    def note(self, table: Table, where: tuple[str, str], at: str, row: Row) -> None:
+    def note(self, table: LoopTable, where: tuple[str, str], at: str, row: Row) -> None:
         self.last_row, self.given[where] = row, (table, at)
         if len(self.given) > MAX_PAGE_SIZE:
             self.given.popitem(last=False)
@@ -130,7 +130,7 @@ class Items:
         self.is_keyed = key is not None
         # Whether the items are the very rows that `table_rows` gave, so that each can be read again by its key.
         self._gives_table_rows = False
-        self._tables: dict[str, Table] = {}
+        self._tables: dict[str, LoopTable] = {}
 
     def begin(self) -> str | None:
         return None
@@ -230,7 +230,7 @@ class Items:
             return None
         return table.identity, table.key_at(place["at"])
 
-    def table_at(self, home: tuple[str, str] | None) -> Table | None:
+    def table_at(self, home: tuple[str, str] | None) -> LoopTable | None:
         return self._tables.get(home[0]) if home else None
 
     def names_its_item(self, cursor: str, value: object) -> bool:

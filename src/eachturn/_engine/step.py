@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from eachturn._engine.job_errors import refuse_deferred
 from eachturn._engine.loop import FiringTotals, Loop, LoopResult
 from eachturn._engine.meter import Meter
-from eachturn._engine.page import Page
+from eachturn._engine.page import PageInFlight
 from eachturn._engine.progress import OpenStep
 from eachturn._engine.scope import CURRENT, RowScope
 from eachturn._engine.threads import RowPool
@@ -88,7 +88,7 @@ def _run_step(turn: Turn, loop: Loop) -> LoopResult:
 
 
 def _run_page(turn: Turn, loop: Loop, step: OpenStep) -> None:
-    page, before = Page(turn, loop, step), step.done + step.failed
+    page, before = PageInFlight(turn, loop, step), step.done + step.failed
     with turn.scope.runtime.observer.page_running(loop.fn), closing(page.entries()) as entries:
         if loop.options.concurrency > 1 and not page.names_each_row:
             RowPool(page, partial(_call_row, loop.fn), loop.options.concurrency).run(entries)

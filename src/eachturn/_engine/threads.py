@@ -12,7 +12,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from eachturn._engine.page import Page, PageEntry
+from eachturn._engine.page import PageEntry, PageInFlight
 from eachturn._engine.scope import RowScope
 from eachturn._model.limits import MAX_PAGE_SIZE
 
@@ -29,7 +29,9 @@ class _Slot(Struct, eq=False):
 
 
 class RowPool:
-    def __init__(self, page: Page, call_row: Callable[[RowScope, Any], BaseException | None], size: int) -> None:
+    def __init__(
+        self, page: PageInFlight, call_row: Callable[[RowScope, Any], BaseException | None], size: int
+    ) -> None:
         self._page = page
         self._call_row = call_row
         self._control = page.turn.control

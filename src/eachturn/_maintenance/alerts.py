@@ -1,7 +1,5 @@
 """Notices that a run needs its owner without having stopped: it is late, stuck or empty, or left work undone."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from datetime import datetime, timedelta
 from itertools import islice

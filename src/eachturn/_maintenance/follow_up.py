@@ -3,8 +3,6 @@
 If this is cut short, the sweep does it again.
 """
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """The missed-firing scan: finds the times at which a schedule should have fired and no run was started."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta

@@ -3,8 +3,6 @@
 A run's notice is leased, sent, then cleared, so it is never lost and repeats only after a crash.
 """
 
-from __future__ import annotations
-
 import json
 import shlex
 from datetime import datetime, timedelta
@@ -13,7 +11,7 @@ from botocore.exceptions import BotoCoreError, ClientError
 from msgspec.structs import replace
 
 from eachturn._effects.email import ses
-from eachturn._effects.email.message import Message, configured
+from eachturn._effects.email.message import ComposedEmail, configured
 from eachturn._model.encoding.codec import cut
 from eachturn._model.entries import Beat, MissedFiring, new_id
 from eachturn._model.limits import ERROR_BYTES, MESSAGE_BYTES, RUN_LIFETIME
@@ -182,7 +180,7 @@ def _tell_owner(
 
 def _email(runtime: Runtime, subject: str, text: str, word: str) -> None:
     settings = runtime.settings
-    message = Message(
+    message = ComposedEmail(
         sender=configured(settings.notice_sender, "EACHTURN_NOTICE_SENDER"),
         to=[configured(settings.owner_email, "EACHTURN_OWNER_EMAIL")],
         subject=subject,

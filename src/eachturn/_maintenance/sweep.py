@@ -1,7 +1,5 @@
 """The sweep: runs every minute, recovers runs after a crash, and scans for missed firings."""
 
-from __future__ import annotations
-
 from datetime import datetime, timedelta
 
 from eachturn._engine.deadlines import Time

@@ -225,7 +225,7 @@ def summed_step(step: Step, parts: Sequence[Step]) -> Step:
     )
 
 
-class FiringTotals(msgspec.Struct, frozen=True, kw_only=True):
+class FiringSummary(msgspec.Struct, frozen=True, kw_only=True):
     """The totals of a first run together with its retries.
 
     `retried` is how many of the `done` rows a retry did. `failed` counts the rows that are still failed.
@@ -242,7 +242,7 @@ class FiringTotals(msgspec.Struct, frozen=True, kw_only=True):
     missed_steps: tuple[str, ...] = ()
 
 
-def firing_of(first: Run, retries: Sequence[Run]) -> FiringTotals:
+def firing_of(first: Run, retries: Sequence[Run]) -> FiringSummary:
     # A retry after a cancelled one takes the same rows again, so the cancelled one counts only while it is the last.
     counted = [retry for retry in retries if retry.status is not Status.CANCELLED or retry is retries[-1]]
     retried, later = sum(retry.done for retry in counted), added(*(retry.passed_over for retry in counted))
@@ -257,7 +257,7 @@ def firing_of(first: Run, retries: Sequence[Run]) -> FiringTotals:
     last = next((one for one in reversed(retries) if one.status is not Status.CANCELLED), first)
     missed = last.open_missed_steps
     parts.append(f"rows missed by {', '.join(map(repr, missed))}" * bool(missed))
-    return FiringTotals(
+    return FiringSummary(
         status=Status.PARTIAL if missed and last.status is Status.COMPLETED else last.status,
         missed_steps=missed,
         summary=first.summary if first.status is Status.SKIPPED else ", ".join(filter(None, parts)),

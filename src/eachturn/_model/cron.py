@@ -11,7 +11,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 
-class _Field(NamedTuple):
+class _CronField(NamedTuple):
     title: str
     least: int
     most: int
@@ -21,10 +21,10 @@ class _Field(NamedTuple):
 _DAYS = ("SUN", "MON", "TUE", "WED", "THU", "FRI", "SAT")
 _MONTHS = ("JAN", "FEB", "MAR", "APR", "MAY", "JUN", "JUL", "AUG", "SEP", "OCT", "NOV", "DEC")
 _LONGEST_MONTHS = (31, 29, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31)
-_MINUTE, _HOUR, _DAY = _Field("minute", 0, 59), _Field("hour", 0, 23), _Field("day", 1, 31)
-_MONTH, _YEAR = _Field("month", 1, 12, _MONTHS), _Field("year", 1970, 2199)
+_MINUTE, _HOUR, _DAY = _CronField("minute", 0, 59), _CronField("hour", 0, 23), _CronField("day", 1, 31)
+_MONTH, _YEAR = _CronField("month", 1, 12, _MONTHS), _CronField("year", 1970, 2199)
 # Unix calls Sunday both 0 and 7. AWS calls it 1.
-_UNIX_WEEKDAY, _AWS_WEEKDAY = _Field("weekday", 0, 7, _DAYS), _Field("weekday", 1, 7, _DAYS)
+_UNIX_WEEKDAY, _AWS_WEEKDAY = _CronField("weekday", 0, 7, _DAYS), _CronField("weekday", 1, 7, _DAYS)
 _NICKNAMES = {
     "@HOURLY": "0 * * * *",
     "@DAILY": "0 0 * * *",
@@ -87,7 +87,7 @@ def _day(text: str, months: list[int]) -> str:
     return f"{first}W" if nearest_weekday else _plain(text, _DAY)
 
 
-def _weekday(text: str, field: _Field) -> str:
+def _weekday(text: str, field: _CronField) -> str:
     """Translates the weekday field. Every day becomes ?, and numbers become names, as AWS counts from 1."""
     if text == "?":
         return text
@@ -101,7 +101,7 @@ def _weekday(text: str, field: _Field) -> str:
     return "?" if len(days) == 7 else _listed(days, _DAYS)
 
 
-def _plain(text: str, field: _Field) -> str:
+def _plain(text: str, field: _CronField) -> str:
     values = _values(text, field)
     if len(values) == field.most - field.least + 1:
         return "*"
@@ -119,7 +119,7 @@ def _listed(values: list[int], names: tuple[str, ...] = ()) -> str:
     return ",".join(parts)
 
 
-def _values(text: str, field: _Field) -> list[int]:
+def _values(text: str, field: _CronField) -> list[int]:
     values: set[int] = set()
     for part in text.split(","):
         found = re.fullmatch(r"(?:\*|(\w+)(?:-(\w+))?)(?:/([0-9]{1,4}))?", part)
@@ -140,7 +140,7 @@ def _values(text: str, field: _Field) -> list[int]:
     return sorted(values)
 
 
-def _number(text: str, field: _Field) -> int:
+def _number(text: str, field: _CronField) -> int:
     if text in field.names:
         return field.names.index(text) + field.least
     if re.fullmatch(r"[0-9]{1,4}", text) and field.least <= int(text) <= field.most:

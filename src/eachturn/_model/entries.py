@@ -170,7 +170,7 @@ class Missing(msgspec.Struct, frozen=True, array_like=True):
     data: str | None
 
 
-class Backfill(msgspec.Struct, frozen=True, kw_only=True):
+class PendingBackfill(msgspec.Struct, frozen=True, kw_only=True):
     """The firings that a backfill has yet to run. `current` is the key of the run that it started last."""
 
     format: int = FORMAT
@@ -181,7 +181,7 @@ class Backfill(msgspec.Struct, frozen=True, kw_only=True):
     pending: tuple[Missing, ...] = ()
 
 
-class FailedRow(msgspec.Struct, frozen=True, omit_defaults=True):
+class StoredFailure(msgspec.Struct, frozen=True, omit_defaults=True):
     """A failed row, with what a retry needs to find it: `row` is its key in the source, and `home` in its table."""
 
     row: str
@@ -200,7 +200,7 @@ class FailedRow(msgspec.Struct, frozen=True, omit_defaults=True):
     forgotten: bool = False
 
     @classmethod
-    def of(cls, attributes: Any) -> FailedRow:
+    def of(cls, attributes: Any) -> StoredFailure:
         return msgspec.convert(attributes, cls)
 
     def is_in(self, only: Selection) -> bool:
@@ -216,7 +216,7 @@ class FailedRows(msgspec.Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     seq: int
     expires: int
-    rows: list[FailedRow]
+    rows: list[StoredFailure]
 
 
 class Reference(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):

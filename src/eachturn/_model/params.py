@@ -1,6 +1,7 @@
 """A job's typed parameters: converted to and from an event's `data`, and shown as text fields in a form.
 
-msgspec validates a dataclass, and Pydantic its own models.
+msgspec validates a dataclass, and Pydantic its own models. The function imports this only for a job with `params=`,
+or one that starts another.
 
 `Defaults` keeps the defaults the same in every turn, lane and retry of a firing. Each turn builds the parameters from
 the event's `data`, so validators see only what the event gave. Each field that the event left out is then set to the
@@ -63,18 +64,18 @@ def from_data(kind: type, data: Any, job: str) -> Any:
     """Returns `data` as an instance of `kind`, or refuses it with BAD_PARAMS, naming the field."""
     data = {} if data is None else data
     if not isinstance(data, dict):
-        raise _refused(job, f"they are a {type(data).__name__}, not an object with a key for each parameter.")
+        raise _refused(job, ("", f"they are a {type(data).__name__}, not an object with a key for each parameter."))
     try:
         if not _is_pydantic(kind):
             return with_sorted_sets(_from_dataclass(kind, data, job))
         made = _from_pydantic(kind, data, job)
         for place in _taken_for_timestamps(data, _adapter(kind).dump_python(made, by_alias=True), ""):
-            raise _refused(job, f"`{place}`: Expected a date or time such as 2026-11-01, got bare digits.")
+            raise _refused(job, (place, "Expected a date or time such as 2026-11-01, got bare digits."))
         return with_sorted_sets(made)
     except (BadEvent, SetupError):
         raise
     except Exception as error:
-        raise _refused(job, f"checking them raised {type(error).__name__}: {error}") from error
+        raise _refused(job, ("", f"checking them raised {type(error).__name__}: {error}")) from error
 
 
 def schema_of(kind: type) -> dict[str, Any]:
@@ -95,8 +96,12 @@ def schema_of(kind: type) -> dict[str, Any]:
     return dict(to_data(schema | ({"$defs": parts} if parts else {})))
 
 
-def _refused(job: str, fault: str, choices: tuple[str, ...] = ()) -> BadEvent:
-    return refusal("BAD_PARAMS", f"The parameters of {job!r} are wrong: {fault}", "Correct `data`.", choices)
+def _refused(job: str, *faults: tuple[str, str], choices: tuple[str, ...] = ()) -> BadEvent:
+    """Each fault is a parameter's name, or "" for the parameters as a whole, with what is wrong."""
+    said = " ".join(f"`{place}`: {fault}" if place else fault for place, fault in faults)
+    refused = refusal("BAD_PARAMS", f"The parameters of {job!r} are wrong: {said}", "Correct `data`.", choices)
+    refused.refusal = refused.refusal._replace(faults=faults)
+    return refused
 
 
 def _unusable(kind: type, error: Exception) -> SetupError:
@@ -114,12 +119,12 @@ def _from_dataclass(kind: type, data: dict[str, Any], job: str) -> Any:
     for place, name, known in _unknown_keys(shape, data, ""):
         takes = f"Use any of: {', '.join(known)}." if known else "It takes none."
         hint = suggestion(name, known, "`{}`")
-        raise _refused(job, f"there is no parameter `{place}{name:.80}`.{hint} {takes}", known)
+        raise _refused(job, ("", f"there is no parameter `{place}{name:.80}`.{hint} {takes}"), choices=known)
     try:
         return msgspec.json.decode(msgspec.json.encode(data), type=kind)
     except msgspec.ValidationError as error:
         fault, _, place = str(error).partition(" - at `$")
-        raise _refused(job, f"`{place.lstrip('.')}: " * bool(place) + f"{fault.rstrip('.')}.") from None
+        raise _refused(job, (place.lstrip(".").removesuffix("`"), f"{fault.rstrip('.')}.")) from None
 
 
 def _unknown_keys(shape: inspect.Type, value: Any, place: str) -> Iterator[tuple[str, str, tuple[str, ...]]]:
@@ -179,7 +184,7 @@ def _from_pydantic(kind: type, data: dict[str, Any], job: str) -> Any:
                 raise
             return adapter.validate_json(text, extra=extra)
     except ValidationError as error:
-        raise _refused(job, " ".join(map(_in_words, error.errors()[:_MAX_FAULTS]))) from None
+        raise _refused(job, *map(_fault_of, error.errors()[:_MAX_FAULTS])) from None
 
 
 def _taken_for_timestamps(given: Any, made: Any, place: str) -> Iterator[str]:
@@ -194,11 +199,11 @@ def _taken_for_timestamps(given: Any, made: Any, place: str) -> Iterator[str]:
         yield place
 
 
-def _in_words(fault: Mapping[str, Any]) -> str:
+def _fault_of(fault: Mapping[str, Any]) -> tuple[str, str]:
     place = "".join(f"[{part}]" if isinstance(part, int) else f".{part:.80}" for part in fault["loc"]).lstrip(".")
     if fault["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
-        return f"there is no parameter `{place}`."
-    return f"`{place}`: " * bool(place) + f"{fault['msg'].rstrip('.')}."
+        return "", f"there is no parameter `{place}`."
+    return place, f"{fault['msg'].rstrip('.')}."
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,7 +17,7 @@ from eachturn._effects.stripe.writes import StripeWrite
 from eachturn._engine.guards import calls_under
 from eachturn._model.children import retry_prefix
 from eachturn._model.encoding import values
-from eachturn._model.entries import FAILURE, GUARD, MARK, Entry, FailedRow, Rank, Reference
+from eachturn._model.entries import FAILURE, GUARD, MARK, Entry, Rank, Reference, StoredFailure
 from eachturn._model.run import FINISHED, Run
 from eachturn._model.views import Finding, Findings
 from eachturn._queries.unsettled import UNDER_WAY
@@ -251,7 +251,7 @@ class Search:
                 yield found
             newer[place] = found
 
-    def _what_became_of(self, run: Run, row: FailedRow) -> str:
+    def _what_became_of(self, run: Run, row: StoredFailure) -> str:
         """The status of a row's newest failure. If a later retry has finished and does not list it, it is mended."""
         own = run.run.partition("#lane-")[0]
         later = [one for one in self._retries(run.job, retry_prefix(run)) if one.run > own and one.status in FINISHED]

@@ -1,7 +1,5 @@
 """A run's failed rows: grouped by cause, a page at a time, and as CSV. Only the CSV reads all of them."""
 
-from __future__ import annotations
-
 import csv
 import io
 import json
@@ -43,7 +41,7 @@ class Causes(NamedTuple):
     has_expired: bool = False
 
 
-def failed_row(row: entries.FailedRow) -> FailedRow:
+def failed_row(row: entries.StoredFailure) -> FailedRow:
     marks: dict[str, Any] = {"dismissed": row.dismissed, "forgotten": row.forgotten}
     return FailedRow(**asdict(row.failure), where=row.where, request_id=row.request_id, **marks)
 
@@ -63,7 +61,7 @@ def causes_of(runtime: Runtime, run: Run, batches: Sequence[Batch]) -> Causes:
             chosen = batches[:: max(math.ceil(run.failed / MOST_ROWS), math.ceil(len(batches) / _MOST_BATCHES))]
             rows = [row for one in chosen for row in failures.batch(runtime, *one)]
     except SetupError:
-        listed = (entries.FailedRow("", one) for one in run.failures)
+        listed = (entries.StoredFailure("", one) for one in run.failures)
         return Causes(_grouped(listed), len(run.failures), has_expired=True)
     if len(chosen) == len(batches):
         return Causes(_grouped(rows))
@@ -112,11 +110,13 @@ def _cause_id(failure: Failure) -> str:
     return digest(failure.step, failure.code, _PARTICULAR.sub("*", failure.message))[:12]
 
 
-def _has_cause(row: entries.FailedRow, cause: str | None) -> bool:
+def _has_cause(row: entries.StoredFailure, cause: str | None) -> bool:
     return cause is None or cause == _cause_id(row.failure)
 
 
-def _grouped(failed: Iterable[entries.FailedRow], scale: float = 1, open_scale: float = 1) -> tuple[CauseReport, ...]:
+def _grouped(
+    failed: Iterable[entries.StoredFailure], scale: float = 1, open_scale: float = 1
+) -> tuple[CauseReport, ...]:
     groups = defaultdict(list)
     for row in failed:
         groups[_cause_id(row.failure)].append(row)

@@ -1,7 +1,5 @@
 """Finds runs: the one that an operator's event refers to, and the later ones that affect what may be done to it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from datetime import datetime, timedelta

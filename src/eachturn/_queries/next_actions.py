@@ -4,8 +4,6 @@ The commands refuse by these rules, the console offers what they allow, and the 
 advice.
 """
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -71,6 +69,10 @@ class Advice(msgspec.Struct, frozen=True):
     unless: str | None = None
     # The row that was in flight when the run stopped.
     stuck_on: str | None = None
+    # Why `action` needs `force`. It stands by itself, with no command after it.
+    warning: str | None = None
+    # Follows `text` where the command is printed next.
+    lead_in: str = ""
 
     def about_skipping(self, option: str) -> str:
         """A sentence on how to skip the stuck row, if there is one. `option` is how the caller spells `skip_row`."""
@@ -80,7 +82,7 @@ class Advice(msgspec.Struct, frozen=True):
     @property
     def said(self) -> str:
         """The whole text, with options spelled as command-line flags."""
-        said = self.about_skipping("--skip-row") + self.text
+        said = self.about_skipping("--skip-row") + self.text + self.lead_in
         return f"{said} unless you add --{self.unless.replace('_', '-')}." if self.unless else said
 
     @property
@@ -120,7 +122,7 @@ def allowed_actions(runtime: Runtime, run: Run) -> AllowedActions:
     is_resumable = not (_why_no_resume(runtime, run, retries) or _cannot_go_on(run))
     if is_resumable and not _blocks(_newer_run(runtime, run), run):
         actions.add("resume")
-    warning = next((one.text for one in next_steps(runtime, run) if one.force and one.run == run.run), None)
+    warning = next((one.warning for one in next_steps(runtime, run) if one.force and one.run == run.run), None)
     retried = len(retries) if run.status is Status.PARTIAL else 0
     return AllowedActions(frozenset(actions), warning, f"{run.resumes}.{retried}", _may_have_met_a_change(run))
 
@@ -253,8 +255,8 @@ def next_steps(runtime: Runtime, run: Run) -> list[Advice]:
         case Status.PARTIAL | Status.STOPPED | Status.PAUSED:
             return [_start_again(runtime, run, "It is too old to go on. Start a new run.")]
         case Status.CANCELLED if _undo_until(run) > now:
-            said = f"Nothing to do. If the cancel was a mistake, it can be undone until {when(_undo_until(run))}."
-            return [_go_on(runtime, run, said, "resume")]
+            undo = f"If the cancel was a mistake, it can be undone until {when(_undo_until(run))}."
+            return [_go_on(runtime, run, f"Nothing to do. {undo}", "resume", warning=undo)]
         case Status.COMPLETED | Status.CANCELLED:
             return [Advice("Nothing to do.")]
     return [_for_going(runtime, run)]
@@ -306,7 +308,7 @@ def _how_to_answer_a_change(go_on: Advice, who: str) -> list[Advice]:
     )
     new = "Or you can say that it is a new one, to be made as well as the first."
     return [
-        replace(go_on, text=text, fields=go_on.fields | {"changed": word})
+        replace(go_on, text=text, lead_in="", fields=go_on.fields | {"changed": word})
         for word, text in (("same", same), ("new", new))
     ]
 
@@ -378,14 +380,14 @@ def _start_again(runtime: Runtime, run: Run, said: str) -> Advice:
     return Advice(said, "run_now", run.job, fields={name: value for name, value in given.items() if value is not None})
 
 
-def _go_on(runtime: Runtime, run: Run, said: str, action: str) -> Advice:
+def _go_on(runtime: Runtime, run: Run, said: str, action: str, *, warning: str | None = None) -> Advice:
     """Advises `action`, with `force` if it needs that, or advises waiting for a newer run that holds the lock."""
     if (newer := _newer_run(runtime, run)) is None:
-        return Advice(said, action, run.job, run.run, force=run.status is Status.CANCELLED)
+        return Advice(said, action, run.job, run.run, force=warning is not None, warning=warning)
     if _blocks(newer, run):
         return Advice(f"A newer run is {newer.status}, and must end first.", "status", run.job, newer.run)
-    said = "A newer run may have handled the same rows, which could be emailed or billed again. If you are sure:"
-    return Advice(said, action, run.job, run.run, force=True)
+    warning = "A newer run may have handled the same rows, which could be emailed or billed again."
+    return Advice(warning, action, run.job, run.run, force=True, warning=warning, lead_in=" If you are sure:")
 
 
 def backfill_advice(job: str, firing: MissedFiring) -> Advice:

@@ -3,8 +3,6 @@
 Each job costs a few calls, however many runs it has had.
 """
 
-from __future__ import annotations
-
 import inspect
 import sys
 from collections import defaultdict

@@ -1,7 +1,5 @@
 """Which failed rows a retry or a dismissal would take."""
 
-from __future__ import annotations
-
 from collections import Counter
 from typing import NamedTuple
 

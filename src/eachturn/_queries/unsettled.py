@@ -1,7 +1,5 @@
 """Finds the effects in doubt and the unfinished rows of a run, and of its job."""
 
-from __future__ import annotations
-
 from datetime import timedelta
 from itertools import islice
 

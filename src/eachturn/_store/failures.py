@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from eachturn._model.children import lane_prefix
 from eachturn._model.encoding.codec import size
-from eachturn._model.entries import FAILURE, FailedRow, FailedRows, Reference, log_expiry
+from eachturn._model.entries import FAILURE, FailedRows, Reference, StoredFailure, log_expiry
 from eachturn._model.limits import FORMAT
 from eachturn._model.run import Run
 from eachturn._store.runtime import Runtime
@@ -18,9 +18,9 @@ _BATCH_BYTES = 100_000
 _AT_ONCE = 100
 
 
-def save(runtime: Runtime, run: Run, batches: int, rows: Sequence[FailedRow]) -> int:
+def save(runtime: Runtime, run: Run, batches: int, rows: Sequence[StoredFailure]) -> int:
     """Appends the rows to the run's `batches` stored batches, with their references. Returns the new count."""
-    parts: list[list[FailedRow]] = []
+    parts: list[list[StoredFailure]] = []
     log, room = runtime.stores.log, 0
     for row in rows:
         if (room := room - size(row)) < 0:
@@ -46,7 +46,7 @@ def save(runtime: Runtime, run: Run, batches: int, rows: Sequence[FailedRow]) ->
     return batches + len(parts)
 
 
-def batch(runtime: Runtime, run: Run, number: int) -> list[FailedRow]:
+def batch(runtime: Runtime, run: Run, number: int) -> list[StoredFailure]:
     stored = runtime.stores.log.failures(run.run_uid, number)
     if stored is None:
         raise _expired(run)
@@ -63,7 +63,7 @@ def holders(runtime: Runtime, run: Run) -> list[Run]:
     return [run, *(runtime.stores.runs.starting_with(run.job, lane_prefix(run, every_step=True)) if has_lanes else [])]
 
 
-def every(runtime: Runtime, run: Run) -> Iterator[FailedRow]:
+def every(runtime: Runtime, run: Run) -> Iterator[StoredFailure]:
     for holder in holders(runtime, run):
         left = holder.failure_batches
         for stored in runtime.stores.log.first_failures(holder.run_uid, left) if left else ():
@@ -73,7 +73,9 @@ def every(runtime: Runtime, run: Run) -> Iterator[FailedRow]:
             raise _expired(holder)
 
 
-def rewrite(runtime: Runtime, run: Run, number: int, change: Callable[[FailedRow], FailedRow]) -> list[FailedRow]:
+def rewrite(
+    runtime: Runtime, run: Run, number: int, change: Callable[[StoredFailure], StoredFailure]
+) -> list[StoredFailure]:
     """Changes each row of one batch, and returns the rows. It keeps their order, on which a retry's cursor depends."""
     log = runtime.stores.log
     while seen := log.failures(run.run_uid, number):

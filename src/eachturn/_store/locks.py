@@ -7,7 +7,7 @@ from datetime import datetime
 from typing import Any
 
 from eachturn._model.encoding.codec import attributes, digest, iso
-from eachturn._model.entries import Backfill, Lock, StartKey, log_expiry
+from eachturn._model.entries import Lock, PendingBackfill, StartKey, log_expiry
 from eachturn._model.run import Run
 from eachturn._model.starts import tag
 from eachturn._store.models import (
@@ -91,10 +91,10 @@ class LockStore:
         keys = {"pk": f"key#{digest(job, key)}", "sk": "-"}
         return self._keys.put(keys | attributes(used), self._keys.pk.does_not_exist())
 
-    def backfill(self, job: str, org: str | None) -> Backfill | None:
+    def backfill(self, job: str, org: str | None) -> PendingBackfill | None:
         return self._backfills.find(f"backfill#{job}", tag(org) or "-")
 
-    def put_backfill_if_unchanged(self, backfill: Backfill, seen: Backfill | None) -> Put:
+    def put_backfill_if_unchanged(self, backfill: PendingBackfill, seen: PendingBackfill | None) -> Put:
         model, keys = self._backfills, {"pk": f"backfill#{backfill.job}", "sk": tag(backfill.org) or "-"}
         unchanged = model.equals("claim", seen.claim) if seen else model.pk.does_not_exist()
         return model.put(keys | attributes(backfill), unchanged)

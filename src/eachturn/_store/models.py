@@ -19,7 +19,6 @@ from pynamodb.models import Model
 
 from eachturn._model.encoding.codec import Item, from_wire, to_item, to_wire
 from eachturn._model.entries import (
-    Backfill,
     Beat,
     Entry,
     FailedRows,
@@ -27,6 +26,7 @@ from eachturn._model.entries import (
     Lock,
     MissedFirings,
     MissedFiringScan,
+    PendingBackfill,
     Reference,
     StartKey,
     new_id,
@@ -272,8 +272,8 @@ class StartKeyItem(LogItem[StartKey]):
     holds = StartKey
 
 
-class BackfillItem(LogItem[Backfill]):
-    holds = Backfill
+class BackfillItem(LogItem[PendingBackfill]):
+    holds = PendingBackfill
 
 
 class FailedRowsItem(LogItem[FailedRows]):

@@ -19,7 +19,7 @@ import msgspec
 from msgspec.structs import replace
 
 from eachturn._model.children import retry_prefix
-from eachturn._model.entries import Backfill, new_id
+from eachturn._model.entries import PendingBackfill, new_id
 from eachturn._model.limits import FORMAT
 from eachturn._model.run import FINISHED, READY, Run, Status, Trigger, run_key
 from eachturn._model.starts import deferred, new_run
@@ -124,7 +124,7 @@ def continue_backfill(runtime: Runtime, job: str, org: str | None) -> None:
         start_next_firing(runtime, stored, stored)
 
 
-def start_next_firing(runtime: Runtime, wanted: Backfill, seen: Backfill | None) -> bool:
+def start_next_firing(runtime: Runtime, wanted: PendingBackfill, seen: PendingBackfill | None) -> bool:
     """Creates the run of the first firing that is still missing, and stores the rest. False if it lost a race."""
     for number, firing in enumerate(wanted.pending):
         stored = runtime.stores.runs.read(wanted.job, firing.run)
@@ -142,12 +142,12 @@ def start_next_firing(runtime: Runtime, wanted: Backfill, seen: Backfill | None)
     return save_backfill_if_unchanged(runtime, replace(wanted, current=None, pending=()), seen)
 
 
-def save_backfill_if_unchanged(runtime: Runtime, wanted: Backfill, seen: Backfill | None) -> bool:
+def save_backfill_if_unchanged(runtime: Runtime, wanted: PendingBackfill, seen: PendingBackfill | None) -> bool:
     put = runtime.stores.locks.put_backfill_if_unchanged(replace(wanted, claim=new_id()), seen)
     return not runtime.stores.log.write([put])
 
 
-def backfill_run(runtime: Runtime, stored: Backfill | None) -> Run | None:
+def backfill_run(runtime: Runtime, stored: PendingBackfill | None) -> Run | None:
     return runtime.stores.runs.read(stored.job, stored.current) if stored and stored.current else None
 
 

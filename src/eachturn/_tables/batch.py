@@ -36,17 +36,17 @@ _MOST_TERMS = 10
 _MAX_ACTIONS = 100
 
 
-class Batch(Struct):
+class WriteBatch(Struct):
     writes: list[Write] = field(default_factory=list)
     # The marks of its with_idempotency blocks.
     marks: list[Entry] = field(default_factory=list)
-    outer: Batch | None = None
+    outer: WriteBatch | None = None
 
     def pending(self) -> dict[str, Entry]:
         """The marks that this transaction, or one around it, has yet to commit."""
         return (self.outer.pending() if self.outer else {}) | {mark.key: mark for mark in self.marks}
 
-    def absorb(self, other: Batch) -> None:
+    def absorb(self, other: WriteBatch) -> None:
         taken = {write.row for write in self.writes}
         for write in other.writes:
             if write.row in taken:
@@ -151,7 +151,7 @@ class Batch(Struct):
     def _send(self, scope: RowScope, act: Act, *, repeated: bool) -> bool:
         if self._is_single and repeated:
             write = sending.sparing_others(scope, self.writes[0], act.changes[0])
-            return write is None or Batch([write])._send_unless_taken(scope, [], repeated=True)
+            return write is None or WriteBatch([write])._send_unless_taken(scope, [], repeated=True)
         is_marked = self._is_single or self.marks or not _is_journalled(scope)
         own = [] if is_marked else [scope.new_entry(MARK, act.key, state=State.SENT, row=None)]
         return self._send_unless_taken(scope, self.marks or own)
@@ -260,7 +260,7 @@ def _remake(scope: RowScope, write: Write, asked: Act) -> None:
     if write.action == "delete" and is_own_row(scope, write.target, write.key):
         # An operator may have put the row back.
         with suppress(ConditionFailed):
-            Batch([write])._transmit(scope, [write], [])
+            WriteBatch([write])._transmit(scope, [write], [])
     columns = list(write.values) if act.plain else sorted(filtered)
     if not columns or (act.detail == asked.detail and not filtered and own_writes.is_last_on(act, write.row)):
         return
@@ -283,7 +283,7 @@ def _remake(scope: RowScope, write: Write, asked: Act) -> None:
         history.remake(images.change(again), asked.detail if act.plain and allowed == changed else act.detail)
         _store_history(scope)
         with suppress(ConditionFailed):
-            Batch([again])._transmit(scope, [again], [])
+            WriteBatch([again])._transmit(scope, [again], [])
             break
     if history.met[-1].result is Result.REMAKING:
         history.end(Result.DUPLICATE)

@@ -33,7 +33,7 @@ _INDEX_UNUSABLE = ("does not have the specified index", "backfilling global seco
 _UNANSWERED: ContextVar[bool] = ContextVar("eachturn_unanswered", default=False)
 
 
-class Unmet(Exception):
+class ConditionUnmet(Exception):
     """A write's condition did not hold. `repeated` means that an unanswered try of the same call may be why."""
 
     def __init__(self, error: ClientError) -> None:
@@ -77,7 +77,7 @@ def call(operation: str, subject: str, request: dict[str, Any]) -> Any:
     except (BotoCoreError, ClientError) as error:
         codes = {aws_code(error), *cancellations(error)}
         if isinstance(error, ClientError) and codes & {"ConditionalCheckFailedException", "ConditionalCheckFailed"}:
-            raise Unmet(error) from None
+            raise ConditionUnmet(error) from None
         if codes & _REFUSED and not any(text in str(error) for text in _INDEX_UNUSABLE):
             raise InvalidValue(f"DynamoDB refused a call on {subject}: {error}") from error
         if codes & _THROTTLED or is_conflict(error):

@@ -20,7 +20,7 @@ from eachturn._model.encoding.codec import digest, from_json, is_packed, key_tex
 from eachturn._model.encoding.sets import with_sorted_sets
 from eachturn._model.entries import MARK, Entry, State
 from eachturn._model.limits import DAY, MARK_RESULT_BYTES
-from eachturn._tables.batch import Batch
+from eachturn._tables.batch import WriteBatch
 from eachturn._tables.before_images import BeforeImages
 from eachturn._tables.paging import refuse_reordering
 from eachturn._tables.writes import Write
@@ -34,7 +34,7 @@ _MAX_BYTES = 4 * 2**20
 class _Open:
     """The transaction that a row has open, if any."""
 
-    batch: Batch | None = None
+    batch: WriteBatch | None = None
 
 
 def in_transaction(scope: RowScope) -> bool:
@@ -45,7 +45,7 @@ def submit(write: Write) -> None:
     scope = current()
     if write.action == "update":
         refuse_reordering(scope, write.target, write.key, write.values)
-    _commit_or_defer(scope, Batch([write]))
+    _commit_or_defer(scope, WriteBatch([write]))
 
 
 def with_transaction(fn: Callable[[], T]) -> T:
@@ -114,7 +114,7 @@ def _run_block(scope: RowScope, block: Block, fn: Callable[[], Any]) -> tuple[st
     mark = replace(block.mark, state=State.SENT, row=row, names_row=bool(row and row in block.key), **outcome)
     if row and not scope.turn.info.is_dry:
         scope.turn.journal.writer.queue(*scope.references(mark, row))
-    batch.absorb(Batch(marks=[mark]))
+    batch.absorb(WriteBatch(marks=[mark]))
     stored = mark if _commit_or_defer(scope, batch) else _read_mark(scope, mark.key)
     if stored is None or stored.state is State.OPEN:
         if len(batch.marks) > 1:
@@ -155,7 +155,7 @@ def _skip(scope: RowScope, mark: Entry) -> None:
         scope.count(mark.counts)
 
 
-def _refuse_if_beaten_inside(scope: RowScope, batch: Batch) -> None:
+def _refuse_if_beaten_inside(scope: RowScope, batch: WriteBatch) -> None:
     info = scope.turn.info
     for mark in batch.marks:
         found = _read_mark(scope, mark.key)
@@ -179,17 +179,17 @@ def _read_mark(scope: RowScope, hashed: str) -> Entry | None:
 
 
 @contextmanager
-def _collecting(scope: RowScope, block: Block | None) -> Iterator[Batch]:
+def _collecting(scope: RowScope, block: Block | None) -> Iterator[WriteBatch]:
     opened = scope.state(_Open)
     outer = opened.batch, scope.block
-    opened.batch, scope.block = Batch(outer=opened.batch), block
+    opened.batch, scope.block = WriteBatch(outer=opened.batch), block
     try:
         yield opened.batch
     finally:
         opened.batch, scope.block = outer
 
 
-def _commit_or_defer(scope: RowScope, batch: Batch) -> bool:
+def _commit_or_defer(scope: RowScope, batch: WriteBatch) -> bool:
     """Returns False if the writes were not made now, because they or their marks had been made before."""
     scope.check()
     if (outer := scope.state(_Open).batch) is not None:

@@ -12,7 +12,7 @@ from typing import Any, cast
 
 import msgspec
 
-from eachturn._engine.scope import RowScope, Table, current
+from eachturn._engine.scope import LoopTable, RowScope, current
 from eachturn._engine.sources import OpenedTables
 from eachturn._model.app import REMOVE, Add, Row
 from eachturn._model.encoding.codec import (
@@ -211,7 +211,7 @@ def refuse_reordering(scope: RowScope, target: Target, key: Row, values: Mapping
         )
 
 
-def _place_in_paging(scope: RowScope, target: Target, key: Row) -> tuple[Table, str] | None:
+def _place_in_paging(scope: RowScope, target: Target, key: Row) -> tuple[LoopTable, str] | None:
     """Returns the source that gave this row to the loop, and its cursor there, if the row is one of those in flight."""
     table, home = paged_table(scope), scope.home
     if not (table and home):

@@ -9,7 +9,7 @@ from eachturn._model.encoding.codec import from_item
 from eachturn._model.encoding.values import unpack
 from eachturn._model.entries import MARK, Entry, new_id
 from eachturn._model.journal import Change, value_digest
-from eachturn._tables.calls import Unmet, call
+from eachturn._tables.calls import ConditionUnmet, call
 from eachturn._tables.filters import matches
 from eachturn._tables.reading import read_row
 from eachturn._tables.writes import Write
@@ -23,7 +23,7 @@ def send_one(write: Write, *, repeated: bool = False) -> None:
     request = write.request | {"ReturnValuesOnConditionCheckFailure": "ALL_OLD"}
     try:
         call(_OPERATIONS[write.action][0], write.target.subject, request)
-    except Unmet as unmet:
+    except ConditionUnmet as unmet:
         row = from_item(unmet.item) if unmet.item else None
         if not ((repeated or unmet.repeated) and write.could_have_left(row)):
             raise write.unmet() from None
@@ -61,7 +61,7 @@ def send_together(scope: RowScope, writes: Sequence[Write], marks: Sequence[Entr
     request = {"TransactItems": actions, "ClientRequestToken": new_id()}
     try:
         call("transact_write_items", subject or "the log table", request)
-    except Unmet as unmet:
+    except ConditionUnmet as unmet:
         if unmet.actions[-1] < len(writes):
             raise writes[unmet.actions[0]].unmet() from None
         return any((found := log.read(MARK, mark.key)) and found.claim == mark.claim for mark in marks)

@@ -18,8 +18,8 @@ from yaml import YAMLError
 from eachturn._deploy import bundle
 from eachturn._deploy.bundle import update_bundle
 from eachturn._deploy.check import run_checks
-from eachturn._deploy.report import Report
-from eachturn._deploy.sync_plan import Plan, import_and_plan, plan_for
+from eachturn._deploy.report import AppReport
+from eachturn._deploy.sync_plan import SyncPlan, import_and_plan, plan_for
 from eachturn._deploy.template import Template
 from eachturn._deploy.template_file import Node, at, dump, long_form, put
 from eachturn._model.jobs import declaration_of
@@ -59,7 +59,7 @@ _FROM_INCLUDES = ("E1010", "E1020", "E3030", "E3031", "W8001")
 
 def sync(template: Path, *, whole: bool = False) -> None:
     with reading(template):
-        report = Report()
+        report = AppReport()
         plan, imported = import_and_plan(template, {}, report)
         # Going on without a job would delete its schedules at the next deploy.
         if report.problems or not imported.is_whole:
@@ -84,7 +84,7 @@ def sync(template: Path, *, whole: bool = False) -> None:
         print("Everything is up to date.")
 
 
-def _write(plan: Plan, stale: list[tuple[Path, str | None]]) -> None:
+def _write(plan: SyncPlan, stale: list[tuple[Path, str | None]]) -> None:
     for file, text in stale:
         if text is None:
             file.unlink()

@@ -1,7 +1,5 @@
 """The console's ASGI app, and its routes."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path

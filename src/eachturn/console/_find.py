@@ -1,7 +1,5 @@
 """Find and Needs checking: the pages that are about customers, whatever the job."""
 
-from __future__ import annotations
-
 from starlette.responses import Response
 
 from eachturn import Finding
@@ -23,10 +21,7 @@ def find(visit: Visit) -> Response:
         if (findings := visit.client.find(term, org=visit.org, limit=limit)).found:
             break
     return visit.render(
-        "find.html",
-        term=term,
-        found=findings.found if findings else [],
-        has_more=bool(findings and findings.truncated),
+        "find.html", term=term, found=findings.found if findings else [], has_more=bool(findings and findings.truncated)
     )
 
 

@@ -1,7 +1,5 @@
 """The overview, a job's page, and its schedules and backfills."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable
 from datetime import date, datetime

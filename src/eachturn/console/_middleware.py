@@ -1,7 +1,5 @@
 """What every request passes through: who may ask, from where, how often, and what a page may load."""
 
-from __future__ import annotations
-
 import hashlib
 import inspect
 import secrets

@@ -1,7 +1,5 @@
 """A run's pages, and its actions: pause, resume, cancel, retry and dismiss. All but pause ask first."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import replace
 from itertools import chain

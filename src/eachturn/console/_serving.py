@@ -1,7 +1,5 @@
 """Serving the console on loopback, to whoever has the token that was made at launch."""
 
-from __future__ import annotations
-
 import secrets
 import socket
 import threading

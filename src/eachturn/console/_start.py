@@ -1,7 +1,5 @@
 """Run now: the form, its preview, the confirmation and the start."""
 
-from __future__ import annotations
-
 import hashlib
 import re
 from collections import Counter
@@ -16,11 +14,9 @@ from eachturn._model.params import Field, fields_of, from_text
 from eachturn.console._jobs import followers
 from eachturn.console._request import Visit
 from eachturn.console._templates import run_path
-from eachturn.errors import Refused
+from eachturn.errors import InvalidParams, Refused
 
 _OWN_FIELDS = ("data", "org", "rows")
-# The function names each parameter at fault in backquotes, followed by what is wrong with it.
-_FAULT = re.compile(r"`([^`]+)`: (.*?)(?= `[^`]+`: |\Z)", re.DOTALL)
 _TYPES = {"int": "a whole number", "float": "a decimal number", "str": "text", "bool": "true or false"}
 
 
@@ -60,8 +56,10 @@ class StartForm:
         if not self.errors and self.params is not None:
             try:
                 self._visit.client.describe(self.job, self.params)
+            except InvalidParams as error:
+                self._place(error)
             except Refused as error:
-                self._place(error.reason)
+                self.errors[""] = error.reason
         return not self.errors
 
     def _untyped(self) -> Any:
@@ -86,15 +84,14 @@ class StartForm:
                 self.errors[name] = "This is required."
         return params
 
-    def _place(self, reason: str) -> None:
-        for place, fault in _FAULT.findall(reason):
+    def _place(self, error: InvalidParams) -> None:
+        """Puts each fault beside its field, or above the form if it has none."""
+        for place, fault in error.faults.items():
             at_fault = (name for name in self.fields or () if re.match(rf"{re.escape(name)}($|[.\[])", f"p.{place}"))
             if name := next(at_fault, None):
                 self.errors.setdefault(name, _plain(fault))
             else:
-                self.errors[""] = reason
-        if not self.errors:
-            self.errors[""] = reason
+                self.errors[""] = error.reason
 
 
 _FINISHED = ("completed", "partial")

@@ -1,7 +1,5 @@
 """The templates' environment, and the filters that put values into words."""
 
-from __future__ import annotations
-
 import json
 import re
 from datetime import UTC, datetime

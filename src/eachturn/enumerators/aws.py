@@ -1,7 +1,5 @@
 """Enumerators over AWS: the objects in S3, any boto3 paginator, and the app's DynamoDB tables."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from copy import copy
 from operator import index

@@ -1,7 +1,5 @@
 """Enumerators that wrap other sources. A source is a function that takes a cursor and returns an enumerator."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from copy import deepcopy
 from functools import partial

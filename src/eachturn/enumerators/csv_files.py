@@ -1,7 +1,5 @@
 """The rows of a CSV file. Its delimiter and header are worked out from a sample, and never guessed if in doubt."""
 
-from __future__ import annotations
-
 import csv
 import re
 from collections.abc import Generator, Iterator, Sequence

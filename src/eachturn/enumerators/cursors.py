@@ -3,8 +3,6 @@
 Never change a key's format: the keys of emails and Stripe writes are hashed from it, so a change would repeat them.
 """
 
-from __future__ import annotations
-
 import math
 import reprlib
 from collections.abc import Callable, Iterator, Mapping, Set

@@ -1,7 +1,5 @@
 """Reads a file on disk or in S3 from any byte offset, and raises if the file changes between reads."""
 
-from __future__ import annotations
-
 import functools
 import hashlib
 import os

@@ -1,7 +1,5 @@
 """Reads a file as lines of text that can be resumed from a byte offset, and `json_lines`, which parses each one."""
 
-from __future__ import annotations
-
 import codecs
 import json
 import math

@@ -1,7 +1,5 @@
 """Items that are already in memory, and ranges of dates."""
 
-from __future__ import annotations
-
 import hashlib
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence

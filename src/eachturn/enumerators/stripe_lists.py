@@ -5,8 +5,6 @@ often what the job does. So pages are chosen by `created`. `starting_after` is u
 created in one second, before the job is given any of them.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping
 from datetime import datetime
 from inspect import iscoroutinefunction

@@ -24,7 +24,7 @@ from eachturn._model.jobs import declaration_of
 from eachturn._store.runtime import Observer, Runtime
 from eachturn.settings import read_settings
 from eachturn.testing.account import Account
-from eachturn.testing.event_sources import Schedules, TurnQueue
+from eachturn.testing.event_sources import Scheduler, TurnQueue
 from eachturn.testing.faults import UnstruckFaultWarning
 from eachturn.testing.http_services import fake_secret
 from eachturn.testing.invocation import MovableClock
@@ -77,7 +77,7 @@ class Deployment:
         self._mailbox = Mailbox()
         self._queue = TurnQueue(self._template)
         self._account = Account(self._mailbox, self._queue.accept)
-        self._schedules = Schedules(self._template, self._account, now or START)
+        self._schedules = Scheduler(self._template, self._account, now or START)
         self._outputs = self._template.outputs()
 
     def __enter__(self) -> Self:

@@ -118,7 +118,7 @@ class DueSchedule(NamedTuple):
     schedule: dict[str, Any]
 
 
-class Schedules:
+class Scheduler:
     def __init__(self, template: Template, account: Account, now: datetime) -> None:
         self._template, self._account, self._opened = template, account, now
         self._group = template.name("ScheduleGroup") if template.has("ScheduleGroup") else None

@@ -1,7 +1,5 @@
 """The `stack` fixture. pytest finds it through an entry point, so this module must stay cheap to import."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

@@ -11,7 +11,7 @@ from eachturn._effects.stripe.writes import StripeWrite
 from eachturn._engine.scope import RowScope
 from eachturn._model.entries import Entry
 from eachturn._store.runtime import ActPlace, Observer
-from eachturn._tables.batch import Batch
+from eachturn._tables.batch import WriteBatch
 from eachturn.testing.row_variables import variables_of
 from eachturn.testing.snapshot import Trace, changed_fields
 
@@ -31,7 +31,7 @@ class Watcher(Observer):
         if isinstance(effect, EmailSend | StripeWrite | Once | HttpWrite) and effect.scope.step:
             self._see(effect.scope, effect.scope.step.name, place, _of_effect(effect))
 
-    def writes_asked(self, scope: RowScope, writes: Batch, place: ActPlace) -> None:
+    def writes_asked(self, scope: RowScope, writes: WriteBatch, place: ActPlace) -> None:
         if scope.step and not scope.step.repeatable:
             self._see(scope, scope.step.name, place, _of_writes(writes))
 
@@ -69,7 +69,7 @@ def _of_effect(effect: EmailSend | StripeWrite | Once | HttpWrite) -> Trace:
     return Trace.of(f"Stripe's {effect.request}", effect.request.params)
 
 
-def _of_writes(batch: Batch) -> Trace:
+def _of_writes(batch: WriteBatch) -> Trace:
     writes: list[dict[str, Any]] = [{**write.key, **write.values} for write in batch.writes]
     if len(writes) == 1:
         return Trace.of(f"a write to {batch.writes[0].target.name}", writes[0])

@@ -21,7 +21,7 @@ from eachturn._client.connection import USER_AGENT
 from eachturn._deploy.template import REGION
 from eachturn._effects import socket_audit
 from eachturn._effects.http.answers import HttpAnswer, NoHttpAnswer
-from eachturn._effects.http.transport import Route
+from eachturn._effects.http.transport import Destination
 from eachturn._engine import scope as scope
 from eachturn._model.app import Table
 from eachturn._model.encoding.codec import to_wire
@@ -157,7 +157,7 @@ class Wire(Transport):
             unanswered=requests.ReadTimeout("Stripe's answer timed out."),
         )
 
-    def send_http(self, deliver: Callable[[Any, Any], Any], request: Any, route: Route) -> Any:
+    def send_http(self, deliver: Callable[[Any, Any], Any], request: Any, route: Destination) -> Any:
         (url, _, query), body = request.url.partition("?"), request.body or b""
         call = _call("http", f"{request.method} {url}", {"query": query, "body": body.decode(errors="replace")})
         sent = HttpCall(request.method, request.url, request.headers.copy(), body, call.uid)

@@ -121,7 +121,7 @@ def _encoded(filename: str, text: str, kind: str | None) -> Attachment:
         ) from None
 
 
-class Message(Struct, frozen=True, kw_only=True):
+class ComposedEmail(Struct, frozen=True, kw_only=True):
     sender: Address
     to: list[Address]
     subject: str
@@ -138,7 +138,7 @@ class Message(Struct, frozen=True, kw_only=True):
     def recipients(self) -> list[str]:
         return [recipient.mailbox for recipient in (*self.to, *self.cc, *self.bcc)]
 
-    def redirected(self, to: Address) -> Message:
+    def redirected(self, to: Address) -> ComposedEmail:
         name = "X-Original-Recipients"
         meant = {name: ", ".join(self.recipients)[: MAX_HEADER - len(name)]}
         headers = self.headers | meant if len(self.headers) < _MAX_HEADERS else self.headers
@@ -178,7 +178,7 @@ def compose(
     headers: Mapping[str, str] | None,
     attachments: Sequence[Attachment | Mapping[str, Any]],
     configuration_set: str | None = None,
-) -> Message:
+) -> ComposedEmail:
     if not isinstance(data, Mapping | None):
         raise InvalidEmail(f"The email's data is a {type(data).__name__}. Give a dict of the placeholders' values.")
     if not isinstance(headers, Mapping | None):
@@ -186,7 +186,7 @@ def compose(
     if isinstance(attachments, Attachment | Mapping | str | bytes):
         raise InvalidEmail(f"The email's attachments are one {type(attachments).__name__}. Give a list of them.")
     paragraphs: Sequence[Any] = body if isinstance(body, list | tuple) else [] if body is None else [body]
-    message = Message(
+    message = ComposedEmail(
         sender=sender,
         to=addresses(to, "to"),
         cc=addresses(cc or [], "cc"),
@@ -203,7 +203,7 @@ def compose(
     return message
 
 
-def _check_whole(message: Message) -> None:
+def _check_whole(message: ComposedEmail) -> None:
     count = len(message.recipients)
     if not 1 <= count <= MAX_RECIPIENTS:
         raise InvalidEmail(

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from eachturn._effects.effect import Effect, Verdict, free_slot, wait_for_slot
 from eachturn._effects.email import ses
-from eachturn._effects.email.message import Message
+from eachturn._effects.email.message import ComposedEmail
 from eachturn._effects.email.ses_events import CALL_TIME
 from eachturn._effects.keys import chosen_email_key, email_key, further_email_key
 from eachturn._effects.protocol import perform
@@ -42,7 +42,9 @@ class EmailSend(Effect):
     advice = "An unsettled email may have arrived, and is not sent again"
     is_call = False
 
-    def __init__(self, scope: RowScope, connection: str, meant: Message, message: Message, key: object) -> None:
+    def __init__(
+        self, scope: RowScope, connection: str, meant: ComposedEmail, message: ComposedEmail, key: object
+    ) -> None:
         """`message` is what leaves, `meant` is what it was before any redirect, and `key` is the job's own."""
         if key is not None and not key_text(key):
             raise InvalidEmail(f"The email's key is {key!r}. Give text, such as f'dunning:{{uid}}:7-days'.")

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from eachturn._effects.effect import Verdict
 from eachturn._effects.email.headers import QUOTED
-from eachturn._effects.email.message import Message, literal
+from eachturn._effects.email.message import ComposedEmail, literal
 from eachturn._model.encoding.codec import cut
 from eachturn._model.entries import Entry, State
 from eachturn._model.limits import HOLD_INTERVAL, MESSAGE_BYTES
@@ -32,7 +32,7 @@ _THROTTLED = ("TooManyRequestsException", "ThrottlingException", "Throttling", "
 _ABOUT_THE_MESSAGE = ("MessageRejected", "BadRequestException", "InvalidParameterValue")
 
 
-def request(settings: Settings, message: Message, tags: dict[str, str]) -> dict[str, Any]:
+def request(settings: Settings, message: ComposedEmail, tags: dict[str, str]) -> dict[str, Any]:
     """Returns the arguments of SES's SendEmail."""
     parts = {"Text": message.text, "Html": message.html}
     content = {
@@ -68,7 +68,7 @@ def _given(**arguments: Any) -> dict[str, Any]:
     return {name: value for name, value in arguments.items() if value is not None and value != []}
 
 
-def judge(claim: Entry, message: Message, error: Exception) -> Verdict:
+def judge(claim: Entry, message: ComposedEmail, error: Exception) -> Verdict:
     """Classifies a send's error. Only a 4xx, or never connecting, proves that SES did not take the email."""
     failed = replace(claim, state=State.FAILED, error=cut(str(error), MESSAGE_BYTES))
     unknown = replace(failed, state=State.IN_DOUBT)
@@ -111,7 +111,7 @@ def _failed_connecting(error: BaseException) -> bool:
     return any(_failed_connecting(cause) for cause in causes if isinstance(cause, BaseException))
 
 
-def _names_sender(said: str, message: Message) -> bool:
+def _names_sender(said: str, message: ComposedEmail) -> bool:
     """Whether a "not verified" error is about the sender. SES's sandbox gives the same error for a recipient."""
     named = {word.strip(".").lower() for word in re.findall(rf"(?:{QUOTED}|[^\s,<>])+", said)}
     sender = message.sender.mailbox.lower()

@@ -25,7 +25,7 @@ from urllib3.util import Retry, parse_url
 
 from eachturn._effects.http import transport
 from eachturn._effects.http.answers import HttpAnswer, NoHttpAnswer
-from eachturn._effects.http.transport import Adapter, Route
+from eachturn._effects.http.transport import Adapter, Destination
 from eachturn._engine.scope import RowScope
 from eachturn._model.app import Http, Webhooks, resolve
 from eachturn._store.runtime import Runtime, forget_secrets, read_secret
@@ -184,7 +184,7 @@ class Sender:
         self, request: requests.PreparedRequest, origin: Origin, patience: float, has_token: bool
     ) -> HttpAnswer | NoHttpAnswer:
         network = self.scope.runtime.transport
-        route = Route(patience=patience, max_bytes=self.connection.max_bytes, options=self.options)
+        route = Destination(patience=patience, max_bytes=self.connection.max_bytes, options=self.options)
         if origin == self.trusted:
             pool = self.scope.turn.state(_Pooled).adapter if self.is_read or has_token else None
             return network.send_http(transport.deliver, request, replace(route, pool=pool))

@@ -26,7 +26,7 @@ _CONNECT_SECONDS = 5
 _CHUNK = 65_536
 
 
-class Route(Struct, frozen=True, kw_only=True):
+class Destination(Struct, frozen=True, kw_only=True):
     patience: float
     max_bytes: int
     # The address to dial, which has been checked. Looking the name up again could give another.
@@ -115,7 +115,7 @@ def _watch_pools(manager: PoolManager) -> PoolManager:
     return manager
 
 
-def deliver(request: requests.PreparedRequest, route: Route) -> HttpAnswer | NoHttpAnswer:
+def deliver(request: requests.PreparedRequest, route: Destination) -> HttpAnswer | NoHttpAnswer:
     adapter, watch = route.pool or Adapter(route.address), _Watch()
     timer, token = threading.Timer(route.patience, watch.expire), _WATCH.set(watch)
     timer.daemon = True
@@ -148,7 +148,7 @@ def _body(response: requests.Response, most: int) -> bytes | None:
     return bytes(body)
 
 
-def _cause(error: BaseException, watch: _Watch, route: Route) -> str:
+def _cause(error: BaseException, watch: _Watch, route: Destination) -> str:
     """Describes the failure without the library's message, which quotes a URL that may be secret."""
     if watch.may_have_left:
         timed_out = watch.expired or isinstance(error, requests.Timeout)

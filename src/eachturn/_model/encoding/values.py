@@ -221,14 +221,6 @@ def fingerprint(value: Any) -> str:
     return hashlib.blake2b(pack(value, sort_keys=True).encode(), digest_size=8).hexdigest()
 
 
-def item_mark(item: Any) -> str | None:
-    """A digest that identifies an item with no key: of its `uid` or `id` if it has one, or else of all of it."""
-    try:
-        return fingerprint((item.get("uid") or item.get("id") or item) if isinstance(item, dict) else item)
-    except ValueError:
-        return None
-
-
 def copied(value: Any) -> Any:
     """A deep copy of the dicts, lists, sets and dataclasses in a value, which a job could change in place."""
     try:
