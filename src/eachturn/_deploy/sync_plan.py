@@ -8,8 +8,7 @@ from pathlib import Path
 
 from eachturn._deploy.app_loading import Imported, import_app
 from eachturn._deploy.report import AppReport
-from eachturn._deploy.sync_connections import ADDRESS
-from eachturn._deploy.sync_sections import Sections
+from eachturn._deploy.sync_sections import ADDRESS, Sections
 from eachturn._deploy.template import Template
 from eachturn._deploy.template_file import (
     FUNCTION,

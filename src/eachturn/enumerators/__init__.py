@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from eachturn._model.sources import SKIP
 from eachturn.enumerators.aws import paginate, s3_objects, table_rows
-from eachturn.enumerators.batching import batches
-from eachturn.enumerators.combining import nested, throttle
+from eachturn.enumerators.combining import batches, nested, throttle
 from eachturn.enumerators.sequences import date_range, sequence
 from eachturn.enumerators.sql import sql_rows
 from eachturn.enumerators.stripe_lists import stripe_list
