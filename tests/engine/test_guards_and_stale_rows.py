@@ -144,6 +144,27 @@ def test_adding_a_key_or_a_block_later_lifts_no_guard(stack, acts, by):
     assert (codes(next_night(stack)), acts.made("http")) == (["ROW_UNFINISHED"], [ONE])
 
 
+def test_a_guard_that_another_run_has_set_meanwhile_holds(stack, acts):
+    def pay(order, ctx):
+        acts.make("http", ctx, order["uid"])
+        if order["uid"] == TWO:
+            raise ValueError("The ledger is down.")
+
+    define(stack, pay, orders=2, policy={"overlap": "allow"})
+    stack.faults.run_after(lambda: stack.run_now("bill"), service="http")
+    night(stack)
+    assert sorted(code for run in stack.runs("bill") for code in codes(run))[-2:] == ["ROW_UNFINISHED", "ValueError"]
+    assert acts.made("http") == [ONE, TWO]
+
+
+def test_a_guard_lets_a_repeatable_call_through_and_stops_the_rows_next_call(stack, acts):
+    outage = define_unfinished(stack, calling(acts, "http"))
+    night(stack)
+    outage.clear()
+    define(stack, lambda order, ctx: (acts.make("once", ctx, repeatable=True), acts.make("http", ctx, key="May")))
+    assert (codes(next_night(stack)), acts.made("once"), acts.made("http")) == (["ROW_UNFINISHED"], ["a"], [ONE])
+
+
 def test_a_guard_holds_up_only_its_own_row(stack, acts):
     fail = once(ValueError("The ledger is down."))
     define(stack, lambda order, ctx: (acts.make("http", ctx, order["uid"]), fail()), orders=2)
@@ -169,9 +190,12 @@ def test_if_the_unfinished_item_cannot_be_told_from_the_others_its_whole_step_is
 
 
 def test_a_row_that_one_step_left_unfinished_still_gets_the_calls_of_the_next_step(stack, acts):
+    wait = once(Hold(60))
+
     @stack.define
     def bill(data, ctx):
         ctx.job.each("vendors", None, lambda row: (acts.make("http", ctx, "fee"), row["iban"]), name="fees")
+        wait()
         ctx.job.each("vendors", None, lambda row: acts.make("http", ctx, "bonus"), name="bonuses")
 
     assert (codes(night(stack)), acts.made("http")) == (["KeyError"], ["fee", "bonus"])
@@ -299,6 +323,8 @@ def test_after_a_break_a_cancelled_row_is_passed_over_or_fails_if_it_has_made_a_
     edit(stack, status="cancelled")
     run = finish(stack)
     assert (run.done, codes(run), acts.made("http")) == (0, failed, [])
+    if failed:
+        assert (codes(retry(stack)), acts.made("http")) == (failed, [])
 
 
 @pytest.mark.parametrize(("fresh", "sent"), [(False, 2), (True, 1)])

@@ -1,12 +1,15 @@
 """An act is known by its exact identity: in a replay, in a retry, and in a block that an earlier run left open."""
 
+import threading
 from contextlib import suppress
+from itertools import islice
 
 import pytest
-from journal.shop import DAY, ONE, codes, define, edit, mail, mark, night, once, retry, stored
+from journal.shop import DAY, ONE, TWO, codes, define, edit, mail, mark, night, once, retry, stored
 
 from acts import ACCOUNT, CALLS, EFFECTS
-from eachturn import Add, ConditionFailed, Hold, NotMade
+from eachturn import Add, ConditionFailed, EffectInDoubt, Hold, NotMade
+from eachturn.enumerators import sequence
 from invoicing import fill
 
 WAYS = ["replay", "retry", "block"]
@@ -160,6 +163,57 @@ def test_resume_takes_the_operators_word_into_the_lanes(stack, acts, changed, ma
     assert (stack.status("bill").status, acts.made("http")) == ("completed", made)
 
 
+def test_emails_with_one_subject_are_told_apart_by_their_bodies(stack, acts):
+    def send(bodies):
+        return lambda ctx: [acts.make("email", ctx, body=body) for body in bodies]
+
+    run = run_twice(stack, "retry", send("xy"), send("yx"))
+    assert (run.status, run.warnings, len(stack.emails)) == ("completed", [], 2)
+
+
+def test_an_item_that_had_acted_and_that_its_source_no_longer_gives_fails(stack, acts):
+    items = [{"id": "ana", "terms": "x" * 150_000}]
+
+    @stack.define
+    def bill(data, ctx):
+        def one(item):
+            acts.make("http", ctx)
+            items.clear()
+            raise Hold(60)
+
+        ctx.job.each_in(lambda cursor: sequence(items, cursor=cursor, key=lambda item: item["id"]), one)
+
+    assert codes(night(stack)) == ["ROW_DIVERGED"]
+
+
+def test_an_item_that_has_acted_and_finished_is_not_run_again_after_a_kill(stack):
+    seen, die = [], once(stack.kill)
+
+    def bill(order, ctx):
+        seen.append(order["uid"])
+        if order["uid"] != ONE:
+            die()
+        mark(ctx, order)
+
+    define(stack, bill, "list", orders=2)
+    assert (night(stack).done, seen.count(ONE)) == (2, 1)
+
+
+def test_a_row_that_finished_ahead_of_a_held_one_is_not_run_again(stack):
+    seen, is_second_done, wait = [], threading.Event(), once(Hold(60))
+
+    def bill(order, ctx):
+        seen.append(order["uid"])
+        mail(ctx, order)
+        if order["uid"] == ONE:
+            assert is_second_done.wait(30)
+            wait()
+        is_second_done.set()
+
+    define(stack, bill, "threads", orders=2)
+    assert (night(stack).done, seen.count(TWO)) == (2, 1)
+
+
 # Refusals
 
 
@@ -180,6 +234,65 @@ def test_a_refused_card_is_not_asked_again_once_the_row_has_charged_another(stac
     run = run_twice(stack, way, pay, meanwhile=acts.refused.clear)
     assert (run.status, acts.made("once")) == ("completed", ["card b"])
     assert way == "replay" or "was not asked again" in run.warnings[0]
+
+
+def test_the_operator_can_say_that_both_cards_are_wanted(stack, acts):
+    pay = with_fallback(acts, saying(acts, "once", ["card b"]))
+    run = run_twice(stack, "retry", pay, meanwhile=acts.refused.clear, changed="new")
+    assert (run.status, acts.made("once")) == ("completed", ["card b", "card a"])
+
+
+def test_a_refused_call_with_a_key_is_asked_again_whatever_came_of_one_with_another_key(stack, acts):
+    def pay(ctx):
+        for word in "ab":
+            with suppress(NotMade):
+                acts.make("once", ctx, word, key=word)
+
+    acts.refused.add("a")
+    run = run_twice(stack, "retry", pay, meanwhile=acts.refused.clear)
+    assert (run.status, acts.made("once")) == ("completed", ["b", "a"])
+
+
+def test_a_refused_write_is_asked_again_though_a_later_one_to_its_column_was_made(stack, acts):
+    def grade(ctx):
+        with suppress(ConditionFailed):
+            ctx.sdk.update("vendors", ACCOUNT, {"grade": "gold"}, where={"balance": 7})
+        ctx.sdk.update("vendors", ACCOUNT, {"grade": "checked"})
+
+    run = run_twice(stack, "retry", grade, meanwhile=lambda: acts.edit_account(balance=7))
+    assert (run.status, acts.account.grade) == ("completed", "checked")
+
+
+def test_a_kill_just_after_a_refusal_leaves_no_doubt(stack, acts):
+    die, acts.refused = once(stack.kill), {"a"}
+
+    def pay(order, ctx):
+        with suppress(NotMade):
+            acts.make("once", ctx)
+        die()
+
+    define(stack, pay)
+    assert night(stack).status == "completed"
+
+
+def test_a_replay_gets_the_doubt_that_its_row_went_on_from(stack, acts):
+    outage = [True]
+
+    def pay_out(token):
+        if outage:
+            raise TimeoutError
+
+    def pay(ctx):
+        try:
+            ctx.sdk.once("payout", pay_out, idempotent=True)
+        except EffectInDoubt:
+            acts.make("email", ctx, "Delayed")
+        else:
+            acts.make("email", ctx, "Paid")
+
+    wait = once(Hold(60))
+    define(stack, lambda order, ctx: (pay(ctx), outage.clear(), wait()))
+    assert (codes(night(stack)), acts.made("email")) == (["EFFECT_IN_DOUBT"], ["Delayed"])
 
 
 def test_a_replay_gets_a_refusal_as_it_was_raised(stack, acts):
@@ -281,6 +394,54 @@ def test_a_changed_row_that_comes_to_fewer_of_them_fails_since_one_may_have_been
     assert (retry(stack, changed="same").status, acts.made("once")) == ("completed", ["a", "b"])
 
 
+def test_replayed_reads_are_no_change(stack, acts):
+    wait, fail = once(Hold(60)), once(ValueError("The ledger is down."))
+
+    def text_all(order, ctx):
+        ctx.sdk.read("vendors", ACCOUNT)
+        for word, then in zip("abc", (wait, fail, list), strict=True):
+            acts.make("once", ctx, word, name="sms")
+            then()
+
+    define(stack, text_all)
+    night(stack)
+    assert (retry(stack).status, acts.made("once")) == ("completed", ["a", "b", "c"])
+
+
+@pytest.mark.parametrize("uid", ["generated", "from sdk.uuid"])
+def test_a_create_has_only_its_order_wherever_its_uid_comes_from(stack, acts, uid):
+    def create(words):
+        def book(ctx):
+            for word in words:
+                key = {} if uid == "generated" else {"uid": ctx.sdk.uuid()}
+                ctx.sdk.create("charges", {"org_uid": "org-1", "word": word, **key})
+
+        return book
+
+    run = run_twice(stack, "retry", create("a"), create("bc"))
+    assert (codes(run), acts.made("create")) == (["ROW_DIVERGED"], ["a"])
+
+
+def test_an_add_that_has_moved_into_a_transaction_is_not_taken_for_a_new_one(stack, acts):
+    def together(ctx):
+        ctx.sdk.with_transaction(lambda: (acts.make("add", ctx), mark(ctx, ONE)))
+
+    run = run_twice(stack, "retry", saying(acts, "add", "a"), together)
+    assert (codes(run), acts.account.balance) == (["ROW_DIVERGED"], 1)
+
+
+def test_a_call_in_a_block_is_not_held_up_by_one_outside_that_has_only_its_order(stack, acts):
+    def text(ctx):
+        acts.make("once", ctx, "a", name="sms")
+
+    def text_both(ctx):
+        text(ctx)
+        ctx.sdk.with_idempotency("sms:b", lambda: acts.make("once", ctx, "b", name="sms"))
+
+    run = run_twice(stack, "retry", text, text_both, meanwhile=lambda: edit(stack, note="mended"))
+    assert (run.status, acts.made("once")) == ("completed", ["a", "b"])
+
+
 def test_a_block_for_each_call_tells_them_apart(stack, acts):
     def text(phones):
         def send(ctx, phone):
@@ -313,11 +474,64 @@ def test_an_update_stands_as_made_if_another_writer_has_changed_its_column_since
     assert "was not made again" in run.warnings[0]
 
 
+def test_a_retry_that_is_killed_as_it_makes_an_update_again_still_makes_it(stack, acts):
+    def arm():
+        stack.faults.kill_before(table="vendors", operation="UpdateItem")
+
+    run = run_twice(stack, "retry", debit(10), debit(30), meanwhile=arm)
+    assert (run.status, acts.account.balance) == ("completed", -30)
+
+
+def test_a_retry_spares_another_writer_who_comes_just_before_its_update(stack, acts):
+    def arm():
+        stack.faults.run_before(lambda: acts.edit_account(balance=90), table="vendors", operation="UpdateItem")
+
+    run = run_twice(stack, "retry", debit(10), debit(30), meanwhile=arm)
+    assert (run.status, acts.account.balance) == ("completed", 90)
+
+
+def test_a_replay_spares_another_writer_who_came_after_an_update_whose_answer_was_lost(stack, acts):
+    define(stack, lambda order, ctx: debit(10)(ctx))
+    stack.faults.kill_after(table="vendors", operation="UpdateItem")
+    stack.fire("bill")
+    acts.edit_account(balance=90)
+    stack.settle()
+    assert (stack.run("bill").status, acts.account.balance) == ("completed", 90)
+
+
+def test_a_row_that_has_seen_a_write_which_could_not_be_hidden_does_not_build_on_it(stack, acts):
+    def set_blindly(ctx):
+        ctx.sdk.update("vendors", ACCOUNT, {"balance": -10})
+
+    assert (run_twice(stack, "retry", set_blindly, debit(10)).status, acts.account.balance) == ("completed", -10)
+
+
 def test_an_update_is_not_made_again_over_the_rows_own_later_add(stack, acts):
     def open_with(balance):
         return lambda ctx: (ctx.sdk.update("vendors", ACCOUNT, {"balance": balance}), acts.make("add", ctx))
 
     assert (run_twice(stack, "retry", open_with(10), open_with(20)).status, acts.account.balance) == ("completed", 11)
+
+
+def test_a_replayed_list_does_not_give_a_row_again_that_has_since_moved_further_down(stack, acts):
+    rows = [row | {"vendor_uid": ACCOUNT} for row in fill.payments(2)]
+    stack.fill("payments", rows)
+    seen = []
+
+    def read(how_many):
+        def each_payment(ctx):
+            seen.clear()
+            for payment in islice(ctx.sdk.read_list("payments", {"vendor_uid": ACCOUNT}), how_many):
+                seen.append(payment["uid"])
+                acts.make("email", ctx, payment["uid"])
+
+        return each_payment
+
+    def move():
+        stack.fill("payments", [stack.rows("payments")[0] | {"created_at": "2099-01-01T00:00:00Z"}])
+
+    run_twice(stack, "replay", read(1), read(3), meanwhile=move)
+    assert seen == [row["uid"] for row in rows]
 
 
 def test_an_update_of_other_columns_is_another_act(stack, acts):
@@ -336,6 +550,22 @@ def test_a_row_that_an_operator_put_back_in_the_filter_leaves_it_again(stack):
     assert (run.status, stored(stack).status) == ("completed", "billed")
 
 
+def test_a_retry_does_not_overwrite_a_cancellation_that_came_after_its_own_update(stack, acts):
+    def bill(ctx):
+        acts.make("http", ctx)
+        mark(ctx, ONE)
+
+    run_twice(stack, "retry", bill, meanwhile=lambda: edit(stack, status="cancelled"))
+    assert stored(stack).status == "cancelled"
+
+
+def test_a_create_that_was_refused_just_before_a_kill_is_not_taken_for_made(stack):
+    stack.fill("charges", [{"uid": "fee", "org_uid": "org-1"}])
+    stack.faults.kill_after(table="charges", operation="PutItem", optional=True)
+    define(stack, lambda order, ctx: ctx.sdk.create("charges", dict(stack.rows("charges")[0])))
+    assert codes(night(stack)) == [ConditionFailed.code]
+
+
 def test_a_row_that_deleted_itself_and_was_put_back_is_deleted_again(stack):
     def put_back():
         stack.fill("orders", fill.orders(1))
@@ -346,8 +576,9 @@ def test_a_row_that_deleted_itself_and_was_put_back_is_deleted_again(stack):
 
 @pytest.mark.parametrize("way", ["replay", "retry"])
 def test_a_row_that_runs_again_sees_its_own_writes_only_once_it_has_come_to_them(stack, acts, way):
-    stack.fill("payments", [row | {"vendor_uid": ACCOUNT, "status": "paid"} for row in fill.payments(4)])
-    first, second, *_ = (row.uid for row in stack.rows("payments"))
+    stack.fill("payments", [row | {"vendor_uid": ACCOUNT, "status": "paid"} for row in fill.payments(5)])
+    first, second, third, _, last = (row.uid for row in stack.rows("payments"))
+    stack.fill("payments", [stack.rows("payments")[2] | {"status": "due"}])
     seen = []
 
     def look(ctx):
@@ -358,7 +589,9 @@ def test_a_row_that_runs_again_sees_its_own_writes_only_once_it_has_come_to_them
     def tidy(ctx):
         look(ctx)
         ctx.sdk.update("payments", second, {"status": "archived"})
-        ctx.sdk.delete("payments", first)
+        ctx.sdk.update("payments", ctx.sdk.read("payments", third), {"status": "paid"})
+        for uid in (first, last):
+            ctx.sdk.delete("payments", uid)
         ctx.sdk.update("vendors", ACCOUNT, {"balance": 5, "note": "tidied"})
         ctx.sdk.create("charges", {"uid": "fee", "org_uid": "org-1"})
         look(ctx)
@@ -377,6 +610,28 @@ def test_a_replay_gets_its_recorded_reads_unless_they_are_live_and_a_retry_reads
 
     run_twice(stack, way, look, meanwhile=lambda: acts.edit_account(balance=9))
     assert seen == then
+
+
+def test_a_replay_asks_no_service_for_its_recorded_reads_and_repeats_those_after_its_last_act(stack, acts):
+    def look(ctx):
+        ctx.sdk.http("sms").get("/before")
+        acts.make("email", ctx)
+        ctx.sdk.http("sms").get("/after")
+
+    run_twice(stack, "replay", look)
+    assert [call.url.rpartition("/")[2] for call in stack.http.calls] == ["before", "after", "after"]
+
+
+def test_a_retry_sees_an_object_at_a_service_as_it_was_before_the_rows_own_call(stack):
+    stack.http.answer("GET", "/invoices/1", json=lambda call: {"is_paid": len(stack.http.calls) > 1})
+    seen = []
+
+    def pay(ctx):
+        seen.append(ctx.sdk.http("sms").get("/invoices/1").json()["is_paid"])
+        ctx.sdk.http("sms").post("/invoices/1/pay")
+
+    run_twice(stack, "retry", pay)
+    assert seen == [False, False]
 
 
 @pytest.mark.parametrize("way", WAYS)
@@ -413,12 +668,35 @@ def test_the_same_holds_for_a_row_too_large_to_keep(stack, note, failed):
 def test_a_write_whose_answer_was_lost_is_made_once(stack, acts, kind):
     define(stack, lambda order, ctx: acts.make(kind, ctx))
     stack.faults.kill_after(
-        table="vendors" if kind == "add" else "charges", where=lambda call: "Get" not in call.operation
+        table="vendors" if kind == "add" else "charges",
+        where=lambda call: call.operation in ("PutItem", "UpdateItem", "TransactWriteItems"),
     )
     assert (night(stack).status, acts.made(kind)) == ("completed", ["a"])
 
 
 # Keys and blocks
+
+
+def test_an_email_with_a_key_is_the_same_email_in_a_replay_whoever_it_is_now_for(stack, acts):
+    first, second = saying(acts, "email", "a", key="1"), saying(acts, "email", "a", key="1", to="bo@example.com")
+    assert (run_twice(stack, "replay", first, second).status, len(stack.emails)) == ("completed", 1)
+
+
+def test_a_replay_may_come_to_a_key_that_was_used_before_and_that_it_had_skipped(stack, acts):
+    stack.define(lambda data, ctx: acts.make("email", ctx, "a", key="1"), name="greet")
+    stack.run_to_end("greet")
+    first = saying(acts, "http", "b")
+    run = run_twice(stack, "replay", first, lambda ctx: (acts.make("email", ctx, "a", key="1"), first(ctx)))
+    assert (run.status, acts.made("email"), acts.made("http")) == ("completed", ["a"], ["b"])
+
+
+def test_a_transaction_with_a_block_in_it_is_the_same_transaction_in_a_replay(stack, acts):
+    def book(ctx):
+        acts.make("add", ctx)
+        ctx.sdk.with_idempotency("fee", lambda: acts.make("create", ctx))
+
+    run = run_twice(stack, "replay", lambda ctx: ctx.sdk.with_transaction(lambda: book(ctx)))
+    assert (run.status, acts.made("add"), acts.made("create")) == ("completed", ["a"], ["a"])
 
 
 @pytest.mark.parametrize("kind", ["http", "once", "email"])
@@ -464,6 +742,18 @@ def test_a_block_that_was_left_open_keeps_its_calls_past_its_keys_time(stack, ac
     night(stack)
     stack.advance(3 * DAY)
     assert (night(stack).status, acts.made("http")) == ("completed", ["a"])
+
+
+def test_a_row_sees_what_another_worker_has_made_in_its_block_before_it_makes_more(stack, acts):
+    def pay(ctx, name):
+        ctx.sdk.http("sms").get("/rates")
+        acts.make("once", ctx, name)
+        raise ValueError("The ledger is down.")
+
+    stack.define(lambda data, ctx: ctx.sdk.with_idempotency("dues", lambda: pay(ctx, "by card")), name="collect")
+    define(stack, lambda order, ctx: ctx.sdk.with_idempotency("dues", lambda: pay(ctx, "by bank")))
+    stack.faults.run_after(lambda: stack.run_now("collect"), service="http")
+    assert (codes(night(stack)), acts.made("once")) == (["ROW_DIVERGED"], ["by card"])
 
 
 def test_a_block_that_swallows_a_doubt_does_not_commit(stack, acts):

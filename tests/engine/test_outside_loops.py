@@ -119,7 +119,50 @@ def test_an_act_that_may_have_got_the_answer_of_one_before_a_skipped_loop_is_war
     assert "skipped a loop" in run.warnings[0]
 
 
+def test_what_the_handler_no_longer_comes_to_above_a_loop_is_not_given_to_the_code_after_it(stack, acts):
+    above = []
+
+    def look(ctx, word):
+        acts.make("http", ctx, word)
+        return [ctx.sdk.uuid(), ctx.sdk.read("orders", ONE)["status"]]
+
+    @stack.define
+    def bill(data, ctx):
+        if not above:
+            above.extend(look(ctx, "above"))
+        bill_orders(ctx)
+        return look(ctx, "after")
+
+    uid, status = night(stack).result
+    assert (acts.made("http"), uid != above[0], status) == (["above", "after"], True, "billed")
+
+
+def test_a_count_above_a_loop_that_a_later_turn_skips_is_added_once(stack):
+    seen = []
+
+    @stack.define
+    def bill(data, ctx):
+        ctx.job.count("runs")
+        if len(seen) < 2:
+            loop(ctx, fn=seen.append)
+            raise Hold(60)
+
+    assert night(stack).counts == {"runs": 1}
+
+
 # Reads
+
+
+def test_a_read_from_a_service_is_live_in_each_turn(stack):
+    stack.http.answer("GET", "/rate", json=lambda call: {"rate": len(stack.http.calls)})
+    seen = set()
+
+    @stack.define
+    def bill(data, ctx):
+        rate = ctx.sdk.http("sms").get("/rate").json()["rate"]
+        loop(ctx, fn=lambda item: seen.add(rate))
+
+    assert (night(stack).status, len(seen)) == ("completed", 2)
 
 
 def test_a_setting_that_is_read_above_the_loop_is_live(stack, acts):
@@ -148,6 +191,17 @@ def test_the_runs_own_writes_do_not_feed_back_into_a_read_above_the_loop_unless_
         return [*statuses, *due, ctx.sdk.read("orders", ONE)["status"]]
 
     assert night(stack).result == ["unbilled", "billed", 3, 0, "billed"]
+
+
+def test_nor_do_they_when_a_repeatable_loop_is_killed_at_its_first_write(stack):
+    @stack.define
+    def bill(data, ctx):
+        status = ctx.sdk.read("orders", ONE)["status"]
+        bill_orders(ctx, repeatable=True)
+        return status
+
+    stack.faults.kill_after(table="orders", operation="UpdateItem")
+    assert night(stack).result == "unbilled"
 
 
 def test_a_read_that_was_too_large_to_keep_stops_the_run_once_the_run_has_changed_it(stack, acts):
@@ -254,12 +308,32 @@ def test_a_call_that_has_changed_there_stops_the_run_until_resume_says_which_it_
     assert (finish(stack).status, acts.made("http")) == ("completed", made)
 
 
-def test_a_block_above_the_loop_gives_its_result_in_every_turn_even_after_its_key_has_expired(stack, acts):
-    seen = set()
+def test_a_call_that_was_cut_off_and_paired_by_order_does_not_hold_up_one_after_the_loop(stack, acts):
+    die = once(lambda: (acts.edit_account(balance=7), stack.kill()))
 
     @stack.define
     def bill(data, ctx):
-        payment = ctx.sdk.with_idempotency("fee", lambda: acts.make("stripe", ctx), keep_days=1)
+        ctx.sdk.read("vendors", ACCOUNT)
+        acts.make("once", ctx, "a", name="sms")
+        die()
+        ctx.job.each("orders", UNBILLED, bool)
+        acts.make("once", ctx, "b", name="sms")
+
+    run = night(stack)
+    assert (run.status, acts.made("once"), stack.errors) == ("completed", ["a", "b"], [])
+    assert not any("ROW_DIVERGED" in str(one) for one in stack.status("bill").history)
+
+
+def test_a_block_above_the_loop_gives_its_result_in_every_turn_even_after_its_key_has_expired(stack, acts):
+    seen, entered = set(), []
+
+    def pay(ctx):
+        entered.append(True)
+        return acts.make("stripe", ctx)
+
+    @stack.define
+    def bill(data, ctx):
+        payment = ctx.sdk.with_idempotency("fee", lambda: pay(ctx), keep_days=1)
         loop(ctx, fn=lambda item: seen.add(payment))
 
     stack.fire("bill")
@@ -267,6 +341,7 @@ def test_a_block_above_the_loop_gives_its_result_in_every_turn_even_after_its_ke
     stack.advance(2 * 86_400)
     stack.resume("bill")
     assert (finish(stack).status, [*seen]) == ("completed", [payment.id for payment in stack.stripe.payments])
+    assert entered == [True]
 
 
 # Histories of their own
@@ -391,6 +466,7 @@ def test_a_retry_repeats_nothing_outside_its_loop(stack, acts, options):
         ctx.job.count("fees")
         ctx.job.each("orders", UNBILLED, fail, name="orders", **options)
         make_all(acts, ctx, "b")
+        ctx.job.count("summaries")
 
     assert night(stack).failed == 1
     run = retry(stack)
@@ -443,6 +519,32 @@ def test_a_retry_goes_to_each_position_that_has_failed_rows_and_repeats_nothing(
     outage.clear()
     assert (retry(stack).status, sorted(seen)) == ("completed", [(month, n) for month in (1, 2, 3) for n in (1, 2)])
     assert (len(acts.made("http")), acts.account.balance) == (6, 3)
+
+
+def test_a_retry_makes_no_further_create_once_it_has_paired_one_that_differs(stack, acts):
+    fail = failing_once()
+
+    @stack.define
+    def bill(data, ctx):
+        done = loop(ctx, fn=fail).done
+        for n in range(done):
+            acts.make("create", ctx, f"{n + 1} of {done}")
+
+    night(stack)
+    assert (retry(stack).status, acts.made("create")) == ("completed", ["1 of 1"])
+
+
+def test_in_a_retry_a_later_steps_work_does_not_feed_back_into_a_read_before_that_step(stack):
+    fail = failing_once()
+
+    @stack.define
+    def bill(data, ctx):
+        loop(ctx, "first", fail)
+        status = ctx.sdk.read("orders", ONE)["status"]
+        bill_orders(ctx)
+        return status
+
+    assert (night(stack).result, retry(stack).result) == ("unbilled", "unbilled")
 
 
 def test_a_retry_is_not_turned_from_its_loop_by_what_the_run_wrote(stack):
