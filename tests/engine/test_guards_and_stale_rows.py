@@ -274,9 +274,6 @@ def test_rows_that_an_earlier_run_left_unfinished_do_not_count(stack, acts):
     night(stack)
     stack.resume("bill")
     stack.settle()
-    if stack.run("bill").status == "stopped":
-        stack.resume("bill")
-        stack.settle()
     assert (retry(stack).status, next_night(stack).status) == ("partial", "partial")
     assert len(acts.made("once")) == 6
 

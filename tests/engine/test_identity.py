@@ -13,7 +13,6 @@ from eachturn.enumerators import sequence
 from invoicing import fill
 
 WAYS = ["replay", "retry", "block"]
-IN_BLOCKS = [*CALLS, "email"]
 
 
 def run_twice(stack, way, first, second=None, *, loop="each", meanwhile=lambda: None, **fields):
@@ -59,14 +58,12 @@ def diverged(kind):
 
 @pytest.mark.parametrize("way", WAYS)
 def test_acts_that_were_made_are_found_in_any_order_and_then_new_ones_are_made(stack, acts, way):
-    kinds = IN_BLOCKS if way == "block" else EFFECTS
-
     def each_kind(words):
-        return lambda ctx: [acts.make(kind, ctx, word) for word in words for kind in kinds]
+        return lambda ctx: [acts.make(kind, ctx, word) for word in words for kind in EFFECTS]
 
     run = run_twice(stack, way, each_kind("ab"), each_kind("bac"))
     assert (run.status, run.warnings) == ("completed", [])
-    assert [acts.made(kind) for kind in kinds] == [["a", "b", "c"]] * len(kinds)
+    assert [acts.made(kind) for kind in EFFECTS] == [["a", "b", "c"]] * len(EFFECTS)
 
 
 @pytest.mark.parametrize("way", WAYS)
@@ -377,7 +374,7 @@ def test_if_the_row_has_changed_it_stops_before_a_further_act_that_has_only_its_
     assert (codes(run), acts.made(kind)) == (["ROW_DIVERGED"], ["a"])
 
 
-def test_so_it_does_if_one_of_its_reads_has_changed(stack, acts):
+def test_a_changed_read_also_stops_a_further_act_that_has_only_its_order(stack, acts):
     def text_all(ctx):
         in_a_series(acts, "once", ctx.sdk.read("vendors", ACCOUNT)["phones"])(ctx)
 
@@ -394,7 +391,7 @@ def test_a_changed_row_that_comes_to_fewer_of_them_fails_since_one_may_have_been
     assert (retry(stack, changed="same").status, acts.made("once")) == ("completed", ["a", "b"])
 
 
-def test_replayed_reads_are_no_change(stack, acts):
+def test_a_read_that_was_replayed_does_not_look_changed_to_a_later_retry(stack, acts):
     wait, fail = once(Hold(60)), once(ValueError("The ledger is down."))
 
     def text_all(order, ctx):
@@ -654,7 +651,7 @@ def test_a_replay_stops_only_if_someone_else_changed_a_read_too_large_to_keep(st
 
 
 @pytest.mark.parametrize(("note", "failed"), [("x", []), ("y", ["ROW_DIVERGED"])])
-def test_the_same_holds_for_a_row_too_large_to_keep(stack, note, failed):
+def test_a_row_too_large_to_keep_is_replayed_only_if_it_is_as_it_was(stack, note, failed):
     wait = once(Hold(60))
     define(stack, lambda order, ctx: (mail(ctx, order), wait()))
     edit(stack, terms="x" * 150_000)
@@ -720,7 +717,7 @@ def test_the_run_says_so_if_another_job_has_used_a_key_for_other_content(stack, 
 def test_the_calls_of_a_block_that_has_committed_are_forgotten_with_its_key(stack, acts):
     def bill(order, ctx):
         def work():
-            for kind in (*IN_BLOCKS, "add"):
+            for kind in (*EFFECTS, "add"):
                 acts.make(kind, ctx)
 
         ctx.sdk.with_idempotency("dues", work, keep_days=2)
@@ -728,7 +725,7 @@ def test_the_calls_of_a_block_that_has_committed_are_forgotten_with_its_key(stac
     define(stack, bill)
     for times in (1, 1, 2):
         assert stack.run_to_end("bill").status == "completed"
-        assert {len(acts.made(kind)) for kind in (*IN_BLOCKS, "add")} == {times}
+        assert {len(acts.made(kind)) for kind in (*EFFECTS, "add")} == {times}
         stack.advance(1.1 * DAY)
 
 

@@ -193,7 +193,7 @@ def test_the_runs_own_writes_do_not_feed_back_into_a_read_above_the_loop_unless_
     assert night(stack).result == ["unbilled", "billed", 3, 0, "billed"]
 
 
-def test_nor_do_they_when_a_repeatable_loop_is_killed_at_its_first_write(stack):
+def test_a_repeatable_loops_write_does_not_feed_back_after_a_kill(stack):
     @stack.define
     def bill(data, ctx):
         status = ctx.sdk.read("orders", ONE)["status"]
