@@ -2,11 +2,14 @@
 
 import os
 from functools import partial
+from itertools import count
 from pathlib import Path
 
 from dbos import DBOS, SetWorkflowID
 
 from benchmarks.contenders.work import ACTS, MOST_THREADS, WORK, main, measure, on_threads, read_rows
+
+_RUNS = count()
 
 
 @DBOS.step()
@@ -19,17 +22,17 @@ def share(work, rows):
     return len([WORK[work](row, perform) for row in rows])
 
 
-def workflow_id(rows, thread):
+def workflow_id(run_number, thread):
     """All samples share one database, and each has a directory of its own."""
-    return f"{Path.cwd().name}-{rows}-{thread}"
+    return f"{Path.cwd().name}-{run_number}-{thread}"
 
 
 def run(work, rows, concurrency=1, **table):
     """Each thread's workflow has a share of the rows. A queue would make a workflow of every row, which is slower."""
-    read = list(read_rows(rows, **table))
+    read, run_number = list(read_rows(rows, **table)), next(_RUNS)
 
     def run_share(thread):
-        with SetWorkflowID(workflow_id(rows, thread)):
+        with SetWorkflowID(workflow_id(run_number, thread)):
             return share(work, read[thread::concurrency])
 
     return sum(on_threads(run_share, range(concurrency), concurrency))
@@ -37,11 +40,13 @@ def run(work, rows, concurrency=1, **table):
 
 def recover(work, rows):
     """Launching has already taken up the unfinished workflow."""
-    DBOS.retrieve_workflow(workflow_id(rows, 0)).get_result(polling_interval_sec=0.1)
+    DBOS.retrieve_workflow(workflow_id(0, 0)).get_result(polling_interval_sec=0.1)
 
 
 if __name__ == "__main__":
     database = {"system_database_url": os.environ["POSTGRES_URL"], "sys_db_pool_size": MOST_THREADS + 8}
+    # By default DBOS pings before each statement, which would double its round trips.
+    database["db_engine_kwargs"] = {"pool_pre_ping": False}
     DBOS(config={"name": "benchmark", "enable_otlp": False, **database})
     DBOS.launch()
     try:

@@ -100,7 +100,7 @@ def measure(
     run = status()
     if run["status"] != ("partial" if data["work"] == "fail" else "completed"):
         throttles = found["billed"]["dynamodb"]["throttles"]
-        raise SystemExit(f"The run did not end as it should, after {throttles} throttled writes: {run}")
+        raise SystemExit(f"The run is {run['status']}, after {throttles} throttled writes. Its error: {run['error']}")
     found["done"] = run["done"] + run["failed"]
     if aftermath:
         found["events"] = cost_of(Control("sesv2")("events", count=_EVENTS))

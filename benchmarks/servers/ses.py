@@ -1,4 +1,4 @@
-"""SES's SendEmail, with a ledger of who was sent how many."""
+"""SES's SendEmail and GetAccount, with a ledger of who was sent how many."""
 
 import asyncio
 import uuid
@@ -25,6 +25,11 @@ class Ses(Service):
         message_id = f"{uuid.uuid4().hex[:16]}-{uuid.uuid4()}-000000"
         self._sent.append((message_id, request.get("EmailTags", [])))
         return {"MessageId": message_id}
+
+    def answer(self, operation, body):
+        if operation == "/v2/email/account":
+            return {"SendQuota": {"Max24HourSend": -1, "MaxSendRate": 1_000, "SentLast24Hours": 0}}
+        return super().answer(operation, body)
 
     def control_events(self, count):
         """The `Send` events of the first emails, as EventBridge delivers them."""
