@@ -64,6 +64,12 @@ class OwnWrites:
             if act.may_be_made and self._is_unmet(act.number):
                 self._seen_live |= {(row, column) for one in act.changes if one.row == row for column in one.after}
 
+    def saw_elsewhere(self, act: Act, rows: Collection[str]) -> None:
+        """Other code has read `rows` with nothing hidden. An update that read no row itself may build on those."""
+        for change in act.changes:
+            if change.row in rows and not change.known:
+                self._seen_unhidden |= {(change.row, column) for column in change.after}
+
     def got_token(self, token: str) -> None:
         """A refresh token has been replaced. It was rightly read live, and its successor must be stored over it."""
         self._seen_live.clear()

@@ -27,6 +27,7 @@ from eachturn._tables.calls import may_have_written
 from eachturn._tables.filters import Term, matches
 from eachturn._tables.paging import is_own_row, paged_table
 from eachturn._tables.reading import read_row
+from eachturn._tables.recorded_reads import SeenOutsideRows
 from eachturn._tables.writes import Write
 from eachturn.errors import ConditionFailed, InvalidTransaction, InvalidValue, PassOver, RowDiverged, Signal
 
@@ -128,6 +129,8 @@ class WriteBatch(Struct):
                 raise getattr(errors, kind)(message, code=code)
             return False
         self._note_tables(scope)
+        if course is not Course.NEW:
+            history.own_writes.saw_elsewhere(act, scope.turn.state(SeenOutsideRows))
         if course is Course.REMAKE:
             for write in self.writes:
                 _remake(scope, write, asked)

@@ -18,13 +18,23 @@ from eachturn._tables.reading import read_row, read_rows, walk
 from eachturn._tables.target import Target
 
 
+class SeenOutsideRows(set[str]):
+    """The rows that this turn's sources, every_turn functions and handler have read with nothing hidden."""
+
+
+def _saw_live(scope: RowScope, row: str) -> None:
+    scope.history.own_writes.saw_live(row)
+    if scope.step is None:
+        scope.turn.state(SeenOutsideRows).add(row)
+
+
 def read(scope: RowScope, target: Target, key: Row, *, live: bool) -> Row | None:
     history, row = scope.history, target.identity(key)
 
     def fetch() -> Row | None:
         found = read_row(target, key)
-        if live:
-            history.own_writes.saw_live(row)
+        if live or not history.recording:
+            _saw_live(scope, row)
         return found if live else history.hide(row, found).row
 
     found = history.read("" if live else history.name("read", row), fetch, table=target.physical, live=live)
@@ -44,8 +54,8 @@ def read_list(scope: RowScope, plan: Plan, *, batch: int, descending: bool, live
 def _listed_live(scope: RowScope, plan: Plan, batch: int, descending: bool) -> Iterator[Row]:
     for row, _ in walk(plan, batch=batch, descending=descending):
         if row is not None:
+            _saw_live(scope, identity := plan.target.identity(row))
             if scope.history.recording:
-                scope.history.own_writes.saw_live(identity := plan.target.identity(row))
                 BeforeImages.of(scope).saw(identity, row, plan.columns)
             yield row
 

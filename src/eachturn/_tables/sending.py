@@ -34,12 +34,15 @@ def sparing_others(scope: RowScope, write: Write, change: Change) -> Write | Non
 
     Returns None if the function has read the first try's value, since its new value may build on that one.
     """
-    if not (change.known and write.action == "update") or (row := read_row(write.target, write.key)) is None:
+    seen = [n for n in change.after if scope.history.own_writes.was_seen(write.row, n)]
+    if not ((change.known or seen) and write.action == "update") or (row := read_row(write.target, write.key)) is None:
         return write
-    before = unpack(change.before)
-    theirs = {n for n in change.known if value_digest(row, n) not in (value_digest(before, n), change.after[n])}
-    applied = (n for n in change.known if value_digest(row, n) == change.after[n] != value_digest(before, n))
-    if any(scope.history.own_writes.was_seen(write.row, n) for n in applied):
+    before, known = unpack(change.before), change.known or ()
+    theirs = {n for n in known if value_digest(row, n) not in (value_digest(before, n), change.after[n])}
+    applied = {n for n in change.after if value_digest(row, n) == change.after[n]}
+    # Where the old values are not known, only a row that has all of the first try's shows that it was applied.
+    changed = {n for n in known if change.after[n] != value_digest(before, n)}
+    if applied.intersection(seen, changed) if known else applied == change.after.keys():
         return None
     if not theirs:
         return write

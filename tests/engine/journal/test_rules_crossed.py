@@ -3,6 +3,7 @@
 import pytest
 
 from eachturn import Add, App, Http, Table
+from eachturn.enumerators import sequence
 
 from .shop import DAY, codes, define, finish, mark, night, once, retry
 
@@ -54,12 +55,40 @@ def test_a_retry_does_not_debit_again_a_balance_that_it_reads_live(books, read):
     assert (retry(books).status, account(books).balance) == ("completed", 90)
 
 
-def test_a_kill_does_not_debit_again_a_balance_that_the_handler_reads_live(books):
+def test_a_retry_does_not_debit_again_a_balance_that_its_source_reads(books):
+    fail = once(ValueError("No address."))
+
     def bill(data, ctx):
-        ctx.sdk.update("accounts", "x", {"balance": ctx.sdk.read("accounts", "x", live=True)["balance"] - 10})
+        def accounts(cursor):
+            return sequence(list(ctx.sdk.read_list("accounts")), cursor=cursor)
+
+        def debit(row):
+            ctx.sdk.update("accounts", row["id"], {"balance": row["balance"] - 10})
+            fail()
+
+        ctx.job.each_in(accounts, debit, key=lambda row: row["id"])
 
     books.define(bill)
-    books.faults.kill_after(operation="UpdateItem", where=lambda call: "accounts" in str(call.table))
+    night(books)
+    assert "was not made again" in retry(books).warnings[0]
+    assert account(books).balance == 90
+
+
+@pytest.mark.parametrize("kill", ["kill_before", "kill_after"])
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda ctx: ctx.sdk.read("accounts", "x", live=True),
+        lambda ctx: ctx.job.every_turn(lambda: ctx.sdk.read("accounts", "x")),
+    ],
+    ids=["live", "every_turn"],
+)
+def test_a_balance_that_the_handler_reads_live_is_debited_once_despite_a_kill(books, read, kill):
+    def bill(data, ctx):
+        ctx.sdk.update("accounts", "x", {"balance": read(ctx)["balance"] - 10})
+
+    books.define(bill)
+    getattr(books.faults, kill)(operation="UpdateItem", where=lambda call: "accounts" in str(call.table))
     books.fire("bill")
     assert (finish(books).status, account(books).balance) == ("completed", 90)
 
