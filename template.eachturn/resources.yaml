@@ -43,6 +43,7 @@ JobsRole:
                 - dynamodb:UpdateItem
                 - dynamodb:DeleteItem
                 - dynamodb:Query
+                - dynamodb:BatchWriteItem
               Resource:
                 - Fn::GetAtt:
                     - LogTable

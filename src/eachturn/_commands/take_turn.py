@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from eachturn._api import iterable, loader
 from eachturn._api.context import Context
+from eachturn._effects.email.ses_events import record_report
 from eachturn._effects.protocol import EXECUTOR, Executor
 from eachturn._engine import narrowing
 from eachturn._engine.checkpoints import Checkpointer, NoCheckpoints
@@ -27,7 +28,7 @@ from eachturn._model.entries import new_id
 from eachturn._model.limits import HOLD_INTERVAL, RESULT_BYTES
 from eachturn._model.run import Error, Run
 from eachturn._model.transitions import Failed, More, Outcome, Returned
-from eachturn._store import starts
+from eachturn._store import legacy, starts
 from eachturn._store.overlap import Overlap
 from eachturn._store.runtime import Runtime
 from eachturn.errors import (
@@ -83,7 +84,9 @@ def take_turn(runtime: Runtime, run: Run, seq: int, time: Time) -> Run | None:
         "request_id": runtime.request_id,
     }
     deadline = datetime.fromtimestamp(min(now.timestamp() + run.policy.timeout, time.until), UTC)
-    claimed = store.change(run, lambda stored: transitions.claimed(replace(stored, **facts), seq, lease, deadline, now))
+    claimed = store.change(
+        run, lambda stored: transitions.claimed(replace(legacy.converted(stored), **facts), seq, lease, deadline, now)
+    )
     if claimed is None:
         runtime.log.info("nudge.dropped", job=run.job, run=run.run, seq=seq)
         return None
@@ -91,17 +94,19 @@ def take_turn(runtime: Runtime, run: Run, seq: int, time: Time) -> Run | None:
     with turn.running_job_code():
         with turn.handler_scope.shielded():
             turn.progress.recover()
+            turn.journal.writer.delete_waste(claimed)
         turn.checkpoints.follow_parent()
         _count_turn(runtime)
     outcome = run_handler(turn, Executor())
     if isinstance(turn.control.end_signal, Vanish):
-        turn.journal.close(superseded=True)
+        turn.journal.writer.close()
         return None
     try:
-        with suppress(LeaseLost):
-            turn.journal.close(superseded=isinstance(turn.control.end_signal, LeaseLost))
+        turn.journal.close(superseded=isinstance(turn.control.end_signal, LeaseLost))
+        if isinstance(turn.control.end_signal, LeaseLost):
+            raise LeaseLost
         progress = turn.checkpoints.progress_to_save()
-    except StoreUnavailable as error:
+    except (StoreUnavailable, LeaseLost) as error:
         outcome, now = _outcome(turn, error), runtime.now()
         released = store.change(turn.run, lambda stored: transitions.abandoned(stored, lease, outcome, now))
     else:
@@ -260,7 +265,10 @@ def take_nudges(runtime: Runtime, time: Time, bodies: Mapping[str, str]) -> list
     refused = []
     for taken, (message_id, body) in enumerate(bodies.items()):
         try:
-            _take_nudge(runtime, Time(time.until, spare=taken > 0), starts.parse_nudge(body))
+            if (nudge := starts.parse_nudge(body)).report:
+                record_report(runtime, nudge.report)
+            else:
+                _take_nudge(runtime, Time(time.until, spare=taken > 0), nudge)
         except Exception as error:
             code, message = explain(error)
             reason = message if isinstance(error, EachturnError) else None

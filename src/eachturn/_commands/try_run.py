@@ -48,7 +48,7 @@ def take(runtime: Runtime, time: Time, run: Run, executor: Executor, limit: int 
     turn = begin_turn(runtime, run, time, partial(NoCheckpoints, limit=limit, paced=live), dry=not live)
     with executor.watching(turn.control):
         outcome = run_handler(turn, executor)
-    turn.journal.close(superseded=True)
+    turn.journal.close(superseded=False)
     if live and turn.progress.doubts:
         # A try has no record, so its doubts are listed under its job.
         Overlap(runtime).register(run)

@@ -80,7 +80,9 @@ def check_grants(
     basic = ("GetItem",), ("PutItem",), ("Query",)
     role.require_table("RunsTable", settings.runs_table, None, *basic)
     role.require_table("RunsTable", settings.runs_table, "by-due", ("Query",))
-    role.require_table("LogTable", settings.log_table, None, *basic, ("UpdateItem",), ("DeleteItem",))
+    role.require_table(
+        "LogTable", settings.log_table, None, *basic, ("UpdateItem",), ("DeleteItem",), ("BatchWriteItem",)
+    )
     role.require_table("LogTable", settings.log_table, "by-run", ("Query",))
     for name, table in app.tables.items():
         if not (actual := _value(table.name, variables)):

@@ -67,6 +67,8 @@ class Effect:
     token_window: float | None = None
     # Whether a later run must not repeat it for a row that is unfinished.
     guarded = False
+    # The log is known to have nothing under its key.
+    is_unlogged = False
 
     def __init__(self, scope: RowScope, label: str, key: object = None) -> None:
         """`label` is for people. `key` is the job's own."""
@@ -171,6 +173,11 @@ class Effect:
         """Another thread or lane may be calling under the same key or block. That is no doubt until it is overdue."""
         is_young = self.scope.runtime.now() - found.at < self.longest_call
         return (self.chosen is not None or self.scope.block is not None) and found.state is State.SENDING and is_young
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether the job has given it a key that another row or run may give too."""
+        return self.chosen is not None
 
     def other_key(self, found: Entry) -> str | None:
         """Returns the key to use instead, if the entry found under this one is another effect's."""

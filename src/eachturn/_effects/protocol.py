@@ -14,8 +14,11 @@ from eachturn._effects.effect import Effect
 from eachturn._engine.deadlines import TurnControl
 from eachturn._engine.guards import Guard
 from eachturn._engine.history import Course
+from eachturn._engine.job_errors import raised_by_job
 from eachturn._engine.recovery import require_in_filter
 from eachturn._engine.scope import RowScope
+from eachturn._engine.writer import CommitRequest
+from eachturn._model.commits import Logged
 from eachturn._model.encoding.codec import digest
 from eachturn._model.encoding.values import pack, unpack
 from eachturn._model.entries import MARK, Entry, State, new_id
@@ -41,11 +44,13 @@ def perform(effect: Effect) -> tuple[Entry | None, bool]:
     executor.before_act(scope)
     act = effect.act()
     if _sets_guard(scope, act):
-        act = replace(act, guards=Guard.of(scope).candidates)
+        act = replace(act, guards=(Guard.of(scope).held,))
+    is_unused = act.key not in history.keys
     course = scope.begin(act, lambda: _logged_result(scope, act))
     if course is Course.LEFT_OUT:
         return None, False
     act = history.met[-1]
+    effect.is_unlogged = is_unused and course is Course.NEW and not history.is_asking_again and _comes_once(effect)
     entry = effect.entry(act.key)
     outcome = _recorded(effect, act, entry) if course is Course.RECORDED else None
     try:
@@ -53,7 +58,7 @@ def perform(effect: Effect) -> tuple[Entry | None, bool]:
     except (EachturnError, PassOver) as error:
         # These two come before any claim. After another error, the log must say whether the effect was made.
         if course is Course.NEW and (error is history.failure or isinstance(error, OutOfReach)):
-            history.end(Result.NOT_MADE)
+            _not_made(scope)
         raise
     if is_own and act.guarded and history.met[-1].may_be_made:
         scope.own_calls += (act,)
@@ -74,8 +79,16 @@ def _sets_guard(scope: RowScope, act: Act) -> bool:
     return act.guarded and scope.step is not None and not (act.keyed or scope.block)
 
 
+def _comes_once(effect: Effect) -> bool:
+    """Whether only this row's history can have used the effect's key, so that its claim need not look in the log."""
+    scope, step = effect.scope, effect.scope.step
+    if step is None or step.may_repeat or scope.block or effect.is_shared:
+        return False
+    return step.rows.gives_once(scope.home) and not (step.may_repeat_emails and effect.name == "email")
+
+
 def _logged_result(scope: RowScope, act: Act) -> Result | None:
-    found = scope.runtime.stores.log.read(act.kind, act.key)
+    found = scope.turn.journal.entry(act.kind, act.key)
     if found is None or found.expires <= scope.runtime.clock() or found.belongs_to_another(scope.turn.info.org):
         return None
     if found.made or found.unsettled:
@@ -89,7 +102,7 @@ def _recorded(effect: Effect, act: Act, entry: Entry) -> tuple[Entry, bool] | No
     if act.outcome is not None:
         state = State.SENT if act.may_be_made else State.FAILED
         return replace(entry, state=state, **unpack(act.outcome)), act.result is Result.MADE
-    stored = scope.runtime.stores.log.read(act.kind, act.key)
+    stored = scope.turn.journal.entry(act.kind, act.key)
     if stored is not None and act.result is Result.IN_DOUBT:
         # The function went on from this doubt, so it gets it again even if it has been settled since.
         _open_or_close_doubt(effect, stored)
@@ -148,24 +161,28 @@ class Executor:
         look_first = not is_new or scope.history.resumed
         while True:
             effect.prepare()
-            if is_new:
+            is_unlogged, effect.is_unlogged = effect.is_unlogged, False
+            if is_new and not is_unlogged:
                 admit(effect)
             # Shield, then check: a row is abandoned only while it is unshielded and past the deadline.
             with scope.shielded():
                 scope.check()
                 fresh = replace(entry, claim=new_id(), at=runtime.now())
                 # Claim first: dying here leaves one effect in doubt, whereas claiming afterwards could make it twice.
-                claim = _claim(effect, fresh, look_first=look_first, is_new=is_new)
+                if is_unlogged:
+                    claim = _commit_claim(effect, effect.claimed(fresh))
+                else:
+                    claim = _claim(effect, fresh, look_first=look_first, is_new=is_new)
                 entry, look_first = replace(entry, key=claim.key), True
                 if claim.claim == fresh.claim:
                     verdict = effect.call(claim)
                     runtime.observer.call_answered(verdict.entry)
-                    settled = _settle(effect, claim, verdict.entry)
+                    logged = Logged(verdict.entry, effect.service_id(verdict.entry))
+                    settled = scope.turn.journal.outbox.settle(logged, is_shared=not is_unlogged)
                     tries[verdict.unanswered] += 1
                     if tries[verdict.unanswered] >= verdict.tries or settled.state is State.SENT:
                         _record(effect, settled, is_own=True, is_answer=verdict.trouble is None)
                         break
-                    scope.turn.journal.writer.flush()
                     wait, is_new = 0.25 * 2 ** (tries.total() - 1) * random.uniform(1, 1.5), False
                 else:
                     effect.not_called()
@@ -204,16 +221,49 @@ def _is_own_claim(scope: RowScope, entry: Entry) -> bool:
     return is_first and (entry.run_uid, entry.row) == (scope.turn.info.run_uid, scope.logged_uid)
 
 
+def _update_guard(scope: RowScope) -> None:
+    if _sets_guard(scope, scope.history.met[-1]):
+        Guard.of(scope).update()
+
+
+def _not_made(scope: RowScope) -> None:
+    scope.history.end(Result.NOT_MADE)
+    _update_guard(scope)
+
+
+def _commit_claim(effect: Effect, claim: Entry) -> Entry:
+    """Claims an effect that can come only once. The commit is the claim, and its log entry follows later."""
+    scope, journal = effect.scope, effect.scope.turn.journal
+    _update_guard(scope)
+    journal.keep(scope.history)
+    request = CommitRequest(claim)
+    try:
+        if not (effect.is_call and scope.table) or scope.state(_Checked).filter:
+            admit(effect)
+            journal.writer.commit(request)
+            return claim
+        # The row is read again while the commit is on its way.
+        journal.writer.submit(request)
+        try:
+            admit(effect)
+        finally:
+            journal.writer.wait(request)
+    except BaseException as error:
+        if raised_by_job(error):
+            _not_made(scope)
+            if request.done and not request.error:
+                journal.withdraw(claim)
+        raise
+    return claim
+
+
 def _claim(effect: Effect, fresh: Entry, *, look_first: bool, is_new: bool) -> Entry:
-    """Returns our claim, stored together with the journal, or else the entry that stands in its way."""
+    """Returns our claim, stored in the log together with a commit, or else the entry that stands in its way."""
     scope, claim, seen = effect.scope, fresh, None
     log, journal = scope.runtime.stores.log, scope.turn.journal
-    guard = Guard.of(scope) if _sets_guard(scope, scope.history.met[-1]) else None
     try:
         while True:
-            if look_first:
-                journal.writer.flush()
-                seen = log.read(fresh.kind, fresh.key)
+            seen = journal.entry(fresh.kind, fresh.key) if look_first else journal.outbox.made(fresh.kind, fresh.key)
             claim, look_first = effect.claimed(fresh), True
             if seen is not None and seen.claim == fresh.claim:
                 return seen
@@ -226,26 +276,27 @@ def _claim(effect: Effect, fresh: Entry, *, look_first: bool, is_new: bool) -> E
                 claim = taken
             # The history must name the key that is claimed, and say that its outcome is unknown.
             scope.history.end(None, key=claim.key)
+            _update_guard(scope)
             block = _open_mark(scope)
             puts = [log.put_if_unchanged(claim, seen), *block, *effect.companions(claim)]
-            puts += [guard.put(claim)] if guard else []
-            unmet = journal.commit(scope.history, puts + scope.references(claim, claim.row, *claim.recipients))
-            if not unmet:
+            # A try has no journal from which its references could be made later.
+            puts += [] if journal.is_stored else scope.references(claim, claim.row, *claim.recipients)
+            if not (unmet := journal.commit(scope.history, CommitRequest(claim, puts))):
                 return claim
             if block and 1 in unmet:
                 # The row must see what the other worker has made before it makes anything more.
-                scope.history.end(Result.NOT_MADE if is_new else None)
-                raise scope.end_turn(
-                    Hold(_BLOCK_WAIT, "Another worker is in the same with_idempotency block.", code="JOB_HELD")
-                )
+                if is_new:
+                    _not_made(scope)
+                reason = "Another worker is in the same with_idempotency block."
+                raise scope.end_turn(Hold(_BLOCK_WAIT, reason, code="JOB_HELD"))
             if 0 not in unmet:
-                key, fresh = fresh.key, replace(fresh, key=effect.reconsider(claim))
-                if guard and key == fresh.key:
-                    guard.reconsider()
+                fresh = replace(fresh, key=effect.reconsider(claim))
     except StoreUnavailable:
         # The claim may have been stored all the same. Nothing was called, so try to leave no doubt behind.
         if claim.asked_at is None:
-            journal.writer.queue(log.put_if_unchanged(replace(claim, state=State.FAILED), claim))
+            journal.writer.write_first(log.put_if_unchanged(replace(claim, state=State.FAILED), claim))
+            if is_new:
+                _not_made(scope)
         raise
 
 
@@ -275,19 +326,6 @@ def _open_mark(scope: RowScope) -> list[Put]:
     ]
 
 
-def _settle(effect: Effect, claim: Entry, outcome: Entry) -> Entry:
-    """Queues a call's outcome. The row does not wait for a success to be stored: that joins the next commit."""
-    scope = effect.scope
-    log, writer = scope.runtime.stores.log, scope.turn.journal.writer
-    writer.queue(log.put_if_unchanged(outcome, claim), *scope.references(outcome, effect.service_id(outcome)))
-    if not outcome.unsettled:
-        return outcome
-    writer.flush()
-    # SES's own event may have proved a send whose answer never reached us.
-    stored = log.read(claim.kind, claim.key)
-    return stored if stored and stored.claim == claim.claim else outcome
-
-
 def _record(effect: Effect, settled: Entry, *, is_own: bool, is_answer: bool = True) -> None:
     """Records an outcome in the history. Without `is_answer`, it ends the turn and the function never gets it."""
     scope, act = effect.scope, effect.scope.history.met[-1]
@@ -296,16 +334,9 @@ def _record(effect: Effect, settled: Entry, *, is_own: bool, is_answer: bool = T
         result = Result.IN_DOUBT if settled.unsettled else Result.MADE if is_own else Result.DUPLICATE
     else:
         result = Result.REFUSED if is_answer else Result.NOT_MADE
-    guard = Guard.of(scope) if _sets_guard(scope, act) else None
-    guards = guard.narrowed(act.guards) if guard else None
-    scope.history.end(result, key=settled.key, guards=guards, outcome=_kept_answer(scope, act, settled))
-    # A refusal is stored at once, since a claim that is left open would make a doubt of a call that was not made.
-    if result is Result.REFUSED:
-        scope.turn.journal.commit(scope.history)
-    elif result is Result.NOT_MADE:
-        scope.turn.journal.writer.flush()
-    else:
-        scope.turn.journal.writer.flush_soon()
+    scope.history.end(result, key=settled.key, outcome=_kept_answer(scope, act, settled))
+    if not scope.history.met[-1].may_be_made or settled.key != act.key:
+        _update_guard(scope)
 
 
 def _warn_if_key_was_used(effect: Effect, found: Entry, fresh: Entry) -> None:

@@ -76,7 +76,7 @@ class Checkpointer:
     def save(self) -> None:
         now = self._runtime.now()
         self._store(lambda run: transitions.checkpointed(run, self._lease, self.progress_to_save(), now))
-        self._scope.turn.journal.checkpoint_saved()
+        self._scope.turn.journal.checkpoint_saved(self.run)
         self._saved_at = self._runtime.clock()
         self._plan_next_check()
         if self.run.lane is not None and not self.request:

@@ -69,8 +69,7 @@ class RowCounter:
                 self._note_counted(scope.key, may_recur=ahead or verdict is not None)
         if has_history and scope.history.acted and scope.home is None:
             # The function may have updated the item's own source, which a replay would do again.
-            self._journal.writer.queue_journal()
-            self._journal.writer.flush_soon()
+            self._journal.writer.commit_soon()
         return isinstance(verdict, Failure)
 
     def _note_counted(self, key: str, *, may_recur: bool = True) -> None:

@@ -11,6 +11,7 @@ from eachturn._engine.job_errors import explain, raised_by_job
 from eachturn._model.jobs import Policy
 from eachturn._model.run import Error
 from eachturn._model.transitions import Failed, Held, More, Outcome, Returned, Split
+from eachturn._store.aws_errors import is_throttled
 from eachturn._store.runtime import Runtime
 from eachturn.errors import (
     AwaitLanes,
@@ -21,6 +22,7 @@ from eachturn.errors import (
     LeaseLost,
     Signal,
     StopRun,
+    StoreUnavailable,
     TimeUp,
     TurnEnd,
 )
@@ -91,15 +93,21 @@ class TurnControl:
         self.end_turn(signal)
 
 
-def _as_failure(error: BaseException) -> FailTurn:
+def throttled() -> Hold:
+    return Hold(30, "DynamoDB is throttling the job's calls.", code="TABLE_THROTTLED")
+
+
+def _as_failure(error: BaseException) -> Signal:
     code, message = explain(error)
-    failure = FailTurn(message, code=code)
+    is_busy = isinstance(error, StoreUnavailable) and is_throttled(error)
+    failure: Signal = throttled() if is_busy else FailTurn(message, code=code)
     failure.__cause__ = error
     return failure
 
 
 def classify(error: BaseException, *, progressed: bool = False) -> Outcome:
     """Turns whatever ended a turn into its outcome."""
+    error = _as_failure(error) if isinstance(error, StoreUnavailable) else error
     match error:
         case AwaitLanes():
             return Split()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
 
 from msgspec.structs import replace
 
@@ -13,7 +12,6 @@ from eachturn._model.entries import GUARD, Entry, State
 from eachturn._model.limits import DAY
 from eachturn._store import legacy
 from eachturn._store.log import LogStore
-from eachturn._store.models import Put
 from eachturn.errors import RowUnfinished
 
 _UNTIL_SETTLED = 3_650 * DAY
@@ -39,7 +37,7 @@ class _OpenGuards:
         with scope.turn.lock:
             if self._listed is None:
                 listed = defaultdict(list)
-                for guard in scope.runtime.stores.log.open_in_job(info.job, GUARD):
+                for guard in scope.runtime.stores.log.open_guards(info.job, scope.runtime.now()):
                     if guard.origin != info.origin and not guard.belongs_to_another(info.org):
                         listed["step", guard.step].append(guard)
                         listed["whole step", guard.step] += [guard] if guard.content == _WHOLE_STEP else []
@@ -50,22 +48,19 @@ class _OpenGuards:
 
 
 class Guard:
-    """One row's guard. It is stored with the claim of each call that needs it, and lifted when the row is done."""
+    """One row's guard. The journal holds it while the row is in flight, and it is stored if the row does not finish."""
 
     def __init__(self, scope: RowScope) -> None:
         assert scope.step is not None
         info, step, home = scope.turn.info, scope.step, scope.home
         self._scope, self._step = scope, step.name
-        self._holder = digest([info.origin, step.name, step.nexts])[:32]
         # The rest of a table source's name is its index, which another run need not use.
-        row = [home[0].partition(",")[0], home[1]] if home else [info.org, scope.key]
+        row = digest(GUARD, info.job, [home[0].partition(",")[0], home[1]] if home else [info.org, scope.key])
         is_named = home is not None or step.rows.names_its_item(scope.cursor, scope.original)
-        shared = digest(GUARD, info.job, row)
-        self._content = shared[:32] if is_named else _WHOLE_STEP
-        # The second is for a row that another step of the same firing has left unfinished.
-        self._keys = [shared, digest(shared, self._holder)][0 if is_named else 1 :]
-        self._all = self.candidates
-        self._stale: Entry | None = None
+        self._content = row[:32] if is_named else _WHOLE_STEP
+        holder = digest([info.origin, step.name, step.nexts])[:32]
+        # Its key in the log, and its claim.
+        self.held = digest(row, holder), holder
         # Guards that 0.2.0 set in a with_idempotency block which this row has continued or skipped.
         self.inherited: list[tuple[str, str]] = []
 
@@ -74,17 +69,6 @@ class Guard:
         held = scope.state(_Held)
         held.guard = held.guard or Guard(scope)
         return held.guard
-
-    @property
-    def candidates(self) -> tuple[tuple[str, str], ...]:
-        """The key and holder of each guard that the row may come to hold. The first is the one that it tries."""
-        return tuple((key, self._holder) for key in self._keys)
-
-    def narrowed(self, guards: tuple[tuple[str, str], ...]) -> tuple[tuple[str, str], ...]:
-        """Leaves out the candidate that a claim did not take."""
-        return tuple(
-            one for one in guards if one[1] != self._holder or one == self.candidates[0] or one not in self._all
-        )
 
     def refuse_if_unfinished(self) -> None:
         """Raises if another firing has left this row unfinished, or an item that cannot be told from it."""
@@ -107,34 +91,23 @@ class Guard:
         remedy = "Finish that run's row with resume or retry_failed and force, or release it with settle."
         return self._scope.history.fail(RowUnfinished(f"{said} No call was made for it. {remedy}"))
 
-    def put(self, claim: Entry) -> Put:
-        scope, held = self._scope, self.candidates[0]
-        calls = [act for act in scope.history.acts() if act.may_be_made and held in act.guards][-_MOST_CALLS:]
-        names = [*(f"{act.kind}#{act.key}" for act in calls), f"{claim.kind}#{claim.key}"]
-        guard = scope.new_entry(
-            GUARD,
-            held[0],
-            claim=self._holder,
-            request=claim.request,
-            run=scope.turn.info.first_run,
-            content=self._content,
-            effects=tuple(dict.fromkeys(names)),
-            expires=int(claim.at.timestamp()) + _UNTIL_SETTLED,
-        )
-        log = scope.runtime.stores.log
-        return log.put_if_unchanged(guard, self._stale) if self._stale else log.put_unless_held(guard)
-
-    def reconsider(self) -> None:
-        """Looks at the guard that stood in the way of `put`. Raises if it is another firing's."""
-        found, self._stale = self._scope.runtime.stores.log.read(GUARD, self._keys[0]), None
-        if found is None or not found.unsettled or found.claim == self._holder:
-            return
-        if not self._holds_up(found):
-            self._stale = found
-        elif found.origin == self._scope.turn.info.origin:
-            del self._keys[:-1]
-        else:
-            raise self._refusal(found)
+    def update(self) -> None:
+        """Brings the guard that the journal holds into line with the calls that the row has made, or is about to."""
+        scope, guard = self._scope, None
+        if calls := [act for act in scope.history.acts() if act.may_be_made and self.held in act.guards][-_MOST_CALLS:]:
+            guard = scope.new_entry(
+                GUARD,
+                self.held[0],
+                claim=self.held[1],
+                request=calls[-1].what,
+                run=scope.turn.info.first_run,
+                content=self._content,
+                effects=tuple(dict.fromkeys(f"{act.kind}#{act.key}" for act in calls)),
+                expires=int(scope.runtime.clock()) + _UNTIL_SETTLED,
+            )
+        scope.turn.journal.hold_guard(scope.key, guard)
+        if scope.turn.info.stores_guards_at_once:
+            scope.turn.journal.store_guard(scope.key)
 
 
 class _Held:
@@ -142,13 +115,16 @@ class _Held:
 
 
 def release(scope: RowScope, *, finished: bool) -> None:
-    """Lifts a row's guards with the next commit. If it has not finished, only those under which no call was made."""
-    acts, own = scope.history.acts(), scope.state(_Held).guard
-    guards: Iterable[tuple[str, str]] = {guard for act in acts for guard in act.guards}
+    """Stores the guard of a row that has not finished, and lifts the stored guards that the row no longer needs."""
+    journal, acts, own = scope.turn.journal, scope.history.acts(), scope.state(_Held).guard
+    guards = set()
+    if scope.history.resumed or scope.turn.info.stores_guards_at_once:
+        guards = {guard for act in acts for guard in act.guards}
     if finished:
-        guards = {*guards, *(own.inherited if own else ())}
+        guards.update(own.inherited if own else ())
     else:
-        guards = set(guards) - {guard for act in acts if act.may_be_made for guard in act.guards}
+        guards -= {guard for act in acts if act.may_be_made for guard in act.guards}
+        journal.store_guard(scope.key)
     for key, holder in guards:
         lifted = replace(scope.new_entry(GUARD, key, claim=holder, state=State.SENT), row=None)
-        scope.turn.journal.writer.queue(scope.runtime.stores.log.put_if_held(lifted))
+        journal.writer.write_first(scope.runtime.stores.log.put_if_held(lifted))

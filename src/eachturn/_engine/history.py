@@ -130,6 +130,10 @@ class History:
     def next_place(self) -> ActPlace:
         return ActPlace(len(self.met), self.is_replaying)
 
+    @property
+    def is_asking_again(self) -> bool:
+        return self._asked_again is not None
+
     def _next_number(self) -> int:
         self._number += 1
         return self._number
@@ -404,12 +408,11 @@ class History:
         result: Result | None,
         *,
         key: str | None = None,
-        guards: tuple[tuple[str, str], ...] | None = None,
         outcome: str | None = None,
     ) -> None:
         """Records what came of the act under way."""
         before = self.met[-1]
-        end = Ended(before.number, result, None if key == before.key else key, guards, outcome)
+        end = Ended(before.number, result, None if key == before.key else key, outcome)
         self._update(act := end.applied_to(before))
         if self.recording and act != before and act.number in self._events:
             self.tape.add(line(end))

@@ -10,21 +10,19 @@ from msgspec.structs import replace
 from eachturn._engine.handler_history import HandlerHistory, Route
 from eachturn._engine.history import History
 from eachturn._engine.tape import Tape, load, parse
-from eachturn._engine.writer import DryWriter, Writer
+from eachturn._engine.writer import CommitRequest, DryWriter, Writer
+from eachturn._model.commits import Commit
 from eachturn._model.encoding.codec import attributes, digest, from_json, mark_of, to_json
 from eachturn._model.entries import WRITTEN, Entry, State, StoredFailure, log_expiry, new_id
 from eachturn._model.journal import Act, Event, Journal, StoredRow, StoredStep, StoredTape
-from eachturn._model.limits import JOURNAL_FORMAT
-from eachturn._model.run import JournalState, Run
-from eachturn._store.models import Put
+from eachturn._model.limits import FORMAT
+from eachturn._model.run import Commits, JournalState, Run
 from eachturn._store.runtime import Runtime
 
-# The journal is billed by its whole size at each write, and must fit one item however many threads there are.
+# A longer history moves to parts, so that each whole commit does not write it again.
 _TAPE_CHARACTERS = 8_000
 _CLOSED_CHARACTERS = 2_000
 _ALL_TAPES = 80_000
-# A turn's fences lie above all those of the turns before it.
-_FENCES_IN_A_TURN = 10**9
 
 
 class TurnJournal:
@@ -42,41 +40,53 @@ class TurnJournal:
         self.is_stored = is_stored
         # Held while the journal is copied for a write, and while a finished row moves from it into the totals.
         self.lock = threading.RLock()
-        self.writer = (DryWriter if dry else Writer)(runtime, self.lock, self._put, self._delete_old_parts)
+        self.writer = (DryWriter if dry else Writer)(runtime, run, self.lock, self._describe if is_stored else None)
+        self.outbox = self.writer.outbox
         self.step: Callable[[], StoredStep | None] = lambda: None
         self.handler = HandlerHistory(warn=warn)
         # The rows that an earlier turn left in flight, and that this one has not taken up yet.
         self.unfinished: dict[str, StoredRow] = {}
         self._runtime, self._run, self._warn = runtime, run, warn
         self._expires = log_expiry(run.expires_at)
-        self._fence = run.seq * _FENCES_IN_A_TURN
         self._in_flight: dict[str, History] = {}
         self._failed = Tape()
         # The handler's stored history, until `open_handler` has read it, and those of its earlier positions.
         self._stored_handler: StoredRow | None = None
         self._positions: dict[int, StoredRow] = {}
         self._loaded = not run.journal
-        self._in_use = self.has_noted_write = False
-        # Every part that the stored journal may name, and those that the write under way does.
-        self._parts: set[str] = set()
-        self._parts_in_last_write: set[str] = set()
+        self._is_closed = False
+        # The guards that the rows in flight need if the turn ends now.
+        self._guards: dict[str, Entry] = {}
+        # What has changed since the last commit, and the handler's tape that the last whole commit holds.
+        self._dropped: list[str] = []
+        self._changed_guards: dict[str, Entry | None] = {}
+        self._handlers_tape: Tape | None = None
 
     def new_history(self, events: Sequence[Event] = (), *, recording: bool = True) -> History:
         return History(events, warn=self._warn, changed=self._run.changed, recording=recording)
 
-    def take_over(self) -> tuple[StoredStep | None, list[StoredFailure]]:
-        """Shuts earlier turns out, and reads what they left. Returns the progress that the last checkpoint lacks."""
-        run, journals = self._run, self._runtime.stores.journals
+    def take_over(self, *, seq: int) -> tuple[StoredStep | None, list[StoredFailure]]:
+        """Shuts earlier turns out, and stores what they owed. Returns the progress since the checkpoint."""
+        run, stores = self._run, self._runtime.stores
         if self._loaded:
             return None, []
-        stored = journals.take_over(run.run_uid, self._fence, self._expires)
+        folded = self.writer.take_over(seq=seq)
+        stored = folded.journal
         step = stored.step if stored.step and stored.step.rows >= run.rows_finished else None
-        lines = "".join(journals.texts(stored.failed)).splitlines() if step else []
+        lines = "".join(stores.journals.texts(stored.failed)).splitlines() if step else []
         # If the checkpoint is the newer, a row that it does not name as in flight has finished since.
         self.unfinished = {mark: row for mark, row in stored.rows.items() if step or mark in run.in_hand}
-        self._parts, self._stored_handler, self._positions = set(stored.parts), stored.outside, stored.positions
-        self._loaded, self._in_use = True, stored != Journal()
+        self.outbox.store_each(logged for logged, _ in folded.logged.values())
+        for mark, guard in folded.guards.items():
+            if guard and mark in self.unfinished:
+                self._store_guard(guard, unless_ended=True)
+        self.writer.flush()
+        self._stored_handler, self._positions, self._loaded = stored.outside, stored.positions, True
         return step, [StoredFailure.of(from_json(text)) for text in lines]
+
+    def entry(self, kind: str, key: str) -> Entry | None:
+        """An effect's entry as the log has it, or is about to."""
+        return self.outbox.made(kind, key) or self._runtime.stores.log.read(kind, key)
 
     def open_handler(self, route: Route, parent: Run | None) -> None:
         """Reads the handler's history for this position. A lane or a retry takes it from the run that it belongs to."""
@@ -106,7 +116,7 @@ class TurnJournal:
     def _inherited(self, run: Run | None) -> StoredRow | None:
         """The history that the nearest of a run's parents holds for this position."""
         while run and not self._run.replays_only:
-            stored = self._runtime.stores.journals.read(run.run_uid) if run.journal else Journal()
+            stored = self._runtime.stores.journals.read(run).journal if run.journal else Journal()
             if stored.outside and stored.outside.nexts == self._run.nexts:
                 return stored.outside
             if found := stored.positions.get(self._run.nexts):
@@ -143,35 +153,60 @@ class TurnJournal:
         with self.lock:
             if self.is_stored and (number := self.handler.write_to_note(table)):
                 entry = new_entry(WRITTEN, self._written_key(table), state=State.SENT, generation=number)
-                self.writer.queue(self._runtime.stores.log.put(replace(entry, row=None)))
-                self.has_noted_write = True
+                self.writer.write_first(self._runtime.stores.log.put(replace(entry, row=None)))
 
-    def commit(self, history: History, puts: Sequence[Put] = ()) -> Sequence[int]:
-        """Stores the journal, with `history` in it, and `puts`. Returns the places of the puts that were refused."""
-        is_kept = self.is_stored and history.recording
-        if is_kept:
-            history.acted = self._in_use = True
-            if history.start:
-                with self.lock:
-                    self._in_flight[mark := mark_of(history.start.key)] = history
-                    self.unfinished.pop(mark, None)
-        return self.writer.commit(puts, with_journal=is_kept)
+    def keep(self, history: History) -> None:
+        """Has the next commit hold this history."""
+        if not (self.is_stored and history.recording):
+            return
+        history.acted = True
+        if history.start and self._in_flight.get(mark := mark_of(history.start.key)) is not history:
+            with self.lock:
+                self._in_flight[mark] = history
+                if self.unfinished.pop(mark, None):
+                    self._dropped.append(mark)
+
+    def commit(self, history: History, request: CommitRequest | None = None) -> Sequence[int]:
+        """Stores a commit with `history` in it. Returns the places of the request's writes that were refused."""
+        self.keep(history)
+        return self.writer.commit(request)
 
     def store(self) -> None:
         if self.is_stored:
-            self._in_use = True
-            self.writer.commit([], with_journal=True)
+            self.writer.commit()
 
-    def store_with_queue(self) -> None:
-        """Has the journal stored together with the writes that are queued."""
-        self._in_use = True
-        self.writer.queue_journal()
+    def withdraw(self, claim: Entry) -> None:
+        """Takes back a committed claim whose call will not be made, so that a kill cannot leave it in doubt."""
+        self.outbox.withdraw(claim)
+        self.writer.needs_whole = True
+        self.store()
+
+    def hold_guard(self, key: str, guard: Entry | None) -> None:
+        """Notes the guard that a row needs unless it finishes. A row that does finish never stores it."""
+        with self.lock:
+            self._changed_guards[mark := mark_of(key)] = guard
+            if guard is None:
+                self._guards.pop(mark, None)
+            else:
+                self._guards[mark] = guard
+
+    def store_guard(self, key: str) -> None:
+        """Stores a row's guard before the next commit."""
+        if guard := self._guards.get(mark_of(key)):
+            self._store_guard(guard)
+
+    def _store_guard(self, guard: Entry, *, unless_ended: bool = False) -> None:
+        guard = replace(guard, at=self._runtime.now())
+        for put in self._runtime.stores.log.guard_puts(guard, unless_ended=unless_ended):
+            self.writer.write_first(put)
 
     def drop(self, key: str) -> None:
         with self.lock:
-            if self._in_flight or self.unfinished:
-                self._in_flight.pop(mark := mark_of(key), None)
-                self.unfinished.pop(mark, None)
+            mark = mark_of(key)
+            self._guards.pop(mark, None)
+            self._changed_guards.pop(mark, None)
+            if self._in_flight.pop(mark, None) or self.unfinished.pop(mark, None):
+                self._dropped.append(mark)
 
     def set_aside(self, history: History, events: list[Event]) -> StoredRow | None:
         """Returns a row's history as it is kept for a retry: these events, and nothing of the row but its key."""
@@ -183,16 +218,18 @@ class TurnJournal:
     def keep_for_retry(self, history: History, key: str, events: list[Event]) -> None:
         """Leaves a row in flight, to be re-read and retried by a later turn."""
         with self.lock:
+            self.store_guard(key)
             self.drop(key)
             if stored := self.set_aside(history, events):
-                self.unfinished[mark_of(key)], self._in_use = stored, True
+                self.unfinished[mark_of(key)], self.writer.needs_whole = stored, True
 
     def add_failure(self, row: StoredFailure) -> None:
         self._failed.add(to_json(attributes(row)) + "\n")
 
-    def checkpoint_saved(self) -> None:
+    def checkpoint_saved(self, run: Run) -> None:
         with self.lock:
-            self._failed = Tape()
+            self._failed, self.writer.needs_whole = Tape(), True
+        self.writer.delete_waste(run)
 
     def marks_in_flight(self) -> tuple[str, ...]:
         with self.lock:
@@ -204,7 +241,13 @@ class TurnJournal:
         if not self._loaded:
             return self._run.journal
         is_needed = self.marks_in_flight() or self._stored_handler or self._positions or self._has_handler
-        return JournalState.OPEN if is_needed and self._in_use else None
+        return JournalState.OPEN if is_needed and self.writer.is_in_use else None
+
+    @property
+    def commits(self) -> Commits:
+        if not self._loaded:
+            return self._run.commits
+        return self.writer.position(is_needed=not self._is_closed or self.state is not None)
 
     @property
     def _has_handler(self) -> bool:
@@ -212,25 +255,28 @@ class TurnJournal:
         return self._run.lane is None and not self.handler.is_empty
 
     def close(self, *, superseded: bool) -> None:
-        """Stores the last outcomes, and the journal without the rows that are no longer in flight."""
+        """Stores all that the log is owed, the guards of the rows in flight, and what the next turn will need."""
         self.writer.close()
-        if self._in_use and not superseded:
-            self.writer.commit([], with_journal=True)
-        self.writer.flush()
-
-    def blank(self) -> None:
-        self.take_over()
-        self.unfinished, self._stored_handler, self._positions = {}, None, {}
-        self.close(superseded=False)
+        if not superseded:
+            for guard in list(self._guards.values()):
+                self._store_guard(guard)
+        self.outbox.close(superseded=superseded)
+        if not superseded:
+            self.writer.flush()
+            self._guards = {}
+            if self._loaded and self.is_stored and (self.state or self.unfinished):
+                self.writer.needs_whole = True
+                self.store()
+            self._is_closed = True
 
     def _stored(self, tape: Tape, uid: str | None = None) -> StoredRow:
-        return StoredRow(self._tape(tape), JOURNAL_FORMAT, uid=uid)
+        return StoredRow(self._tape(tape), FORMAT, uid=uid)
 
     def _tape(self, tape: Tape, room: int = _TAPE_CHARACTERS) -> StoredTape:
         return tape.stored(min(room, _ALL_TAPES // (len(self._in_flight) + 1)), self._save_part)
 
     def _save_part(self, text: str) -> str:
-        self.writer.queue(self._runtime.stores.journals.put_part(part := new_id(), text, self._expires))
+        self.writer.write_first(self._runtime.stores.journals.put_text(part := new_id(), text, self._expires))
         return part
 
     def _journal(self) -> Journal:
@@ -242,15 +288,19 @@ class TurnJournal:
                 handler = replace(self._stored(self.handler.tape), closed=closed, nexts=self._run.nexts)
             return Journal(self.step(), self._tape(self._failed), rows, handler, self._positions)
 
-    def _put(self) -> Put:
-        journal = self._journal()
-        self._parts_in_last_write = set(journal.parts)
-        self._parts |= self._parts_in_last_write
-        # Raised at each write, so that one which was slow on its way cannot replace a later one.
-        self._fence += 1
-        return self._runtime.stores.journals.put_unless_fenced(self._run.run_uid, journal, self._fence, self._expires)
-
-    def _delete_old_parts(self) -> None:
-        for part in self._parts - self._parts_in_last_write:
-            self.writer.queue(self._runtime.stores.journals.part_removal(part))
-        self._parts = self._parts_in_last_write
+    def _describe(self, whole: bool) -> Commit:
+        """Describes the next commit. The writer holds the lock."""
+        dropped, self._dropped = tuple(self._dropped), []
+        guards, self._changed_guards = self._changed_guards, {}
+        tape = self.handler.tape if self._has_handler else None
+        if whole or tape is not self._handlers_tape:
+            self._handlers_tape = tape
+            return Commit(self._journal(), guards={**self._guards})
+        rows = {
+            mark: StoredRow(StoredTape(text), FORMAT, uid=history.uid)
+            for mark, history in self._in_flight.items()
+            if (text := history.tape.take_new())
+        }
+        return Commit(
+            None, self.step(), dropped, self._failed.take_new(), rows, tape.take_new() if tape else "", guards
+        )

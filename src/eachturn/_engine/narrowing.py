@@ -88,7 +88,8 @@ def account_for_failed_rows(turn: Turn) -> None:
         if step.failed and own is None:
             raise StepChanged(
                 f"The handler returned without meeting step {step.name!r}, which has {step.failed:,} failed rows to "
-                f"retry. If the loop was renamed, give it name={step.name!r}. Deploy, and resume."
+                f"retry. If the loop was renamed, give it name={step.name!r}. Deploy, and resume. If the handler now "
+                "skips it, cancel this retry, and start a new run or dismiss those rows."
             )
         if own and (gone := sum(own.passed_over.values())):
             turn.scope.warn(f"{gone:,} failed rows of {step.name!r} are gone or no longer match, and were passed over.")
@@ -195,8 +196,6 @@ class _FailedRows(Narrowed):
                 continue
             row = self._batch(place[0], place[1])[place[2]]
             self._given |= {key, row.row}
-            with self._turn.handler_scope.shielded():
-                self._counted.flush_if_many()
             yield key, self._resumed(row, item), after
 
     def _was_retried(self, key: str) -> bool:

@@ -20,7 +20,7 @@ from eachturn._engine.sources import BadItem, Entry, Items, LeftFailed, circling
 from eachturn._engine.turn import Turn
 from eachturn._model.encoding.codec import mark_of
 from eachturn._model.limits import STATE_FLUSH_INTERVAL
-from eachturn._model.run import JournalState, PassedOver
+from eachturn._model.run import JournalState, PassedOver, Trigger
 from eachturn.errors import EachturnError
 
 _LANDMARK_BYTES = 2_000
@@ -45,7 +45,11 @@ class PageInFlight:
             items.batching.readers.append(lambda: members.read({*turn.journal.unfinished, *step.ahead}))
         self.counter = RowCounter(turn, loop, step, members if items else None)
         is_keyed = items is not None and items.is_keyed
-        self._place = StepScope(loop.name, step.record.nexts, rows, loop.options.repeatable, is_keyed, members.keep)
+        may_repeat = is_keyed or turn.run.converted or turn.run.trigger in (Trigger.RETRY_FAILED, Trigger.TRY)
+        is_shared = any(other.table == rows.label and other.name != loop.name for other in turn.progress.steps.values())
+        self._place = StepScope(
+            loop.name, step.record.nexts, rows, loop.options.repeatable, is_keyed, may_repeat, is_shared, members.keep
+        )
 
     def entries(self) -> Generator[PageEntry, None, None]:
         """Yields the page's entries. It looks one row past the page, so that a last full page ends the step."""

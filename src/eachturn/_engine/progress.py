@@ -125,7 +125,7 @@ class ProgressTracker:
 
     def recover(self) -> None:
         """Takes over the journal, and counts the rows that it shows as finished after the last checkpoint."""
-        stored, failed = self._scope.journal.take_over()
+        stored, failed = self._scope.journal.take_over(seq=self._run.seq)
         if stored is None or (record := self.steps.get(stored.name)) is None or record.finished:
             return
         step = OpenStep(record, self._scope.runtime.clock)
@@ -153,6 +153,7 @@ class ProgressTracker:
             warnings=tuple(self._scope.warnings),
             unanswered=self._scope.unanswered,
             journal=self._scope.journal.state,
+            commits=self._scope.journal.commits,
             in_hand=self._scope.journal.marks_in_flight(),
             doubts=self.doubts,
             differences=tuple(dict.fromkeys([*self._run.differences, *self._scope.journal.handler.differences]))[

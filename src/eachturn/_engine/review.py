@@ -80,7 +80,7 @@ def must_see_its_writes(scope: RowScope, signal: BaseException) -> bool:
     """
     history = scope.history
     if history.keeps_its_place_in_writes and isinstance(signal, Hold):
-        remedy = "start that in one step and wait in the next" if scope.step else "return ctx.job.next(..., delay=)"
+        remedy = "start that in one step and wait in the next" if scope.step else "read that with live=True"
         scope.turn.warn(
             f"{history.subject} keeps raising Hold, and runs each time as if it had not yet made its writes. If it "
             f"waits for something that it started, {remedy}."

@@ -16,7 +16,6 @@ from eachturn._model.encoding.codec import digest, mark_of
 from eachturn._model.entries import log_expiry
 
 _PART_CHARACTERS = 90_000
-_MOST_QUEUED = 20
 
 
 class _Notes:
@@ -25,16 +24,16 @@ class _Notes:
         self._name = name
 
     def _queue(self, mark: str, text: str) -> None:
-        """Adds a note to the next commit. Its last part is shorter than a full one, which shows where it ends."""
+        """Has a note stored before the next commit. Its last part is not full, which shows where it ends."""
         journals, expires = self._turn.runtime.stores.journals, log_expiry(self._turn.info.expires_at)
         for number, at in enumerate(range(0, len(text) + 1, _PART_CHARACTERS)):
             part = digest(*self._name, mark, number)
-            self._turn.journal.writer.queue(journals.put_part(part, text[at : at + _PART_CHARACTERS], expires))
+            self._turn.journal.writer.write_first(journals.put_text(part, text[at : at + _PART_CHARACTERS], expires))
 
     def _read(self, mark: str) -> str | None:
         text = ""
         for number in count():
-            if (part := self._turn.runtime.stores.journals.part(digest(*self._name, mark, number))) is None:
+            if (part := self._turn.runtime.stores.journals.text(digest(*self._name, mark, number))) is None:
                 break
             text += part
             if len(part) < _PART_CHARACTERS:
@@ -72,20 +71,11 @@ class CountedRows(_Notes):
     def __init__(self, turn: TurnScope, step: str) -> None:
         super().__init__(turn, "counted", turn.info.run_uid, step)
         self._in_this_turn: set[str] = set()
-        self._queued = 0
 
     def add(self, key: str) -> None:
-        """Stores the note together with the journal, so that a kill loses both the note and the count, or neither."""
+        """The note goes ahead of the commit that counts the row, so that no counted row is ever without it."""
         self._in_this_turn.add(key)
         self._queue(mark_of(key), "")
-        self._turn.journal.store_with_queue()
-        self._queued += 1
-
-    def flush_if_many(self) -> None:
-        """Keeps the queued notes few enough to share one transaction with the journal."""
-        if self._queued >= _MOST_QUEUED:
-            self._queued = 0
-            self._turn.journal.writer.flush()
 
     def __contains__(self, key: str) -> bool:
         return key in self._in_this_turn or self._read(mark_of(key)) is not None

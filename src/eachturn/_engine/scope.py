@@ -53,6 +53,8 @@ class RunInfo(Struct, frozen=True, kw_only=True):
     resend_before: datetime | None
     changed: Changed | None
     is_dry: bool
+    # A try has no journal to hold them, and another run may begin before a killed one of these is swept.
+    stores_guards_at_once: bool
 
 
 class _Holder:
@@ -108,6 +110,8 @@ class LoopTable(Protocol):
     def row_at(self, key: str) -> str:
         """Returns what a history's changes know the row by."""
 
+    def gives_once(self, home: tuple[str, str] | None) -> bool: ...
+
     def key_at(self, cursor: str) -> str: ...
 
     def in_filter(self, row: Hidden) -> bool: ...
@@ -134,6 +138,9 @@ class Rows(Protocol):
     def table_at(self, home: tuple[str, str] | None) -> LoopTable | None:
         """The table that holds the row with this `home`. With None, the source itself, if it is a table."""
 
+    def gives_once(self, home: tuple[str, str] | None) -> bool:
+        """Whether a row's key is certain not to come twice in one step."""
+
     def names_its_item(self, cursor: str, value: object) -> bool:
         """Whether an item's key is known to name the same item in a later run, as an id does and an index does not."""
 
@@ -145,6 +152,9 @@ class StepScope(Struct, frozen=True):
     repeatable: bool = False
     # The job gave `key=`, so two items may have one key.
     is_keyed: bool = False
+    # The log may know an effect of a row, or an email of one, that the row's history does not.
+    may_repeat: bool = True
+    may_repeat_emails: bool = True
     # Called with a row's key when the row gets a history. If the row is a batch, it stores its members.
     keep_members: Callable[[str], None] = lambda key: None
 

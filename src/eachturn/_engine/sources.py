@@ -233,6 +233,10 @@ class Items:
     def table_at(self, home: tuple[str, str] | None) -> LoopTable | None:
         return self._tables.get(home[0]) if home else None
 
+    def gives_once(self, home: tuple[str, str] | None) -> bool:
+        table = self.table_at(home)
+        return table.gives_once(home) if table else self.gauge.is_ordered
+
     def names_its_item(self, cursor: str, value: object) -> bool:
         after = from_json(cursor or None)
         # A job's own source says so with "$id". `batches` and `nested` give an "$id" whatever their sources do.
@@ -276,6 +280,7 @@ class Narrowed:
         self.gauge = Gauge()
         self.label, self.filters, self.identity = whole.label, whole.filters, f"{which} of {whole.label}"
         self.describe, self.home = whole.describe, whole.home
+        self.gives_once = whole.gives_once
         self.table_at, self.names_its_item = whole.table_at, whole.names_its_item
 
     def begin(self) -> str | None:

@@ -25,6 +25,8 @@ class Tape:
         self._parts: list[str] = []
         self._fills_parts = fills_parts
         self._last_part = ""
+        # How many of its lines a commit holds already.
+        self._taken = 0
 
     @classmethod
     def continuing(cls, stored: StoredTape, texts: list[str]) -> Tape:
@@ -36,10 +38,17 @@ class Tape:
     def add(self, text: str) -> None:
         self._lines.append(text)
 
+    def take_new(self) -> str:
+        """Returns the lines that no commit holds yet."""
+        lines = self._lines[self._taken :]
+        self._taken += len(lines)
+        return "".join(lines)
+
     def stored(self, room: int, save_part: Callable[[str], str]) -> StoredTape:
         """Returns the tape as the journal holds it. Text past `room` is handed to `save_part`, which names it."""
         # The row's own thread may add a line meanwhile.
         lines = self._lines[:]
+        self._taken = len(lines)
         if len(text := "".join(lines)) > room:
             if 0 < len(self._last_part) < _PART_CHARACTERS:
                 text = self._last_part + text
@@ -48,6 +57,7 @@ class Tape:
             self._parts += map(save_part, parts)
             self._last_part, text = parts[-1] if self._fills_parts else "", ""
             del self._lines[: len(lines)]
+            self._taken = 0
         return StoredTape(text, tuple(self._parts))
 
 

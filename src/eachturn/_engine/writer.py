@@ -1,154 +1,270 @@
-"""One writer for all of a turn's threads: what they ask for at the same time goes into one transaction."""
+"""One writer for all of a turn's threads. What they ask for at the same time goes into one numbered commit."""
 
 from __future__ import annotations
 
 import threading
+from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 
-from msgspec import Struct
+from msgspec import Struct, field
+from msgspec.structs import replace
 
-from eachturn._model.encoding.codec import size
+from eachturn._engine.outbox import Outbox
+from eachturn._model.commits import Commit, CommitPage, Folded, Logged
+from eachturn._model.entries import Entry, log_expiry, new_id
+from eachturn._model.run import Commits, JournalState, Run
 from eachturn._store.models import Put
 from eachturn._store.runtime import Runtime
 from eachturn.errors import LeaseLost
 
-# DynamoDB takes 100 writes and 4 MB. This leaves room for the journal.
-_MAX_PUTS = 99
-_MAX_BYTES = 3_000_000
-# Seconds for which a queued write may wait to be stored together with the next commit.
-_FLUSH_DELAY = 0.01
+# DynamoDB takes items of 400 KB, and transactions of 100 items and 4 MB.
+_BODY_BYTES = 350_000
+_MOST_PUTS = 10
+# Seconds for which a commit that no thread waits for may wait for one that a thread does.
+_SHORT_WAIT = 0.01
 
 
-class _Request(Struct, eq=False):
-    puts: Sequence[Put]
-    with_journal: bool = False
+class CommitRequest(Struct, eq=False):
+    claim: Entry | None = None
+    # Conditional writes that must succeed together with the commit.
+    puts: Sequence[Put] = ()
+    with_commit: bool = True
     done: bool = False
     unmet: Sequence[int] = ()
     error: BaseException | None = None
+    is_awaited: bool = False
+    wake: threading.Event = field(default_factory=threading.Event)
 
 
 class Writer:
-    """Whichever thread finds nobody writing writes for all that are waiting."""
+    """One commit is in flight at a time. Whichever thread finds nobody writing writes for all that are waiting."""
 
     def __init__(
-        self, runtime: Runtime, lock: threading.RLock, journal: Callable[[], Put], on_stored: Callable[[], None]
+        self, runtime: Runtime, run: Run, lock: threading.RLock, describe: Callable[[bool], Commit] | None
     ) -> None:
-        self._runtime = runtime
-        self._journal = journal
-        self._on_stored = on_stored
-        self._changed = threading.Condition(lock)
-        self._writing = False
-        self._waiting: list[_Request] = []
-        # Writes that no thread waits for.
-        self._queued: list[_Request] = []
-        self._journal_is_behind = False
-        # The queued write whose timer is running.
-        self._timed: _Request | None = None
-        self._closed = threading.Event()
+        """`describe` gives the next commit, whole or not. A try has none, and stores only what is asked beside it."""
+        self.outbox = Outbox(runtime, lock, run.run if describe else None)
+        # The next commit must hold the whole journal: it is the first, or the first since a checkpoint.
+        self.needs_whole = True
+        self._runtime, self._run, self._lock, self._describe = runtime, run, lock, describe
+        self._id, self._tries, self._expires = new_id(), 0, log_expiry(run.expires_at)
+        self._oldest, self._base, self._next = run.commits.oldest, run.commits.base, run.commits.next
+        self._fences = set(run.commits.fences)
+        # The parts that each stored commit names, and those of deleted commits that are not deleted yet.
+        self._parts: dict[int, set[str]] = {}
+        self._waste = set(run.commits.parts)
+        self._waiting: list[CommitRequest] = []
+        self._first: deque[Put] = deque()
+        # What was described for a transaction that one of its conditions refused.
+        self._unsent: list[Commit] = []
+        self._writing = self._is_behind = self._is_timed = self._is_closed = False
 
-    def commit(self, puts: Sequence[Put], *, with_journal: bool) -> Sequence[int]:
-        """Stores the writes together, after all that is queued. Returns the places of those whose condition failed."""
-        request = _Request(puts, with_journal)
-        with self._changed:
+    @property
+    def is_in_use(self) -> bool:
+        return self._base < self._next
+
+    def take_over(self, *, seq: int) -> Folded:
+        """Reads the journal. After a kill, first takes the next number, so that the old turn can commit no more."""
+        run, stores = self._run, self._runtime.stores
+        if run.commits.base == 0:
+            stores.journals.fence_format_1(run, self._expires)
+        folded = stores.journals.read(run)
+        if run.journal is not JournalState.OPEN:
+            fence = CommitPage.of(self._id, seq, self._expires)
+            while stores.log.write([stores.journals.put_if_absent(run.run_uid, folded.next, fence)]):
+                stores.journals.read_on(run.run_uid, folded)
+            folded.fences.append(folded.next)
+            folded.next += 1
+            # A turn that was itself frozen may have read commits that are gone, and fenced a number long since passed.
+            now = stores.runs.read(run.job, run.run)
+            if now is None or (now.seq, now.lease, now.commits.base) != (run.seq, run.lease, run.commits.base):
+                raise LeaseLost
+        self._base, self._next, self._parts = folded.base, folded.next, folded.parts
+        self._fences.update(folded.fences)
+        return folded
+
+    def write_first(self, put: Put) -> None:
+        """Adds a write that is made before the next commit or flush. It is dropped if its condition fails."""
+        self._first.append(put)
+
+    def submit(self, request: CommitRequest) -> CommitRequest:
+        """Starts a commit in the background. `wait` gives its outcome."""
+        with self._lock:
             self._waiting.append(request)
-        while batch := self._next_batch(request):
-            try:
-                self._write(*batch)
-            except BaseException as error:
-                # What is queued stays so, and is tried again with the next commit.
-                for waiting in {request, *batch[0]}.intersection(self._waiting):
-                    waiting.done, waiting.error = True, error
-            finally:
-                with self._changed:
-                    self._waiting = [one for one in self._waiting if not one.done]
-                    self._queued = [one for one in self._queued if not one.done]
-                    self._writing = False
-                    self._changed.notify_all()
+            is_idle = not self._writing
+        if is_idle:
+            self._runtime.call_later(0, self._write_if_idle)
+        return request
+
+    def commit(self, request: CommitRequest | None = None) -> Sequence[int]:
+        """Stores a commit. Returns the places of the request's writes whose condition failed, and then stores none."""
+        with self._lock:
+            self._waiting.append(request := request or CommitRequest())
+        return self.wait(request)
+
+    def wait(self, request: CommitRequest) -> Sequence[int]:
+        request.is_awaited = True
+        while not request.done:
+            request.wake.clear()
+            if not (self._write_if_idle() or request.done):
+                request.wake.wait()
         if request.error:
             raise request.error
         return request.unmet
 
-    def queue(self, *puts: Put) -> None:
-        """Adds writes to the next commit. They are dropped if a condition fails."""
-        with self._changed:
-            self._queued.append(_Request(puts))
+    def commit_soon(self) -> None:
+        """Has a commit stored in a moment, unless another comes first."""
+        self._is_behind = True
+        if not self._is_timed:
+            self._is_timed = True
+            self._runtime.call_later(_SHORT_WAIT, self._commit_if_behind)
 
-    def queue_journal(self) -> None:
-        """Has the next flush store the journal too, unless a commit does so first."""
-        with self._changed:
-            self._journal_is_behind = True
-            self._queued.append(_Request([]))
+    def _commit_if_behind(self) -> None:
+        self._is_timed = False
+        with self._lock:
+            if not self._is_behind or self._is_closed:
+                return
+            if not self._waiting:
+                self._waiting.append(CommitRequest())
+        if not self._write_if_idle():
+            self.commit_soon()
+
+    def store_first(self) -> None:
+        if self._first:
+            self.commit(CommitRequest(with_commit=False))
 
     def flush(self) -> None:
-        if self._queued:
-            self.commit([], with_journal=self._journal_is_behind and not self._closed.is_set())
-
-    def flush_soon(self) -> None:
-        """Stores what is queued within `_FLUSH_DELAY`, unless a commit comes first and takes it along."""
-        with self._changed:
-            if not self._queued or self._queued[0] is self._timed:
-                return
-            oldest = self._timed = self._queued[0]
-        self._runtime.call_later(_FLUSH_DELAY, lambda: self._flush_if_overdue(oldest))
-
-    def _flush_if_overdue(self, oldest: _Request) -> None:
-        with self._changed:
-            if self._closed.is_set() or oldest is not self._timed:
-                return
-            self._timed = None
-        if oldest.done or self._writing:
-            self.flush_soon()
-        else:
-            # A failure is met again, and reported, by the turn's next commit.
-            with suppress(BaseException):
-                self.flush()
+        """Stores all that the log is owed so far."""
+        self.store_first()
+        self.outbox.flush()
 
     def close(self) -> None:
-        self._closed.set()
+        self._is_closed = True
 
-    def _next_batch(self, mine: _Request) -> tuple[list[_Request], Put | None] | None:
-        """Waits until `mine` is done, or it is this thread's turn to write."""
-        with self._changed:
-            self._changed.wait_for(lambda: mine.done or not self._writing)
-            if mine.done:
-                return None
-            # Taken first, since a long tape queues its parts.
-            journal = self._journal() if any(one.with_journal for one in self._waiting) else None
-            batch: list[_Request] = []
-            items: set[tuple[str, str]] = set()
-            room = _MAX_BYTES
-            # Queued writes go first, so that the journal never shows a row as finished before its outcomes are stored.
-            for request in (*self._queued, *self._waiting):
-                targets = (put.get("Item") or put["Key"] for put in request.puts)
-                keys = {(target["pk"]["S"], target["sk"]["S"]) for target in targets}
-                room -= size(request.puts)
-                if batch and (keys & items or len(items) + len(keys) > _MAX_PUTS or room < 0):
-                    break
+    def _write_if_idle(self) -> bool:
+        """Writes for the waiting requests, and wakes them. Returns False if another thread is writing."""
+        with self._lock:
+            if self._writing:
+                return False
+            self._writing, batch = True, self._next_batch()
+        try:
+            if batch:
+                self._write(batch)
+        except BaseException as error:
+            # The commit may have been stored all the same. A whole one then takes its place, less these claims.
+            self.needs_whole, self._unsent = True, []
+            for request in batch:
+                request.done, request.error = True, error
+        finally:
+            with self._lock:
+                self._writing = False
+                self._waiting = [request for request in self._waiting if not request.done]
+                following = [request for request in self._waiting if request.is_awaited][:1]
+            for request in (*following, *batch):
+                request.wake.set()
+        return True
+
+    def _next_batch(self) -> list[CommitRequest]:
+        """The requests that fit in one transaction, which takes one write for each item."""
+        batch: list[CommitRequest] = []
+        items: set[str] = set()
+        for request in self._waiting:
+            keys = {put["Item"]["pk"]["S"] for put in request.puts}
+            # An open block's mark can be large, so few of them go together.
+            marks = sum(key.startswith("mark#") for key in items | keys) if keys else 0
+            if not batch or not (keys & items or len(items | keys) > 99 or marks > _MOST_PUTS):
                 batch.append(request)
                 items |= keys
-            self._writing = True
-            self._journal_is_behind &= journal is None
-            return batch, journal if any(one.with_journal for one in batch) else None
+        return batch
 
-    def _write(self, batch: list[_Request], journal: Put | None) -> None:
+    def _write(self, batch: list[CommitRequest]) -> None:
         """A failed condition ends only its own request. The others stay waiting, and are written again."""
-        puts = [put for request in batch for put in request.puts] + ([journal] if journal else [])
-        unmet = self._runtime.stores.log.write(puts) if puts else []
-        if journal and not unmet:
-            self._on_stored()
-        first = 0
+        commits = self._described() if any(request.with_commit for request in batch) else []
+        # These go first, so that no commit names a part, or drops a failed row, before the part or its guard is stored.
+        while self._first:
+            self._runtime.stores.log.write([self._first[0]])
+            self._first.popleft()
+        puts = [put for request in batch for put in request.puts]
+        claims = [request.claim for request in batch if request.claim]
+        if commits:
+            last = replace(commits[-1], logged=(*commits[-1].logged, *map(Logged, claims)))
+            unmet = self._append([*commits[:-1], last], puts)
+        else:
+            unmet = self._runtime.stores.log.write(puts) if puts else []
+        self._unsent, first = commits if unmet else [], 0
+        with self._lock:
+            for claim in () if unmet else claims:
+                self.outbox.claimed(claim, self._next - 1)
         for request in batch:
             request.unmet = [place - first for place in unmet if first <= place < first + len(request.puts)]
-            first += len(request.puts)
-            if request.with_journal and len(puts) - 1 in unmet:
-                request.error = LeaseLost()
-            request.done = bool(request.unmet or request.error or not unmet)
+            request.done, first = bool(request.unmet) or not unmet, first + len(request.puts)
+
+    def _described(self) -> list[Commit]:
+        if self._describe is None:
+            return []
+        with self._lock:
+            whole, self.needs_whole, self._is_behind = self.needs_whole, False, False
+            commit = self._describe(whole)
+            logged, below = self.outbox.for_commit(whole=commit.whole is not None, number=self._next)
+        commit = replace(commit, logged=logged, stored_below=below)
+        return [commit] if commit.whole else [*self._unsent, commit]
+
+    def _append(self, commits: list[Commit], puts: list[Put]) -> list[int]:
+        """Stores the commits as one item under the next number, in one transaction with `puts` if there are any."""
+        stores, run, self._tries = self._runtime.stores, self._run, self._tries + 1
+        body, parts = stores.journals.body(commits), []
+        for at in range(_BODY_BYTES, len(body), _BODY_BYTES):
+            parts.append(new_id())
+            stores.log.write([stores.journals.put_part(parts[-1], body[at : at + _BODY_BYTES], self._expires)])
+        page = CommitPage.of(f"{self._id}.{self._tries}", run.seq, self._expires, body[:_BODY_BYTES], tuple(parts))
+        while unmet := stores.log.write([*puts, stores.journals.put_if_absent(run.run_uid, self._next, page)]):
+            if len(puts) not in unmet:
+                self._waste.update(parts)
+                return unmet
+            found = stores.journals.page(run.run_uid, self._next)
+            if found and found.write_id == page.write_id:
+                break
+            if found and not found.body and found.seq <= run.seq:
+                # An older turn woke up, and fenced this number before it saw that it had lost its lease.
+                self._fences.add(self._next)
+            elif found and not found.write_id.startswith(self._id):
+                raise LeaseLost
+            self._next += found is not None
+        with self._lock:
+            whole = next((commit.whole for commit in commits if commit.whole is not None), None)
+            self._base = self._base if whole is None else self._next
+            if parts or whole is not None:
+                self._parts[self._next] = {*parts, *(whole.parts if whole else ())}
+            self._next += 1
+        return []
+
+    def position(self, *, is_needed: bool = True) -> Commits:
+        """Where the journal stands, for a checkpoint. Without `is_needed`, all of its commits are passed."""
+        with self._lock:
+            base = self._base if is_needed else self._next
+            kept = {part for number, parts in self._parts.items() if number >= base for part in parts}
+            waste = self._waste.union(*self._parts.values()) - kept
+            fences = tuple(sorted(number for number in self._fences if number >= self._oldest))
+            return Commits(self._oldest, base, self._next, fences, tuple(sorted(waste)))
+
+    def delete_waste(self, run: Run) -> None:
+        """Queues the deletion of what a stored checkpoint has passed. The next checkpoint flushes it first."""
+        commits = run.commits
+        for put in self._runtime.stores.journals.waste(run, self._expires):
+            self.outbox.add([put])
+        with self._lock:
+            self._oldest, self.needs_whole = commits.base, True
+            self._waste.difference_update(commits.parts)
+            self._parts = {number: parts for number, parts in self._parts.items() if number >= commits.base}
 
 
 class DryWriter(Writer):
-    """Stores nothing. The rows of a dry retry have a past, and finishing one would otherwise lift its guards."""
+    """Stores nothing. The rows of a dry retry have a history, and finishing one would otherwise lift its guard."""
 
-    def _write(self, batch: list[_Request], journal: Put | None) -> None:
+    def _write(self, batch: list[CommitRequest]) -> None:
+        self._first.clear()
         for request in batch:
             request.done = True
+
+    def delete_waste(self, run: Run) -> None:
+        pass

@@ -18,9 +18,10 @@ from eachturn._engine.turn import begin_turn
 from eachturn._maintenance import alerts, notices
 from eachturn._model import children
 from eachturn._model.encoding.codec import iso
+from eachturn._model.entries import log_expiry
 from eachturn._model.run import ACTIVE, FINISHED, READY, JournalState, Run, Status, Trigger
 from eachturn._model.starts import deferred, new_run, set_apart
-from eachturn._store import starts
+from eachturn._store import legacy, starts
 from eachturn._store.aws_errors import AWS_ERRORS, aws_code
 from eachturn._store.overlap import Overlap
 from eachturn._store.runtime import Runtime
@@ -113,20 +114,42 @@ def tend_lanes(runtime: Runtime, parent: Run) -> Run:
     return store.change(summed, lambda stored: children.parent_unwatched(stored, parent, lanes, now)) or summed
 
 
+def take_over_killed_turn(runtime: Runtime, run: Run) -> None:
+    """Fences a turn whose lease has run out, and stores the entries and guards that it owed the log.
+
+    This comes before the run's status changes, since a later run may then begin and must find the guards.
+    """
+    if run.format > 1:
+        TurnJournal(runtime, replace(run, journal=JournalState.KILLED), is_stored=True).take_over(seq=run.seq + 1)
+
+
 def _clean_up_journal(runtime: Runtime, run: Run) -> Run:
-    """For a run at rest: counts the rows that a killed turn finished, and blanks the journal once it is not needed."""
-    if run.is_going or run.journal is None:
-        return run
+    """Deletes the commits that a run no longer needs. For one at rest, first counts what a killed turn finished."""
     try:
-        if run.journal is JournalState.KILLED:
-            turn = begin_turn(runtime, run, Time(runtime.clock()), Checkpointer)
+        if run.journal is JournalState.KILLED and not run.is_going:
+            turn = begin_turn(runtime, legacy.converted(run), Time(runtime.clock()), Checkpointer)
             turn.progress.recover()
+            turn.journal.close(superseded=False)
             run = _change_unless_moved_on(runtime, run, **asdict(turn.checkpoints.progress_to_save())) or run
-        if run.journal and not run.is_going and run.journal_needed_until <= runtime.now():
-            TurnJournal(runtime, run, is_stored=True).blank()
-            run = _change_unless_moved_on(runtime, run, journal=None, in_hand=()) or run
     except LeaseLost:
         runtime.log.info("journal.taken_over", job=run.job, run=run.run)
+        return run
+    journals = runtime.stores.journals
+    if run.journal is JournalState.OPEN and not run.is_going and run.journal_needed_until <= runtime.now():
+        commits, parts = legacy.converted(run).commits, journals.read(run).parts.values()
+        passed = replace(commits, base=commits.next, parts=tuple(sorted(set(commits.parts).union(*parts))))
+        run = _change_unless_moved_on(runtime, run, journal=None, in_hand=(), commits=passed) or run
+    # A turn that is about to begin does this in its own batches.
+    is_due = run.status is Status.RUNNING or (
+        run.status is Status.QUEUED and (run.due_at or runtime.now()) <= runtime.now()
+    )
+    if run.commits.has_waste and not is_due:
+        runtime.stores.log.write_batch(journals.waste(run, log_expiry(run.expires_at)))
+        seen = run.commits
+        run = (
+            runtime.stores.runs.change(run, lambda one: journals.without_waste(one) if one.commits == seen else None)
+            or run
+        )
     return run
 
 

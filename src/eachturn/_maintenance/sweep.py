@@ -6,12 +6,13 @@ from eachturn._engine.deadlines import Time
 from eachturn._engine.job_errors import explain
 from eachturn._maintenance import missed_firings, notices
 from eachturn._maintenance.alerts import STUCK_AFTER
-from eachturn._maintenance.follow_up import follow_up, tend_lanes, tidy_up
+from eachturn._maintenance.follow_up import follow_up, take_over_killed_turn, tend_lanes, tidy_up
 from eachturn._model import transitions
 from eachturn._model.entries import Beat
 from eachturn._model.run import Status
 from eachturn._store.overlap import Overlap
 from eachturn._store.runtime import Runtime
+from eachturn.errors import LeaseLost
 
 # The next sweep starts in a minute, and takes what this one left.
 _LONGEST_SWEEP = 50
@@ -55,6 +56,11 @@ def _look_at(runtime: Runtime, job: str, key: str) -> None:
     if (run := store.read(job, key)) is None:
         return
     changed = None
+    if run.status is Status.RUNNING and run.sweep_at and run.sweep_at <= now:
+        try:
+            take_over_killed_turn(runtime, run)
+        except LeaseLost:
+            return
     if run.status is Status.WAITING and run.behind and run.lapses_at > now:
         changed = Overlap(runtime).start_if_free(run)
     changed = changed or store.change(run, lambda stored: transitions.swept(stored, now))

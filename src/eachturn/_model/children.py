@@ -101,6 +101,7 @@ def _child(parent: Run, key: str, trigger: Trigger, now: datetime, **particular:
         run=key,
         run_uid=str(uuid6.uuid7()),
         origin=parent.origin,
+        converted=parent.converted or parent.format == 1,
         parent=parent.run,
         window_start=parent.window_start,
         trigger=trigger,

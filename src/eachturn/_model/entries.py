@@ -1,9 +1,10 @@
-"""What the log table holds. This is stored format 1: add fields with defaults, and never rename or drop one."""
+"""What the log table holds. This is stored data: add fields with defaults, and never rename or drop one."""
 
 from __future__ import annotations
 
 import uuid
 from datetime import datetime
+from decimal import Decimal
 from enum import StrEnum
 from typing import Any
 
@@ -24,6 +25,8 @@ GUARD = "unfinished"
 POINTER = "doubts"
 # That a run has written to a table which its handler had read. `generation` says how far its history had come.
 WRITTEN = "written"
+# That SES has reported an email whose entry was not stored yet. It proves the send if the turn never does.
+RECEIPT = "receipt"
 
 # The kind of a reference that leads to failed rows.
 FAILURE = "failure"
@@ -95,7 +98,7 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     # The service's answer, or the result in a mark, as JSON. For a call that was not made, its error's code.
     answer: str | None = None
     # What a with_idempotency block counted, and the guards that its payments took.
-    counts: dict[str, Any] = {}
+    counts: dict[str, int | Decimal] = {}
     guards: tuple[tuple[str, str], ...] = ()
     # For a guard, an alias or a pointer: the key of the run, and the effects that it stands for.
     run: str | None = None

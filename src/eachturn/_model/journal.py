@@ -11,7 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from eachturn._model.encoding.values import as_key, fingerprint
-from eachturn._model.limits import JOURNAL_FORMAT
+from eachturn._model.limits import FORMAT
 from eachturn._model.run import StuckRow
 
 # The kinds of act that the engine knows by name. A kind of effect has its own.
@@ -140,17 +140,15 @@ class Act(Struct, frozen=True, tag="A", omit_defaults=True):
 
 
 class Ended(Struct, frozen=True, tag="E", omit_defaults=True):
-    """What came of an act. Its claim may have given it another key, or other guards."""
+    """What came of an act. Its claim may have given it another key."""
 
     number: int
     result: Result | None = None
     key: str | None = None
-    guards: tuple[tuple[str, str], ...] | None = None
     outcome: str | None = None
 
     def applied_to(self, act: Act) -> Act:
-        guards = act.guards if self.guards is None else self.guards
-        return replace(act, result=self.result, key=self.key or act.key, guards=guards, outcome=self.outcome)
+        return replace(act, result=self.result, key=self.key or act.key, outcome=self.outcome)
 
 
 Event = Read | Note | Act
@@ -211,9 +209,9 @@ class Journal(Struct, frozen=True, omit_defaults=True):
 
 
 class JournalPage(Struct, frozen=True, kw_only=True):
-    """The item that holds a journal, or a part of a history, compressed. A write with a lower `fence` is refused."""
+    """The item that holds a part, or a journal of format 1, which refuses a write with a lower `fence`."""
 
-    format: int = JOURNAL_FORMAT
+    format: int = FORMAT
     fence: int = 0
     expires: int
     body: bytes = b""

@@ -47,5 +47,4 @@ JOURNAL_HANDLER_BYTES = 10_000_000
 # A run stops when it has left this many rows in succession unfinished.
 MAX_UNFINISHED = 5
 
-FORMAT = 1
-JOURNAL_FORMAT = 2
+FORMAT = 2

@@ -1,4 +1,4 @@
-"""What a run holds. This is stored format 1: add fields with defaults, and never rename or drop one."""
+"""What a run holds. This is stored data: add fields with defaults, and never rename or drop one."""
 
 from __future__ import annotations
 
@@ -259,6 +259,23 @@ class Happening(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     last_at: datetime | None = None
 
 
+class Commits(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Where a run's journal stands, by the numbers of its commits. Number 0 is a journal of format 1."""
+
+    # The first that is not deleted yet, the first that a turn needs, and the next to be stored.
+    oldest: int = 1
+    base: int = 1
+    next: int = 1
+    # A fence is never deleted, so that a frozen turn can never take its number.
+    fences: tuple[int, ...] = ()
+    # The parts that only the commits before `base` name.
+    parts: tuple[str, ...] = ()
+
+    @property
+    def has_waste(self) -> bool:
+        return self.oldest < self.base or bool(self.parts)
+
+
 class Progress(msgspec.Struct, frozen=True, kw_only=True):
     """What a checkpoint saves, all in one write."""
 
@@ -269,6 +286,7 @@ class Progress(msgspec.Struct, frozen=True, kw_only=True):
     warnings: tuple[str, ...] = ()
     unanswered: int = 0
     journal: JournalState | None = None
+    commits: Commits = Commits()
     # The rows that were in the journal at this checkpoint.
     in_hand: tuple[str, ...] = ()
     # How often a turn has left something in doubt or unfinished.
@@ -283,6 +301,8 @@ class Progress(msgspec.Struct, frozen=True, kw_only=True):
 
 class Run(Progress, frozen=True, kw_only=True):
     format: int = FORMAT
+    # An earlier release began its firing, so the log may hold effects that no history knows.
+    converted: bool = False
     job: str
     run: str
     run_uid: str
@@ -521,6 +541,8 @@ class Run(Progress, frozen=True, kw_only=True):
         """When the sweep should next look at the run."""
         times = [*(notice.due_at for notice in self.notices), *self.alerts_due.values()]
         times += [at for at in (self.sweep_at, self.review_at, self.announce_at) if at]
+        if self.commits.has_waste and not self.is_going:
+            times.append(self.updated_at)
         if self.journal and not self.is_going:
             times.append(self.updated_at if self.journal is JournalState.KILLED else self.journal_needed_until)
         if self.status in ACTIVE and self.status is not Status.RUNNING:

@@ -37,6 +37,8 @@ class Gauge:
     # True if the identity of a cursor names the same item in any later run, as an id does and an index does not.
     # It is set before the source yields its first item.
     names_items: bool = False
+    # True if it gives its items in the strict order of their identities, so that none can come twice.
+    is_ordered: bool = False
     # How many items lie after the cursor.
     left: int | None = None
     file_size: int | None = None
@@ -71,6 +73,12 @@ def report_named_items(source: Callable[..., Any]) -> None:
     """Tells the loop that the cursors of `source` name its items."""
     if gauge := gauge_of(source):
         gauge.names_items = True
+
+
+def report_order(source: Callable[..., Any]) -> None:
+    """Tells the loop that `source` gives its items in the order of their identities."""
+    if gauge := gauge_of(source):
+        gauge.is_ordered = True
 
 
 def asked_gauge() -> Gauge:

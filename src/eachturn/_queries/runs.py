@@ -96,7 +96,7 @@ class RunReader:
         died = [one for one in (self._stored, *self.lanes) if one.error and one.error.code == "JOB_LEASE_EXPIRED"]
         uids = [one.stuck_row.uid for one in died if one.stuck_row]
         for one in died[:_MOST_JOURNALS]:
-            uids += filter(None, (row.uid for row in self._runtime.stores.journals.read(one.run_uid).rows.values()))
+            uids += filter(None, (row.uid for row in self._runtime.stores.journals.read(one).journal.rows.values()))
         return list(dict.fromkeys(uids))
 
     @cached_property

@@ -15,6 +15,14 @@ T = TypeVar("T")
 
 AWS_ERRORS = (BotoCoreError, ClientError, StoreUnavailable)
 _CONFLICT_TRIES = 6
+_THROTTLED = {
+    "ProvisionedThroughputExceeded",
+    "ProvisionedThroughputExceededException",
+    "ReplicatedWriteConflictException",
+    "RequestLimitExceeded",
+    "ThrottlingError",
+    "ThrottlingException",
+}
 
 
 def aws_code(error: BaseException) -> str:
@@ -34,13 +42,23 @@ def is_conflict(error: BaseException) -> bool:
     )
 
 
+def is_throttled(error: BaseException) -> bool:
+    """Whether DynamoDB is too busy for a call, as opposed to refusing it or being out of reach."""
+    cause = getattr(error, "cause", None) or error
+    return is_conflict(cause) or bool(_THROTTLED.intersection([aws_code(cause), *cancellations(cause)]))
+
+
+def pause(tries: int) -> None:
+    time.sleep(random.uniform(0, min(0.01 * 2**tries, 0.5)))
+
+
 def despite_conflicts(write: Callable[[], T]) -> T:
-    """Repeats a write that DynamoDB refused because a transaction held its item. botocore does not retry those."""
+    """Repeats a write that met a transaction, or a transaction that was throttled. botocore retries neither."""
     for tries in range(1, _CONFLICT_TRIES):
         try:
             return write()
         except AWS_ERRORS as error:
-            if not is_conflict(error):
+            if not (is_conflict(error) or _THROTTLED.intersection(cancellations(error))):
                 raise
-            time.sleep(random.uniform(0, 0.01 * 2**tries))
+            pause(tries)
     return write()

@@ -7,13 +7,15 @@ from datetime import datetime
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from eachturn._model import journal
 from eachturn._model.encoding.codec import digest
 from eachturn._model.encoding.values import fingerprint, pack, unpack
 from eachturn._model.entries import Entry
 from eachturn._model.journal import STRIPE, WRITE, Act, Change, Event, Note, Read, Result, Start, StoredRow
-from eachturn._model.run import Run, Step, run_key
+from eachturn._model.limits import FORMAT
+from eachturn._model.run import Commits, Run, Step, run_key
 from eachturn._model.starts import firing_key
 from eachturn._store.runtime import Runtime
 
@@ -163,3 +165,10 @@ def guarded_calls(guard: Entry) -> list[tuple[str, str]]:
 def awaits_on_start(step: Step) -> bool:
     """Whether this is an IterableJob's step that was stored before its on_start ended. A step now begins after that."""
     return step.name.startswith("it-") and not (step.recorded or step.finished or step.ex or step.done or step.failed)
+
+
+def converted(run: Run) -> Run:
+    """Returns a run of format 1 as one of today's, which an earlier release refuses to open."""
+    if run.format > 1:
+        return run
+    return replace(run, format=FORMAT, converted=True, commits=Commits(0, 0, 1) if run.journal else Commits())

@@ -1,13 +1,12 @@
-"""The log table: effects and guards, failed rows, the references to both, journals, and the sweep's own records."""
+"""The log table: effects and guards, failed rows, the references to both, and the sweep's own records."""
 
 from __future__ import annotations
 
-import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 from typing import Any
 
-import msgspec
+from msgspec.structs import replace
 from pynamodb.expressions.condition import Condition
 from pynamodb.expressions.operand import Path
 
@@ -17,6 +16,7 @@ from eachturn._model.entries import (
     GUARD,
     MARK,
     POINTER,
+    RECEIPT,
     WRITTEN,
     Beat,
     Entry,
@@ -28,24 +28,25 @@ from eachturn._model.entries import (
     Reference,
     State,
 )
-from eachturn._model.journal import Journal, JournalPage, StoredTape
 from eachturn._model.limits import DAY, MESSAGE_BYTES
-from eachturn._store.aws_errors import aws_code, despite_conflicts
+from eachturn._model.run import INDEX_LAG
+from eachturn._store.aws_errors import aws_code
 from eachturn._store.models import (
     BeatItem,
     ByRun,
     EntryItem,
     FailedRowsItem,
-    JournalItem,
     LiveTryItem,
     MissedFiringsItem,
+    PointerItem,
     Put,
     ReferenceItem,
     ScanItem,
     TurnCountItem,
     write,
+    write_batch,
 )
-from eachturn.errors import LeaseLost, SetupError, StoreUnavailable
+from eachturn.errors import StoreUnavailable
 
 # A run's entries are listed under one index partition for each of these, so that no partition is hot.
 _SHARDS = "01234567"
@@ -57,6 +58,7 @@ class LogStore:
     def __init__(self, client: Any, table: str) -> None:
         self._client = client
         self._entries = EntryItem.bound(client, table)
+        self._notes = PointerItem.bound(client, table)
         self._failed = FailedRowsItem.bound(client, table)
         self._beats = BeatItem.bound(client, table)
         self._tries = LiveTryItem.bound(client, table)
@@ -109,17 +111,45 @@ class LogStore:
         # Only a block whose key has been forgotten is opened under a higher generation.
         return self.put(mark, free | ~model.exceeds("generation", mark.generation - 1) if mark.generation else free)
 
-    def put_unless_held(self, entry: Entry) -> Put:
-        """Describes a write of a guard that fails if the guard is open under another claim."""
+    def write_batch(self, puts: Sequence[Put]) -> None:
+        write_batch(self._client, puts)
+
+    def store_outcome(self, entry: Entry) -> Entry:
+        """Stores a claim or its outcome unless the log knows more, and returns the entry as the log then has it."""
         model = self._entries
-        free = model.pk.does_not_exist() | model.equals("state", State.SENT)
-        return self.put(entry, free | model.equals("claim", entry.claim))
+        is_open = model.equals("claim", entry.claim) & model.equals("state", State.SENDING)
+        if self.write([self.put(entry, model.pk.does_not_exist() | is_open)]):
+            found = self.read(entry.kind, entry.key)
+            entry = found if found and found.claim == entry.claim else entry
+        # Read after the write. SES's event leaves its receipt before it looks for the entry, so one sees the other.
+        if entry.kind == "email" and entry.unsettled and (receipt := self.read(RECEIPT, entry.key)):
+            proven = replace(entry, state=State.SENT, message_id=receipt.message_id, error=None)
+            return proven if self.save_if_unchanged(proven, entry) else self.read(entry.kind, entry.key) or entry
+        return entry
+
+    def guard_puts(self, guard: Entry, *, unless_ended: bool = False) -> list[Put]:
+        """Describes the writes of a guard, and of the note by which a turn finds it before the index lists it."""
+        model = self._entries
+        is_open = model.pk.does_not_exist() | model.equals("state", State.SENDING)
+        now = int(guard.at.timestamp())
+        note = {"pk": f"guarded#{guard.job}", "sk": f"{iso(guard.at)}#{guard.key}", "expires": now + DAY}
+        return [self.put(guard, is_open if unless_ended else None), model.put(note)]
+
+    def open_guards(self, job: str, now: datetime) -> Iterator[Entry]:
+        """A job's open guards, the newest too, and perhaps some that have just been lifted."""
+        notes = self._notes
+        recent = notes.select(f"guarded#{job}", notes.sk > iso(now - INDEX_LAG), consistent_read=True)
+        keys = dict.fromkeys(note.sk.partition("#")[2] for note in recent)
+        for guard in self.open_in_job(job, GUARD):
+            keys.pop(guard.key, None)
+            yield guard
+        yield from (found for key in keys if (found := self.read(GUARD, key)) and found.unsettled)
 
     def put(self, entry: Entry, condition: Condition | None = None) -> Put:
         keys = {"pk": f"{entry.kind}#{entry.key}", "sk": _ONLY}
         if entry.kind in (GUARD, POINTER) and entry.unsettled:
             keys |= {"list_pk": f"{entry.kind}#{entry.job}", "list_sk": f"{entry.run}#{entry.key[:16]}"}
-        elif entry.kind not in (GUARD, POINTER, MARK, ALIAS, WRITTEN):
+        elif entry.kind not in (GUARD, POINTER, MARK, ALIAS, WRITTEN, RECEIPT):
             keys["list_pk"] = f"{entry.origin}#{_SHARDS[int(entry.key[0], 16) % len(_SHARDS)]}"
             keys["list_sk"] = f"{entry.rank}#{entry.key[:16]}"
         return self._entries.put(keys | attributes(entry), condition)
@@ -230,56 +260,3 @@ def _sort_key(reference: Reference) -> str:
 def _partition(term: str) -> str:
     """The partition key of a term's references. It is stored data. Only an email address ignores letter case."""
     return f"find#{digest(cut(term.lower() if '@' in term else term, MESSAGE_BYTES))[:32]}"
-
-
-class JournalStore:
-    """Each run's journal is one item. A history that outgrows it continues in `part#` items."""
-
-    def __init__(self, client: Any, table: str) -> None:
-        self._model = JournalItem.bound(client, table)
-
-    def take_over(self, run_uid: str, fence: int, expires: int) -> Journal:
-        """Returns a run's journal, and raises its fence so that no earlier turn can write to it again."""
-        model = self._model
-        is_not_fenced = model.fence.does_not_exist() | (model.fence <= fence)
-        raised: list[Any] = [model.fence.set(fence), model.expires.set(expires)]
-        try:
-            item = despite_conflicts(lambda: model.change(f"journal#{run_uid}", _ONLY, raised, is_not_fenced))
-        except StoreUnavailable as error:
-            if aws_code(error) == "ConditionalCheckFailedException":
-                raise LeaseLost from None
-            raise
-        return _journal(item.record)
-
-    def read(self, run_uid: str) -> Journal:
-        return _journal(self._model.find(f"journal#{run_uid}", _ONLY))
-
-    def put_unless_fenced(self, run_uid: str, journal: Journal, fence: int, expires: int) -> Put:
-        model = self._model
-        page = JournalPage(fence=fence, expires=expires, body=zlib.compress(msgspec.json.encode(journal), 1))
-        keys = {"pk": f"journal#{run_uid}", "sk": _ONLY}
-        return model.put(keys | attributes(page), model.fence.does_not_exist() | (model.fence <= fence))
-
-    def put_part(self, part: str, text: str, expires: int) -> Put:
-        page = JournalPage(expires=expires, body=zlib.compress(text.encode(), 1))
-        return self._model.put({"pk": f"part#{part}", "sk": _ONLY} | attributes(page))
-
-    def part_removal(self, part: str) -> Put:
-        return self._model.removal(f"part#{part}", _ONLY)
-
-    def part(self, part: str) -> str | None:
-        page = self._model.find(f"part#{part}", _ONLY)
-        return zlib.decompress(page.body).decode() if page and page.body else None
-
-    def texts(self, tape: StoredTape) -> list[str]:
-        """The text of each part, and then the tape's own."""
-        texts = []
-        for part in tape.parts:
-            if (text := self.part(part)) is None:
-                raise SetupError("Part of this run's journal has been deleted from the log table. Start a new run.")
-            texts.append(text)
-        return [*texts, tape.text]
-
-
-def _journal(page: JournalPage | None) -> Journal:
-    return msgspec.json.decode(zlib.decompress(page.body), type=Journal) if page and page.body else Journal()

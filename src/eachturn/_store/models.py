@@ -17,6 +17,7 @@ from pynamodb.expressions.update import Action, Update
 from pynamodb.indexes import AllProjection, GlobalSecondaryIndex, KeysOnlyProjection
 from pynamodb.models import Model
 
+from eachturn._model.commits import CommitPage
 from eachturn._model.encoding.codec import Item, from_wire, to_item, to_wire
 from eachturn._model.entries import (
     Beat,
@@ -32,14 +33,16 @@ from eachturn._model.entries import (
     new_id,
 )
 from eachturn._model.journal import JournalPage
-from eachturn._model.limits import FORMAT, JOURNAL_FORMAT
+from eachturn._model.limits import FORMAT
 from eachturn._model.run import Run
-from eachturn._store.aws_errors import aws_code, cancellations, despite_conflicts
+from eachturn._store.aws_errors import aws_code, cancellations, despite_conflicts, pause
 from eachturn.errors import NewerFormat, StoreUnavailable
 
 R = TypeVar("R", bound=msgspec.Struct)
 # One conditional write, as DynamoDB takes it alone or inside a transaction.
 Put = dict[str, Any]
+BATCH_ITEMS = 25
+_BATCH_TRIES = 8
 
 
 @contextmanager
@@ -69,7 +72,6 @@ class RecordModel(Model, Generic[R]):
 
     holds: ClassVar[type[Any]]
     client: ClassVar[Any]
-    newest_format: ClassVar[int] = FORMAT
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -84,11 +86,11 @@ class RecordModel(Model, Generic[R]):
 
     @classmethod
     def from_raw_data(cls, data: Item) -> Self:
-        if (found := int(data.get("format", {}).get("N", FORMAT))) > cls.newest_format:
+        if (found := int(data.get("format", {}).get("N", FORMAT))) > FORMAT:
             key = [data[name]["S"] for name in cls._key_names()]
             raise NewerFormat(
                 f"The stored item {' '.join(key)} has format {found}, and this release of eachturn reads up to format "
-                f"{cls.newest_format}. It was left as it is. Deploy the newer release again."
+                f"{FORMAT}. It was left as it is. Deploy the newer release again."
             )
         return super().from_raw_data(data)
 
@@ -210,6 +212,26 @@ def write(client: Any, puts: Sequence[Put]) -> list[int]:
     return []
 
 
+def write_batch(client: Any, puts: Sequence[Put]) -> None:
+    """Makes writes to one table that have no conditions, 25 in a call. Of two to one item, the later stands."""
+    requests = {}
+    for put in puts:
+        item = put.get("Item") or put["Key"]
+        request = {"PutRequest": {"Item": item}} if "Item" in put else {"DeleteRequest": {"Key": item}}
+        requests[item["pk"]["S"], item["sk"]["S"]] = request
+    every = list(requests.values())
+    for start in range(0, len(every), BATCH_ITEMS):
+        left = {puts[0]["TableName"]: every[start : start + BATCH_ITEMS]}
+        with translating_errors():
+            for tries in range(_BATCH_TRIES):
+                if not (left := client.batch_write_item(RequestItems=left).get("UnprocessedItems")):
+                    break
+                pause(tries)
+            else:
+                said: Any = {"Error": {"Code": "ThrottlingException", "Message": "Items were left unprocessed."}}
+                raise ClientError(said, "BatchWriteItem")
+
+
 class ByDue(GlobalSecondaryIndex["RunItem"]):  # type: ignore[no-untyped-call]
     """Lists only the runs that the sweep must look at some day, and the stopped ones."""
 
@@ -301,9 +323,12 @@ class LiveTryItem(LogItem[LiveTry]):
     holds = LiveTry
 
 
+class CommitItem(LogItem[CommitPage]):
+    holds = CommitPage
+
+
 class JournalItem(LogItem[JournalPage]):
     holds = JournalPage
-    newest_format = JOURNAL_FORMAT
     fence = NumberAttribute()
     expires = NumberAttribute()
 

@@ -22,8 +22,9 @@ from botocore.session import Session
 
 from eachturn._model.app import App
 from eachturn._model.entries import Entry
+from eachturn._store.journals import JournalStore
 from eachturn._store.locks import LockStore
-from eachturn._store.log import JournalStore, LogStore, ReferenceStore
+from eachturn._store.log import LogStore, ReferenceStore
 from eachturn._store.runs import RunStore
 from eachturn.errors import SetupError, remedy_for
 from eachturn.settings import Settings
@@ -50,7 +51,13 @@ def _parse_as_json(response_dict: dict[str, Any], customized_response_dict: dict
 def _encode_as_json(params: dict[str, Any], context: dict[str, Any], **_: Any) -> dict[str, Any]:
     """Encodes a write as plain JSON, which is faster. botocore keeps the table's name, to pick the endpoint."""
     context["eachturn_body"] = msgspec.json.encode(params)
-    return {"TableName": params["TableName"]} if "TableName" in params else {"TransactItems": []}
+    return (
+        {"TableName": params["TableName"]}
+        if "TableName" in params
+        else {"TransactItems": []}
+        if "TransactItems" in params
+        else {"RequestItems": {}}
+    )
 
 
 def _send_as_json(params: dict[str, Any], context: dict[str, Any], **_: Any) -> None:
@@ -74,7 +81,7 @@ class Clock:
     def sleep_until(self, when: float) -> None:
         time.sleep(max(0, when - self.time()))
 
-    def call_later(self, seconds: float, function: Callable[[], None]) -> None:
+    def call_later(self, seconds: float, function: Callable[[], object]) -> None:
         """Calls the function in the background, after that many seconds."""
         timer = threading.Timer(seconds, function)
         timer.daemon = True
@@ -103,7 +110,7 @@ class Transport:
         for operation in _BULKY_READS.get(service, ()):
             client.meta.events.register(f"before-parse.{service}.{operation}", _parse_as_json)
         if service == "dynamodb":
-            for operation in ("PutItem", "TransactWriteItems"):
+            for operation in ("PutItem", "TransactWriteItems", "BatchWriteItem"):
                 client.meta.events.register(f"provide-client-params.dynamodb.{operation}", _encode_as_json)
                 client.meta.events.register(f"before-call.dynamodb.{operation}", _send_as_json)
         if tries == 1:

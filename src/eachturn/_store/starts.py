@@ -37,10 +37,32 @@ class _Formatted(msgspec.Struct, frozen=True):
     format: int
 
 
-class Nudge(_Formatted, frozen=True):
+class Report(msgspec.Struct, frozen=True):
+    """What SES has said of an email. `waits` counts how often it has waited in the queue for the email's entry."""
+
+    key: str
+    message_id: str
+    note: str | None
+    about: list[str]
+    waits: int = 0
+
+
+class Nudge(_Formatted, frozen=True, omit_defaults=True):
+    """A queue message: it asks for a run's next turn, or brings a report from SES again."""
+
     job: str
     run: str
     seq: int
+    report: Report | None = None
+
+
+def bring_again(runtime: Runtime, report: Report) -> None:
+    body = Nudge(FORMAT, "", "", 0, replace(report, waits=report.waits + 1))
+    runtime.client("sqs").send_message(
+        QueueUrl=runtime.settings.queue_url,
+        MessageBody=msgspec.json.encode(body).decode(),
+        DelaySeconds=min(60 * 2**report.waits, LONGEST_NUDGE),
+    )
 
 
 def nudge(runtime: Runtime, run: Run) -> None:

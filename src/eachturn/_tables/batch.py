@@ -234,8 +234,8 @@ def _store_history(scope: RowScope) -> None:
         scope.check()
         if _is_journalled(scope):
             scope.turn.journal.commit(scope.history)
-        elif scope.turn.journal.has_noted_write:
-            scope.turn.journal.writer.flush()
+        else:
+            scope.turn.journal.writer.store_first()
 
 
 def _has_generated_key(scope: RowScope, write: Write) -> bool:

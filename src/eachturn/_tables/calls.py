@@ -7,18 +7,11 @@ from typing import Any
 
 from botocore.exceptions import BotoCoreError, ClientError, ConnectTimeoutError, EndpointConnectionError
 
+from eachturn._engine.deadlines import throttled
 from eachturn._engine.scope import current
-from eachturn._store.aws_errors import aws_code, cancellations, despite_conflicts, is_conflict
-from eachturn.errors import FailTurn, Hold, InvalidValue, remedy_for
+from eachturn._store.aws_errors import aws_code, cancellations, despite_conflicts, is_throttled
+from eachturn.errors import FailTurn, InvalidValue, remedy_for
 
-_THROTTLED = {
-    "ProvisionedThroughputExceeded",
-    "ProvisionedThroughputExceededException",
-    "ReplicatedWriteConflictException",
-    "RequestLimitExceeded",
-    "ThrottlingError",
-    "ThrottlingException",
-}
 _REFUSED = {
     "ItemCollectionSizeLimitExceeded",
     "ItemCollectionSizeLimitExceededException",
@@ -46,10 +39,6 @@ class ConditionUnmet(Exception):
 def may_have_written() -> bool:
     """Whether a try of this thread's last call went unanswered."""
     return _UNANSWERED.get()
-
-
-def throttled() -> Hold:
-    return Hold(30, "DynamoDB is throttling the job's calls.", code="TABLE_THROTTLED")
 
 
 def _watched(client: Any) -> Any:
@@ -80,7 +69,7 @@ def call(operation: str, subject: str, request: dict[str, Any]) -> Any:
             raise ConditionUnmet(error) from None
         if codes & _REFUSED and not any(text in str(error) for text in _INDEX_UNUSABLE):
             raise InvalidValue(f"DynamoDB refused a call on {subject}: {error}") from error
-        if codes & _THROTTLED or is_conflict(error):
+        if is_throttled(error):
             raise scope.end_turn(throttled()) from error
         remedy = remedy_for(error, "Check that the table and its indexes exist.")
         failure = FailTurn(f"DynamoDB could not serve {subject}: {error}. {remedy}", code="TABLE_UNAVAILABLE")

@@ -113,7 +113,8 @@ def _run_block(scope: RowScope, block: Block, fn: Callable[[], Any]) -> tuple[st
     outcome = {"answer": _kept(result), "counts": scope.counted_since(counted)}
     mark = replace(block.mark, state=State.SENT, row=row, names_row=bool(row and row in block.key), **outcome)
     if row and not scope.turn.info.is_dry:
-        scope.turn.journal.writer.queue(*scope.references(mark, row))
+        for put in scope.references(mark, row):
+            scope.turn.journal.writer.write_first(put)
     batch.absorb(WriteBatch(marks=[mark]))
     stored = mark if _commit_or_defer(scope, batch) else _read_mark(scope, mark.key)
     if stored is None or stored.state is State.OPEN:

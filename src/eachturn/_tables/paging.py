@@ -120,6 +120,12 @@ class TableRows:
     def table_at(self, home: tuple[str, str] | None) -> TableRows:
         return self
 
+    def gives_once(self, home: tuple[str, str] | None) -> bool:
+        """Another writer can move a row ahead of the cursor only by changing a key of the index that is paged."""
+        index, target = self.plan.index, self.plan.target
+        fixed = {*target.keys, target.table.created, self.plan.pin and self.plan.pin.column}
+        return fixed.issuperset(index.keys)
+
     def names_its_item(self, cursor: str, value: object) -> bool:
         return True
 

@@ -6,11 +6,12 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from eachturn._engine.deadlines import throttled
 from eachturn._engine.scope import current
 from eachturn._model.app import Row
 from eachturn._model.encoding.codec import Item, from_item, from_wire, to_item
 from eachturn._model.sources import Gauge
-from eachturn._tables.calls import call, throttled
+from eachturn._tables.calls import call
 from eachturn._tables.filters import Expression, matches
 from eachturn._tables.plan import Plan
 from eachturn._tables.target import Target

@@ -266,7 +266,7 @@ def csv_rows(
     _check_options(delimiter, header_line, columns, quoting, short_rows)
     lines = Lines(location, cursor, encoding, max_record_bytes, client)
     if gauge := gauge_of(csv_rows):
-        gauge.file_size = lines.file.size
+        gauge.file_size, gauge.is_ordered = lines.file.size, True
     # Never lower this limit: the csv module shares it with everything else in the process.
     csv.field_size_limit(max(csv.field_size_limit(), max_record_bytes))
     layout = find_layout(lines, delimiter, header_line, quoting)

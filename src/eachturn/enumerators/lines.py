@@ -166,7 +166,7 @@ def json_lines(
     """Yields the JSON value on each line after `cursor`, from a path or `s3://bucket/key`. Blank lines are skipped."""
     lines = Lines(location, cursor, encoding, max_record_bytes, client)
     if gauge := gauge_of(json_lines):
-        gauge.file_size = lines.file.size
+        gauge.file_size, gauge.is_ordered = lines.file.size, True
     file, decode = lines.file, json.JSONDecoder(parse_float=_finite, parse_constant=_finite).decode
     first = cursor is None
     for text, line, end in lines.each(lines.resumed or lines.top):

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from eachturn._model.encoding.sets import attributes_of
 from eachturn._model.encoding.values import pack
-from eachturn._model.sources import ID, SKIP, gauge_of, report_named_items
+from eachturn._model.sources import ID, SKIP, gauge_of, report_named_items, report_order
 from eachturn.enumerators.cursors import Key, key_of, reading_cursor, require_same_direction, unpack
 from eachturn.errors import InvalidCursor, SetupError, StepChanged
 
@@ -39,6 +39,7 @@ def sequence(
     if isinstance(cursor, dict) and _MOVED in cursor:
         raise _key_moved(cursor)
     require_same_direction(cursor, descending, "sequence")
+    report_order(sequence)
     if key is not None:
         report_named_items(sequence)
         yield from _by_key(items, key, descending, cursor)
@@ -160,6 +161,7 @@ def date_range(start: Moment, end: Moment, step: timedelta = _DAY, *, cursor: An
     """
     _check_range(start, end, step)
     report_named_items(date_range)
+    report_order(date_range)
     # Resume by stepping from the cursor, not from `start`, so that nothing is skipped if `start` moves between turns.
     with suppress(OverflowError):
         moment = start if cursor is None else _after(_read_moment(cursor, start, step), step)

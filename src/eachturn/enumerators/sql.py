@@ -10,7 +10,7 @@ from itertools import islice
 from operator import index
 from typing import Any, NamedTuple
 
-from eachturn._model.sources import ID, gauge_of, report_named_items
+from eachturn._model.sources import ID, gauge_of, report_named_items, report_order
 from eachturn.enumerators.cursors import pack, reading_cursor, require_count, require_same_direction, unpack
 from eachturn.errors import InvalidCursor, SetupError
 
@@ -69,6 +69,7 @@ def sql_rows(
     require_count(page_size, "The page_size of sql_rows")
     require_same_direction(cursor, descending, "sql_rows")
     report_named_items(sql_rows)
+    report_order(sql_rows)
     reader = _Reader(connection, query, params, key, descending, paramstyle)
     after, bound = (None, _new_bound(reader)) if cursor is None else _read_cursor(cursor, len(reader.key))
     if bound is None:

@@ -20,6 +20,7 @@ from eachturn.errors import ProcessEnded
 
 INVOCATION: contextvars.ContextVar["Invocation | None"] = contextvars.ContextVar("invocation")
 _IN_TIMER = contextvars.ContextVar("in_timer", default=False)
+_SLOW = 0.1
 
 
 class Killed(ProcessEnded):
@@ -47,10 +48,16 @@ class Invocation:
     was_frozen: bool = False
     test_error: BaseException | None = None
     """What one of the test's own callbacks raised while the function ran."""
-    timers: deque[Callable[[], None]] = field(default_factory=deque)
+    timers: deque[Callable[[], object]] = field(default_factory=deque)
 
-    def run_timers(self) -> None:
+    slow_timers: list[tuple[float, Callable[[], object]]] = field(default_factory=list)
+
+    def run_timers(self, waited: float = 0) -> None:
         """Runs the timers that are set now. Any that they set in turn wait for the next time."""
+        if waited and not _IN_TIMER.get():
+            timers, self.slow_timers = self.slow_timers, []
+            self.timers += (timer for seconds, timer in timers if seconds <= waited)
+            self.slow_timers += (one for one in timers if one[0] > waited)
         for _ in range(0 if _IN_TIMER.get() else len(self.timers)):
             with suppress(IndexError), own_alarm():
                 self.timers.popleft()()
@@ -65,9 +72,9 @@ class Invocation:
             self.kill()
 
 
-def run_timers() -> None:
+def run_timers(waited: float = 0) -> None:
     if invocation := INVOCATION.get(None):
-        invocation.run_timers()
+        invocation.run_timers(waited)
 
 
 @contextmanager
@@ -90,6 +97,7 @@ class MovableClock(Clock):
 
     The engine's timers do not follow real time, so that a test meets the same calls in the same order each time.
     Python code counts as instant, and all else as slow: a timer runs before its invocation's next call or wait.
+    One that is set for longer than a call takes runs only at a wait that is as long.
     """
 
     def __init__(self, start: datetime) -> None:
@@ -109,24 +117,28 @@ class MovableClock(Clock):
     def advance(self, seconds: float) -> None:
         if seconds < 0:
             raise ValueError(f"The clock cannot move by {seconds} seconds: it only goes forward.")
-        run_timers()
+        run_timers(seconds)
         with self._lock:
             self._traveller.shift(seconds)
 
     def advance_to(self, when: float) -> None:
-        run_timers()
+        run_timers(when - time.time())
         with self._lock:
             self._traveller.shift(max(0.0, when - time.time()))
 
     def sleep_until(self, when: float) -> None:
         self.advance_to(when)
 
-    def call_later(self, seconds: float, function: Callable[[], None]) -> None:
+    def call_later(self, seconds: float, function: Callable[[], object]) -> None:
         context = contextvars.copy_context()
         context.run(_IN_TIMER.set, True)
         if invocation := INVOCATION.get(None):
-            invocation.timers.append(lambda: context.run(function))
-            if any(condition() for condition in self.hurry_while):
+            is_hurried = any(condition() for condition in self.hurry_while)
+            if seconds < _SLOW or is_hurried:
+                invocation.timers.append(lambda: context.run(function))
+            else:
+                invocation.slow_timers.append((seconds, lambda: context.run(function)))
+            if is_hurried:
                 invocation.run_timers()
 
     def set(self, when: float) -> None:

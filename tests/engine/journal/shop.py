@@ -137,9 +137,10 @@ def log_puts(call):
     """The partition keys of the items that a call puts in the log table."""
     if call.table != "LogTable":
         return []
-    puts = [action.get("Put", {}) for action in call.params.get("TransactItems", ())] or [call.params]
+    batched = [one.get("PutRequest", {}) for part in call.params.get("RequestItems", {}).values() for one in part]
+    puts = batched or [action.get("Put", {}) for action in call.params.get("TransactItems", ())] or [call.params]
     return [put["Item"]["pk"]["S"] for put in puts if "pk" in put.get("Item", {})]
 
 
 def writes_journal(call):
-    return any(key.startswith("journal#") for key in log_puts(call))
+    return any(key.startswith("commit#") for key in log_puts(call))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from datetime import timedelta
 from itertools import islice
 from typing import Any
@@ -11,14 +11,18 @@ from msgspec.structs import replace
 
 from eachturn._effects.email.headers import MAX_RECIPIENTS
 from eachturn._model.encoding.codec import cut
-from eachturn._model.entries import Entry, State
-from eachturn._model.limits import MESSAGE_BYTES
+from eachturn._model.entries import RECEIPT, Entry, State
+from eachturn._model.limits import DAY, FORMAT, MESSAGE_BYTES
 from eachturn._store.runtime import Runtime
+from eachturn._store.starts import Report, bring_again
 
 # The longest that a send takes. An older claim with no outcome was left by a turn that died.
 CALL_TIME = timedelta(seconds=30)
 
 _LOOKED_THROUGH = 100
+# An entry is stored within seconds or, after a kill, by the sweep. These waits come to more than two hours.
+_MOST_WAITS = 12
+_RECEIPT_KEPT = 2 * DAY
 
 # Most serious first. An entry's `note` is the most serious that it has had.
 _NOTES = ("complained", "bounced", "rejected", "suppressed", "undetermined", "transient")
@@ -39,10 +43,34 @@ def read_event(kind: str, bounce: Mapping[str, Any], complaint: Mapping[str, Any
     return note, [str(one["emailAddress"]) for one in listed if isinstance(one, Mapping) and "emailAddress" in one]
 
 
-def record_event(runtime: Runtime, key: str, message_id: str, note: str | None, about: Sequence[str]) -> bool:
-    """Notes an event from SES, which proves that it took the email. Returns whether the log changed."""
-    log = runtime.stores.log
-    while (found := log.read("email", key)) is not None:
+def record_report(runtime: Runtime, report: Report) -> bool:
+    """Notes an event from SES, which proves that it took the email. Returns whether the email's entry changed.
+
+    An event can come before its entry is stored, or before a batch replaces the entry. It then leaves a receipt, and
+    news of trouble is brought again by the queue.
+    """
+    log, now = runtime.stores.log, runtime.now()
+    if (found := log.read("email", report.key)) is None and not report.waits:
+        nobody: dict[str, Any] = {"claim": "", "job": "", "origin": "", "run_uid": ""}
+        receipt = Entry(
+            format=FORMAT,
+            kind=RECEIPT,
+            key=report.key,
+            state=State.SENT,
+            at=now,
+            expires=int(now.timestamp()) + _RECEIPT_KEPT,
+            **nobody,
+        )
+        log.save(replace(receipt, message_id=report.message_id))
+        found = log.read("email", report.key)
+    if report.note and report.waits < _MOST_WAITS and (found is None or now - found.at < CALL_TIME):
+        bring_again(runtime, report)
+    return _note_in_entry(runtime, found, report)
+
+
+def _note_in_entry(runtime: Runtime, found: Entry | None, report: Report) -> bool:
+    log, message_id, note, about = runtime.stores.log, report.message_id, report.note, report.about
+    while found is not None:
         reports = {cut(f"{note}: {address}", MESSAGE_BYTES) for address in about or found.recipients if note}
         reports = set() if found.forgotten else reports
         doubted = found.state is State.IN_DOUBT or (found.unsettled and runtime.now() - found.at > CALL_TIME)
@@ -62,6 +90,7 @@ def record_event(runtime: Runtime, key: str, message_id: str, note: str | None, 
             puts += runtime.stores.references.puts(proven.reference(_run_of(runtime, found)), [message_id])
         if not log.write(puts):
             return True
+        found = log.read("email", report.key)
     return False
 
 

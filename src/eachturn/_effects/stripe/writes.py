@@ -163,6 +163,10 @@ class StripeWrite(Effect):
     def may_ask_again(self, claim: Entry) -> bool:
         return claim.at - (claim.asked_at or claim.at) <= _KEY_MEMORY
 
+    @property
+    def is_shared(self) -> bool:
+        return self.request.given_key is not None
+
     def _alias_key(self, claim: Entry) -> str | None:
         """Stripe gets eachturn's key, and the log remembers which write used the job's own."""
         request = self.request

@@ -1,0 +1,180 @@
+"""Log entries, references and deletions, which follow the journal's commits in batches, off the rows' path."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+
+from eachturn._model.commits import Logged
+from eachturn._model.entries import Entry
+from eachturn._store.models import BATCH_ITEMS, Put
+from eachturn._store.runtime import Runtime
+
+# Seconds for which a batch waits to fill, and for which a success may wait for a commit to take it along.
+_WAIT = 1.0
+_SHORT_WAIT = 0.05
+_MOST_UNDER_WAY = 8
+# With more items than this waiting, the row that adds one sends a batch itself.
+_MOST_WAITING = 1_000
+
+
+class Outbox:
+    """Until an entry is stored, the journal carries it. Whoever takes over a killed turn stores those that it finds."""
+
+    def __init__(self, runtime: Runtime, lock: threading.RLock, run: str | None) -> None:
+        """`run` is the key that references give, and None in a try."""
+        self._runtime, self._run = runtime, run
+        self._changed = threading.Condition(lock)
+        # What the log lacks, oldest first, each with the number of the commit that first held it.
+        self._unstored: dict[tuple[str, str], tuple[Logged, int]] = {}
+        self._uncommitted: dict[tuple[str, str], Logged] = {}
+        self._waiting: deque[tuple[Sequence[Put], Logged | None]] = deque()
+        self._items = self._under_way = 0
+        self._timers: set[float] = set()
+        # The successes that must not wait for a batch to fill: with True, even if a commit holds them.
+        self._urgent: deque[tuple[Logged, bool]] = deque()
+        self._is_closed = False
+
+    def claimed(self, claim: Entry, number: int) -> None:
+        logged = Logged(claim)
+        self._unstored[logged.name] = logged, self._unstored.get(logged.name, (logged, number))[1]
+
+    def withdraw(self, claim: Entry) -> None:
+        with self._changed:
+            self._unstored.pop((claim.kind, claim.key), None)
+
+    def for_commit(self, *, whole: bool, number: int) -> tuple[tuple[Logged, ...], int]:
+        """What the next commit must hold, and the number below which the log has all that the commits hold."""
+        logged = tuple(one for one, _ in self._unstored.values()) if whole else tuple(self._uncommitted.values())
+        self._uncommitted = {}
+        return logged, next((first for _, first in self._unstored.values()), number)
+
+    def made(self, kind: str, key: str) -> Entry | None:
+        """An effect's success, if it is still on its way to the log."""
+        found = self._unstored.get((kind, key))
+        return found[0].entry if found and found[0].entry.made else None
+
+    def settle(self, logged: Logged, *, is_shared: bool) -> Entry:
+        """Sends an outcome to the log, and returns it as the log will have it.
+
+        A success never changes, so it can go in a batch, which has no conditions. Any other outcome is stored at once.
+        With `is_shared`, another worker may be waiting to read it in the log.
+        """
+        with self._changed:
+            self._unstored[logged.name] = logged, self._unstored.get(logged.name, (logged, 0))[1]
+            self._uncommitted[logged.name] = logged
+            self._urgent += [(logged, is_shared)] if logged.entry.made else []
+        if not logged.entry.made:
+            return self._store(logged)
+        self.add([self._runtime.stores.log.put(logged.entry), *self._references(logged)], logged)
+        self._later(_SHORT_WAIT, self._send_if_urgent)
+        return logged.entry
+
+    def _store(self, logged: Logged) -> Entry:
+        stored = self._runtime.stores.log.store_outcome(logged.entry)
+        self.add(self._references(Logged(logged.entry, logged.service_id or stored.message_id)), logged)
+        return stored
+
+    def _references(self, logged: Logged) -> list[Put]:
+        entry = logged.entry
+        terms = filter(None, (entry.row, *entry.recipients, logged.service_id))
+        return self._runtime.stores.references.puts(entry.reference(self._run), terms)
+
+    def store_each(self, missing: Iterable[Logged]) -> None:
+        """Stores entries that the log may have already, and leaves those that it has as they are."""
+        for logged in missing:
+            self._store(logged)
+        self.flush()
+
+    def add(self, puts: Sequence[Put], logged: Logged | None = None) -> None:
+        with self._changed:
+            self._waiting.append((puts, logged))
+            self._items += len(puts)
+        if self._items > _MOST_WAITING and logged is not None:
+            self._send_batch()
+        elif self._items >= BATCH_ITEMS:
+            self._later(0, self._send_full_batches)
+        self._later(_WAIT, self._send_all)
+
+    def _later(self, seconds: float, send: Callable[[], None]) -> None:
+        def run() -> None:
+            self._timers.discard(seconds)
+            # A failure is met again, and reported, by the next flush.
+            with suppress(BaseException):
+                if not self._is_closed:
+                    send()
+
+        if seconds not in self._timers:
+            self._timers.add(seconds)
+            self._runtime.call_later(seconds, run)
+
+    def _send_full_batches(self) -> None:
+        while self._items >= BATCH_ITEMS and self._under_way < _MOST_UNDER_WAY and not self._is_closed:
+            self._send_batch()
+
+    def _send_if_urgent(self) -> None:
+        """Sends the waiting batches if a kill would now put an older success in doubt, or a worker waits for one."""
+        with self._changed:
+            urgent = [one for one in self._urgent if one[0].name in (self._unstored if one[1] else self._uncommitted)]
+            is_due = bool(urgent) and (urgent[0] is self._urgent[0] or any(one[1] for one in urgent))
+            self._urgent = deque(() if is_due else urgent)
+        if is_due:
+            self._send_all()
+        elif urgent:
+            self._later(_SHORT_WAIT, self._send_if_urgent)
+
+    def _send_all(self) -> None:
+        for _ in range(len(self._waiting)):
+            if not self._send_batch():
+                return
+
+    def _send_batch(self) -> bool:
+        """Returns False if nothing was waiting."""
+        with self._changed:
+            if not self._waiting:
+                return False
+            groups = [self._waiting.popleft()]
+            puts = list(groups[0][0])
+            while self._waiting and len(puts) + len(self._waiting[0][0]) <= BATCH_ITEMS:
+                groups.append(self._waiting.popleft())
+                puts += groups[-1][0]
+            self._items -= len(puts)
+            self._under_way += 1
+        try:
+            self._runtime.stores.log.write_batch(puts)
+        except BaseException:
+            with self._changed:
+                self._waiting.extendleft(reversed(groups))
+                self._items += len(puts)
+            raise
+        else:
+            with self._changed:
+                for _, logged in groups:
+                    if logged and self._unstored.get(logged.name, (None,))[0] is logged:
+                        del self._unstored[logged.name]
+                        self._uncommitted.pop(logged.name, None)
+        finally:
+            with self._changed:
+                self._under_way -= 1
+                self._changed.notify_all()
+        return True
+
+    def flush(self) -> None:
+        """Returns once all that is waiting now has been stored."""
+        while True:
+            self._send_all()
+            with self._changed:
+                self._changed.wait_for(lambda: not self._under_way)
+                if not self._waiting:
+                    return
+
+    def close(self, *, superseded: bool) -> None:
+        """Stores everything, claims that have no outcome too. A turn that was taken over overwrites nothing."""
+        with self._changed:
+            self._is_closed = True
+            if superseded:
+                self._waiting, self._items = deque(), 0
+        self.flush()
+        self.store_each([logged for logged, _ in self._unstored.values()])

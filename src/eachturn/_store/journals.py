@@ -1,0 +1,150 @@
+"""Runs' journals in the log table: their numbered commits, and the parts that hold what does not fit in one."""
+
+from __future__ import annotations
+
+import zlib
+from itertools import count
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from eachturn._model.commits import Commit, CommitPage, Folded
+from eachturn._model.encoding.codec import attributes
+from eachturn._model.journal import Journal, JournalPage, StoredTape
+from eachturn._model.run import JournalState, Run
+from eachturn._store.aws_errors import aws_code, despite_conflicts
+from eachturn._store.models import CommitItem, JournalItem, Put
+from eachturn.errors import LeaseLost, SetupError, StoreUnavailable
+
+_ONLY = "-"
+# One partition takes 1,000 write units a second, which a wide loop's commits can pass.
+_SHARDS = 8
+# Format 1 kept the whole journal in one item, whose fence rose by this much with each turn.
+_FENCES_IN_A_TURN = 10**9
+_decode = msgspec.json.Decoder(list[Commit]).decode
+_encode = msgspec.json.Encoder().encode
+
+
+class JournalStore:
+    def __init__(self, client: Any, table: str) -> None:
+        self._commits = CommitItem.bound(client, table)
+        self._pages = JournalItem.bound(client, table)
+        self._is_absent = self._commits.put({}, self._commits.pk.does_not_exist())
+
+    @staticmethod
+    def body(commits: list[Commit]) -> bytes:
+        return zlib.compress(_encode(commits), 1)
+
+    def put_if_absent(self, run_uid: str, number: int, page: CommitPage) -> Put:
+        pk, sk = _address(run_uid, number)
+        return self._is_absent | self._commits.put({"pk": pk, "sk": sk} | attributes(page))
+
+    def page(self, run_uid: str, number: int) -> CommitPage | None:
+        return self._commits.find(*_address(run_uid, number))
+
+    def removal(self, run: Run, number: int, expires: int) -> Put:
+        """Describes the deletion of a commit. Number 0 is a journal of format 1, which is only blanked."""
+        if number:
+            return self._commits.removal(*_address(run.run_uid, number))
+        page = JournalPage(fence=(run.seq + 1) * _FENCES_IN_A_TURN, expires=expires)
+        return self._pages.put({"pk": f"journal#{run.run_uid}", "sk": _ONLY} | attributes(page))
+
+    def read(self, run: Run) -> Folded:
+        """Adds up the commits of a run that no turn is writing to, or else as many of them as are there now."""
+        commits = run.commits
+        folded = Folded(base=commits.base, next=commits.base)
+        if run.format == 1 or commits.base == 0:
+            folded = Folded(_journal(self._pages.find(f"journal#{run.run_uid}", _ONLY)), next=1)
+            folded.parts[0] = set(folded.journal.parts)
+        if run.journal is not JournalState.OPEN:
+            self.read_on(run.run_uid, folded)
+        elif folded.base:
+            # A turn that ended well left all that is needed in one commit.
+            if (page := self.page(run.run_uid, commits.base)) is None:
+                raise _deleted()
+            self._add(folded, page)
+            folded.next = commits.next
+        return folded
+
+    def read_on(self, run_uid: str, folded: Folded) -> None:
+        """Adds the commits from `folded.next` up to the first that is missing."""
+        model = self._commits
+        pages: dict[int, CommitPage] = {}
+        for number in range(folded.next, folded.next + _SHARDS):
+            pk, sk = _address(run_uid, number)
+            pages |= {int(item.sk): item.record for item in model.select(pk, model.sk >= sk, consistent_read=True)}
+        for number in count(folded.next):
+            if number not in pages:
+                return
+            self._add(folded, pages[number])
+
+    def _add(self, folded: Folded, page: CommitPage) -> None:
+        if page.body:
+            folded.parts[folded.next] = set(page.parts)
+            for commit in _decode(zlib.decompress(page.body + b"".join(map(self._part, page.parts)))):
+                folded.add(commit, folded.next)
+        else:
+            folded.fences.append(folded.next)
+        folded.next += 1
+
+    def fence_format_1(self, run: Run, expires: int) -> None:
+        """Keeps a frozen turn of an earlier release from writing to its journal, and so from claiming anything."""
+        model, fence = self._pages, run.seq * _FENCES_IN_A_TURN
+        raised: list[Any] = [model.fence.set(fence), model.expires.set(expires)]
+        is_lower = model.fence.does_not_exist() | (model.fence <= fence)
+        try:
+            despite_conflicts(lambda: model.change(f"journal#{run.run_uid}", _ONLY, raised, is_lower))
+        except StoreUnavailable as error:
+            if aws_code(error) == "ConditionalCheckFailedException":
+                raise LeaseLost from None
+            raise
+
+    def put_part(self, part: str, body: bytes, expires: int) -> Put:
+        return self._pages.put(
+            {"pk": f"part#{part}", "sk": _ONLY} | attributes(JournalPage(expires=expires, body=body))
+        )
+
+    def put_text(self, part: str, text: str, expires: int) -> Put:
+        return self.put_part(part, zlib.compress(text.encode(), 1), expires)
+
+    def part_removal(self, part: str) -> Put:
+        return self._pages.removal(f"part#{part}", _ONLY)
+
+    def _part(self, part: str) -> bytes:
+        page = self._pages.find(f"part#{part}", _ONLY)
+        if page is None or not page.body:
+            raise _deleted()
+        return page.body
+
+    def text(self, part: str) -> str | None:
+        page = self._pages.find(f"part#{part}", _ONLY)
+        return zlib.decompress(page.body).decode() if page and page.body else None
+
+    def texts(self, tape: StoredTape) -> list[str]:
+        """The text of each part, and then the tape's own."""
+        return [*(zlib.decompress(self._part(part)).decode() for part in tape.parts), tape.text]
+
+    def waste(self, run: Run, expires: int) -> list[Put]:
+        """Describes the deletion of the commits and parts that the run's checkpoint has passed."""
+        commits = run.commits
+        numbers = (number for number in range(commits.oldest, commits.base) if number not in commits.fences)
+        return [*(self.removal(run, number, expires) for number in numbers), *map(self.part_removal, commits.parts)]
+
+    @staticmethod
+    def without_waste(run: Run) -> Run:
+        commits = run.commits
+        fences = tuple(number for number in commits.fences if number >= commits.base)
+        return replace(run, commits=replace(commits, oldest=commits.base, fences=fences, parts=()))
+
+
+def _address(run_uid: str, number: int) -> tuple[str, str]:
+    return f"commit#{run_uid}#{number % _SHARDS}", f"{number:012}"
+
+
+def _journal(page: JournalPage | None) -> Journal:
+    return msgspec.json.decode(zlib.decompress(page.body), type=Journal) if page and page.body else Journal()
+
+
+def _deleted() -> SetupError:
+    return SetupError("Part of this run's journal has been deleted from the log table. Start a new run.")
