@@ -1,5 +1,8 @@
 """The `stack` fixture. pytest finds it through an entry point, so this module must stay cheap to import."""
 
+# Evaluating the annotation `testing.Stack` would import boto3 and moto.
+from __future__ import annotations
+
 from collections.abc import Iterator
 from typing import Any
 
