@@ -13,7 +13,7 @@ from eachturn._maintenance import sweep
 from eachturn._model.encoding.codec import jsonable
 from eachturn._model.run import Run
 from eachturn._store.runtime import Runtime
-from eachturn._store.starts import Report
+from eachturn._store.starts import SesReport
 from eachturn.errors import BadEvent
 from eachturn.settings import read_settings
 
@@ -53,7 +53,7 @@ def _dispatch(runtime: Runtime, time: Time, event: events.Action | events.Messag
             refused = take_turn.take_nudges(runtime, time, {record.message_id: record.body for record in records})
             return {"batchItemFailures": [{"itemIdentifier": message_id} for message_id in refused]}
         case events.SesEvent(key, message_id, note, about):
-            return {"recorded": key is not None and record_report(runtime, Report(key, message_id, note, about))}
+            return {"recorded": key is not None and record_report(runtime, SesReport(key, message_id, note, about))}
         case events.Fire():
             return start.fire(runtime, time, event)
         case events.RunNow():

@@ -133,7 +133,7 @@ def test_malformed_messages_reach_the_dead_letter_queue_and_harm_no_run(stack, s
     stack.fire("walk", data=3)
     nudge = json.loads(stack.nudges[0].body)
     bad = ["not json", "[]", "null", "{}", "[" * 5_000, json.dumps({"action": "cancel", "job": "walk"})]
-    bad += [json.dumps(nudge | change) for change in ({"seq": "2"}, {"format": 2}, {"job": None}, {"run": ""})]
+    bad += [json.dumps(nudge | change) for change in ({"seq": "2"}, {"format": 3}, {"job": None}, {"run": ""})]
     for body in [*bad, json.dumps(nudge | {"job": "unknown"})]:
         stack.enqueue(body)
     stack.drain()

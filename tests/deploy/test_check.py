@@ -45,7 +45,8 @@ def take_over_the_grants():
     """Declares the two policies that sync would write, empty, so that only the role's own grants count."""
     policy = "{Type: AWS::IAM::ManagedPolicy, Properties: {Roles: [], PolicyDocument: {Statement: []}}}"
     edit("template.yaml", "  JobsRole:\n", f"  JobsPolicy: {policy}\n  JobsAppPolicy: {policy}\n  JobsRole:\n")
-    edit("template.yaml", "UpdateItem, dynamodb:Query]", "UpdateItem, dynamodb:DeleteItem, dynamodb:Query]")
+    granted = "UpdateItem, dynamodb:DeleteItem, dynamodb:BatchWriteItem, dynamodb:Query]"
+    edit("template.yaml", "UpdateItem, dynamodb:Query]", granted)
     assert eachturn("sync").exit_code == 0
 
 
@@ -110,6 +111,7 @@ def test_a_setting_that_the_function_would_refuse_ends_the_check():
         ("- dynamodb:DescribeTable", "- dynamodb:ListTables", "'customers' has no grant of dynamodb:DescribeTable on"),
         ("index/by-due\n", "index/by-date\n", "dynamodb:Query on ${RunsTable.Arn}/index/by-due"),
         ("UpdateItem, dynamodb:DeleteItem,", "UpdateItem,", "dynamodb:DeleteItem on ${LogTable.Arn}."),
+        (" dynamodb:BatchWriteItem,", "", "dynamodb:BatchWriteItem on ${LogTable.Arn}."),
     ],
 )
 def test_a_grant_that_the_templates_own_policies_lack_is_named(old, new, said):

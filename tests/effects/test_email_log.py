@@ -42,12 +42,12 @@ def greet(stack):
         return {"duplicate": sent.duplicate, "id": sent.message_id}
 
 
-def test_an_email_costs_a_claim_and_its_outcome_joins_the_journal_write_of_the_next_act(stack):
+def test_an_email_costs_one_put_and_its_outcome_joins_the_commit_of_the_next_act(stack):
     fill(stack, 2)
     stack.run_to_end(JOB)
     for uid in ("invoice-000001", "invoice-000002"):
         made = [call.operation for call in stack.calls if call.uid == uid and call.table != "invoices"]
-        assert made == ["TransactWriteItems", "SendEmail", "TransactWriteItems"]
+        assert made == ["PutItem", "SendEmail", "PutItem"]
 
 
 def test_rows_subjects_and_runs_each_get_their_own_email(stack):
@@ -208,6 +208,7 @@ def test_an_event_that_overtakes_the_answer_stands(stack, lost):
     if lost:
         stack.faults.lose_answer(**SEND)
     assert stack.fire(JOB).status == "completed"
+    stack.settle()
     assert [entry["note"] for entry in stack.status(JOB).bounces] == ["bounced"]
 
 

@@ -129,7 +129,7 @@ def test_no_run_goes_on_past_ninety_days(stack):
     assert "90 days" in run.error.message
 
 
-@pytest.mark.parametrize("damage", [{"format": {"N": "2"}}, {"format": {"S": "one"}}, {"status": {"S": "typo"}}])
+@pytest.mark.parametrize("damage", [{"format": {"N": "3"}}, {"format": {"S": "one"}}, {"status": {"S": "typo"}}])
 def test_a_record_that_cannot_be_read_is_left_alone_and_holds_up_no_other(stack, damage):
     stack.define(job(overlap="allow")(lambda data, ctx: None), name="quick")
     damaged, sound = (stack.run_now("quick", wait=False) for _ in "ab")

@@ -34,17 +34,17 @@ ENDS = {
 @pytest.fixture
 def load(stack):
     def load(name, newer=None):
-        """`newer` is the part of the scene to give format 2, and a field that this release does not know."""
+        """`newer` is the part of the scene to give format 3, and a field that this release does not know."""
         scene = SCENES[name]
         format_1.deploy(stack)
         stack.advance(max(0, (datetime.fromisoformat(scene["now"]) - stack.now).total_seconds()))
         for table in ("RunsTable", "LogTable", "people", "dated"):
             for item in scene[table]:
                 if newer and newer in (table, item.get("kind", {}).get("S")):
-                    item = item | {"format": {"N": "2"}, "novelty": {"S": "kept"}}
+                    item = item | {"format": {"N": "3"}, "novelty": {"S": "kept"}}
                 stack.client("dynamodb").put_item(TableName=stack.table_name(table), Item=item)
         for nudge in scene["nudges"]:
-            body = json.dumps(json.loads(nudge["body"]) | {"format": 2}) if newer == "nudges" else nudge["body"]
+            body = json.dumps(json.loads(nudge["body"]) | {"format": 3}) if newer == "nudges" else nudge["body"]
             queue = os.environ["EACHTURN_QUEUE_URL"]
             stack.client("sqs").send_message(QueueUrl=queue, MessageBody=body, DelaySeconds=nudge["delay"])
         return scene
@@ -136,7 +136,7 @@ def test_a_run_of_a_newer_format_is_left_untouched(stack, load):
     before = stack.runs()
     for action in (stack.status, stack.pause, stack.cancel, stack.resume, stack.fire):
         stack.advance(60)
-        with pytest.raises(EachturnError, match=r"has format 2.*Deploy the newer release"):
+        with pytest.raises(EachturnError, match=r"has format 3.*Deploy the newer release"):
             action("scanned")
     stack.drain()
     assert stack.sweep().errors == 1
@@ -149,7 +149,7 @@ def test_a_log_entry_of_a_newer_format_is_left_untouched_and_burns_no_row(stack,
     stack.settle()
     run = stack.run("scanned")
     assert (run.status, run.failed, stack.emails) == ("stopped", 0, [])
-    assert "has format 2" in run.error.message
+    assert "has format 3" in run.error.message
     assert [entry for entry in stack.log() if entry.get("kind")] == before
 
 
@@ -158,4 +158,4 @@ def test_a_nudge_of_a_newer_format_is_handed_back(stack, load, caplog):
     before = stack.runs()
     stack.drain()
     assert (stack.runs(), len(stack.dead_letters)) == (before, 1)
-    assert any("has format 2" in (getattr(record, "reason", None) or "") for record in caplog.records)
+    assert any("has format 3" in (getattr(record, "reason", None) or "") for record in caplog.records)

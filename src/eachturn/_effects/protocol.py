@@ -10,7 +10,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from eachturn._effects.effect import Effect
+from eachturn._effects.effect import Effect, Verdict
 from eachturn._engine.deadlines import TurnControl
 from eachturn._engine.guards import Guard
 from eachturn._engine.history import Course
@@ -177,11 +177,10 @@ class Executor:
                 if claim.claim == fresh.claim:
                     verdict = effect.call(claim)
                     runtime.observer.call_answered(verdict.entry)
-                    logged = Logged(verdict.entry, effect.service_id(verdict.entry))
-                    settled = scope.turn.journal.outbox.settle(logged, is_shared=not is_unlogged)
                     tries[verdict.unanswered] += 1
-                    if tries[verdict.unanswered] >= verdict.tries or settled.state is State.SENT:
-                        _record(effect, settled, is_own=True, is_answer=verdict.trouble is None)
+                    is_last = tries[verdict.unanswered] >= verdict.tries
+                    settled = _settle(effect, verdict, is_last=is_last, is_shared=not is_unlogged)
+                    if is_last or settled.state is State.SENT:
                         break
                     wait, is_new = 0.25 * 2 ** (tries.total() - 1) * random.uniform(1, 1.5), False
                 else:
@@ -324,6 +323,21 @@ def _open_mark(scope: RowScope) -> list[Put]:
     return [
         scope.runtime.stores.log.put_unless_taken_over(replace(block.mark, answer=text, token=new_id()), block.seen)
     ]
+
+
+def _settle(effect: Effect, verdict: Verdict, *, is_last: bool, is_shared: bool) -> Entry:
+    """Sends a call's outcome to the log and, unless the call is to be tried again, records it in the history."""
+    journal, entry, is_answer = effect.scope.turn.journal, verdict.entry, verdict.trouble is None
+    journal.outbox.answered(logged := Logged(entry, effect.service_id(entry)))
+    if is_last and is_answer and not (entry.made or entry.unsettled):
+        # The history comes first. A row cut off here would otherwise take its own refusal for a free key, and ask anew.
+        _record(effect, entry, is_own=True)
+        journal.store()
+        return journal.outbox.settle(logged, is_shared=is_shared)
+    settled = journal.outbox.settle(logged, is_shared=is_shared)
+    if is_last or settled.state is State.SENT:
+        _record(effect, settled, is_own=True, is_answer=is_answer)
+    return settled
 
 
 def _record(effect: Effect, settled: Entry, *, is_own: bool, is_answer: bool = True) -> None:

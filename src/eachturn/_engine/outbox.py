@@ -56,18 +56,22 @@ class Outbox:
         found = self._unstored.get((kind, key))
         return found[0].entry if found and found[0].entry.made else None
 
+    def answered(self, logged: Logged) -> None:
+        """Has the next commit hold an outcome, unless the log gets it first."""
+        with self._changed:
+            self._unstored[logged.name] = logged, self._unstored.get(logged.name, (logged, 0))[1]
+            self._uncommitted[logged.name] = logged
+
     def settle(self, logged: Logged, *, is_shared: bool) -> Entry:
         """Sends an outcome to the log, and returns it as the log will have it.
 
         A success never changes, so it can go in a batch, which has no conditions. Any other outcome is stored at once.
         With `is_shared`, another worker may be waiting to read it in the log.
         """
-        with self._changed:
-            self._unstored[logged.name] = logged, self._unstored.get(logged.name, (logged, 0))[1]
-            self._uncommitted[logged.name] = logged
-            self._urgent += [(logged, is_shared)] if logged.entry.made else []
         if not logged.entry.made:
             return self._store(logged)
+        with self._changed:
+            self._urgent.append((logged, is_shared))
         self.add([self._runtime.stores.log.put(logged.entry), *self._references(logged)], logged)
         self._later(_SHORT_WAIT, self._send_if_urgent)
         return logged.entry

@@ -37,7 +37,7 @@ class _Formatted(msgspec.Struct, frozen=True):
     format: int
 
 
-class Report(msgspec.Struct, frozen=True):
+class SesReport(msgspec.Struct, frozen=True):
     """What SES has said of an email. `waits` counts how often it has waited in the queue for the email's entry."""
 
     key: str
@@ -53,10 +53,10 @@ class Nudge(_Formatted, frozen=True, omit_defaults=True):
     job: str
     run: str
     seq: int
-    report: Report | None = None
+    report: SesReport | None = None
 
 
-def bring_again(runtime: Runtime, report: Report) -> None:
+def bring_again(runtime: Runtime, report: SesReport) -> None:
     body = Nudge(FORMAT, "", "", 0, replace(report, waits=report.waits + 1))
     runtime.client("sqs").send_message(
         QueueUrl=runtime.settings.queue_url,

@@ -1,6 +1,7 @@
 """`sdk.http`: what each answer proves, against scripted services and real servers on loopback."""
 
 import io
+import base64
 import json
 import logging
 import time
@@ -276,7 +277,8 @@ def test_a_secret_url_reaches_no_log_journal_failure_notice_or_try(gym, stack, c
 
     assert (codes(run), server.seen[-1].path) == (["HTTPError", "EFFECT_IN_DOUBT"], "/services/T0/hunter2hunter2")
     assert [(one.request, one.body) for one in tried.http_calls][:1] == [("POST slack:/", '{"about": "ana"}')]
-    journals = [zlib.decompress(one["body"]) for one in stack.log() if one.get("body")]
+    items = [call.params.get("Item", {}) for call in stack.calls if call.table == "LogTable"]
+    journals = [zlib.decompress(base64.b64decode(item["body"]["B"])) for item in items if "body" in item]
     assert journals
     written = [call.params for call in stack.calls if call.service == "dynamodb"]
     assert "hunter2" not in repr([tried, run, written, journals, stack.notices, caplog.text, capsys.readouterr()])

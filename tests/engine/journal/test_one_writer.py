@@ -51,8 +51,15 @@ def send_together(stack, send):
     stack.faults.run_before(hold_up, where=writes_journal)
 
 
-def test_threads_that_wait_together_share_one_transaction(stack):
+def test_threads_that_wait_together_share_one_commit(stack):
     send_together(stack, lambda order, ctx: mail(ctx, order))
+    assert (night(stack).done, len(stack.emails)) == (4, 4)
+    last_send = max(at for at, call in enumerate(stack.calls) if call.operation == "SendEmail")
+    assert sum(map(writes_journal, stack.calls[:last_send])) == 2
+
+
+def test_claims_with_keys_that_wait_together_share_one_transaction(stack):
+    send_together(stack, lambda order, ctx: mail(ctx, order, key=order["uid"]))
     assert (night(stack).done, len(stack.emails)) == (4, 4)
     assert max(emails_in(call) for call in stack.calls if writes_journal(call)) >= 3
 
@@ -70,11 +77,11 @@ def test_one_rows_failed_condition_does_not_fail_the_others_in_its_transaction(s
     assert [uid for uid, duplicate in duplicates.items() if duplicate] == [FOUR]
 
 
-def test_an_outcome_joins_the_next_claim_and_the_last_is_stored_before_the_turn_ends(stack, delay_outcomes):
+def test_entries_are_stored_in_one_batch_before_the_turn_ends(stack, delay_outcomes):
     delay_outcomes(NEVER)
     define(stack, lambda order, ctx: mail(ctx, order), orders=3)
     assert stack.fire("bill").status == "completed"
-    assert [n for call in stack.calls if (n := emails_in(call))] == [1, 2, 2, 1]
+    assert [n for call in stack.calls if (n := emails_in(call))] == [3]
     assert email_states(stack) == ["sent"] * 3
 
 
@@ -89,7 +96,7 @@ def test_an_outcome_is_stored_in_the_background_while_its_row_goes_on(stack, del
 
     die = once(stack.kill)
     define(stack, slow)
-    stack.faults.run_after(outcome_stored.set, 2, where=emails_in)
+    stack.faults.run_after(outcome_stored.set, where=emails_in)
     assert (night(stack).status, waited, len(stack.emails)) == ("completed", [True, True], 1)
 
 
@@ -161,8 +168,8 @@ def test_the_journal_is_not_stored_before_the_parts_that_it_names(stack):
     assert (night(stack).result, len(killed.hits)) == (12, 1)
 
 
-def test_a_test_stack_lets_an_outcome_join_the_next_claim_as_lambda_does(stack):
+def test_a_test_stack_batches_entries_as_lambda_does(stack):
     define(stack, lambda order, ctx: ctx.sdk.once("sms", lambda: None), "list", orders=3)
     assert stack.fire("bill").status == "completed"
     calls = [sum(key.startswith("once#") for key in log_puts(call)) for call in stack.calls]
-    assert list(filter(None, calls)) == [1, 2, 2, 1]
+    assert list(filter(None, calls)) == [3]

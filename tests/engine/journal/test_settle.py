@@ -206,11 +206,13 @@ def test_settle_is_refused_unless_it_names_one_thing_that_is_open(stack):
     assert [entry.row for entry in stack.status("bill").unsettled_emails] == [ONE]
 
 
-def test_a_call_that_may_still_be_under_way_cannot_be_settled(stack):
+@pytest.mark.parametrize(("key", "code"), [("k", "UNDER_WAY"), (None, "NOTHING_TO_SETTLE")])
+def test_a_call_that_may_still_be_under_way_cannot_be_settled(stack, key, code):
+    """Only a call with a key has an entry before it is made."""
     refused = []
-    define(stack, lambda order, ctx: mail(ctx, order))
+    define(stack, lambda order, ctx: mail(ctx, order, key=key))
     stack.faults.run_before(lambda: refused.append(refusal(stack, row=ONE, happened=False)), operation="SendEmail")
-    assert (night(stack).done, refused) == (1, ["UNDER_WAY"])
+    assert (night(stack).done, refused) == (1, [code])
 
 
 def test_the_command_settles_a_payment(stack, cli):

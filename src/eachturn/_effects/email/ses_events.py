@@ -14,7 +14,7 @@ from eachturn._model.encoding.codec import cut
 from eachturn._model.entries import RECEIPT, Entry, State
 from eachturn._model.limits import DAY, FORMAT, MESSAGE_BYTES
 from eachturn._store.runtime import Runtime
-from eachturn._store.starts import Report, bring_again
+from eachturn._store.starts import SesReport, bring_again
 
 # The longest that a send takes. An older claim with no outcome was left by a turn that died.
 CALL_TIME = timedelta(seconds=30)
@@ -43,7 +43,7 @@ def read_event(kind: str, bounce: Mapping[str, Any], complaint: Mapping[str, Any
     return note, [str(one["emailAddress"]) for one in listed if isinstance(one, Mapping) and "emailAddress" in one]
 
 
-def record_report(runtime: Runtime, report: Report) -> bool:
+def record_report(runtime: Runtime, report: SesReport) -> bool:
     """Notes an event from SES, which proves that it took the email. Returns whether the email's entry changed.
 
     An event can come before its entry is stored, or before a batch replaces the entry. It then leaves a receipt, and
@@ -68,7 +68,7 @@ def record_report(runtime: Runtime, report: Report) -> bool:
     return _note_in_entry(runtime, found, report)
 
 
-def _note_in_entry(runtime: Runtime, found: Entry | None, report: Report) -> bool:
+def _note_in_entry(runtime: Runtime, found: Entry | None, report: SesReport) -> bool:
     log, message_id, note, about = runtime.stores.log, report.message_id, report.note, report.about
     while found is not None:
         reports = {cut(f"{note}: {address}", MESSAGE_BYTES) for address in about or found.recipients if note}
