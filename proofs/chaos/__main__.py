@@ -22,6 +22,8 @@ from proofs.chaos.clock import Clock
 from proofs.chaos.conductor import Conductor
 from proofs.chaos.delivery import Deliveries
 from proofs.chaos.evidence import Claims, Night, World
+from proofs.chaos.faults import UNPROCESSED
+from proofs.chaos.log_audit import RECEIPTS, Log
 from proofs.tools import TOOLS
 
 # Rows, and the fewest faults that make a pass.
@@ -29,7 +31,7 @@ _FULL, _SHORT = (10_000, 1_000), (320, 50)
 # A pass says nothing about one of these unless it happened.
 _MUST_HAPPEN = (
     *(operating.PAUSED, operating.CANCELLED, operating.ABANDONED, operating.RETRIED),
-    *(operating.CONFIRMED, operating.RELEASED, KEPT_FROM_PAYING, KEPT_FROM_PAYOUT),
+    *(operating.CONFIRMED, operating.RELEASED, KEPT_FROM_PAYING, KEPT_FROM_PAYOUT, RECEIPTS),
 )
 _SAFEGUARDS = ("claim", "stripe-key", "handler-history")
 _DAY = 86_400
@@ -49,6 +51,8 @@ def main() -> int:
     trouble += [f"{promise}: {'; '.join(sorted(set(cases))[:5])}" for promise, cases in audit.broken.items() if cases]
     needed = [*_MUST_HAPPEN, *([operating.OUTAGES] if "serial" in options.shapes else [])]
     trouble += [f"There were no {what}, and a pass needs some." for what in needed if not audit.figures[what]]
+    if not faults[UNPROCESSED, "log"]:
+        trouble.append("No batch was left partly unprocessed, and a pass needs some.")
     if faults.total() < least_faults:
         trouble.append(f"Only {faults.total():,} faults were injected, and a pass needs {least_faults:,}.")
     if audit.figures[DOUBTS] > faults.total():
@@ -98,6 +102,7 @@ def _run(options: argparse.Namespace, jobs: list[workload.Job], faults: Counter[
             }
             happened = Night(before, _world(account, jobs, mail, stripe, others), operator.mended)
             audit.add(happened, jobs, claims)
+            audit.add_log(Log(account.scan(LOG_TABLE)), happened.after, conductor.events)
             if night != workload.NIGHTS[-1]:
                 audit.release(operator.settle(happened, claims, workers.ask))
             audit.figures.update(operator.figures)

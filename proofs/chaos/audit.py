@@ -3,8 +3,10 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from proofs.chaos.evidence import Claims, Night
+from proofs.chaos.evidence import Claims, Night, World
 from proofs.chaos.expected import CALLS, EMAIL, OUTSIDE, PAYMENT, PAYOUT, POST, TEXT, WRITE, Act, Course, unbroken
+from proofs.chaos.log_audit import LOG_PROMISES, Log
+from proofs.chaos.ses import Accepted
 from proofs.chaos.workload import GOOD_CARD, OPEN, PAYABLE, PLACES, STALE_TOTAL, Item, Job, address
 
 _NOUNS = {EMAIL: "emails", PAYMENT: "payments", TEXT: "SMS", POST: "posts", PAYOUT: "payouts", WRITE: "writes"}
@@ -18,6 +20,7 @@ MUST_BE_ZERO = (
     *DUPLICATED.values(),
     *LOST.values(),
     *(WRONG_ROWS, WRONG_FAILURES, UNCOUNTED, WRONG_COUNTS, WRONG_TOTALS, UNTOLD, STOPS_UNTOLD, RESTLESS),
+    *LOG_PROMISES,
 )
 DOUBTS, KEPT_FROM_PAYING = "doubts that status lists", "unfinished rows kept from calling again"
 KEPT_FROM_PAYOUT = "unfinished rows kept from a second payout"
@@ -55,6 +58,13 @@ class Audit:
         for job in jobs:
             _JobAudit(self, night, job, claims[job.name], by_job.pop(job.name, {})).run()
         self.broken[WRONG_ROWS] += [f"{uid} is no job's row" for strays in by_job.values() for uid in strays]
+
+    def add_log(self, log: Log, world: World, events: list[tuple[Accepted, str]]) -> None:
+        """The log, the world and the events each hold all the nights so far, so a case can be met twice."""
+        for promise, cases in log.broken(world, events).items():
+            self.broken[promise] += [case for case in cases if case not in self.broken[promise]]
+        for name, figure in (log.figures | {"events that SES sent": len(events)}).items():
+            self.figures[name] = figure
 
     def release(self, rows: set[str]) -> None:
         """The operator has released these rows, so the next night must make all their acts again."""

@@ -11,11 +11,13 @@ from proofs.chaos.delivery import Deliveries, Delivery
 from proofs.chaos.faults import FREEZE_AFTER, FREEZE_BEFORE, KILL_AFTER, KILL_BEFORE
 from proofs.chaos.operating import Operator
 from proofs.chaos.pool import Pool, Worker
-from proofs.chaos.ses import Ses
+from proofs.chaos.ses import NOTES, Accepted, Ses
 
 KILL_ANY_TIME = "SIGKILL at any moment"
+EARLY_EVENT = "SES event at once"
 WORKERS = 4
 _KILL_SHARE = 0.08
+_EARLY_EVENT_SHARE = 0.1
 _SWEEP = {"action": "sweep"}
 # Seconds on the shared clock. A lease is the handler's timeout and eachturn's margin.
 _LEASE = 360
@@ -40,6 +42,9 @@ class Conductor:
         self.raised: Counter[str] = Counter()
         self.trouble: list[str] = []
         self.overtaken = 0
+        # Each event that SES has sent, by its email and its kind.
+        self.events: list[tuple[Accepted, str]] = []
+        self._emails_seen = 0
         self._pool, self._clock, self._ses = pool, clock, ses
         self._deliveries, self._faults = deliveries, faults
         self._chance = random.Random(f"{seed}:conductor")
@@ -63,6 +68,7 @@ class Conductor:
                 if not over:
                     self._deliveries.add(_SWEEP)
             self._signal_workers()
+            self._send_early_events()
             while len(pool.working) < WORKERS and (delivery := self._deliveries.take_due()):
                 self._start(delivery)
                 if delivery.run:
@@ -87,6 +93,21 @@ class Conductor:
         for worker in self._pool.frozen:
             if worker.delivery.run == delivery.run and now > worker.frozen_at + _LEASE:
                 worker.wake_at = min(worker.wake_at, now + chance.uniform(0, 3))
+
+    def _send_early_events(self) -> None:
+        """Reports some emails as soon as SES has them, ahead of the queue, so that the event races the log entry."""
+        new = self._ses.accepted[self._emails_seen :]
+        self._emails_seen += len(new)
+        for email in new:
+            if email.key and self._chance.random() < _EARLY_EVENT_SHARE:
+                self._faults[EARLY_EVENT, "ses"] += 1
+                self._start(Delivery(self._clock.now(), self._event_for(email), from_ses=True))
+
+    def _event_for(self, email: Accepted) -> dict[str, Any]:
+        kind = self._chance.choice(("Send", "Delivery", *NOTES))
+        if email.key:
+            self.events.append((email, kind))
+        return email.event(kind)
 
     def _signal_workers(self) -> None:
         now = self._clock.now()
@@ -135,4 +156,5 @@ class Conductor:
         # SES's own events come for some of the emails near a fault, so some doubts are settled and some stay.
         if service == "ses" and chance.random() < 0.5:
             for email in self._ses.accepted[-3:]:
-                self._deliveries.add(email.event(), chance.choice((0, chance.uniform(0, 900))))
+                wait = chance.choice((0, chance.uniform(0, 900)))
+                self._deliveries.add(self._event_for(email), wait, from_ses=True)

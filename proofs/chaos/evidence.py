@@ -88,10 +88,10 @@ class Claims:
         """The rows of this night in one of the lists that `status` gives."""
         began = self.firing.chain[0]["run"]
         entries = [entry for entry in self.status[name] if entry["at"] >= began and kind in (None, entry.get("kind"))]
-        return set(map(_uid_of, entries))
+        return set(map(uid_of, entries))
 
 
-def _uid_of(entry: Item) -> str:
+def uid_of(entry: Item) -> str:
     """The row of a listed effect. Outside the loops, its recipient or the end of its name or path gives the place."""
     if entry.get("row"):
         return entry["row"]

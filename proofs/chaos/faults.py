@@ -6,7 +6,7 @@ import os
 import random
 import signal
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from urllib3 import HTTPConnectionPool, HTTPResponse
@@ -18,6 +18,7 @@ from proofs.chaos.clock import Clock
 KILL_BEFORE, KILL_AFTER = "SIGKILL before a call", "SIGKILL after a call"
 FREEZE_BEFORE, FREEZE_AFTER = "SIGSTOP before a call", "SIGSTOP after a call"
 REQUEST_LOST, ANSWER_LOST, THROTTLED = "request lost", "answer lost", "throttled"
+UNPROCESSED = "batch items unprocessed"
 
 # The chance of each fault at one call.
 _CHANCES = {
@@ -33,7 +34,10 @@ _CHANCES = {
 _WEIGHTS = {"runs": 3, "sqs": 4, "other": 2}
 # How many calls in a row a network fault lasts. 4 outlasts botocore's tries, and 7 eachturn's.
 _BURSTS = (1, 1, 1, 1, 1, 1, 2, 2, 4, 7)
+# A throttle can last longer, so that it also strikes the calls that end the turn.
+_THROTTLE_BURSTS = (*_BURSTS, 12)
 _STALE_CLOCK_SHARE = 0.5
+_UNPROCESSED_SHARE = 0.15
 
 _THROTTLES: dict[str, tuple[int, dict[str, Any]]] = {
     "ses": (429, {"__type": "TooManyRequestsException", "message": "Maximum sending rate exceeded."}),
@@ -41,6 +45,9 @@ _THROTTLES: dict[str, tuple[int, dict[str, Any]]] = {
     "stripe": (429, {"error": {"type": "invalid_request_error", "code": "rate_limit", "message": "Slow down."}}),
 }
 _OTHER_THROTTLE = (400, {"__type": "ThrottlingException", "message": "Rate exceeded."})
+# DynamoDB throttles any call with one of these codes, and cancels a transaction with one of these reasons.
+_THROTTLE_CODES = ("ProvisionedThroughputExceededException", "ThrottlingException", "RequestLimitExceeded")
+_THROTTLE_REASONS = ("ThrottlingError", "ProvisionedThroughputExceeded")
 
 
 class Faults:
@@ -56,8 +63,14 @@ class Faults:
         urlopen = HTTPConnectionPool.urlopen
 
         def faulty(pool: HTTPConnectionPool, method: str, url: str, **request: Any) -> Any:
-            service = _service(url, request["headers"], request["body"])
-            return self._call(service, lambda: urlopen(pool, method, url, **request))
+            def send(body: Any) -> Any:
+                headers = request["headers"]
+                if body is not request["body"]:
+                    headers = {**headers, "Content-Length": str(len(body))}
+                return urlopen(pool, method, url, **request | {"body": body, "headers": headers})
+
+            target = os.fsdecode(request["headers"].get("X-Amz-Target", ""))
+            return self._call(_service(url, target, request["body"]), target, request["body"], send)
 
         HTTPConnectionPool.urlopen = faulty
 
@@ -66,22 +79,47 @@ class Faults:
         with self._signalling:
             self.on = False
 
-    def _call(self, service: str, send: Callable[[], Any]) -> Any:
+    def _call(self, service: str, target: str, body: Any, send: Callable[[Any], Any]) -> Any:
         fault = self._draw(service) if self.on else None
         if fault == THROTTLED:
-            status, body = _THROTTLES.get(service, _OTHER_THROTTLE)
-            return HTTPResponse(io.BytesIO(json.dumps(body).encode()), status=status, preload_content=False)
+            return self._throttle(service, target, body)
         if fault == REQUEST_LOST:
             raise ProtocolError("Connection aborted.", ConnectionResetError())
         if fault in (KILL_BEFORE, FREEZE_BEFORE):
             self._signal(fault, service)
-        answer = send()
+        if self.on and target.endswith(".BatchWriteItem") and self._chance.random() < _UNPROCESSED_SHARE:
+            answer = self._send_part(service, body, send)
+        else:
+            answer = send(body)
         if fault == ANSWER_LOST:
             answer.drain_conn()
             raise ProtocolError("Connection aborted.", ConnectionResetError())
         if fault in (KILL_AFTER, FREEZE_AFTER):
             self._signal(fault, service)
         return answer
+
+    def _throttle(self, service: str, target: str, body: Any) -> HTTPResponse:
+        if not target.startswith("DynamoDB"):
+            return _answer(*_THROTTLES.get(service, _OTHER_THROTTLE))
+        if target.endswith(".TransactWriteItems") and self._chance.random() < 0.75:
+            reasons = [{"Code": "None"} for _ in json.loads(body)["TransactItems"]]
+            self._chance.choice(reasons)["Code"] = self._chance.choice(_THROTTLE_REASONS)
+            return _answer(400, {"__type": "TransactionCanceledException", "CancellationReasons": reasons})
+        return _answer(400, {"__type": self._chance.choice(_THROTTLE_CODES), "message": "Rate exceeded."})
+
+    def _send_part(self, service: str, body: Any, send: Callable[[Any], Any]) -> Any:
+        """Sends some of a batch's writes, and answers that the others were unprocessed. DynamoDB makes at least one."""
+        ((table, writes),) = json.loads(body)["RequestItems"].items()
+        if len(writes) == 1:
+            return send(body)
+        self._report(UNPROCESSED, service)
+        self._chance.shuffle(writes)
+        made = self._chance.randrange(1, len(writes))
+        answer = send(json.dumps({"RequestItems": {table: writes[:made]}}).encode())
+        if answer.status != 200:
+            return answer
+        answer.drain_conn()
+        return _answer(200, {"UnprocessedItems": {table: writes[made:]}})
 
     def _draw(self, service: str) -> str | None:
         if lasting := self._lasting.setdefault((threading.get_ident(), service), []):
@@ -90,7 +128,7 @@ class Faults:
         for fault, chance in _CHANCES.items():
             if (roll := roll - chance) < 0:
                 if fault in (REQUEST_LOST, ANSWER_LOST, THROTTLED):
-                    lasting += [fault] * (self._chance.choice(_BURSTS) - 1)
+                    lasting += [fault] * (self._chance.choice(_THROTTLE_BURSTS if fault == THROTTLED else _BURSTS) - 1)
                     self._report(fault, service)
                 return fault
         return None
@@ -107,14 +145,17 @@ class Faults:
                 self._clock.lag += self._clock.now() - before
 
 
-def _service(url: str, headers: Mapping[str, Any], body: Any) -> str:
+def _answer(status: int, body: dict[str, Any]) -> HTTPResponse:
+    return HTTPResponse(io.BytesIO(json.dumps(body).encode()), status=status, preload_content=False)
+
+
+def _service(url: str, target: str, body: Any) -> str:
     if url.startswith("/v1/"):
         return "stripe"
     if url.startswith("/services/"):
         return "other"
     if url.startswith("/v2/email/"):
         return "ses"
-    target = os.fsdecode(headers["X-Amz-Target"])
     if target.startswith("DynamoDB"):
         return "runs" if RUNS_TABLE.encode() in body else "log" if LOG_TABLE.encode() in body else "tables"
     return "sqs" if target.startswith("AmazonSQS") else "secrets"

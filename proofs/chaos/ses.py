@@ -11,6 +11,9 @@ from typing import Any
 
 from proofs.ministack import HOST
 
+# The events that report trouble, and the word for each in an email's log entry.
+NOTES = {"Bounce": "bounced", "Complaint": "complained"}
+
 
 @dataclass(frozen=True)
 class Accepted:
@@ -20,9 +23,19 @@ class Accepted:
     body: str
     tags: dict[str, list[str]]
 
-    def event(self) -> dict[str, Any]:
-        mail = {"messageId": self.message_id, "tags": self.tags}
-        return {"source": "aws.ses", "detail": {"eventType": "Send", "mail": mail}}
+    @property
+    def key(self) -> str | None:
+        """The key of its log entry. A notice to the owner has none."""
+        return self.tags.get("eachturn-key", [None])[0]
+
+    def event(self, kind: str) -> dict[str, Any]:
+        detail = {"eventType": kind, "mail": {"messageId": self.message_id, "tags": self.tags}}
+        about = [{"emailAddress": self.to}]
+        if kind == "Bounce":
+            detail["bounce"] = {"bounceType": "Permanent", "bouncedRecipients": about}
+        elif kind == "Complaint":
+            detail["complaint"] = {"complainedRecipients": about}
+        return {"source": "aws.ses", "detail": detail}
 
 
 class Ses(ThreadingHTTPServer):

@@ -1,12 +1,15 @@
 """Forks a worker for each connection. A worker calls the Lambda entry point on its main thread, an event at a time."""
 
+import hashlib
 import importlib
 import os
+import random
 import signal
 import sys
 import threading
 import time
 import traceback
+import uuid
 from multiprocessing.connection import Connection, Listener
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,15 +20,20 @@ from botocore.client import BaseClient
 
 from eachturn import handler
 from eachturn._engine.handler_history import HandlerHistory
-from proofs.chaos.clock import Clock
+from eachturn._store import runtime as store
+from proofs.chaos.clock import SPEED, Clock
 from proofs.chaos.faults import Faults
+from proofs.chaos.log_audit import THREAD_CHARACTERS
 
 FUNCTION_TIMEOUT = 900
+_invocation = SimpleNamespace(id=None)
 
 
 def main(scratch: Path, without: list[str]) -> None:
     clock = Clock(scratch / "clock")
     time.time, time.sleep = clock.now, clock.sleep
+    _vary_timers()
+    patch("eachturn._effects.protocol.new_id", _claim_id).start()
     if "claim" in without:
         _forget_claims()
     if "handler-history" in without:
@@ -42,6 +50,22 @@ def main(scratch: Path, without: list[str]) -> None:
                     _serve(conductor, clock)
                 finally:
                     os._exit(0)
+
+
+def _vary_timers() -> None:
+    """Half of the writer's and the outbox's timers keep the fast clock's time. The others fire 20 times too late."""
+    call_later = store.Clock.call_later
+
+    def varied(clock: store.Clock, seconds: float, function: Any) -> None:
+        call_later(clock, seconds / random.choice((SPEED, 1)), function)
+
+    store.Clock.call_later = varied
+
+
+def _claim_id() -> str:
+    """An id that begins the same for all the claims of one thread in one invocation, so that the audit can tell."""
+    thread = hashlib.sha256(f"{_invocation.id}:{threading.get_native_id()}".encode()).hexdigest()
+    return thread[:THREAD_CHARACTERS] + uuid.uuid4().hex[THREAD_CHARACTERS:]
 
 
 def _forget_claims() -> None:
@@ -104,7 +128,7 @@ def _serve(conductor: Connection, clock: Clock) -> None:
     faults.install()
     while True:
         event, faults.on = conductor.recv()
-        clock.lag = 0
+        clock.lag, _invocation.id = 0, uuid.uuid4()
         try:
             outcome = "answered", handler.handle(event, _context(clock))
         except BaseException as error:

@@ -6,8 +6,11 @@ import pytest
 from proofs.chaos.audit import Audit
 from proofs.chaos.evidence import Claims, Night, World
 from proofs.chaos.firing import Firing
+from proofs.chaos.log_audit import Log
 from proofs.chaos.ses import Accepted
 from proofs.chaos.workload import OWNER, STALE_TOTAL, Job
+
+from eachturn._store.log import _partition
 
 JOB = Job("bill", bills=True, leaves=False, options={}, arrivals={}, credits={})
 WINDOW = "2027-01-04T09:00:00.000Z"
@@ -166,3 +169,55 @@ def test_a_row_left_unfinished_may_not_pay_the_next_night():
     assert "duplicate payments" in broken(UNBROKEN, audit=Audit(unfinished={"bill-ana"}))
     refused = replace(UNBROKEN, ledger=OUTSIDE_LEDGER, emails=REPORTS, payments=[], calls=OUTSIDE_CALLS)
     assert broken(refused, code="ROW_UNFINISHED", audit=Audit(unfinished={"bill-ana"})) == {}
+
+
+TAGGED = replace(RECEIPT, tags={"eachturn-key": ["e"]})
+LOGGED_WORLD = replace(BEFORE, emails=[TAGGED, NOTICE], payments=[PAYMENT], calls=[SMS, POST])
+ENTRIES = {
+    "email": {"key": "e", "recipients": [TAGGED.to], "message_id": "1", "reports": [f"bounced: {TAGGED.to}"]},
+    "stripe": {"key": "s", "answer": '{"id":"pi_1"}'},
+    "once": {"key": "o"},
+    "http": {"key": "h"},
+}
+REFERENCES = [*(("bill-ana", key) for key in "esoh"), (TAGGED.to, "e"), ("1", "e"), ("pi_1", "s")]
+
+
+def broken_in_log(*, references=REFERENCES, **changes):
+    """Each change is to the entry of that kind, and None takes the entry away."""
+    common = {"row": "bill-ana", "state": "sent", "claim": "the same thread"}
+    entries = [
+        common | {"pk": f"{kind}#{entry['key']}", "kind": kind} | entry | changes.get(kind, {})
+        for kind, entry in ENTRIES.items()
+        if changes.get(kind, {}) is not None
+    ]
+    log = Log([*entries, *({"pk": _partition(term), "key": key} for term, key in references)])
+    audit = Audit()
+    audit.add_log(log, LOGGED_WORLD, [(TAGGED, "Bounce")])
+    return {promise: len(cases) for promise, cases in audit.broken.items() if cases}
+
+
+def test_a_whole_log_passes():
+    assert broken_in_log() == {}
+
+
+@pytest.mark.parametrize("change", [None, {"state": "failed"}])
+@pytest.mark.parametrize("kind", ENTRIES)
+def test_each_made_effect_needs_an_entry_that_does_not_deny_it(kind, change):
+    assert broken_in_log(**{kind: change})["made effects with no log entry"] == 1
+
+
+@pytest.mark.parametrize("missing", REFERENCES)
+def test_each_entry_needs_all_its_references(missing):
+    others = [reference for reference in REFERENCES if reference != missing]
+    assert broken_in_log(references=others) == {"log entries that lack a reference": 1}
+
+
+@pytest.mark.parametrize("change", [{"reports": []}, {"state": "in_doubt"}, {"message_id": None}])
+def test_an_event_from_ses_must_be_on_its_entry(change):
+    assert broken_in_log(email=change) == {"SES events that are not on their entry": 1}
+
+
+def test_a_turn_that_is_cut_off_may_leave_one_doubt_on_each_thread():
+    cut_off = {"state": "sending"}
+    assert broken_in_log(once=cut_off, http=cut_off | {"claim": "another thread"}) == {}
+    assert broken_in_log(once=cut_off, http=cut_off) == {"second doubts left by one thread of one turn": 1}
