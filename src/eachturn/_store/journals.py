@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from eachturn._model.commits import Commit, CommitPage, Folded
 from eachturn._model.encoding.codec import attributes
 from eachturn._model.journal import Journal, JournalPage, StoredTape
-from eachturn._model.run import JournalState, Run
+from eachturn._model.run import JournalState, Run, Status
 from eachturn._store.aws_errors import aws_code, despite_conflicts
 from eachturn._store.models import CommitItem, JournalItem, Put
 from eachturn.errors import LeaseLost, SetupError, StoreUnavailable
@@ -66,6 +66,12 @@ class JournalStore:
             self._add(folded, page)
             folded.next = commits.next
         return folded
+
+    def read_unfinished(self, run: Run) -> Folded:
+        """As `read`, for a run whose turn may be under way or dead. `logged` then has what the log may still lack."""
+        if run.status is Status.RUNNING:
+            run = replace(run, journal=JournalState.KILLED)
+        return self.read(run) if run.journal else Folded()
 
     def read_on(self, run_uid: str, folded: Folded) -> None:
         """Adds the commits from `folded.next` up to the first that is missing."""

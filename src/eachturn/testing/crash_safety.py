@@ -13,10 +13,13 @@ from contextlib import contextmanager, redirect_stdout
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from msgspec.structs import replace
+
 from eachturn._effects import socket_audit
 from eachturn._effects.http.writes import HttpWrite
 from eachturn._effects.once import Once
 from eachturn._model.encoding import codec
+from eachturn._model.entries import Entry, State
 from eachturn._model.limits import MAX_PAGE_SIZE
 from eachturn.errors import RowDiverged
 from eachturn.testing.driver import Driver
@@ -202,18 +205,29 @@ class CrashCheck:
 
     def _lift_doubts(self) -> None:
         """Settles each open claim by what really happened. Left in doubt, it would fail its row and hide the rest."""
-        stack = self._stack
+        stack, log = self._stack, self._stack._runtime().stores.log
         accepted = {tag: email for email in stack.emails for tag in email.tags.values()}
-        for entry in stack.log():
-            if entry.get("kind") not in ("email", Once.name, HttpWrite.name) or entry.state != "sending":
-                continue
-            if entry.kind != "email" and (outcome := self._watcher.outcomes.get(entry.claim)):
-                stack._runtime().stores.log.save(outcome)
-            elif entry.key in accepted:
-                stack.deliver_ses_event(accepted[entry.key])
+        for claim in self._open_claims():
+            if claim.kind != "email" and (outcome := self._watcher.outcomes.get(claim.claim)):
+                log.save(outcome)
+            elif claim.key in accepted:
+                log.save(claim)
+                stack.deliver_ses_event(accepted[claim.key])
             else:
-                key = codec.to_item({"pk": entry.pk, "sk": entry.sk})
-                stack._account.dynamodb("DeleteItem", TableName=stack.table_name("LogTable"), Key=key)
+                log.save(replace(claim, state=State.FAILED))
+
+    def _open_claims(self) -> Iterator[Entry]:
+        """The claims with no outcome. Until a killed turn is taken over, its journal has some that the log lacks."""
+        stack, stores = self._stack, self._stack._runtime().stores
+        carried: dict[tuple[str, str], Entry] = {}
+        for busy in stack._busy_runs():
+            if run := stores.runs.read(busy.job, busy.run):
+                carried |= {one.name: one.entry for one, _ in stores.journals.read_unfinished(run).logged.values()}
+        stored = [(one.kind, one.key) for one in stack.log() if one.get("state") == "sending"]
+        for kind, key in dict.fromkeys([*carried, *stored]):
+            entry = stores.log.read(kind, key) or carried[kind, key]
+            if kind in ("email", Once.name, HttpWrite.name) and entry.state is State.SENDING:
+                yield entry
 
     def _traces(self, run: Record, calls: list[Call]) -> Iterator[Trace]:
         stack, start = self._stack, self._start
