@@ -163,6 +163,22 @@ class Account:
                     return self._send_messages(call, request, hop)
             return self._ask_moto(request)
 
+    def answer_half(self, call: Call, request: Any) -> AWSResponse:
+        """Serves the first half of a batch's part for each table, and returns the rest as unprocessed."""
+        is_read = call.operation == "BatchGetItem"
+        served, left = {}, {}
+        for table, part in call.params["RequestItems"].items():
+            items = part["Keys"] if is_read else part
+            first, rest = items[: len(items) // 2], items[len(items) // 2 :]
+            left[table] = part | {"Keys": rest} if is_read else rest
+            if first:
+                served[table] = part | {"Keys": first} if is_read else first
+        with self._lock:
+            self._count_write(call)
+            status, body = self._dynamodb.answer(call.operation, json.dumps({"RequestItems": served}))
+        unprocessed = {"UnprocessedKeys" if is_read else "UnprocessedItems": left}
+        return response(request, status, json.dumps(json.loads(body) | unprocessed))
+
     def _count_write(self, call: Call) -> None:
         if is_effect(call):
             tables = [table for table, _ in table_parts(call.params)] if call.service == "dynamodb" else []

@@ -8,6 +8,7 @@ from enum import Enum, auto
 from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
+_BATCHES = ("BatchGetItem", "BatchWriteItem")
 _READS = ("GET ", "HEAD ", "OPTIONS ", "Get", "BatchGet", "TransactGet", "Query", "Scan", "Describe", "List", "Head")
 
 
@@ -66,6 +67,7 @@ class Kind(Enum):
     LOSE_ANSWER = auto()
     FAIL_TO_CONNECT = auto()
     REFUSE = auto()
+    LEAVE_UNPROCESSED = auto()
     RUN_BEFORE = auto()
     RUN_AFTER = auto()
 
@@ -111,6 +113,7 @@ class Armed:
     def _strikes(self, call: Call) -> bool:
         if (
             len(self.hits) == self.times
+            or (self.kind is Kind.LEAVE_UNPROCESSED and call.operation not in _BATCHES)
             or self.service not in (None, call.service)
             or self.operation not in (None, call.operation)
             or self.table not in (None, *call.tables)
@@ -163,6 +166,10 @@ class Faults:
     ) -> Fault:
         """The call has no effect and is answered with this error. `fields` join the error's body."""
         return self._arm(Armed(Kind.REFUSE, nth, refusal=ErrorAnswer(code, status, message, fields or {}), **match))
+
+    def leave_unprocessed(self, nth: int = 1, **match: Unpack[Match]) -> Fault:
+        """DynamoDB does half of a batch, rounded down, and returns the rest as unprocessed. Only batches match."""
+        return self._arm(Armed(Kind.LEAVE_UNPROCESSED, nth, **match))
 
     def run_before(self, callback: Callable[[], object], nth: int = 1, **match: Unpack[Match]) -> Fault:
         """The worker freezes before the call while `callback` runs, which may move the clock or invoke the function."""

@@ -126,6 +126,7 @@ class Wire(Transport):
             invocation,
             call,
             deliver=lambda: self._account.answer(call, request, hop=invocation.hop if invocation else 0),
+            deliver_half=lambda: self._account.answer_half(call, request),
             refuse=functools.partial(error_response, request),
             unreachable=EndpointConnectionError(endpoint_url=request.url),
             unanswered=ReadTimeoutError(endpoint_url=request.url),
@@ -207,6 +208,7 @@ class Wire(Transport):
         refuse: Callable[[ErrorAnswer], T],
         unreachable: Exception,
         unanswered: Exception,
+        deliver_half: Callable[[], T] | None = None,
     ) -> T:
         """Records a call, and delivers it unless a fault strikes. The keywords say how this service fails."""
         if invocation is None:
@@ -223,6 +225,8 @@ class Wire(Transport):
             invocation.kill()
         if Kind.FAIL_TO_CONNECT in kinds:
             raise unreachable
+        if Kind.LEAVE_UNPROCESSED in kinds and deliver_half:
+            deliver = deliver_half
         refusal = next((fault.refusal for fault in faults if fault.refusal), None)
         answer = refuse(refusal) if refusal else deliver()
         _run_callbacks(invocation, faults, Kind.RUN_AFTER)
