@@ -7,7 +7,7 @@ from collections import Counter
 
 import pytest
 
-from eachturn import Hold, job
+from eachturn import Add, Hold, job
 from eachturn.enumerators import sequence
 from invoicing import fill
 
@@ -349,3 +349,31 @@ def test_with_no_page_size_a_slow_row_holds_the_others_back_so_that_a_checkpoint
     stack.define(work)
     run = stack.run_to_end("work")
     assert (passed, run.done, run.turns) == ([1_000], 1_500, 1)
+
+
+def test_threads_that_add_to_one_row_wait_for_each_other(stack):
+    [total] = stack.fill("invoices", [{}])
+    together, changed = threading.Barrier(4), threading.Condition()
+    under_way, most = [], []
+
+    def begin():
+        # DynamoDB cancels a transaction that meets another on its row. Give one the time to arrive.
+        with changed:
+            under_way.append(1)
+            most.append(len(under_way))
+            changed.notify_all()
+            changed.wait_for(lambda: len(under_way) > 1, 0.2)
+
+    @stack.define
+    def adding(data, ctx):
+        def handle(n):
+            together.wait(PATIENCE)
+            ctx.sdk.update("invoices", total, {"paid": Add(n)})
+
+        ctx.job.each_in(numbers(4), handle, concurrency=4)
+
+    adds = {"operation": "TransactWriteItems", "table": "invoices", "times": None}
+    stack.faults.run_before(begin, **adds)
+    stack.faults.run_after(under_way.pop, **adds)
+    run = stack.run_to_end("adding")
+    assert (run.summary, stack.rows("invoices")[0].paid, most) == ("4 done, 0 failed", 6, [1] * 4)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -177,6 +178,14 @@ class TimeLimits:
             self._row_deadline += max(0, when - self.control.clock())
         self.control.sleep_until(when)
         self.check()
+
+    def acquire(self, lock: threading.Lock) -> None:
+        """Waits for another thread to release a lock. The wait does not count against the row's time."""
+        began = self.control.clock()
+        if not lock.acquire(timeout=max(0, self.control.deadline - began)):
+            raise self.end_turn(Interrupted())
+        if self._row_deadline is not None:
+            self._row_deadline += self.control.clock() - began
 
     def lower_shield(self) -> None:
         """Call it just before the job's own code runs, and `raise_shield` just after."""

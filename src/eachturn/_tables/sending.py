@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from weakref import WeakValueDictionary
 
 from eachturn._engine.scope import RowScope
 from eachturn._model.encoding.codec import from_item
@@ -63,12 +66,35 @@ def send_together(scope: RowScope, writes: Sequence[Write], marks: Sequence[Entr
     # botocore would make a new token for each repeat after a conflict, and a try still in progress is one.
     request = {"TransactItems": actions, "ClientRequestToken": new_id()}
     try:
-        call("transact_write_items", subject or "the log table", request)
+        with _holding(scope, writes):
+            call("transact_write_items", subject or "the log table", request)
     except ConditionUnmet as unmet:
         if unmet.actions[-1] < len(writes):
             raise writes[unmet.actions[0]].unmet() from None
         return any((found := log.read(MARK, mark.key)) and found.claim == mark.claim for mark in marks)
     return True
+
+
+class _RowLocks:
+    """A lock for each row that one of the turn's transactions is writing, or waiting to write."""
+
+    def __init__(self) -> None:
+        self.by_row: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
+
+
+@contextmanager
+def _holding(scope: RowScope, writes: Sequence[Write]) -> Iterator[None]:
+    """Waits for the turn's other transactions on these rows. DynamoDB cancels one that meets another on a row."""
+    by_row = scope.turn.state(_RowLocks).by_row
+    with scope.turn.lock:
+        # Always in one order, so that two transactions cannot wait for each other.
+        locks = [by_row.setdefault(row, threading.Lock()) for row in sorted(write.row for write in writes)]
+    with ExitStack() as held:
+        with scope.shielded():
+            for lock in locks:
+                scope.acquire(lock)
+                held.callback(lock.release)
+        yield
 
 
 def _transacted(write: Write) -> str:
