@@ -13,15 +13,18 @@ from eachturn._effects.email.send import EmailSend
 from eachturn._effects.registry import kind_of
 from eachturn._engine.deadlines import Time
 from eachturn._engine.guards import calls_under
+from eachturn._maintenance.follow_up import clean_up_journal
 from eachturn._model.children import retry_prefix
-from eachturn._model.encoding.codec import digest, to_json
-from eachturn._model.entries import FAILURE, GUARD, MARK, Entry, Reference, StoredFailure
+from eachturn._model.encoding.codec import digest, from_json, to_json
+from eachturn._model.entries import FAILURE, GUARD, MARK, Entry, Reference, State, StoredFailure
+from eachturn._model.journal import Journal
 from eachturn._model.run import ACTIVE, Error, Failure, JournalState, Run, Status
 from eachturn._queries.effects import LedTo, Search
 from eachturn._queries.next_actions import when
 from eachturn._queries.unsettled import lifted
 from eachturn._store import failures, legacy
 from eachturn._store.runtime import Runtime
+from eachturn.errors import SetupError
 
 FORGOTTEN = "(forgotten)"
 _LISTED = 100
@@ -63,6 +66,9 @@ class _Eraser:
     def erase(self, job: str | None, org: str | None) -> Erasure:
         more = False
         try:
+            for run, folded in self._search.journals:
+                if org in (None, run.org) and self._is_in_journal(folded.journal):
+                    self._has_come_to_rest(run.job, run.run)
             self._erase_under(None)
             for run in legacy.runs_without_references(self._runtime, job, org) if job else ():
                 self._scrub_listed(run)
@@ -84,6 +90,21 @@ class _Eraser:
     def _check_time(self) -> None:
         if self._runtime.clock() >= self._time.until:
             raise _OutOfTime
+
+    def _is_in_journal(self, journal: Journal) -> bool:
+        """Whether the person has a row in flight, or one that failed since the checkpoint. No reference leads there."""
+        search, rows = self._search, journal.rows.values()
+        if any(search.is_term(row.uid) for row in rows):
+            return True
+        try:
+            failed, *histories = (
+                "".join(self._runtime.stores.journals.texts(tape)) for tape in (journal.failed, *(r.tape for r in rows))
+            )
+        except SetupError:
+            # A checkpoint has just deleted a part, so the run is still going.
+            return True
+        uids = (StoredFailure.of(from_json(line)).failure.uid for line in failed.splitlines())
+        return any(map(search.is_term, uids)) or any(map(_quoting([search.term]), (failed, *histories)))
 
     def _erase_under(self, row: LedTo | None) -> bool:
         """Erases what the references of the term, or of `row`, lead to. Returns False if something had to be kept."""
@@ -139,13 +160,14 @@ class _Eraser:
         return False
 
     def _may_erase(self, reference: Reference, entry: Entry) -> bool:
-        if entry.unsettled:
+        is_at_rest = self._has_come_to_rest(reference.job, reference.run)
+        if entry.unsettled and (is_at_rest or entry.state is not State.SENDING):
             return self._keep(f"A call of {entry.job} is in doubt. Settle it first: its key is {entry.key[:12]}.")
-        return self._has_come_to_rest(reference) and self._is_unguarded(entry.job, entry.row)
+        return is_at_rest and self._is_unguarded(entry.job, entry.row)
 
-    def _has_come_to_rest(self, reference: Reference) -> bool:
+    def _has_come_to_rest(self, job: str, key: str | None) -> bool:
         """Whether the firing is over. Until it is, a row may be replayed, and needs its stored answers."""
-        for run in self._firing(reference.job, reference.run):
+        for run in self._firing(job, key):
             if (run.status in ACTIVE or run.status is Status.STOPPED) and run.lapses_at > self._runtime.now():
                 return self._keep(f"Run {run.run} of {run.job} is {run.status}. Let it end, or cancel it.")
             if run.status is Status.CANCELLED and any(
@@ -190,7 +212,7 @@ class _Eraser:
         runtime, holder = self._runtime, self._search.run(reference.job, str(reference.run))
         if holder is None:
             return True
-        if not (self._has_come_to_rest(reference) and self._is_unguarded(holder.job, uid)):
+        if not (self._has_come_to_rest(reference.job, reference.run) and self._is_unguarded(holder.job, uid)):
             return False
         self._scrub_firing(holder.job, holder.run, uid)
         self._erase_in_batch(holder, int(reference.key), uid)
@@ -229,7 +251,8 @@ class _Eraser:
     def _scrub_firing(self, job: str, key: str, uid: str | None) -> None:
         for run in self._firing(job, key):
             for one in failures.holders(self._runtime, run):
-                self._scrub(one, uid)
+                # A kill just after the run's end leaves its commits, with copies of its entries, for the sweep.
+                self._scrub(one if self._dry else clean_up_journal(self._runtime, one), uid)
 
     def _scrub(self, run: Run, uid: str | None) -> None:
         if (run.job, run.run, uid) in self._scrubbed:

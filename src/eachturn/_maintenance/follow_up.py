@@ -58,7 +58,7 @@ def follow_up(runtime: Runtime, run: Run) -> Run:
 
 def tidy_up(runtime: Runtime, run: Run) -> Run:
     """Whatever the run's status: cleans up its journal, raises alerts, sends notices and announces its end."""
-    reviewed = alerts.review(runtime, alerts.review_doubts(runtime, _clean_up_journal(runtime, run)))
+    reviewed = alerts.review(runtime, alerts.review_doubts(runtime, clean_up_journal(runtime, run)))
     return announce(runtime, notices.send_owed(runtime, reviewed))
 
 
@@ -123,7 +123,7 @@ def take_over_killed_turn(runtime: Runtime, run: Run) -> None:
         TurnJournal(runtime, replace(run, journal=JournalState.KILLED), is_stored=True).take_over(seq=run.seq + 1)
 
 
-def _clean_up_journal(runtime: Runtime, run: Run) -> Run:
+def clean_up_journal(runtime: Runtime, run: Run) -> Run:
     """Deletes the commits that a run no longer needs. For one at rest, first counts what a killed turn finished."""
     try:
         if run.journal is JournalState.KILLED and not run.is_going:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime
-from functools import cache
-from itertools import islice
+from functools import cache, cached_property
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from eachturn._effects.email.headers import address
@@ -16,13 +16,15 @@ from eachturn._effects.stripe.answers import StripeAnswer
 from eachturn._effects.stripe.writes import StripeWrite
 from eachturn._engine.guards import calls_under
 from eachturn._model.children import retry_prefix
+from eachturn._model.commits import Folded, Logged
 from eachturn._model.encoding import values
 from eachturn._model.entries import FAILURE, GUARD, MARK, Entry, Rank, Reference, StoredFailure
 from eachturn._model.run import FINISHED, Run
+from eachturn._model.starts import tag
 from eachturn._model.views import Finding, Findings
 from eachturn._queries.unsettled import UNDER_WAY
 from eachturn._store.runtime import Runtime
-from eachturn.errors import InvalidEmail, refusal
+from eachturn.errors import InvalidEmail, SetupError, refusal
 
 # A search also looks up the rows that wrote to the address or made the id, up to this many.
 _ROWS_FOLLOWED = 20
@@ -180,12 +182,37 @@ class Search:
         self.run = cache(runtime.stores.runs.read)
         self._retries = cache(lambda job, prefix: runtime.stores.runs.starting_with(job, prefix))
 
+    @cached_property
+    def journals(self) -> list[tuple[Run, Folded]]:
+        """The unfinished runs' journals. Read them before any reference, since entries move from them to the log."""
+        stores, found = self._runtime.stores, []
+        for job, key in stores.runs.needing_a_look():
+            is_anothers = self._org is not None and "@" in key and f"@{tag(self._org)}" not in key
+            if self._job in (None, job) and not is_anothers and (run := self.run(job, key)):
+                # A checkpoint deletes a commit's parts only once the log has its entries.
+                with suppress(SetupError):
+                    found.append((run, stores.journals.read_unfinished(run)))
+        return found
+
+    @cached_property
+    def _carried(self) -> dict[tuple[str, str], tuple[Run, Logged]]:
+        """The entries that the log may lack: a turn's last second's, or a killed turn's until it is taken over."""
+        return {one.name: (run, one) for run, folded in self.journals for one, _ in folded.logged.values()}
+
+    def _carried_under(self, term: str) -> list[Reference]:
+        return [
+            one.entry.reference(run.run)
+            for run, one in self._carried.values()
+            if any(self.is_term(name, term) for name in (one.entry.row, *one.entry.recipients, one.service_id))
+        ]
+
     def references(self, row: LedTo | None, most: int | None = None) -> Iterator[tuple[str, Reference]]:
         """The references of a row or, with None, of the term. Each comes with the spelling that it is stored under."""
         # An address with letters beyond ASCII was sent to in its ASCII spelling.
         other = [self.address] if self.address and self.address != self.term.lower() else []
         for spelling in [row.uid] if row else [self.term, *other]:
-            for one in islice(self._runtime.stores.references.under(spelling, self._runtime.clock()), most):
+            stored = self._runtime.stores.references.under(spelling, self._runtime.clock())
+            for one in chain(self._carried_under(spelling), islice(stored, most)):
                 if row.has(one) if row else self._job in (None, one.job) and self._org in (None, one.org):
                     yield spelling, one
                 elif not row and self._org and one.org is None and self._job in (None, one.job):
@@ -197,6 +224,8 @@ class Search:
             return None
         self._seen.add(reference.target)
         entry = self._runtime.stores.log.read(reference.kind, reference.key)
+        if entry is None and (carried := self._carried.get((reference.kind, reference.key))):
+            entry = carried[1].entry
         if entry is None or entry.forgotten or self._org not in (None, entry.org):
             return None
         to, is_own_row = [one.lower() for one in entry.recipients], self.is_term(entry.row)
