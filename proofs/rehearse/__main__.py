@@ -18,7 +18,8 @@ from proofs.tools import ROOT, TOOLS
 
 SCENARIOS = {
     "sample": sample.rehearse,
-    "upgrade": upgrade.rehearse,
+    "upgrade": upgrade.from_last_release,
+    "upgrade-first": upgrade.from_first_release,
     "wheel": starter.from_wheel,
     "git": starter.from_git,
 }
@@ -35,9 +36,9 @@ def main() -> None:
         if options.only:
             _rehearse(options.only, options.without)
         else:
-            # These two mostly wait, for a lease, a sweep and a retry, so the other two run meanwhile.
+            # These three mostly wait, for a lease, a sweep and a retry, so the other two run meanwhile.
             with ExitStack() as waiting:
-                for name in ("sample", "upgrade"):
+                for name in ("sample", "upgrade", "upgrade-first"):
                     waiting.enter_context(_meanwhile(name, options.without))
                 _rehearse("wheel", options.without)
                 _rehearse("git", options.without)

@@ -45,14 +45,14 @@ def rehearse(scratch: Path, without: str | None) -> None:
 
         # The killed run waits out a lease, a sweep and a retry, so the rest happens meanwhile.
         operator = schedules.make_one_at_run_time(stack)
-        killed = _start_the_job_that_hangs(stack)
+        killed = start_the_job_that_hangs(stack)
         mailing = _start_the_mailing(project, stack)
         _bill(project, stack, stripe)
         _fire_twice(project, stack)
         _see_the_kill_swept(stack, killed)
         schedules.see_both_fire(stack, operator)
         _finish_the_mailing(stack, mailing, INVOICES, LONG_CHAIN)
-        _finish_the_killed_run(stack, killed)
+        finish_the_killed_run(stack, killed)
         _check_all_at_rest(stack)
         _fail_without_permission(project, stack)
 
@@ -62,8 +62,12 @@ def copy(directory: Path) -> Path:
         shutil.copytree(ROOT / name, directory / name, ignore=shutil.ignore_patterns("__pycache__"))
     shutil.copy(ROOT / "template.yaml", directory)
     shutil.copy(ROOT / "samconfig.toml", directory)
-    shutil.copy(Path(__file__).with_name("hang_once.py"), directory / "src" / "invoicing" / "jobs")
+    add_the_job_that_hangs(directory)
     return directory
+
+
+def add_the_job_that_hangs(directory: Path) -> None:
+    shutil.copy(Path(__file__).with_name("hang_once.py"), directory / "src" / "invoicing" / "jobs")
 
 
 def deploy(project: Project, invoices: int, **parameters: object) -> Deployed:
@@ -81,7 +85,7 @@ def _import_from_bundle(project: Project) -> None:
     say("the bundle imports on its own")
 
 
-def _start_the_job_that_hangs(stack: Deployed) -> Item:
+def start_the_job_that_hangs(stack: Deployed) -> Item:
     data = {"hang_at": f"subscription-{HANG_AT:06}"}
     run = stack.invoke({"action": "run_now", "job": "hang_once", "data": data, "wait": False})
     return stack.when(run, "running", seconds=45)
@@ -132,24 +136,29 @@ def _see_the_kill_swept(stack: Deployed, started: Item) -> None:
     """Nothing here sends a sweep: only the template's schedule can notice the dead turn."""
     run = stack.when(started, "retrying", seconds=240)
     expect("The killed run's error", (run["error"]["code"], run["attempt"]), ("JOB_LEASE_EXPIRED", 1))
-    expect("Invocations killed by the function's timeout", stack.aws.log.read_text().count("killing worker"), 1)
-    stack.expect_one_email_each("Your plan", _subscribers(stack)[:HANG_AT])
+    expect("Invocations killed by the function's timeout", timeouts(stack), 1)
+    stack.expect_one_email_each("Your plan", subscribers(stack)[:HANG_AT])
     if run["done"] >= HANG_AT:
         raise Failed(f"The killed turn saved {run['done']} rows, so its retry has no sent email to meet again.")
     say(f"the timeout killed a turn at {HANG_AT} emails sent and {run['done']} saved; the scheduled sweep found it")
 
 
-def _finish_the_killed_run(stack: Deployed, started: Item) -> None:
-    run = stack.when(started, "completed", through=("retrying", "queued", "running"), seconds=180)
-    subscribers = _subscribers(stack)
-    expect("The killed run's counts", (run["done"], run["failed"]), (len(subscribers), 0))
-    stack.expect_one_email_each("Your plan", subscribers)
-    wait_for("the owner's notice", lambda: [email for email in stack.aws.mail() if OWNER in email["To"]], 30)
+def timeouts(stack: Deployed) -> int:
+    """How many invocations the function's timeout has killed."""
+    return stack.aws.log.read_text().count("killing worker")
+
+
+def finish_the_killed_run(stack: Deployed, started: Item) -> None:
+    run = stack.when(started, "completed", through=("retrying", "queued", "running"), seconds=300)
+    addresses = subscribers(stack)
+    expect("The killed run's counts", (run["done"], run["failed"]), (len(addresses), 0))
+    stack.expect_one_email_each("Your plan", addresses)
+    wait_for("the owner's notice", lambda: any("hang_once" in email["Subject"] for email in stack.aws.mail()), 30)
     stack.expect_one_email_each("hang_once", [OWNER])
-    say(f"its retry completed: {len(subscribers)} subscribers, one email each, and one notice to the owner")
+    say(f"its retry completed: {len(addresses)} subscribers, one email each, and one notice to the owner")
 
 
-def _subscribers(stack: Deployed) -> list[str]:
+def subscribers(stack: Deployed) -> list[str]:
     return sorted(row["email"] for row in stack.items("SubscriptionsTable"))
 
 
