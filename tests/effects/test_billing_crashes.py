@@ -111,6 +111,8 @@ def test_a_second_run_that_overtakes_the_first_at_its_stripe_call_bills_nothing_
     race = getattr(stack.faults, moment)(lambda: stack.fire("rival", handler=JOB), service="stripe")
     stack.run_to_end(JOB)
     assert race.hits
-    assert [run.status for run in stack.runs()] == ["completed", "completed"]
+    # The rival waits a minute for the first run's call, and that uses up the time of the first run's row.
+    assert [[one.code for one in run.failures] for run in stack.runs()] == [["JOB_ITEM_TIMEOUT"], []]
+    assert stack.run("rival").done == 1
     assert len(payments(stack, uid)) == 1
     assert charges(stack, uid) == payments(stack, uid)

@@ -208,7 +208,7 @@ def test_an_event_that_overtakes_the_answer_stands(stack, lost):
     if lost:
         stack.faults.lose_answer(**SEND)
     assert stack.fire(JOB).status == "completed"
-    stack.settle()
+    stack.drain()
     assert [entry["note"] for entry in stack.status(JOB).bounces] == ["bounced"]
 
 
