@@ -82,7 +82,8 @@ def test_find_between_the_kill_and_the_takeover_lists_every_call_that_was_made(s
         made |= {"http" for call in stack.http.calls if "anastasia" in call.url}
         for term in (ADDRESS, "anastasia"):
             kinds = [one.kind for one in stack.client.find(term).found]
-            assert made <= set(kinds) and len(kinds) == len(set(kinds)), moment
+            assert made <= set(kinds), moment
+            assert len(kinds) == len(set(kinds)), moment
 
 
 @pytest.mark.parametrize("term", [ADDRESS, "anastasia"])

@@ -1,13 +1,13 @@
 """A turn from end to end: claim the run, call its handler from the top, release it."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
@@ -26,9 +26,10 @@ from eachturn._model import transitions
 from eachturn._model.encoding.codec import cut, from_json, jsonable, size, to_wire
 from eachturn._model.entries import new_id
 from eachturn._model.limits import HOLD_INTERVAL, RESULT_BYTES
-from eachturn._model.run import Error, Run
+from eachturn._model.run import Error, Progress, Run
 from eachturn._model.transitions import Failed, More, Outcome, Returned
 from eachturn._store import legacy, starts
+from eachturn._store.aws_errors import is_throttled
 from eachturn._store.overlap import Overlap
 from eachturn._store.runtime import Runtime
 from eachturn.errors import (
@@ -43,6 +44,9 @@ from eachturn.errors import (
     Vanish,
 )
 
+T = TypeVar("T")
+
+_THROTTLE_WAIT = 1
 # The most files that the code version hashes, to keep the cold start short. The jobs' own files come first.
 _MOST_FILES = 300
 
@@ -101,17 +105,7 @@ def take_turn(runtime: Runtime, run: Run, seq: int, time: Time) -> Run | None:
     if isinstance(turn.control.end_signal, Vanish):
         turn.journal.writer.close()
         return None
-    try:
-        turn.journal.close(superseded=isinstance(turn.control.end_signal, LeaseLost))
-        if isinstance(turn.control.end_signal, LeaseLost):
-            raise LeaseLost
-        progress = turn.checkpoints.progress_to_save()
-    except (StoreUnavailable, LeaseLost) as error:
-        outcome, now = _outcome(turn, error), runtime.now()
-        released = store.change(turn.run, lambda stored: transitions.abandoned(stored, lease, outcome, now))
-    else:
-        now = runtime.now()
-        released = store.change(turn.run, lambda stored: transitions.released(stored, lease, progress, outcome, now))
+    outcome, released = _release(turn, lease, outcome, time)
     if released is None:
         runtime.log.warning("turn.superseded", job=run.job, run=run.run, seq=seq)
         return None
@@ -121,6 +115,45 @@ def take_turn(runtime: Runtime, run: Run, seq: int, time: Time) -> Run | None:
     )
     runtime.measure(run.job, Turns=1, TurnsFailed=int(isinstance(outcome, Failed)), RowsDone=done, RowsFailed=failed)
     return released
+
+
+def _release(turn: Turn, lease: str, outcome: Outcome, time: Time) -> tuple[Outcome, Run | None]:
+    """Stores what the turn owes and gives up its lease. Returns how the turn ended, and the run as it was saved.
+
+    It waits out a throttle, since only this process knows the outcomes of the turn's last calls.
+    """
+    runtime, store = turn.runtime, turn.runtime.stores.runs
+    until = min(time.until, turn.control.deadline + transitions.LEASE_MARGIN.total_seconds() / 2)
+
+    def close() -> Progress:
+        turn.journal.close(superseded=isinstance(turn.control.end_signal, LeaseLost))
+        if isinstance(turn.control.end_signal, LeaseLost):
+            raise LeaseLost
+        return turn.checkpoints.progress_to_save()
+
+    progress = None
+    try:
+        # Half of the time is left for the write that holds the run.
+        progress = _despite_throttles(runtime, (runtime.clock() + until) / 2, close)
+    except (StoreUnavailable, LeaseLost) as error:
+        outcome = _outcome(turn, error)
+
+    def transition(stored: Run) -> Run | None:
+        if progress is None:
+            return transitions.abandoned(stored, lease, outcome, runtime.now())
+        return transitions.released(stored, lease, progress, outcome, runtime.now())
+
+    return outcome, _despite_throttles(runtime, until, lambda: store.change(turn.run, transition))
+
+
+def _despite_throttles(runtime: Runtime, until: float, write: Callable[[], T]) -> T:
+    while True:
+        try:
+            return write()
+        except StoreUnavailable as error:
+            if not is_throttled(error) or runtime.clock() + _THROTTLE_WAIT >= until:
+                raise
+        runtime.sleep_until(runtime.clock() + _THROTTLE_WAIT)
 
 
 def _count_turn(runtime: Runtime) -> None:
