@@ -36,6 +36,9 @@ def check_run(job: Job, case: Case, operator: Operator, tallies: Counter[str], r
     # Four failed turns in a row stop a run, whatever failed them.
     if sum(fault.times for fault in operator.struck) < 4:
         lines += [f"stop: {code} has no cause" for code in operator.stops.keys() - named]
+    if all(fault.only_delays for fault in operator.struck):
+        history = [one for record in operator.stack.runs() for one in record.get("history", ())]
+        lines += [f"delay: it failed a turn with {one.code}" for one in history if one.what == "turn failed"]
     orders = [set(orders) for orders in operator.vendor.set_orders.values()]
     return lines + [f"set: it came in each of the orders {sorted(seen)}" for seen in orders if len(seen) > 1]
 

@@ -29,6 +29,8 @@ TARGETS = {
     "queue": 0.5,
 }
 KINDS = {"kill_before": 3, "kill_after": 5, "lose_answer": 4, "hold": 2, "pause": 1.5}
+# The kinds that suit only one target. `report` is SES's event, which comes before the sender has heard SES's answer.
+AIMED = {"throttle": "table", "unprocessed": "batch", "report": "email"}
 REFUSALS = {
     "email": ("TooManyRequestsException", 429, "Daily message quota exceeded."),
     "stripe": ("rate_limit", 429, "Too many requests."),
@@ -45,10 +47,16 @@ def target_of(call: Call) -> str | None:
     return action if JOB_TABLES.intersection(call.tables) else f"own_{action}"
 
 
+def targets_of(call: Call) -> list[str | None]:
+    """Adds `table` for any call to DynamoDB, and `batch` for one that can leave items unprocessed."""
+    wider = ["table", *["batch"] * call.operation.startswith("Batch")] if call.service == "dynamodb" else []
+    return [target_of(call), *wider]
+
+
 @dataclass(frozen=True)
 class Fault:
     kind: str
-    """One of `KINDS`; `slow`, which lets enough time pass for a checkpoint; or `meddle`, another writer's change."""
+    """One of `KINDS` or `AIMED`; `slow`, which lets a checkpoint fall due; or `meddle`, another writer's change."""
     target: str
     nth: int
     times: int = 1
@@ -58,20 +66,27 @@ class Fault:
 
     @classmethod
     def parse(cls, text: str) -> "Fault":
-        found = re.fullmatch(rf"({'|'.join(KINDS)}|slow|meddle):({'|'.join(TARGETS)}):(\d+)(?:x(\d+))?", text)
+        kinds, targets = "|".join([*KINDS, *AIMED]), "|".join([*TARGETS, *AIMED.values()])
+        found = re.fullmatch(rf"({kinds}|slow|meddle):({targets}):(\d+)(?:x(\d+))?", text)
         if not found:
             raise ValueError(f"{text!r} is not a fault. Write it as a failure does, such as 'kill_after:write:2'.")
         return cls(found[1], found[2], int(found[3]), int(found[4] or 1))
 
     def arm(
-        self, stack: Stack, *, pause: Callable[[], None], meddle: Callable[[], None], spared: Callable[[], bool]
+        self,
+        stack: Stack,
+        *,
+        pause: Callable[[], None],
+        meddle: Callable[[], None],
+        report: Callable[[], None],
+        spared: Callable[[], bool],
     ) -> list[Call]:
         """Returns the list that will hold the calls it strikes. It strikes none while `spared()`."""
         match = {
             "nth": self.nth,
             "times": self.times,
             "optional": True,
-            "where": lambda call: target_of(call) == self.target and not spared(),
+            "where": lambda call: self.target in targets_of(call) and not spared(),
         }
 
         def wait() -> None:
@@ -81,17 +96,26 @@ class Fault:
 
         if self.kind == "meddle":
             return stack.faults.run_before(meddle, **match).hits
+        if self.kind == "report":
+            return stack.faults.run_after(report, **match).hits
+        if self.kind == "unprocessed":
+            return stack.faults.leave_unprocessed(**match).hits
         # A vendor's refusal is the row's own business, so the nearest that a `once` has to a hold is a slow call.
         if self.kind in ("pause", "slow") or (self.kind, self.target) == ("hold", "once"):
             return stack.faults.run_before(wait, **match).hits
-        if self.kind == "hold":
+        if self.kind in ("hold", "throttle"):
             return stack.faults.refuse(*REFUSALS.get(self.target, THROTTLED), **match).hits
         return getattr(stack.faults, self.kind)(**match).hits
+
+    @property
+    def only_delays(self) -> bool:
+        """Whether it may hold a run at worst: it must fail no turn and no row."""
+        return self.kind in AIMED or (self.kind == "hold" and self.target.endswith(("read", "write")))
 
     def most_doubts(self, threads: int) -> int:
         """How many rows it may leave in doubt. A refusal of the effect itself, or a pause, leaves none."""
         is_refusal = self.kind == "hold" and self.target in ("email", "stripe", "http")
-        if is_refusal or self.kind in ("pause", "slow", "meddle"):
+        if is_refusal or self.only_delays or self.kind in ("pause", "slow", "meddle"):
             return 0
         return threads if self.kind.startswith("kill") else max(threads, self.times)
 
@@ -102,6 +126,8 @@ Plan = tuple[Fault, ...]
 def _repeats(kind: str, target: str) -> tuple[int, ...]:
     if kind == "lose_answer":
         return (1, 3) if target in ("email", "http", "once") else (1, TRIES, 2 * TRIES)
+    if kind in AIMED:
+        return (1, 100) if kind == "report" else (1, TRIES, 2 * TRIES, 8 * TRIES)
     if kind == "hold":
         return (1,) if target in ("email", "once") else (TRIES, 8 * TRIES)
     return (1,)
@@ -119,9 +145,9 @@ def every_plan(calls: Mapping[str, int]) -> list[Plan]:
     return [
         (Fault(kind, target, nth, times),)
         for target, made in calls.items()
-        if target in TARGETS
         for nth in range(1, made + 1)
-        for kind in KINDS
+        for kind in (*KINDS, *AIMED)
+        if (AIMED[kind] == target if kind in AIMED else target in TARGETS)
         for times in _repeats(kind, target)
     ]
 
@@ -144,3 +170,14 @@ def draw_plan(calls: Mapping[str, int], draw: random.Random, size: int, kinds: M
         target = pick({target: TARGETS[target] for target in made})
         plan.append(Fault(kind, target, draw.randint(1, made[target]), draw.choice(_repeats(kind, target))))
     return tuple(plan)
+
+
+def draw_delays(calls: Mapping[str, int], draw: random.Random, size: int) -> Plan:
+    """`size` throttles, unprocessed batches and early events from SES."""
+    made = _with_own_calls(calls)
+    most = {"table": 2 * sum(made.values()), "batch": 3, "email": made.get("email", 1)}
+    kinds = draw.choices(list(AIMED), (3, 1, 1), k=size)
+    return tuple(
+        Fault(kind, AIMED[kind], draw.randint(1, most[AIMED[kind]]), draw.choice(_repeats(kind, AIMED[kind])))
+        for kind in kinds
+    )

@@ -79,7 +79,8 @@ class Operator:
         self._draw = random.Random(str(case))
         self._thread = threading.local()
         self.hits: list[list[Call]] = [
-            fault.arm(stack, pause=self._pause, meddle=self._meddle, spared=self._is_acting) for fault in case.plan
+            fault.arm(stack, pause=self._pause, meddle=self._meddle, report=self._report, spared=self._is_acting)
+            for fault in case.plan
         ]
         """The calls that each fault has struck."""
 
@@ -171,6 +172,11 @@ class Operator:
         # The run may not exist yet, or may have ended.
         with self._acting(), suppress(BadEvent):
             self.stack.pause(JOB)
+
+    def _report(self) -> None:
+        with self._acting():
+            for email in self.stack.emails[-1:]:
+                self.stack.deliver_ses_event(email)
 
     def _meddle(self) -> None:
         """Changes, cancels or deletes a row, or changes the settings, as another program might."""

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 import pytest
 
 from .comparing import check_aftermath, check_run
-from .faults import draw_plan, every_plan, target_of
+from .faults import draw_delays, draw_plan, every_plan, targets_of
 from .jobs import Job, draw_job
 from .oracle import Oracle
 from .reports import check_seed, seeds
@@ -30,10 +30,12 @@ def cases(seed: int, job: Job, oracle: Oracle) -> Iterator[Case]:
         if os.environ.get("GENERATED_FAULTS") == "all":
             with deployed(job, Case(page_size, width)) as operator:
                 operator.fire()
-                calls = Counter(map(target_of, operator.stack.calls))
+                calls = Counter(target for call in operator.stack.calls for target in targets_of(call))
             yield from (Case(page_size, width, plan) for plan in every_plan(calls))
         else:
-            yield Case(page_size, width, draw_plan(oracle.calls, draw, draw.choice((0, 1, 1, 2, 2, 3))))
+            plan = draw_plan(oracle.calls, draw, draw.choice((0, 0, 1, 1, 2, 2, 3)))
+            delays = draw_delays(oracle.calls, draw, draw.choice((0, 1) if plan else (0, 2, 3, 4)))
+            yield Case(page_size, width, plan + delays)
 
 
 @pytest.mark.parametrize("seed", seeds(quick=range(8), slow=range(8, 24)))

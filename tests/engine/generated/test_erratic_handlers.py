@@ -11,7 +11,7 @@ import pytest
 from eachturn.testing import Record
 
 from .erratic import draw_erratic
-from .faults import KINDS, draw_plan
+from .faults import KINDS, draw_delays, draw_plan
 from .jobs import OUTSIDE
 from .outcomes import Outcome, repeats
 from .reports import check_seed, seeds
@@ -57,7 +57,9 @@ def test_no_act_is_made_twice_or_dropped_in_silence(seed, request):
         Case(
             draw.choice(page_sizes),
             draw.choice(drawn.job.widths),
-            draw_plan(CALLS, draw, draw.randint(2, 3), KINDS) + draw_plan(CALLS, draw, 1, {"meddle": 1}),
+            draw_plan(CALLS, draw, draw.randint(2, 3), KINDS)
+            + draw_plan(CALLS, draw, 1, {"meddle": 1})
+            + draw_delays(CALLS, draw, 1),
         )
         for page_sizes in ((1, 2), (2, 1_000))
     ]
