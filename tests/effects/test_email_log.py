@@ -191,6 +191,15 @@ def test_a_frozen_turn_and_its_successor_send_one_copy_between_them(stack):
     assert [entry["row"] for entry in stack.status(JOB).sent_after_all] == ["invoice-000001"]
 
 
+def test_a_refusal_that_a_frozen_turn_gets_leaves_its_successors_doubt_listed(stack):
+    fill(stack, 2)
+    stack.faults.run_before(stack.settle, **SEND)
+    stack.faults.refuse("SendingPausedException", **SEND)
+    stack.fire(JOB)
+    assert failures(stack.run(JOB)) == [("invoice-000001", "EMAIL_IN_DOUBT")]
+    assert [entry["row"] for entry in stack.status(JOB).unsettled_emails] == ["invoice-000001"]
+
+
 def test_an_event_from_ses_settles_a_doubt_before_the_retry(stack):
     everyone = fill(stack, 2)
     stack.faults.kill_after(**SEND)

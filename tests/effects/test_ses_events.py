@@ -62,3 +62,18 @@ def test_a_complaint_survives_an_event_that_is_handled_at_the_same_moment(stack,
     stack.faults.run_after(lambda: tell(*SPAM), operation="GetItem", table="LogTable")
     tell(*AWAY)
     assert notes(stack) == ["complained"]
+
+
+def test_a_bounce_survives_the_batch_of_a_turn_that_was_frozen(stack):
+    @stack.define
+    def greet(data, ctx):
+        ctx.sdk.send_email("billing", to="ana@example.com", subject="Hello", body="Text")
+
+    def bounce_while_frozen():
+        stack.advance(1_200)
+        stack.deliver_ses_event(stack.emails[0], DEAD[0], **DEAD[1])
+
+    stack.faults.run_before(bounce_while_frozen, operation="BatchWriteItem")
+    stack.fire("greet")
+    stack.drain()
+    assert notes(stack) == ["bounced"]

@@ -329,9 +329,11 @@ def _settle(effect: Effect, verdict: Verdict, *, is_last: bool, is_shared: bool)
     """Sends a call's outcome to the log and, unless the call is to be tried again, records it in the history."""
     journal, entry, is_answer = effect.scope.turn.journal, verdict.entry, verdict.trouble is None
     journal.outbox.answered(logged := Logged(entry, effect.service_id(entry)))
-    if is_last and is_answer and not (entry.made or entry.unsettled):
-        # The history comes first. A row cut off here would otherwise take its own refusal for a free key, and ask anew.
-        _record(effect, entry, is_own=True)
+    if not (entry.made or entry.unsettled):
+        # A commit comes before the log. A row cut off here would otherwise take its own refusal for a free key, and ask
+        # anew. And a turn that was taken over must not erase the doubt from which its successor has gone on.
+        if is_last:
+            _record(effect, entry, is_own=True, is_answer=is_answer)
         journal.store()
         return journal.outbox.settle(logged, is_shared=is_shared)
     settled = journal.outbox.settle(logged, is_shared=is_shared)

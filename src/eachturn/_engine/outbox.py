@@ -175,10 +175,15 @@ class Outbox:
                     return
 
     def close(self, *, superseded: bool) -> None:
-        """Stores everything, claims that have no outcome too. A turn that was taken over overwrites nothing."""
+        """Stores everything, claims that have no outcome too.
+
+        A turn that was taken over overwrites nothing. It stores no refusal either: its successor may have gone on
+        without that effect, which must then stay listed as in doubt.
+        """
         with self._changed:
             self._is_closed = True
             if superseded:
                 self._waiting, self._items = deque(), 0
         self.flush()
-        self.store_each([logged for logged, _ in self._unstored.values()])
+        left = [logged for logged, _ in self._unstored.values()]
+        self.store_each(one for one in left if not superseded or one.entry.made or one.entry.unsettled)

@@ -19,6 +19,8 @@ from eachturn._store.starts import SesReport, bring_again
 # The longest that a send takes. An older claim with no outcome was left by a turn that died.
 CALL_TIME = timedelta(seconds=30)
 
+# A batch has no conditions, so a turn that was throttled or frozen can still replace an entry of this age.
+_MAY_BE_REPLACED = timedelta(hours=1)
 _LOOKED_THROUGH = 100
 # An entry is stored within seconds or, after a kill, by the sweep. These waits come to more than two hours.
 _MOST_WAITS = 12
@@ -46,8 +48,8 @@ def read_event(kind: str, bounce: Mapping[str, Any], complaint: Mapping[str, Any
 def record_report(runtime: Runtime, report: SesReport) -> bool:
     """Notes an event from SES, which proves that it took the email. Returns whether the email's entry changed.
 
-    An event can come before its entry is stored, or before a batch replaces the entry. It then leaves a receipt, and
-    news of trouble is brought again by the queue.
+    An event that comes before its entry leaves a receipt. The queue brings news of trouble again until the entry is
+    stored, and so old that no batch can replace it.
     """
     log, now = runtime.stores.log, runtime.now()
     if (found := log.read("email", report.key)) is None and not report.waits:
@@ -63,7 +65,7 @@ def record_report(runtime: Runtime, report: SesReport) -> bool:
         )
         log.save(replace(receipt, message_id=report.message_id))
         found = log.read("email", report.key)
-    if report.note and report.waits < _MOST_WAITS and (found is None or now - found.at < CALL_TIME):
+    if report.note and report.waits < _MOST_WAITS and (found is None or now - found.at < _MAY_BE_REPLACED):
         bring_again(runtime, report)
     return _note_in_entry(runtime, found, report)
 
