@@ -20,6 +20,7 @@ from botocore.client import BaseClient
 
 from eachturn import handler
 from eachturn._engine.handler_history import HandlerHistory
+from eachturn._engine.journal import TurnJournal
 from eachturn._store import runtime as store
 from proofs.chaos.clock import SPEED, Clock
 from proofs.chaos.faults import Faults
@@ -69,15 +70,13 @@ def _claim_id() -> str:
 
 
 def _forget_claims() -> None:
-    """Makes every claim of an email, an SMS or a post succeed, and hides the ones that are stored."""
-    call = BaseClient._make_api_call
+    """Makes every claim of an email, an SMS or a post succeed, and hides the stored ones from every turn."""
+    call, entry, kinds = BaseClient._make_api_call, TurnJournal.entry, ("email", "once", "http")
 
     def is_claim(item: dict[str, Any]) -> bool:
-        return item.get("pk", {}).get("S", "").startswith(("email#", "once#", "http#"))
+        return item.get("pk", {}).get("S", "").partition("#")[0] in kinds
 
     def forgetful(client: BaseClient, operation: str, request: dict[str, Any]) -> Any:
-        if operation == "GetItem" and is_claim(request["Key"]):
-            return {}
         for put in (request, *(action.get("Put", {}) for action in request.get("TransactItems", []))):
             if is_claim(put.get("Item", {})):
                 for part in ("ConditionExpression", "ExpressionAttributeNames", "ExpressionAttributeValues"):
@@ -85,6 +84,7 @@ def _forget_claims() -> None:
         return call(client, operation, request)
 
     BaseClient._make_api_call = forgetful
+    TurnJournal.entry = lambda journal, kind, key: None if kind in kinds else entry(journal, kind, key)
 
 
 def _forget_handler_history() -> None:
