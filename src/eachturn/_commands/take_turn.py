@@ -140,7 +140,7 @@ def _release(turn: Turn, lease: str, outcome: Outcome, time: Time) -> tuple[Outc
 
     def transition(stored: Run) -> Run | None:
         if progress is None:
-            return transitions.abandoned(stored, lease, outcome, runtime.now())
+            return transitions.abandoned(stored, lease, outcome, runtime.now(), gave_up=True)
         return transitions.released(stored, lease, progress, outcome, runtime.now())
 
     return outcome, _despite_throttles(runtime, until, lambda: store.change(turn.run, transition))

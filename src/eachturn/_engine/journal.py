@@ -79,7 +79,7 @@ class TurnJournal:
         self.outbox.store_each(logged for logged, _ in folded.logged.values())
         for mark, guard in folded.guards.items():
             if guard and mark in self.unfinished:
-                self._store_guard(guard, unless_ended=True)
+                self._store_guard(guard)
         self.writer.flush()
         self._stored_handler, self._positions, self._loaded = stored.outside, stored.positions, True
         return step, [StoredFailure.of(from_json(text)) for text in lines]
@@ -195,9 +195,8 @@ class TurnJournal:
         if guard := self._guards.get(mark_of(key)):
             self._store_guard(guard)
 
-    def _store_guard(self, guard: Entry, *, unless_ended: bool = False) -> None:
-        guard = replace(guard, at=self._runtime.now())
-        for put in self._runtime.stores.log.guard_puts(guard, unless_ended=unless_ended):
+    def _store_guard(self, guard: Entry) -> None:
+        for put in self._runtime.stores.log.guard_puts(guard, self._runtime.now()):
             self.writer.write_first(put)
 
     def drop(self, key: str) -> None:
@@ -264,7 +263,7 @@ class TurnJournal:
         if not superseded:
             self.writer.flush()
             self._guards = {}
-            if self._loaded and self.is_stored and (self.state or self.unfinished):
+            if self._loaded and self.is_stored and (self.state or self.unfinished or self.writer.is_unsure):
                 self.writer.needs_whole = True
                 self.store()
             self._is_closed = True

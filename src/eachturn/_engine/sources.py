@@ -235,7 +235,8 @@ class Items:
 
     def gives_once(self, home: tuple[str, str] | None) -> bool:
         table = self.table_at(home)
-        return table.gives_once(home) if table else self.gauge.is_ordered
+        # `table_rows` reports to the gauge only if it is the source itself. A job's wrapper may give a row twice.
+        return self.gauge.names_items and table.gives_once(home) if table else self.gauge.is_ordered
 
     def names_its_item(self, cursor: str, value: object) -> bool:
         after = from_json(cursor or None)

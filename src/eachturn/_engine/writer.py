@@ -57,11 +57,18 @@ class Writer:
         self._first: deque[Put] = deque()
         # What was described for a transaction that one of its conditions refused.
         self._unsent: list[Commit] = []
+        # A write ended in an error, so the next number may hold a commit of this turn.
+        self._has_failed = False
         self._writing = self._is_behind = self._is_timed = self._is_closed = False
 
     @property
     def is_in_use(self) -> bool:
         return self._base < self._next
+
+    @property
+    def is_unsure(self) -> bool:
+        """Whether a commit may be stored that `position` does not count. Storing another settles that."""
+        return self._writing or self._has_failed
 
     def take_over(self, *, seq: int) -> Folded:
         """Reads the journal. After a kill, first takes the next number, so that the old turn can commit no more."""
@@ -153,6 +160,7 @@ class Writer:
         except BaseException as error:
             # The commit may have been stored all the same. A whole one then takes its place, less these claims.
             self.needs_whole, self._unsent = True, []
+            self._has_failed |= any(request.with_commit for request in batch)
             for request in batch:
                 request.done, request.error = True, error
         finally:
@@ -179,6 +187,10 @@ class Writer:
 
     def _write(self, batch: list[CommitRequest]) -> None:
         """A failed condition ends only its own request. The others stay waiting, and are written again."""
+        if self._has_failed and any(request.claim for request in batch):
+            # If the failed commit was stored, a later turn has fenced the number after it, and may have deleted it.
+            # A claim could then take its number, so a commit with no claim goes first.
+            self._write([CommitRequest()])
         commits = self._described() if any(request.with_commit for request in batch) else []
         # These go first, so that no commit names a part, or drops a failed row, before the part or its guard is stored.
         while self._first:
@@ -235,7 +247,7 @@ class Writer:
             self._base = self._base if whole is None else self._next
             if parts or whole is not None:
                 self._parts[self._next] = {*parts, *(whole.parts if whole else ())}
-            self._next += 1
+            self._next, self._has_failed = self._next + 1, False
         return []
 
     def position(self, *, is_needed: bool = True) -> Commits:

@@ -390,6 +390,8 @@ class Run(Progress, frozen=True, kw_only=True):
     resumes: int = 0
     # The last resume said to fail the row that the run was stuck on.
     skip_row: bool = False
+    # The last turn that could not save gave the run up itself, so the sweep has not taken its journal over.
+    gave_up: bool = False
     # The operator's word that is in force. A resume's word lasts until a turn ends well, or until the next resume.
     changed: Changed | None = None
     # The word that `retry_failed` gave. It lasts for the whole retry: `changed` goes back to it after a resume's word.
@@ -469,6 +471,11 @@ class Run(Progress, frozen=True, kw_only=True):
     @property
     def is_going(self) -> bool:
         return self.status in ACTIVE and self.status is not Status.PAUSED
+
+    @property
+    def owes_guards(self) -> bool:
+        """Whether its journal may hold guards that the log lacks. Until they are stored, it keeps its lock."""
+        return self.gave_up and self.journal is JournalState.KILLED
 
     @property
     def review_at(self) -> datetime | None:

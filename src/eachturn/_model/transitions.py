@@ -180,11 +180,11 @@ def released(run: Run, lease: str, progress: Progress, outcome: Outcome, now: da
     return saved and _honour(_after(saved, outcome, now), run.request, now)
 
 
-def abandoned(run: Run, lease: str | None, outcome: Outcome, now: datetime) -> Run | None:
+def abandoned(run: Run, lease: str | None, outcome: Outcome, now: datetime, *, gave_up: bool = False) -> Run | None:
     """Ends a turn that was killed or could not save. The run keeps the progress of its last checkpoint."""
     if run.lease != lease:
         return None
-    run = doubted(replace(run, journal=JournalState.KILLED), now)
+    run = doubted(replace(run, journal=JournalState.KILLED, gave_up=gave_up), now)
     return _honour(_after(run, outcome, now), run.request, now)
 
 

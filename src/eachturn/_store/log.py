@@ -127,13 +127,15 @@ class LogStore:
             return proven if self.save_if_unchanged(proven, entry) else self.read(entry.kind, entry.key) or entry
         return entry
 
-    def guard_puts(self, guard: Entry, *, unless_ended: bool = False) -> list[Put]:
-        """Describes the writes of a guard, and of the note by which a turn finds it before the index lists it."""
+    def guard_puts(self, guard: Entry, now: datetime) -> list[Put]:
+        """Describes the writes of a guard, and of the note by which a turn finds it before the index lists it.
+
+        A guard that has been lifted or released stays so, unless the row has claimed another call since.
+        """
         model = self._entries
-        is_open = model.pk.does_not_exist() | model.equals("state", State.SENDING)
-        now = int(guard.at.timestamp())
-        note = {"pk": f"guarded#{guard.job}", "sk": f"{iso(guard.at)}#{guard.key}", "expires": now + DAY}
-        return [self.put(guard, is_open if unless_ended else None), model.put(note)]
+        is_due = model.pk.does_not_exist() | model.equals("state", State.SENDING) | (Path("at") < iso(guard.at))
+        note = {"pk": f"guarded#{guard.job}", "sk": f"{iso(now)}#{guard.key}", "expires": int(now.timestamp()) + DAY}
+        return [self.put(replace(guard, at=now), is_due), model.put(note)]
 
     def open_guards(self, job: str, now: datetime) -> Iterator[Entry]:
         """A job's open guards, the newest too, and perhaps some that have just been lifted."""

@@ -1,7 +1,7 @@
 """Which of a job's runs may be under way together.
 
-A lock holds a run's key, and is free once that run has ended or stopped, so nothing has to unlock it. There are two
-kinds:
+A lock holds a run's key, and is free once that run has ended or stopped, and its guards are stored, so nothing has
+to unlock it. There are two kinds:
 
 - A run with an organisation or an `overlap_key` takes a *named lock*, and runs beside those with other names.
 - Any other run, a *run for all*, takes the job's own lock, and excludes every run with a named lock.
@@ -185,10 +185,11 @@ class Overlap:
         if lock is None or lock.free or lock.holder == NOBODY:
             return None
         holder = self._store.read(lock.job, lock.holder)
-        if holder is None or holder.status in ACTIVE:
+        if holder is None or holder.status in ACTIVE or holder.owes_guards:
             return holder
         # A lane notices its parent's cancel or stop only at its next checkpoint.
-        return holder if any(lane.status is Status.RUNNING for lane in self._store.awaited_lanes(holder)) else None
+        lanes = self._store.awaited_lanes(holder)
+        return holder if any(lane.status is Status.RUNNING or lane.owes_guards for lane in lanes) else None
 
     def _waiter(self, lock: Lock) -> Run | None:
         waiter = self._store.read(lock.job, lock.waiter) if lock.waiter else None
