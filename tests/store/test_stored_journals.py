@@ -291,3 +291,16 @@ def test_what_only_an_unfinished_run_needs_is_deleted_when_it_ends(stack, name, 
     assert [item.pk for item in stack.log() if item.pk.startswith(prefix)]
     old.carry_on()
     assert [item.pk for item in stack.log() if item.pk.startswith(prefix)] == []
+
+
+def test_a_frozen_turn_of_that_release_is_fenced_before_this_one_acts_and_stays_so(stack):
+    """That release writes its journal with each claim, unless the item's `fence` is higher than its own."""
+
+    def fence():
+        return next(item.fence for item in stack.log() if item.pk.startswith("journal#"))
+
+    Upgraded(stack, "after_sms")
+    frozen, seen = fence(), []
+    stack.faults.run_before(lambda: seen.append(fence()), service="once")
+    stack.settle()
+    assert min(seen[0], fence()) > frozen + 1_000

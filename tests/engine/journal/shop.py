@@ -144,3 +144,13 @@ def log_puts(call):
 
 def writes_journal(call):
     return any(key.startswith("commit#") for key in log_puts(call))
+
+
+def writes_run(call):
+    return (call.table, call.operation) == ("RunsTable", "PutItem")
+
+
+def sweep_after_kill(stack):
+    """Lets a turn's lease run out, and has the sweep take it over. No later turn begins."""
+    stack.advance(HOUR)
+    stack.sweep()
