@@ -24,6 +24,7 @@ def reading(arena, size):
     jobs = [f"job-{n:03}" for n in range(size.jobs - 2)]
     arena.control("dynamodb")("copy", job="small", to=jobs, runs=size.runs // size.jobs)
     arena.control("aws")("deploy", jobs=[JOB, "small", *jobs])
+    arena.run("ours", "keep_sweeping", arena.home(), jobs=size.jobs)
     title, peaks = f"Reading {size.jobs:,} jobs, {size.runs:,} runs and {size.failing:,} failures", []
     for command in COMMANDS:
         found = arena.run("operator", "command", arena.home(), words=command.replace("JOB", JOB).split())

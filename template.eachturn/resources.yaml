@@ -28,6 +28,7 @@ JobsRole:
               Effect: Allow
               Action:
                 - dynamodb:GetItem
+                - dynamodb:BatchGetItem
                 - dynamodb:PutItem
                 - dynamodb:Query
               Resource:
@@ -304,6 +305,7 @@ ReaderPolicy:
           Effect: Allow
           Action:
             - dynamodb:GetItem
+            - dynamodb:BatchGetItem
             - dynamodb:Query
           Resource:
             - Fn::GetAtt:
@@ -346,6 +348,7 @@ OperatorPolicy:
           Effect: Allow
           Action:
             - dynamodb:GetItem
+            - dynamodb:BatchGetItem
             - dynamodb:Query
           Resource:
             - Fn::GetAtt:

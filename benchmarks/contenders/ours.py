@@ -137,5 +137,15 @@ def recover(rows, **_):
         return {"in_doubt": len(status()["unsettled_emails"])}
 
 
+def keep_sweeping(jobs):
+    """Sweeps as a stack does that has been up for a while, through one whole missed-firing scan."""
+    import time_machine
+
+    os.environ["EACHTURN_SCHEDULE_GROUP"] = "group"
+    for minutes in (-20, *range(2, 4 + jobs // 100)):
+        with time_machine.travel(datetime.now(UTC) + timedelta(minutes=minutes)):
+            invoke({"action": "sweep"})
+
+
 if __name__ == "__main__":
-    main(measure=measure, start=start, recover=recover)
+    main(measure=measure, start=start, recover=recover, keep_sweeping=keep_sweeping)

@@ -52,6 +52,7 @@ class Aws(Service):
 
     def control_deploy(self, jobs):
         self._jobs = jobs
+        self._listed = {"State": "ENABLED", "LastModificationDate": int(time.time())}
         return {}
 
     def answer(self, operation, body):
@@ -72,16 +73,10 @@ class Aws(Service):
                 int(query.get("NextToken", 0)),
             )
             more = {"NextToken": str(first + _PAGE)} if first + _PAGE < len(named) else {}
-            return {"Schedules": [{"Name": job} for job in named[first : first + _PAGE]]} | more
+            return {"Schedules": [{"Name": job} | self._listed for job in named[first : first + _PAGE]]} | more
         if url.path.startswith("/schedules/") and (job := url.path.rpartition("/")[2]) in self._jobs:
             target = {"Input": json.dumps({"action": "fire", "job": job})}
-            return {
-                "Name": job,
-                "State": "ENABLED",
-                "ScheduleExpression": "cron(0 2 * * ? *)",
-                "Target": target,
-                "LastModificationDate": time.time(),
-            }
+            return {"Name": job, "ScheduleExpression": "cron(0 2 * * ? *)", "Target": target} | self._listed
         if url.path.startswith("/schedules/"):
             raise Refusal("ResourceNotFoundException")
         if url.path.endswith("/invocations") and (event := json.loads(body))["action"] == "describe":

@@ -9,7 +9,6 @@ from eachturn import events
 from eachturn._commands import start, take_turn
 from eachturn._effects.email.ses_events import record_report
 from eachturn._engine.deadlines import Time
-from eachturn._maintenance import sweep
 from eachturn._model.encoding.codec import jsonable
 from eachturn._model.run import Run
 from eachturn._store.runtime import Runtime
@@ -59,7 +58,10 @@ def _dispatch(runtime: Runtime, time: Time, event: events.Action | events.Messag
         case events.RunNow():
             return start.run_now(runtime, time, event)
         case events.Sweep():
-            return sweep.sweep(runtime, time)
+            # A turn never sweeps, so the sweep's code is kept out of its cold start.
+            from eachturn._maintenance.sweep import sweep
+
+            return sweep(runtime, time)
     # An operator's events are imported only when one comes, to keep them out of every job's cold start.
     from eachturn._commands.dispatch import answer
 

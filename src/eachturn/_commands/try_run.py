@@ -19,7 +19,8 @@ from eachturn._engine.scope import RowScope
 from eachturn._engine.turn import begin_turn
 from eachturn._model.encoding.codec import digest, from_json
 from eachturn._model.entries import LiveTry, State, log_expiry
-from eachturn._model.run import Run, Selection, Trigger
+from eachturn._model.run import INDEX_LAG, Run, Selection, Trigger
+from eachturn._model.summaries import JobSummary
 from eachturn._model.transitions import Failed, Held, More, Returned
 from eachturn._queries import unsettled
 from eachturn._store.overlap import Overlap
@@ -78,6 +79,9 @@ class LiveTryExecutor(Executor):
         until = datetime.fromtimestamp(int(time.until), UTC)
         self._times = LiveTry(at=run.created_at, answered_at=until, expires=log_expiry(run.created_at))
         self._logged = False
+        # A try can leave guards and doubts without changing any run. So its job is not idle until the index lists them.
+        self._job = run.job
+        self._summary_to_store: JobSummary | None = JobSummary(at=until + 2 * INDEX_LAG)
 
     def answer(self) -> dict[str, Any]:
         if self._logged:
@@ -86,11 +90,14 @@ class LiveTryExecutor(Executor):
         return super().answer()
 
     def before_act(self, scope: RowScope) -> None:
-        # A with_idempotency block is safe to repeat, so it needs no check.
-        if self._logged or scope.history.blocks:
-            return
         log = self._runtime.stores.log
         try:
+            if summary := self._summary_to_store:
+                self._runtime.stores.summaries.save_unless_outdated(self._job, summary)
+                self._summary_to_store = None
+            # A with_idempotency block is safe to repeat, so it needs no check.
+            if self._logged or scope.history.blocks:
+                return
             if (last := log.live_try(self._key)) and is_repeat(last.at, last.answered_at, self._times.at):
                 raise scope.end_turn(FailTurn(_REPEATED_TRY, code="JOB_TRY_REPEATED"))
             log.save_live_try(self._key, self._times)

@@ -18,7 +18,7 @@ Variables:
 Grants:
   - Sid: Runs
     Effect: Allow
-    Action: [dynamodb:GetItem, dynamodb:PutItem, dynamodb:Query]
+    Action: [dynamodb:GetItem, dynamodb:BatchGetItem, dynamodb:PutItem, dynamodb:Query]
     Resource:
       - !GetAtt RunsTable.Arn
       - !Sub ${RunsTable.Arn}/index/by-due
@@ -182,7 +182,7 @@ Resources:
           - &runs
             Sid: Runs
             Effect: Allow
-            Action: [dynamodb:GetItem, dynamodb:Query]
+            Action: [dynamodb:GetItem, dynamodb:BatchGetItem, dynamodb:Query]
             Resource:
               - !GetAtt RunsTable.Arn
               - !Sub ${RunsTable.Arn}/index/by-due

@@ -11,9 +11,11 @@ from eachturn._maintenance import notices
 from eachturn._model.encoding.codec import to_json
 from eachturn._model.entries import MissedFiring, MissedFirings, MissedFiringScan
 from eachturn._model.firings import Definition, fire_event, firings
-from eachturn._model.run import Trigger, run_key
+from eachturn._model.run import INDEX_LAG, Trigger, run_key
 from eachturn._model.starts import firing_key, new_run
+from eachturn._model.summaries import ScheduleCopy
 from eachturn._queries.lookup import still_missed
+from eachturn._queries.overview import is_for
 from eachturn._store import starts
 from eachturn._store.aws_errors import AWS_ERRORS, aws_code
 from eachturn._store.runtime import Runtime
@@ -47,6 +49,7 @@ def _scan_page(runtime: Runtime, until: float) -> None:
         return
     period = last if last.page else MissedFiringScan(since=last.until, until=now - GRACE)
     scheduler, missed = runtime.client("scheduler"), defaultdict(list)
+    definitions = []
     try:
         page = {"NextToken": period.page} if period.page else {}
         listed = scheduler.list_schedules(GroupName=group, State="ENABLED", MaxResults=_PAGE, **page)
@@ -59,11 +62,23 @@ def _scan_page(runtime: Runtime, until: float) -> None:
             return
         with suppress(scheduler.exceptions.ResourceNotFoundException):
             definition = scheduler.get_schedule(GroupName=group, Name=one["Name"])
+            definitions.append(definition)
             if (event := fire_event(definition)) and (time := _first_missed(runtime, definition, period)):
                 missed[event["job"]].append(MissedFiring(one["Name"], event.get("org"), time))
     # Try every job's notice, even if one fails. The page is scanned again until all have been sent.
     if all([_tell(runtime, job, found) for job, found in missed.items()]):  # noqa: C419
         log.save_scan(replace(period, page=listed.get("NextToken")))
+    _copy_for_listings(runtime, definitions)
+
+
+def _copy_for_listings(runtime: Runtime, definitions: list[Definition]) -> None:
+    """Stores the schedules that are for no organisation, so that `jobs` need not read each one."""
+    store, now = runtime.stores.summaries, runtime.now()
+    # A schedule that has only just changed could change again and keep its time of change, so it is not copied yet.
+    wanted = [one for one in definitions if is_for(one["Name"], None) and one["LastModificationDate"] < now - INDEX_LAG]
+    stored = store.schedules() if wanted else {}
+    new = (one for one in wanted if not ((copy := stored.get(one["Name"])) and copy.matches(one)))
+    store.save_schedules(ScheduleCopy.of(one, now) for one in new)
 
 
 def _first_missed(runtime: Runtime, definition: Definition, period: MissedFiringScan) -> datetime | None:

@@ -1,10 +1,10 @@
-"""The sweep: runs every minute, recovers runs after a crash, and scans for missed firings."""
+"""The sweep: runs every minute, recovers runs after a crash, summarises the jobs, and scans for missed firings."""
 
 from datetime import datetime, timedelta
 
 from eachturn._engine.deadlines import Time
 from eachturn._engine.job_errors import explain
-from eachturn._maintenance import missed_firings, notices
+from eachturn._maintenance import missed_firings, notices, summaries
 from eachturn._maintenance.alerts import STUCK_AFTER
 from eachturn._maintenance.follow_up import follow_up, take_over_killed_turn, tend_lanes, tidy_up
 from eachturn._model import transitions
@@ -12,10 +12,12 @@ from eachturn._model.entries import Beat
 from eachturn._model.run import Status
 from eachturn._store.overlap import Overlap
 from eachturn._store.runtime import Runtime
-from eachturn.errors import LeaseLost
+from eachturn.errors import LeaseLost, StoreUnavailable
 
 # The next sweep starts in a minute, and takes what this one left.
 _LONGEST_SWEEP = 50
+# Summaries only make listings quicker, so they leave time for the missed-firing scan.
+_SUMMARY_SECONDS = 20
 
 
 def sweep(runtime: Runtime, time: Time) -> dict[str, int]:
@@ -30,19 +32,25 @@ def sweep(runtime: Runtime, time: Time) -> dict[str, int]:
         except Exception as error:
             failed[job, run] = code = explain(error)[0]
             runtime.log.error("sweep.failed", job=job, run=run, code=code)
-    told_at = _tell_of_failures(runtime, failed) if failed else None
-    runtime.stores.log.beat(Beat(at=runtime.now(), told_at=told_at))
+    last = runtime.stores.log.last_beat()
+    told_at = _tell_of_failures(runtime, failed, last) if failed else None
+    summarised_until = last.summarised_until if last else None
+    try:
+        summarised_until = summaries.refresh(runtime, summarised_until, min(until, runtime.clock() + _SUMMARY_SECONDS))
+    except StoreUnavailable as error:
+        runtime.log.error("summary.failed", code=explain(error)[0])
+    runtime.stores.log.beat(Beat(at=runtime.now(), told_at=told_at, summarised_until=summarised_until))
     scanned = missed_firings.scan(runtime, until)
     runtime.measure(Sweeps=1, SweepErrors=len(failed) + (not scanned))
     return {"looked_at": looked, "errors": len(failed)}
 
 
-def _tell_of_failures(runtime: Runtime, failed: dict[tuple[str, str], str]) -> datetime | None:
+def _tell_of_failures(runtime: Runtime, failed: dict[tuple[str, str], str], beat: Beat | None) -> datetime | None:
     """Tells the owner, once a day, of the runs that the sweep keeps failing on. Returns when they were last told.
 
     These runs' records cannot be read or written, so they cannot hold an ordinary notice.
     """
-    now, beat = runtime.now(), runtime.stores.log.last_beat()
+    now = runtime.now()
     if beat and beat.told_at and now < beat.told_at + timedelta(days=1):
         return beat.told_at
     if not (stuck := {key: failed[key] for key in runtime.stores.runs.due(now - STUCK_AFTER) if key in failed}):

@@ -271,6 +271,8 @@ class Beat(msgspec.Struct, frozen=True, kw_only=True):
     at: datetime
     # When the owner was last told of the runs that the sweep keeps failing on.
     told_at: datetime | None = None
+    # The jobs' summaries hold every change to a run up to this time.
+    summarised_until: datetime | None = None
 
 
 class LiveTry(msgspec.Struct, frozen=True, kw_only=True):

@@ -1,12 +1,12 @@
 """The whole stack at a glance: the `jobs`, `describe` and `unsettled` events.
 
-Each job costs a few calls, however many runs it has had.
+An idle job is listed from the summary that the sweep keeps. Any other costs a few calls, however many runs it has had.
 """
 
 import inspect
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import copy_context
@@ -22,11 +22,12 @@ from eachturn._engine.guards import calls_under
 from eachturn._engine.job_errors import explain
 from eachturn._model.encoding.codec import attributes, digest
 from eachturn._model.entries import GUARD, POINTER, Entry, MissedFirings, Rank
-from eachturn._model.firings import RUN_TIME_ID, ScheduleReport, fire_event, schedule_report
+from eachturn._model.firings import RUN_TIME_ID, Definition, ScheduleReport, fire_event, schedule_report
 from eachturn._model.limits import MAX_FOUND, STATE_TTL
 from eachturn._model.params import schema_of
 from eachturn._model.run import ACTIVE, FINISHED, Run, Status
 from eachturn._model.starts import stored_data
+from eachturn._model.summaries import JobSummary
 from eachturn._model.views import Finding, JobOverview, JobReport, Need, Overview, report_of
 from eachturn._queries import unsettled
 from eachturn._queries.effects import finding_of
@@ -45,6 +46,7 @@ _RECENT = 20
 _OF_EACH_KIND = 3
 _WATCHED = 5
 _ORG_SCHEDULES = 10
+_SCHEDULES_PAGE = 100
 _THREADS = 8
 _SCAN_SILENT = timedelta(hours=6)
 
@@ -132,33 +134,38 @@ def jobs(
     Without `org`, organisations' own schedules are only counted. For the one job named by `only`, some are listed.
     """
     by_name = {one.job: one for one in described}
-    known = job_names(runtime, by_name)
-    ids = _schedule_ids(runtime, group) if group else []
-    ids_of = _by_job(ids, known)
+    claims = runtime.stores.locks.claims()
+    known = {*by_name, *claims} - {PROBE}
+    listed = _list_schedules(runtime, group) if group else {}
+    ids_of = _by_job(sorted(listed), known)
     # A schedule whose id names no known job has to be read to learn its job.
-    scheduled = _read_schedules(runtime, group, (one for one in ids_of[None] if is_for(one, org)))
+    scheduled = _read_schedules(runtime, group, [listed[one] for one in ids_of[None] if is_for(one, org)])
     every = sorted({*known, *(one.job for one in scheduled)} - {PROBE})
     later = [job for job in every if job > (start or "") and only in (None, job) and matching.lower() in job.lower()]
     names = later[:limit]
     of_orgs = {job: [one for one in ids_of[job] if not (org or is_for(one, None))] for job in names}
     wanted = [one for job in names for one in ids_of[job] if is_for(one, org)]
-    scheduled += _read_schedules(runtime, group, wanted + of_orgs.get(only or "", [])[:_ORG_SCHEDULES])
-    watched, missed = defaultdict(list), runtime.stores.log.missed_by_job()
-    for job, key in runtime.stores.runs.needing_a_look():
-        watched[job].append(key)
+    wanted += of_orgs.get(only or "", [])[:_ORG_SCHEDULES]
+    scheduled += _read_schedules(runtime, group, [listed[one] for one in wanted])
+    watched, missed = _watched(runtime), runtime.stores.log.missed_by_job()
+    # A summary covers every organisation, and one job is quicker to read than the summaries are to check.
+    idle = _idle(runtime, claims, watched) if org is None and len(names) > 1 else {}
+    last_keys = [(job, key) for job in names if job in idle and (key := idle[job].last)]
+    last_runs = {run.job: run for run in runtime.stores.runs.read_many(last_keys)}
 
     def overview_of(job: str) -> JobOverview:
-        recent, declared = _recent(runtime, job, org), by_name.get(job)
-        keys = sorted(set(watched[job]) - {run.run for run in recent})
-        older = (runtime.stores.runs.read(job, key) for key in islice((k for k in keys if "#lane-" not in k), _WATCHED))
-        runs = [*recent, *(run for run in older if run and org in (None, run.org))]
-        needs = [*_of_runs(runtime, runs), *_of_job(runtime, job, org, runs, missed.get(job, MissedFirings()))]
+        declared, needs = by_name.get(job), list(_of_missed(runtime, job, org, missed.get(job, MissedFirings())))
+        if summary := idle.get(job):
+            statuses, last = summary.recent, last_runs.get(job)
+        else:
+            recent = _recent(runtime, job, org)
+            keys = (key for key in sorted(set(watched[job]) - {run.run for run in recent}) if "#lane-" not in key)
+            older = (runtime.stores.runs.read(job, key) for key in islice(keys, _WATCHED))
+            runs = [*recent, *(run for run in older if run and org in (None, run.org))]
+            needs = [*_of_runs(runtime, runs), *needs, *_of_unsettled(runtime, job, org, runs)]
+            statuses, last = tuple(run.status for run in recent), _last(recent)
         if declared and declared.error:
             needs.insert(0, _need("JOB_BROKEN", Advice(f"It cannot be loaded. {declared.error}", "check")))
-        shown = [run for run in recent if run.has_begun or run.status is Status.SKIPPED]
-        # Prefer an unfinished run to the newer firings that were skipped because of it.
-        last = next((run for run in shown if run.status is not Status.SKIPPED), None)
-        last = last if last and last.status in ACTIVE else next(iter(shown), None)
         return JobOverview(
             job=job,
             doc=declared.doc if declared else None,
@@ -166,7 +173,7 @@ def jobs(
             schedules=tuple(one for one in scheduled if one.job == job and org in (None, one.org)),
             org_schedules=len(of_orgs[job]),
             last=report_of(RunReader(runtime, last).run) if last else None,
-            recent=tuple(run.status.value for run in recent),
+            recent=tuple(status.value for status in statuses),
             needs=tuple(needs),
         )
 
@@ -178,9 +185,64 @@ def jobs(
     )
 
 
-def job_names(runtime: Runtime, known: Collection[str] = ()) -> list[str]:
-    """These jobs, and every one that has run."""
-    return sorted({*known, *runtime.stores.locks.jobs()} - {PROBE})
+def _last(recent: list[Run]) -> Run | None:
+    """The run to show as a job's last. An unfinished one goes before the newer firings that it caused to be skipped."""
+    shown = [run for run in recent if run.has_begun or run.status is Status.SKIPPED]
+    last = next((run for run in shown if run.status is not Status.SKIPPED), None)
+    return last if last and last.status in ACTIVE else next(iter(shown), None)
+
+
+def _watched(runtime: Runtime) -> defaultdict[str, list[str]]:
+    """The keys of each job's unfinished and stopped runs."""
+    watched = defaultdict(list)
+    for job, key in runtime.stores.runs.needing_a_look():
+        watched[job].append(key)
+    return watched
+
+
+def summary_of(runtime: Runtime, job: str, lock_claim: str) -> JobSummary:
+    """Reads a job as a listing does. `lock_claim` must have been read before this call."""
+    stores, now = runtime.stores, runtime.now()
+    recent = _recent(runtime, job, None)
+    if (
+        any(run.watch_at for run in recent)
+        or any(_of_runs(runtime, recent))
+        # A guard with no call under it is not listed, but it will be once its calls' entries have expired.
+        or any(stores.log.open_in_job(job, GUARD))
+        or any(_doubts(runtime, job, None, recent, most=1))
+    ):
+        return JobSummary(at=now, lock_claim=lock_claim)
+    last = _last(recent)
+    return JobSummary(
+        at=now,
+        lock_claim=lock_claim,
+        is_idle=True,
+        recent=tuple(run.status for run in recent),
+        last=last.run if last else None,
+        holds_until=min(filter(None, map(stores.runs.deletion_time, recent)), default=None),
+    )
+
+
+def _idle(runtime: Runtime, claims: Mapping[str, str], watched: Collection[str]) -> dict[str, JobSummary]:
+    """The summaries of the jobs that were idle, and have not changed since.
+
+    `watched` must be read before this call, so that a run which ends in between is found in one list or the other.
+    """
+    beat = runtime.stores.log.last_beat()
+    if beat is None or beat.summarised_until is None:
+        return {}
+    changed = {*watched, *runtime.stores.runs.came_to_rest(beat.summarised_until)}
+    return {
+        job: summary
+        for job, summary in runtime.stores.summaries.by_job().items()
+        if summary.is_idle and job not in changed and summary.lock_claim == claims.get(job, "")
+        if summary.holds_until is None or runtime.clock() < summary.holds_until
+    }
+
+
+def job_names(runtime: Runtime) -> list[str]:
+    """Every job that has run."""
+    return sorted({*runtime.stores.locks.jobs()} - {PROBE})
 
 
 def _notes(runtime: Runtime) -> list[str]:
@@ -219,8 +281,11 @@ def stopped_runs(runtime: Runtime) -> list[Run]:
 
 def every_unsettled(runtime: Runtime, jobs: Sequence[str] | None, org: str | None, limit: int | None) -> list[Finding]:
     """The open doubts and unfinished rows of these jobs, or of all, oldest first."""
-    names = runtime.stores.locks.jobs() if jobs is None else jobs
-    lists = _in_parallel(lambda job: _unsettled(runtime, job, org, _recent(runtime, job, org), most=limit), names)
+    if jobs is None:
+        claims = runtime.stores.locks.claims()
+        idle = _idle(runtime, claims, _watched(runtime)) if org is None else {}
+        jobs = [job for job in claims if job not in idle]
+    lists = _in_parallel(lambda job: _unsettled(runtime, job, org, _recent(runtime, job, org), most=limit), jobs)
     first = sorted((one for found in lists for one in found), key=lambda one: one[0].at)[:limit]
     return _in_parallel(lambda one: finding_of(runtime, *one), first)
 
@@ -231,9 +296,11 @@ def unsettled_answer(runtime: Runtime, *, job: str | None, org: str | None) -> d
     return {"found": attributes(found[:MAX_FOUND]), "truncated": len(found) > MAX_FOUND}
 
 
-def _schedule_ids(runtime: Runtime, group: str) -> list[str]:
-    pages = runtime.client("scheduler").get_paginator("list_schedules").paginate(GroupName=group)
-    return sorted(pages.search("Schedules[].Name"))
+def _list_schedules(runtime: Runtime, group: str) -> dict[str, Definition]:
+    """Each schedule's state and time of change, by its id. Scheduler does not list its expression or its event."""
+    paginator = runtime.client("scheduler").get_paginator("list_schedules")
+    pages = paginator.paginate(GroupName=group, PaginationConfig={"PageSize": _SCHEDULES_PAGE})
+    return {one["Name"]: one for page in pages for one in page["Schedules"]}
 
 
 def _by_job(ids: Iterable[str], jobs: Collection[str]) -> defaultdict[str | None, list[str]]:
@@ -252,19 +319,23 @@ def is_for(name: str, org: str | None) -> bool:
     return made["org"] == digest(org)[:24] if (made := RUN_TIME_ID.fullmatch(name)) else not org
 
 
-def _read_schedules(runtime: Runtime, group: str | None, names: Iterable[str]) -> list[ScheduleReport]:
-    """Reads these schedules, one call for each, and leaves out any that starts no job."""
-    if not group:
+def _read_schedules(runtime: Runtime, group: str | None, listed: Sequence[Definition]) -> list[ScheduleReport]:
+    """Reads these schedules, and leaves out any that starts no job. Each costs a call, unless its copy still holds."""
+    if not listed:
         return []
     scheduler = runtime.client("scheduler")
+    copies = runtime.stores.summaries.schedules() if len(listed) > 1 else {}
 
-    def read(name: str) -> ScheduleReport | None:
+    def read(one: Definition) -> ScheduleReport | None:
         with suppress(scheduler.exceptions.ResourceNotFoundException):
-            definition = scheduler.get_schedule(GroupName=group, Name=name)
+            if (copy := copies.get(one["Name"])) and copy.matches(one):
+                definition = copy.definition(one)
+            else:
+                definition = scheduler.get_schedule(GroupName=group, Name=one["Name"])
             return schedule_report(definition) if fire_event(definition) else None
         return None
 
-    return [report for report in _in_parallel(read, names) if report]
+    return [report for report in _in_parallel(read, listed) if report]
 
 
 def _in_parallel(read: Callable[[T], R], items: Iterable[T]) -> list[R]:
@@ -318,21 +389,24 @@ def _trouble(runtime: Runtime, run: Run, runs: list[Run]) -> tuple[str, str] | N
     return None
 
 
-def _of_job(runtime: Runtime, job: str, org: str | None, runs: list[Run], told: MissedFirings) -> Iterable[Need]:
+def _of_missed(runtime: Runtime, job: str, org: str | None, told: MissedFirings) -> Iterable[Need]:
     missed = [one for one in reversed(told.firings) if org in (None, one.org)]
     for firing in missed[:_OF_EACH_KIND]:
         if still_missed(runtime, job, firing):
             yield _need("MISSED", backfill_advice(job, firing))
+
+
+def _of_unsettled(runtime: Runtime, job: str, org: str | None, runs: list[Run]) -> Iterable[Need]:
     if found := _unsettled(runtime, job, org, runs, most=_OF_EACH_KIND):
         said = f"{len(found):,} or more" if len(found) >= _OF_EACH_KIND else str(len(found))
         said += " call is" if len(found) == 1 else " calls are"
         yield _need("UNSETTLED", Advice(f"{said} in doubt or unfinished.", "unsettled", job))
 
 
-def _unsettled(
+def _doubts(
     runtime: Runtime, job: str, org: str | None, runs: list[Run], *, most: int | None
 ) -> list[tuple[Entry, str | None]]:
-    """Up to `most` doubts and as many unfinished rows, each with the key of its run."""
+    """Up to `most` of the job's calls in doubt, each with the key of its run."""
     log, now = runtime.stores.log, runtime.now()
     # A firing is listed under its job only once it has been reviewed.
     origins: dict[str, str | None] = {
@@ -340,14 +414,21 @@ def _unsettled(
     }
     pointers = (one for one in log.open_in_job(job, POINTER) if one.expires > now.timestamp())
     origins |= {one.origin: one.run for one in pointers if org in (None, one.org)}
-    going = {run.origin for run in runs if run.is_going}
     # A firing stays listed after SES has confirmed its doubts, so only the doubts themselves are counted.
     listed = (
         (entry, key)
         for origin, key in origins.items()
         for entry in log.entries(origin, up_to=Rank.UNSETTLED, each_shard=most)
     )
-    doubts = list(islice(listed, most))
+    return list(islice(listed, most))
+
+
+def _unsettled(
+    runtime: Runtime, job: str, org: str | None, runs: list[Run], *, most: int | None
+) -> list[tuple[Entry, str | None]]:
+    """Up to `most` doubts and as many unfinished rows, each with the key of its run."""
+    log, now = runtime.stores.log, runtime.now()
+    doubts, going = _doubts(runtime, job, org, runs, most=most), {run.origin for run in runs if run.is_going}
     keys = {entry.key for entry, _ in doubts}
     guards = (one for one in log.open_in_job(job, GUARD) if org in (None, one.org))
     # A row with a call in doubt is listed once, by that call.

@@ -58,7 +58,11 @@ class LockStore:
 
     def jobs(self) -> list[str]:
         """Every job that has had a run."""
-        return [found.sk for found in self._locks.select("lock", consistent_read=True)]
+        return list(self.claims())
+
+    def claims(self) -> dict[str, str]:
+        """The claim of each job's own lock. It changes whenever a run takes the lock."""
+        return {found.sk: found.record.claim for found in self._locks.select("lock", consistent_read=True)}
 
     def put_in_wait_queue(self, run: Run, name: str | None) -> Put:
         """Describes the write that adds the run to the wait queue of the lock with this name."""

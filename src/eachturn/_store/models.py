@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from typing import Any, ClassVar, Generic, Self, TypeVar
@@ -35,6 +35,7 @@ from eachturn._model.entries import (
 from eachturn._model.journal import JournalPage
 from eachturn._model.limits import FORMAT
 from eachturn._model.run import Run
+from eachturn._model.summaries import JobSummary, ScheduleCopy
 from eachturn._store.aws_errors import aws_code, cancellations, despite_conflicts, pause
 from eachturn.errors import NewerFormat, StoreUnavailable
 
@@ -42,6 +43,7 @@ R = TypeVar("R", bound=msgspec.Struct)
 # One conditional write, as DynamoDB takes it alone or inside a transaction.
 Put = dict[str, Any]
 BATCH_ITEMS = 25
+_BATCH_READS = 100
 _BATCH_TRIES = 8
 
 
@@ -114,6 +116,16 @@ class RecordModel(Model, Generic[R]):
         with translating_errors():
             item = cls.client.get_item(**cls._address(partition, sort), ConsistentRead=True).get("Item")
             return cls.from_raw_data(item).record if item else None
+
+    @classmethod
+    def find_many(cls, keys: Sequence[tuple[str, str]]) -> Iterator[R]:
+        """The items that have these partition and sort keys, in any order. It reads 100 in a call."""
+        table = cls.Meta.table_name
+        for start in range(0, len(keys), _BATCH_READS):
+            wanted = [cls._address(*key)["Key"] for key in keys[start : start + _BATCH_READS]]
+            request = {table: {"Keys": wanted, "ConsistentRead": True}}
+            for answer in _batch_answers(cls.client.batch_get_item, request, "BatchGetItem", "UnprocessedKeys"):
+                yield from (cls.from_raw_data(item).record for item in answer["Responses"].get(table, ()))
 
     @classmethod
     def select(
@@ -221,19 +233,25 @@ def write_batch(client: Any, puts: Sequence[Put]) -> None:
         requests[item["pk"]["S"], item["sk"]["S"]] = request
     every = list(requests.values())
     for start in range(0, len(every), BATCH_ITEMS):
-        left = {puts[0]["TableName"]: every[start : start + BATCH_ITEMS]}
-        with translating_errors():
-            for tries in range(_BATCH_TRIES):
-                if not (left := client.batch_write_item(RequestItems=left).get("UnprocessedItems")):
-                    break
-                pause(tries)
-            else:
-                said: Any = {"Error": {"Code": "ThrottlingException", "Message": "Items were left unprocessed."}}
-                raise ClientError(said, "BatchWriteItem")
+        batch = {puts[0]["TableName"]: every[start : start + BATCH_ITEMS]}
+        _batch_answers(client.batch_write_item, batch, "BatchWriteItem", "UnprocessedItems")
+
+
+def _batch_answers(call: Callable[..., Any], left: dict[str, Any], operation: str, unprocessed: str) -> list[Any]:
+    """Makes a batch call, and repeats it for what DynamoDB left unprocessed. Returns each call's answer."""
+    answers = []
+    with translating_errors():
+        for tries in range(_BATCH_TRIES):
+            answers.append(call(RequestItems=left))
+            if not (left := answers[-1].get(unprocessed)):
+                return answers
+            pause(tries)
+        said: Any = {"Error": {"Code": "ThrottlingException", "Message": "Items were left unprocessed."}}
+        raise ClientError(said, operation)
 
 
 class ByDue(GlobalSecondaryIndex["RunItem"]):  # type: ignore[no-untyped-call]
-    """Lists only the runs that the sweep must look at some day, and the stopped ones."""
+    """Lists the runs that the sweep must look at some day, the stopped ones, and the others by their last change."""
 
     class Meta:
         index_name = "by-due"
@@ -247,6 +265,7 @@ class RunItem(RecordModel[Run]):
     holds = Run
     job = UnicodeAttribute(hash_key=True)
     run = UnicodeAttribute(range_key=True)
+    watch_at = UnicodeAttribute(null=True)
     by_due = ByDue()
 
 
@@ -317,6 +336,14 @@ class MissedFiringsItem(LogItem[MissedFirings]):
 
 class ScanItem(LogItem[MissedFiringScan]):
     holds = MissedFiringScan
+
+
+class JobSummaryItem(LogItem[JobSummary]):
+    holds = JobSummary
+
+
+class ScheduleCopyItem(LogItem[ScheduleCopy]):
+    holds = ScheduleCopy
 
 
 class LiveTryItem(LogItem[LiveTry]):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
 from itertools import chain, islice
 from typing import Any
@@ -32,6 +32,10 @@ class RunStore:
     def read(self, job: str, run: str) -> Run | None:
         return self._model.find(job, run)
 
+    def read_many(self, keys: Sequence[tuple[str, str]]) -> Iterator[Run]:
+        """The runs with these jobs and keys, in any order."""
+        return self._model.find_many(keys)
+
     def change(self, run: Run, transition: Callable[[Run], Run | None]) -> Run | None:
         """Saves `transition(run)`, re-reading the run after each lost race. Returns None if the transition does."""
         seen: Run | None = run
@@ -57,18 +61,20 @@ class RunStore:
         model = self._model
         now = self._now()
         stamped = replace(transitions.noted(seen, run, now), version=run.version + 1, write_id=new_id(), updated_at=now)
-        item = stamped.attributes() | _index_keys(stamped) | self._expiry(stamped)
+        item = stamped.attributes() | _index_keys(stamped)
+        if expires := self.deletion_time(stamped):
+            item["expires"] = expires
         unchanged = model.equals("version", seen.version) if seen else model.job.does_not_exist()
         if not write(self._client, [model.put(item, unchanged), *others]):
             return True, stamped
         stored = self.read(run.job, run.run)
         return stored is not None and stored.write_id == stamped.write_id, stored
 
-    def _expiry(self, run: Run) -> dict[str, int]:
-        """The item's TTL attribute, if runs expire. A run or lane is never deleted while it could be retried."""
+    def deletion_time(self, run: Run) -> int | None:
+        """The item's TTL, if runs expire. A run or lane is never deleted while it could be retried."""
         if not (self._keep_days and run.ended_at):
-            return {}
-        return {"expires": max(int(run.ended_at.timestamp()) + self._keep_days * DAY, log_expiry(run.expires_at))}
+            return None
+        return max(int(run.ended_at.timestamp()) + self._keep_days * DAY, log_expiry(run.expires_at))
 
     def newest_first(self, job: str) -> Iterator[Run]:
         return self._query(job, None, forward=False)
@@ -119,6 +125,12 @@ class RunStore:
         """The keys of every unfinished or stopped run, and perhaps of others."""
         return chain(self.stopped(), self._watched("due", None))
 
+    def came_to_rest(self, since: datetime | None) -> dict[str, datetime]:
+        """For each job with a run at rest that has changed after `since`: when that last happened. It can lag."""
+        recent = ByDue.watch_at > iso(since) if since else None
+        found = self._model.select("at rest", recent, index_name=ByDue.Meta.index_name)
+        return {item.job: datetime.fromisoformat(item.watch_at) for item in found}
+
     def _watched(self, watch: str, condition: Condition | None) -> Iterator[tuple[str, str]]:
         return ((item.job, item.run) for item in self._model.select(watch, condition, index_name=ByDue.Meta.index_name))
 
@@ -126,4 +138,6 @@ class RunStore:
 def _index_keys(run: Run) -> dict[str, Any]:
     if run.watch_at is not None:
         return {"watch": "due", "watch_at": run.watch_at}
-    return {"watch": "stopped", "watch_at": run.ended_at} if run.status is Status.STOPPED and run.lane is None else {}
+    if run.status is Status.STOPPED and run.lane is None:
+        return {"watch": "stopped", "watch_at": run.ended_at}
+    return {"watch": "at rest", "watch_at": run.updated_at}

@@ -26,6 +26,7 @@ from eachturn._store.journals import JournalStore
 from eachturn._store.locks import LockStore
 from eachturn._store.log import LogStore, ReferenceStore
 from eachturn._store.runs import RunStore
+from eachturn._store.summaries import SummaryStore
 from eachturn.errors import SetupError, remedy_for
 from eachturn.settings import Settings
 
@@ -72,6 +73,7 @@ class Stores(msgspec.Struct, frozen=True):
     journals: JournalStore
     locks: LockStore
     references: ReferenceStore
+    summaries: SummaryStore
 
 
 class Clock:
@@ -246,6 +248,7 @@ class Runtime:
             JournalStore(client, settings.log_table),
             LockStore(client, settings.log_table),
             ReferenceStore(client, settings.log_table),
+            SummaryStore(client, settings.log_table),
         )
 
 
