@@ -104,12 +104,20 @@ def test_a_block_happens_once_whichever_call_the_process_dies_at(stack, credit, 
 
 
 def test_the_loser_of_a_race_writes_nothing_and_gets_the_winners_result(stack, credit):
+    stack.faults.run_before(
+        lambda: stack.try_job("credit", live=True, data={"result": "first"}), operation="TransactWriteItems"
+    )
+    assert (stack.try_job("credit", live=True, data={"result": "second"}).result, credit()) == ("first", 1)
+
+
+def test_the_loser_of_a_race_for_a_blocks_email_is_held_and_then_gets_the_winners_result(stack, credit):
     def rival():
         stack.try_job("credit", live=True, data={"result": "first", "email": True})
 
-    stack.faults.run_before(rival, operation="TransactWriteItems")
-    assert stack.try_job("credit", live=True, data={"result": "second", "email": True}).result == "first"
-    assert (credit(), len(stack.emails)) == (1, 1)
+    stack.faults.run_before(rival, operation="TransactWriteItems", where=lambda call: "mark#" in str(call.params))
+    assert stack.fire("credit", data={"result": "second", "email": True}).error.code == "JOB_HELD"
+    stack.settle()
+    assert (stack.runs("credit")[0].result, credit(), len(stack.emails)) == ("first", 1, 1)
 
 
 def test_a_key_is_free_after_keep_days_even_if_dynamodb_removes_its_mark_meanwhile(stack, credit):
