@@ -1,7 +1,7 @@
 """Code outside the loops runs in every turn, and acts once."""
 
 import pytest
-from journal.shop import ONE, UNBILLED, finish, log_text, mark, night, once, retry
+from journal.shop import ONE, UNBILLED, finish, log_text, mark, night, once, pay, retry
 
 from acts import ACCOUNT, CALLS, EFFECTS
 from eachturn import Add, Hold, IterableJob
@@ -488,7 +488,28 @@ def test_after_the_retried_loop_an_update_takes_the_whole_firings_total_and_a_ne
     assert (retry(stack).status, acts.account.billed, times_made(acts)) == ("completed", 2, {1})
 
 
-@pytest.mark.parametrize("kind", ["stripe", "http", "email", "create"])
+@pytest.mark.parametrize("reads_answer", [False, True])
+def test_a_payment_that_would_differ_after_a_retry_stops_it_only_if_its_answer_is_read(stack, acts, reads_answer):
+    fail, ids = failing_once(), []
+
+    @stack.define
+    def bill(data, ctx):
+        payment = pay(ctx, {"uid": "fee", "payment_method": "pm_card_visa"}, 500 * loop(ctx, fn=fail).done)
+        if reads_answer:
+            ids.append(payment.id)
+
+    night(stack)
+    if reads_answer:
+        assert retry(stack).error.code == "ROW_DIVERGED"
+        stack.resume("bill", changed="same")
+        stack.settle()
+        assert ids == [stack.stripe.payments[0].id] * 2
+    else:
+        assert retry(stack).status == "completed"
+    assert (len(stack.stripe.payments), "would differ" in stack.notices[-1].text) == (1, True)
+
+
+@pytest.mark.parametrize("kind", ["http", "email", "create"])
 def test_an_act_that_would_differ_after_a_retry_is_not_made_and_the_owner_is_told(stack, acts, kind):
     fail = failing_once()
     stack.define(lambda data, ctx: acts.make(kind, ctx, f"{loop(ctx, fn=fail).done} billed"), name="bill")

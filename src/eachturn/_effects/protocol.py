@@ -37,7 +37,7 @@ _MOST_BLOCK_CHARACTERS = 300_000
 def perform(effect: Effect) -> tuple[Entry | None, bool]:
     """Makes an effect unless it has been made. Returns its outcome, and whether this run's row made it.
 
-    The outcome is None for an email or a start that is left out. A call never is.
+    The outcome is None for an email or a start that is left out. A call that is left out gets an empty success.
     """
     scope, history, executor = effect.scope, effect.scope.history, EXECUTOR.get()
     scope.runtime.observer.effect_asked(effect, history.next_place)
@@ -48,7 +48,7 @@ def perform(effect: Effect) -> tuple[Entry | None, bool]:
     is_unused = act.key not in history.keys
     course = scope.begin(act, lambda: _logged_result(scope, act))
     if course is Course.LEFT_OUT:
-        return None, False
+        return _empty_success(effect, act) if effect.is_call else None, False
     act = history.met[-1]
     effect.is_unlogged = is_unused and course is Course.NEW and not history.is_asking_again and _comes_once(effect)
     entry = effect.entry(act.key)
@@ -72,6 +72,11 @@ def made_call(effect: Effect) -> Entry:
     if settled.unsettled:
         raise effect.doubt(settled)
     return settled
+
+
+def _empty_success(effect: Effect, act: Act) -> Entry:
+    entry = replace(effect.entry(act.key), state=State.SENT, status=200)
+    return replace(entry, answer=effect.forgotten_answer(entry))
 
 
 def _sets_guard(scope: RowScope, act: Act) -> bool:

@@ -18,7 +18,7 @@ from eachturn._engine.tape import Tape, line, name_of
 from eachturn._model.journal import WRITE, Act, Event, Note, Read, Result
 from eachturn._model.limits import JOURNAL_HANDLER_BYTES
 from eachturn._model.run import Changed, Run, Step, Trigger
-from eachturn.errors import SetupError
+from eachturn.errors import InvalidValue, RowDiverged, SetupError
 
 REPEATED_AFTER_NEXT = (
     "The same call ({}) was made again after ctx.job.next, since each position has its own effects. To make it once, "
@@ -109,6 +109,8 @@ class HandlerHistory(History):
         self._has_drifted = route.has_gaps
         # Acts that were given the answer of one that said something else, or that stood on another line.
         self._misfits: list[Act] = []
+        # In a retry: the last call that was left out, and was given an empty answer.
+        self._unanswered: Act | None = None
         self._place()
 
     def _place(self) -> None:
@@ -307,9 +309,27 @@ class HandlerHistory(History):
             return Course.LEFT_OUT
         if other.stretch == self._stretch:
             self._stood_in.add(other)
-            return self._meet(other, Course.RECORDED)
-        self._arrive(other)
-        return Course.RECORDED
+            self._meet(other, Course.RECORDED)
+        else:
+            self._arrive(other)
+        if self._changed == "same" or act.kind == WRITE:
+            return Course.RECORDED
+        # It may be a further act, such as for a new item of a list, so it must not get the other's answer.
+        if act.is_call:
+            self._unanswered = act
+        return Course.LEFT_OUT
+
+    def explained(self, error: BaseException) -> BaseException:
+        """Returns the error that ends the turn, or its cause if the handler has looked into an empty answer."""
+        if self._unanswered is None or not isinstance(error, AttributeError | LookupError | InvalidValue):
+            return error
+        cause = RowDiverged(
+            f"After the retry, {named(self._unanswered)} would differ, so it was not made and has no answer. The "
+            f'handler then raised {type(error).__name__}. Send resume with "changed": "new" to make the call, or '
+            '"same" to give it the answer of the earlier call there.'
+        )
+        cause.__cause__ = error
+        return cause
 
     def report_difference(self, act: Act) -> None:
         if not self.route.is_retry:

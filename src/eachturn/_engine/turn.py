@@ -132,7 +132,7 @@ class Turn(Struct, frozen=True):
                     scope.raise_shield()
         except BaseException as error:
             scope.ended_turn_itself |= not scope.halted
-            scope.end_turn(error)
+            scope.end_turn(self.scope.journal.handler.explained(error))
         finally:
             CURRENT.reset(token)
 
