@@ -29,6 +29,7 @@ from eachturn.errors import RowDiverged, StripeMismatch
 T = TypeVar("T")
 # Asks the log about an act that the history lacks. It returns None if the log has no outcome for it either.
 AskLog = Callable[[], Result | None]
+_NEW_COURSE = "new course"
 
 
 class Course(Enum):
@@ -63,6 +64,9 @@ class History:
     ) -> None:
         """`changed` is the operator's word on an act that differs. Without `recording`, it keeps no reads."""
         self.recording = recording
+        if not recording:
+            # Such a history is of no row, so an error in it fails the turn.
+            self.subject, self.command = "The function given to every_turn", "resume"
         self.start: Start | None = None
         self.uid: str | None = None
         self.tape = Tape(events)
@@ -104,6 +108,8 @@ class History:
         self._used: list[int] = []
         self._used_before_hiding: int | None = None
         self._take_in(events)
+        # A replay has made a changed act on the operator's word, and so need not come to the acts that it replaces.
+        self._has_new_course = _NEW_COURSE in self._notes
 
     def _take_in(self, events: Sequence[Event]) -> None:
         for event in sorted(events, key=lambda event: event.number):
@@ -287,6 +293,9 @@ class History:
             raise self.fail(RowDiverged(f"{said} Nothing more was made. {remedy}"))
         obstacle = self._obstacle(act, earlier)
         if obstacle is None or self._changed == "new":
+            if obstacle and obstacle.binds and not self._has_new_course:
+                self._has_new_course = True
+                self._record(Note(_NEW_COURSE, pack(None), self._next_number(), self._stretch))
             return self._add(act, earlier)
         if act.keyed and ask_log() is Result.DUPLICATE:
             # A job that remembers what it has sent under its keys forgets that in a new process.
@@ -403,6 +412,14 @@ class History:
         self._record(act)
         self._update(act)
 
+    def revise(self, asked: Act) -> Act:
+        """Records other values for the update under way, which was cut off before it was made. Returns it."""
+        act = self.met[-1]
+        act = replace(act, changes=(replace(act.changes[0], after=asked.changes[0].after),), detail=asked.detail)
+        self._record(act)
+        self._update(act)
+        return act
+
     def end(
         self,
         result: Result | None,
@@ -440,8 +457,8 @@ class History:
         return self.failure
 
     def check_finished(self) -> None:
-        """Fails a replay that has ended before an act that it had made, unless the operator has set that act aside."""
-        if (missed := self._unmet.binding()) and self._changed != "new":
+        """Fails a replay that has ended before an act that it had made, unless a new act has taken its place."""
+        if (missed := self._unmet.binding()) and not self._has_new_course:
             said = f"{self.subject} ran again, and ended before {named(missed)}, which it had made."
             remedy = "Let it decide only by its row and by what ctx.sdk returns. To finish it, send retry_failed."
             self.fail(RowDiverged(f"{said} {remedy}"))

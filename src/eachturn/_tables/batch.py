@@ -14,7 +14,7 @@ from eachturn._effects.dry import DryExecutor
 from eachturn._effects.effect import Verdict
 from eachturn._effects.protocol import EXECUTOR, perform
 from eachturn._effects.registry import Transaction
-from eachturn._engine.history import Course
+from eachturn._engine.history import Course, named
 from eachturn._engine.scope import RowScope
 from eachturn._model.app import REMOVE, Add, Row
 from eachturn._model.encoding.values import fingerprint, pack, unpack
@@ -27,7 +27,7 @@ from eachturn._tables.calls import may_have_written
 from eachturn._tables.filters import Term, matches
 from eachturn._tables.paging import is_own_row, paged_table
 from eachturn._tables.reading import read_row
-from eachturn._tables.recorded_reads import SeenOutsideRows
+from eachturn._tables.recorded_reads import note_reads_elsewhere
 from eachturn._tables.writes import Write
 from eachturn.errors import ConditionFailed, InvalidTransaction, InvalidValue, PassOver, RowDiverged, Signal
 
@@ -130,12 +130,19 @@ class WriteBatch(Struct):
             return False
         self._note_tables(scope)
         if course is not Course.NEW:
-            history.own_writes.saw_elsewhere(act, scope.turn.state(SeenOutsideRows))
+            note_reads_elsewhere(scope, act)
         if course is Course.REMAKE:
             for write in self.writes:
-                _remake(scope, write, asked)
+                _remake(scope, write, asked, is_retry=True)
             return False
         repeated = course is Course.UNKNOWN
+        if repeated and act.plain and act.detail != asked.detail:
+            # The update was cut off, and now has other values. The history must hold whichever the row may have.
+            if sending.was_applied(self.writes[0], act.changes[0]):
+                history.end(Result.MADE)
+                _remake(scope, self.writes[0], asked, is_retry=False)
+                return True
+            act = history.revise(asked)
         try:
             if refusal and not repeated:
                 raise refusal
@@ -256,9 +263,9 @@ def _as_they_are(row: Row, columns: Iterable[str]) -> list[Term]:
     return [Term(column, "eq", row.get(column)) for column in dict.fromkeys(columns)]
 
 
-def _remake(scope: RowScope, write: Write, asked: Act) -> None:
-    """A retry has met a write that was made. Gives its new values to the columns that may take them."""
-    history, table = scope.history, paged_table(scope)
+def _remake(scope: RowScope, write: Write, asked: Act, *, is_retry: bool) -> None:
+    """The function has met a write that was made. Gives its new values to the columns that may take them."""
+    history, table, word = scope.history, paged_table(scope), scope.turn.info.changed
     act, own_writes, filtered = history.met[-1], history.own_writes, _filter_columns(scope, write)
     if write.action == "delete" and is_own_row(scope, write.target, write.key):
         # An operator may have put the row back.
@@ -267,17 +274,31 @@ def _remake(scope: RowScope, write: Write, asked: Act) -> None:
     columns = list(write.values) if act.plain else sorted(filtered)
     if not columns or (act.detail == asked.detail and not filtered and own_writes.is_last_on(act, write.row)):
         return
+    unsure: list[str] = []
     while row := read_row(write.target, write.key):
-        is_in_filter = table is not None and table.in_filter(own_writes.hide_all(write.row, row))
+        is_in_filter = filtered and table is not None and table.in_filter(own_writes.hide_all(write.row, row))
         after = write.only(columns, []).applied_to(row) or {}
         changed = [name for name in columns if value_digest(after, name) != value_digest(row, name)]
-        allowed = [
+        exempt = {name for name in changed if is_in_filter and name in filtered}
+        tokens = {name for name in changed if own_writes.holds_new_token(write.values[name])}
+        free = [
             name
             for name in changed
-            if own_writes.may_write_again(act, write.row, row, name, is_filtered=is_in_filter and name in filtered)
-            or own_writes.holds_new_token(write.values[name])
+            if name in tokens or own_writes.may_write_again(act, write.row, row, name, is_filtered=name in exempt)
         ]
-        if act.plain and act.detail != asked.detail and allowed != changed:
+        unsure = [
+            name
+            for name in free
+            if name not in exempt | tokens and own_writes.may_build_on_itself(write.row, name, write.values[name])
+        ]
+        # After a kill the first value is the right one. In a row's retry either may be, so the operator must say.
+        is_for_operator = is_retry and scope.step is not None and act.detail != asked.detail
+        allowed = [name for name in free if name not in unsure or (is_for_operator and word == "new")]
+        unsure = unsure if is_for_operator and word is None else []
+        if unsure:
+            # The filter's columns wait too, or the row would leave the filter with half of its update.
+            allowed = [name for name in allowed if name not in exempt]
+        elif act.plain and act.detail != asked.detail and allowed != changed:
             history.report_difference(asked)
         if not allowed:
             break
@@ -290,6 +311,16 @@ def _remake(scope: RowScope, write: Write, asked: Act) -> None:
             break
     if history.met[-1].result is Result.REMAKING:
         history.end(Result.DUPLICATE)
+    if unsure:
+        raise history.fail(_may_count_twice(act, unsure[0]))
+
+
+def _may_count_twice(act: Act, column: str) -> RowDiverged:
+    return RowDiverged(
+        f"The row came again to {named(act)} with another value for {column!r:.60}, which may build on its first: a "
+        'source or a live read showed that one. Send retry_failed with "changed": "new" to write the new value, or '
+        '"same" to keep the first. To avoid this, read the row in the function, without live=True.'
+    )
 
 
 class _UnmarkedTransaction(Transaction):

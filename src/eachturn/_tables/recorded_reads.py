@@ -5,27 +5,45 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterator
 from itertools import count
-from typing import Any
+from typing import Any, cast
 
 from eachturn._engine.history import History
 from eachturn._engine.scope import RowScope
+from eachturn._engine.sources import OpenedTables
 from eachturn._model.app import Row
 from eachturn._model.encoding.codec import Item, from_item, to_item
 from eachturn._model.encoding.values import unpack
+from eachturn._model.journal import Act
 from eachturn._tables.before_images import BeforeImages
+from eachturn._tables.paging import TableRows
 from eachturn._tables.plan import Plan
 from eachturn._tables.reading import read_row, read_rows, walk
 from eachturn._tables.target import Target
 
 
-class SeenOutsideRows(set[str]):
-    """The rows that this turn's sources, every_turn functions and handler have read with nothing hidden."""
+class SeenOutsideRows(dict[str, frozenset[str] | None]):
+    """The columns of each row that this turn's sources, every_turn functions and handler read with nothing hidden."""
 
 
-def _saw_live(scope: RowScope, row: str) -> None:
-    scope.history.own_writes.saw_live(row)
+def _saw_live(scope: RowScope, row: str, columns: frozenset[str] | None = None) -> None:
+    scope.history.own_writes.saw_live(row, columns)
     if scope.step is None:
-        scope.turn.state(SeenOutsideRows).add(row)
+        seen = scope.turn.state(SeenOutsideRows)
+        earlier = seen.get(row, columns)
+        seen[row] = columns if earlier is columns else earlier and columns and earlier | columns
+
+
+def note_reads_elsewhere(scope: RowScope, act: Act) -> None:
+    """Tells the history which columns of a write that it has met were read by code that hides none of its writes."""
+    own_writes, seen = scope.history.own_writes, scope.turn.state(SeenOutsideRows)
+    # An item such as a batch is made of its source's rows, and is not itself read again with its writes hidden.
+    opened = scope.turn.state(OpenedTables).by_identity.values() if scope.step and not scope.home else ()
+    for change in act.changes:
+        if change.row in seen:
+            own_writes.saw_elsewhere(change, seen[change.row])
+        for table in opened:
+            if cast(TableRows, table).plan.target.physical == change.table:
+                own_writes.saw_elsewhere(change, table.columns)
 
 
 def read(scope: RowScope, target: Target, key: Row, *, live: bool) -> Row | None:
@@ -54,7 +72,7 @@ def read_list(scope: RowScope, plan: Plan, *, batch: int, descending: bool, live
 def _listed_live(scope: RowScope, plan: Plan, batch: int, descending: bool) -> Iterator[Row]:
     for row, _ in walk(plan, batch=batch, descending=descending):
         if row is not None:
-            _saw_live(scope, identity := plan.target.identity(row))
+            _saw_live(scope, identity := plan.target.identity(row), plan.columns)
             if scope.history.recording:
                 BeforeImages.of(scope).saw(identity, row, plan.columns)
             yield row

@@ -32,21 +32,23 @@ def send_one(write: Write, *, repeated: bool = False) -> None:
             raise write.unmet() from None
 
 
-def sparing_others(scope: RowScope, write: Write, change: Change) -> Write | None:
-    """Returns an update that may have been made, less the columns that other writers have changed since.
+def was_applied(write: Write, change: Change) -> bool:
+    """Whether the row shows that an update which was cut off had been made."""
+    if (row := read_row(write.target, write.key)) is None:
+        return False
+    before = unpack(change.before)
+    held = {name for name, after in change.after.items() if value_digest(row, name) == after}
+    changed = {name for name in change.known or () if change.after[name] != value_digest(before, name)}
+    # Where the old values are not known, only a row that has all of the new ones shows it.
+    return bool(held & changed) or held == change.after.keys()
 
-    Returns None if the function has read the first try's value, since its new value may build on that one.
-    """
-    seen = [n for n in change.after if scope.history.own_writes.was_seen(write.row, n)]
-    if not ((change.known or seen) and write.action == "update") or (row := read_row(write.target, write.key)) is None:
+
+def sparing_others(scope: RowScope, write: Write, change: Change) -> Write | None:
+    """Returns an update that may have been made, less the columns that other writers have changed since."""
+    if not (change.known and write.action == "update") or (row := read_row(write.target, write.key)) is None:
         return write
-    before, known = unpack(change.before), change.known or ()
-    theirs = {n for n in known if value_digest(row, n) not in (value_digest(before, n), change.after[n])}
-    applied = {n for n in change.after if value_digest(row, n) == change.after[n]}
-    # Where the old values are not known, only a row that has all of the first try's shows that it was applied.
-    changed = {n for n in known if change.after[n] != value_digest(before, n)}
-    if applied.intersection(seen, changed) if known else applied == change.after.keys():
-        return None
+    before = unpack(change.before)
+    theirs = {n for n in change.known if value_digest(row, n) not in (value_digest(before, n), change.after[n])}
     if not theirs:
         return write
     if not matches([term for term in write.where if term.column in theirs], row):
