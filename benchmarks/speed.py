@@ -75,9 +75,9 @@ class Workload:
 
 _BOTH = {OURS: 0.68, BY_TIME: 0.78}
 WORKLOADS = {
-    "mailing": Workload("a mailing", "mail", 80, {OURS: 0.85}),
-    "posting": Workload("an HTTP post", "post", 80, {OURS: 0.85}),
-    "updating": Workload("send and update", "mail_and_update", 60, {OURS: 0.78}),
+    "mailing": Workload("a mailing", "mail", 100, {OURS: 0.85}),
+    "posting": Workload("an HTTP post", "post", 100, {OURS: 0.85}),
+    "updating": Workload("send and update", "mail_and_update", 100, {OURS: 0.78}),
     "billing": Workload("billing", "bill", 15, {OURS: 0.92}),
     "threads": Workload("a mailing, 16 threads", "mail", 1_000, _BOTH, threads=16),
     "large": Workload("a mailing, 16 threads, rows of 4 KB", "mail", 1_000, _BOTH, threads=16, row_bytes=4_096),

@@ -125,7 +125,12 @@ def test_runs_and_the_log_outlive_the_stack_and_the_function_can_delete_no_run(r
     table = resources[name]
     assert (table["DeletionPolicy"], table["UpdateReplacePolicy"]) == ("RetainExceptOnCreate", "Retain")
     assert table["Properties"]["PointInTimeRecoverySpecification"]["PointInTimeRecoveryEnabled"] is True
-    calls = ("GetItem", "PutItem", "Query", *(("UpdateItem", "DeleteItem", "BatchWriteItem") if name == "LogTable" else ()))
+    calls = (
+        "GetItem",
+        "PutItem",
+        "Query",
+        *(("UpdateItem", "DeleteItem", "BatchWriteItem") if name == "LogTable" else ()),
+    )
     assert allowed(resources, name) == {f"dynamodb:{call}" for call in calls}
 
 

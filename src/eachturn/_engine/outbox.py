@@ -92,6 +92,12 @@ class Outbox:
             self._store(logged)
         self.flush()
 
+    def store_now(self, puts: Sequence[Put]) -> None:
+        with self._changed:
+            self._waiting += (([put], None) for put in puts)
+            self._items += len(puts)
+        self.flush()
+
     def add(self, puts: Sequence[Put], logged: Logged | None = None) -> None:
         with self._changed:
             self._waiting.append((puts, logged))
@@ -105,10 +111,8 @@ class Outbox:
     def _later(self, seconds: float, send: Callable[[], None]) -> None:
         def run() -> None:
             self._timers.discard(seconds)
-            # A failure is met again, and reported, by the next flush.
-            with suppress(BaseException):
-                if not self._is_closed:
-                    send()
+            if not self._is_closed:
+                _in_background(send)
 
         if seconds not in self._timers:
             self._timers.add(seconds)
@@ -166,7 +170,9 @@ class Outbox:
         return True
 
     def flush(self) -> None:
-        """Returns once all that is waiting now has been stored."""
+        """Returns once all that is waiting now has been stored. Several batches are sent at the same time."""
+        for _ in range(min(_MOST_UNDER_WAY, (self._items - 1) // BATCH_ITEMS)):
+            self._runtime.call_later(0, lambda: _in_background(self._send_batch))
         while True:
             self._send_all()
             with self._changed:
@@ -187,3 +193,9 @@ class Outbox:
         self.flush()
         left = [logged for logged, _ in self._unstored.values()]
         self.store_each(one for one in left if not superseded or one.entry.made or one.entry.unsettled)
+
+
+def _in_background(send: Callable[[], object]) -> None:
+    # A failure is met again, and reported, by the next flush.
+    with suppress(BaseException):
+        send()

@@ -4,6 +4,7 @@ If this is cut short, the sweep does it again.
 """
 
 import json
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -14,6 +15,7 @@ from msgspec.structs import asdict, replace
 from eachturn._engine.checkpoints import Checkpointer
 from eachturn._engine.deadlines import Time
 from eachturn._engine.journal import TurnJournal
+from eachturn._engine.outbox import Outbox
 from eachturn._engine.turn import begin_turn
 from eachturn._maintenance import alerts, notices
 from eachturn._model import children
@@ -144,7 +146,8 @@ def clean_up_journal(runtime: Runtime, run: Run) -> Run:
         run.status is Status.QUEUED and (run.due_at or runtime.now()) <= runtime.now()
     )
     if run.commits.has_waste and not is_due:
-        runtime.stores.log.write_batch(journals.waste(run, log_expiry(run.expires_at)))
+        outbox = Outbox(runtime, threading.RLock(), run.run)
+        outbox.store_now(journals.waste(run, log_expiry(run.expires_at)))
         seen = run.commits
         run = (
             runtime.stores.runs.change(run, lambda one: journals.without_waste(one) if one.commits == seen else None)

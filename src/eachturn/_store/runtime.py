@@ -14,6 +14,7 @@ from contextlib import AbstractContextManager, nullcontext
 from datetime import UTC, datetime
 from typing import Any, NamedTuple, TypeVar
 
+import botocore
 import msgspec
 from aws_lambda_powertools import Logger
 from aws_lambda_powertools.metrics import EphemeralMetrics, MetricUnit
@@ -39,6 +40,10 @@ _CONNECTIONS = 70
 # A client that makes only one try opens a new connection after this many idle seconds.
 _MAX_IDLE = 5
 _BULKY_READS = {"dynamodb": ("GetItem", "BatchGetItem", "Query", "Scan")}
+_FREQUENT_WRITES = {
+    "dynamodb": ("PutItem", "UpdateItem", "TransactWriteItems", "BatchWriteItem"),
+    "sesv2": ("SendEmail",),
+}
 
 
 def _parse_as_json(response_dict: dict[str, Any], customized_response_dict: dict[str, Any], **_: Any) -> None:
@@ -52,13 +57,9 @@ def _parse_as_json(response_dict: dict[str, Any], customized_response_dict: dict
 def _encode_as_json(params: dict[str, Any], context: dict[str, Any], **_: Any) -> dict[str, Any]:
     """Encodes a write as plain JSON, which is faster. botocore keeps the table's name, to pick the endpoint."""
     context["eachturn_body"] = msgspec.json.encode(params)
-    return (
-        {"TableName": params["TableName"]}
-        if "TableName" in params
-        else {"TransactItems": []}
-        if "TransactItems" in params
-        else {"RequestItems": {}}
-    )
+    if "RequestItems" in params:
+        return {"RequestItems": {table: [] for table in params["RequestItems"]}}
+    return {"TableName": params["TableName"]} if "TableName" in params else {}
 
 
 def _send_as_json(params: dict[str, Any], context: dict[str, Any], **_: Any) -> None:
@@ -107,14 +108,15 @@ class Transport:
             max_pool_connections=_CONNECTIONS,
             parameter_validation=False,
             tcp_keepalive=True,
+            # botocore would otherwise work this header out twice in each call.
+            user_agent=f"eachturn Botocore/{botocore.__version__}",
         )
         client = self._session.create_client(service, config=config)
         for operation in _BULKY_READS.get(service, ()):
             client.meta.events.register(f"before-parse.{service}.{operation}", _parse_as_json)
-        if service == "dynamodb":
-            for operation in ("PutItem", "TransactWriteItems", "BatchWriteItem"):
-                client.meta.events.register(f"provide-client-params.dynamodb.{operation}", _encode_as_json)
-                client.meta.events.register(f"before-call.dynamodb.{operation}", _send_as_json)
+        for operation in _FREQUENT_WRITES.get(service, ()):
+            client.meta.events.register(f"provide-client-params.{service}.{operation}", _encode_as_json)
+            client.meta.events.register(f"before-call.{service}.{operation}", _send_as_json)
         if tries == 1:
             client.meta.events.register("before-send", lambda **_: self._close_if_idle(service, client))
         return client

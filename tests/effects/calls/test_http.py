@@ -1,7 +1,7 @@
 """`sdk.http`: what each answer proves, against scripted services and real servers on loopback."""
 
-import io
 import base64
+import io
 import json
 import logging
 import time
