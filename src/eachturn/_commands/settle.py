@@ -119,7 +119,7 @@ def _settle_call(runtime: Runtime, call: Entry, verdict: Settlement, service_id:
     kind = kind_of(call)
     settled = kind.settled(runtime, call, happened=verdict.happened, service_id=service_id)
     _save(runtime, replace(settled, settled=verdict, error=None), call)
-    if made := kind.service_id(settled):
+    if made := settled.service_id:
         reference = settled.reference(first.run if first else None)
         runtime.stores.log.write(runtime.stores.references.puts(reference, [made]))
 
@@ -160,7 +160,7 @@ def _check_against_record(calls: list[Entry], *, happened: bool, service_id: str
             'refund, release the row: "release": true, or --release.'
         )
         raise refusal("CALL_SUCCEEDED", reason, remedy)
-    ids = [made for call in answered if (made := kind_of(call).service_id(call))]
+    ids = [made for call in answered if (made := call.service_id)]
     if service_id and ids and service_id not in ids:
         reason = f"{service_id} is not what this row made, which is {', '.join(ids)}."
         raise refusal("NOT_THAT_CALL", reason, "Check the id, or leave it out.")

@@ -242,11 +242,6 @@ class Effect:
         return entry.token is not None and now - (entry.asked_at or entry.at) < timedelta(hours=23)
 
     @staticmethod
-    def service_id(entry: Entry) -> str | None:
-        """Returns the service's id of what the effect made, for `find`."""
-        return None
-
-    @staticmethod
     def forgotten_answer(entry: Entry) -> str | None:
         """Returns what a later call under the same key is answered with, once the real answer has been erased."""
         return None

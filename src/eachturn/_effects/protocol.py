@@ -333,7 +333,7 @@ def _open_mark(scope: RowScope) -> list[Put]:
 def _settle(effect: Effect, verdict: Verdict, *, is_last: bool, is_shared: bool) -> Entry:
     """Sends a call's outcome to the log and, unless the call is to be tried again, records it in the history."""
     journal, entry, is_answer = effect.scope.turn.journal, verdict.entry, verdict.trouble is None
-    journal.outbox.answered(logged := Logged(entry, effect.service_id(entry)))
+    journal.outbox.answered(logged := Logged(entry))
     if not (entry.made or entry.unsettled):
         # A commit comes before the log. A row cut off here would otherwise take its own refusal for a free key, and ask
         # anew. And a turn that was taken over must not erase the doubt from which its successor has gone on.

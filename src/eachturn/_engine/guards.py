@@ -127,4 +127,5 @@ def release(scope: RowScope, *, finished: bool) -> None:
         journal.store_guard(scope.key)
     for key, holder in guards:
         lifted = replace(scope.new_entry(GUARD, key, claim=holder, state=State.SENT), row=None)
-        journal.writer.write_first(scope.runtime.stores.log.put_if_held(lifted))
+        # Outcomes first: a kill after the lift would otherwise fail the row as in doubt, and leave it no guard.
+        journal.writer.write_first(scope.runtime.stores.log.put_if_held(lifted), after_outcomes=True)

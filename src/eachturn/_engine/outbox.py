@@ -72,18 +72,18 @@ class Outbox:
             return self._store(logged)
         with self._changed:
             self._urgent.append((logged, is_shared))
-        self.add([self._runtime.stores.log.put(logged.entry), *self._references(logged)], logged)
+        self.add([self._runtime.stores.log.put(logged.entry), *self._references(logged.entry)], logged)
         self._later(_SHORT_WAIT, self._send_if_urgent)
         return logged.entry
 
     def _store(self, logged: Logged) -> Entry:
         stored = self._runtime.stores.log.store_outcome(logged.entry)
-        self.add(self._references(Logged(logged.entry, logged.service_id or stored.message_id)), logged)
+        self.add(self._references(logged.entry, stored.service_id), logged)
         return stored
 
-    def _references(self, logged: Logged) -> list[Put]:
-        entry = logged.entry
-        terms = filter(None, (entry.row, *entry.recipients, logged.service_id))
+    def _references(self, entry: Entry, stored_id: str | None = None) -> list[Put]:
+        """`stored_id` is the service's id in the log, which may have an outcome where `entry` is only the claim."""
+        terms = filter(None, (entry.row, *entry.recipients, entry.service_id or stored_id))
         return self._runtime.stores.references.puts(entry.reference(self._run), terms)
 
     def store_each(self, missing: Iterable[Logged]) -> None:

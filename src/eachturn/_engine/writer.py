@@ -54,7 +54,7 @@ class Writer:
         self._parts: dict[int, set[str]] = {}
         self._waste = set(run.commits.parts)
         self._waiting: list[CommitRequest] = []
-        self._first: deque[Put] = deque()
+        self._first: deque[tuple[Put, bool]] = deque()
         # What was described for a transaction that one of its conditions refused.
         self._unsent: list[Commit] = []
         # A write ended in an error, so the next number may hold a commit of this turn.
@@ -90,9 +90,12 @@ class Writer:
         self._fences.update(folded.fences)
         return folded
 
-    def write_first(self, put: Put) -> None:
-        """Adds a write that is made before the next commit or flush. It is dropped if its condition fails."""
-        self._first.append(put)
+    def write_first(self, put: Put, *, after_outcomes: bool = False) -> None:
+        """Adds a write that is made before the next commit or flush. It is dropped if its condition fails.
+
+        With `after_outcomes`, it waits until the log has every outcome so far.
+        """
+        self._first.append((put, after_outcomes))
 
     def submit(self, request: CommitRequest) -> CommitRequest:
         """Starts a commit in the background. `wait` gives its outcome."""
@@ -194,7 +197,10 @@ class Writer:
         commits = self._described() if any(request.with_commit for request in batch) else []
         # These go first, so that no commit names a part, or drops a failed row, before the part or its guard is stored.
         while self._first:
-            self._runtime.stores.log.write([self._first[0]])
+            put, after_outcomes = self._first[0]
+            if after_outcomes:
+                self.outbox.flush()
+            self._runtime.stores.log.write([put])
             self._first.popleft()
         puts = [put for request in batch for put in request.puts]
         claims = [request.claim for request in batch if request.claim]

@@ -11,10 +11,9 @@ from eachturn._model.limits import FORMAT
 
 
 class Logged(Struct, frozen=True, array_like=True):
-    """A claim or an outcome on its way to the log, with the service's id of what it made."""
+    """A claim or an outcome on its way to the log."""
 
     entry: Entry
-    service_id: str | None = None
 
     @property
     def name(self) -> tuple[str, str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import uuid
 from datetime import datetime
 from decimal import Decimal
@@ -120,6 +121,21 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def unsettled(self) -> bool:
         return self.state in (State.SENDING, State.IN_DOUBT)
+
+    @property
+    def service_id(self) -> str | None:
+        """The service's id of what the effect made. A declined card's answer names the payment that it left behind."""
+        if self.kind != "stripe":
+            return self.message_id
+        try:
+            body = json.loads(self.answer or "{}")
+        except ValueError:
+            return None
+        if not isinstance(body, dict):
+            return None
+        error = body["error"] if isinstance(body.get("error"), dict) else {}
+        found = body.get("id") or (error.get("payment_intent") or {}).get("id") or error.get("charge")
+        return found if isinstance(found, str) else None
 
     def belongs_to_another(self, org: str | None) -> bool:
         """Whether the entry is for an organisation other than `org`."""

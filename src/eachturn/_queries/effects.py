@@ -122,7 +122,7 @@ def finding_of(runtime: Runtime, entry: Entry, run: str | None) -> Finding:
 def _at_service(entry: Entry) -> dict[str, Any]:
     """The fields of a `Finding` that a person needs in order to look the call up at its service."""
     kind = kind_of(entry)
-    fields = {"service": kind.service, "id": kind.service_id(entry), "idempotency_key": entry.token}
+    fields = {"service": kind.service, "id": entry.service_id, "idempotency_key": entry.token}
     if kind is not StripeWrite:
         return fields
     kept = StripeAnswer(entry.status or 200, entry.answer or "{}")
@@ -203,7 +203,7 @@ class Search:
         return [
             one.entry.reference(run.run)
             for run, one in self._carried.values()
-            if any(self.is_term(name, term) for name in (one.entry.row, *one.entry.recipients, one.service_id))
+            if any(self.is_term(name, term) for name in (one.entry.row, *one.entry.recipients, one.entry.service_id))
         ]
 
     def references(self, row: LedTo | None, most: int | None = None) -> Iterator[tuple[str, Reference]]:

@@ -12,6 +12,7 @@ from .shop import (
     edit,
     finish,
     log_puts,
+    mail,
     night,
     once,
     paid,
@@ -150,3 +151,32 @@ def test_a_frozen_turn_does_not_guard_a_row_that_a_later_turn_has_finished(stack
     define(stack, row)
     stack.faults.run_before(overtake, table="vendors", operation="GetItem")
     assert (night(stack).done, called, guards(stack)) == (1, [ONE], [])
+
+
+def test_a_finished_rows_outcomes_are_stored_before_its_guard_is_lifted(stack, called):
+    troubles = [ValueError("No such account.")] * 2
+
+    def row(order, ctx):
+        ctx.sdk.once("payout", lambda: called.append(order["uid"]))
+        if troubles:
+            raise troubles.pop()
+        mail(ctx, order)
+
+    define(stack, row, orders=2)
+    assert night(stack).failed == 2
+    stack.faults.refuse("InternalFailure", operation="BatchWriteItem", where=lambda call: stack.emails)
+    kill = stack.faults.kill_after(where=lambda call: stack.emails and writes_guard(call))
+    stack.retry_failed("bill")
+    stack.settle()
+    retried = stack.runs("bill")[-1]
+    assert kill.hits
+    assert (retried.done, codes(retried), guards(stack), len(stack.emails)) == (2, [], [], 2)
+
+
+def test_a_payment_is_found_by_its_id_after_a_kill_in_the_midst_of_its_batch(stack):
+    define(stack, lambda order, ctx: pay(ctx, order))
+    stack.faults.leave_unprocessed(operation="BatchWriteItem")
+    kill = stack.faults.kill_before(2, operation="BatchWriteItem")
+    stack.fire("bill")
+    assert (finish(stack).done, len(kill.hits)) == (1, 1)
+    assert [one.kind for one in stack.client.find(stack.stripe.payments[0].id).found] == ["stripe"]

@@ -129,10 +129,6 @@ class EmailSend(Effect):
     def describe(entry: Entry) -> str:
         return f"{', '.join(entry.recipients)}: {entry.subject}"
 
-    @staticmethod
-    def service_id(entry: Entry) -> str | None:
-        return entry.message_id
-
     def doubt(self, entry: Entry) -> EmailInDoubt:
         action = self.scope.history.command
         return EmailInDoubt(

@@ -132,14 +132,6 @@ class StripeWrite(Effect):
         return replace(entry, state=State.SENT, status=200, answer=_kept(fetch(runtime, entry, service_id)))
 
     @staticmethod
-    def service_id(entry: Entry) -> str | None:
-        """A declined card's answer names the payment that it left behind."""
-        body = StripeAnswer(200, entry.answer or "{}").parsed()
-        error = body["error"] if isinstance(body.get("error"), dict) else {}
-        found = body.get("id") or (error.get("payment_intent") or {}).get("id") or error.get("charge")
-        return found if isinstance(found, str) else None
-
-    @staticmethod
     def can_be_asked_again(entry: Entry, now: datetime) -> bool:
         return entry.status is None and now - (entry.asked_at or entry.at) < _KEY_MEMORY
 
