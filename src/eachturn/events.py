@@ -8,8 +8,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from eachturn._effects.email.ses import KEY_TAG
-from eachturn._effects.email.ses_events import read_event
+from eachturn._effects.email.ses_events import KEY_TAG, read_event
 from eachturn._model.limits import MAX_CHOSEN, MAX_FOUND, MAX_PAGE_SIZE
 from eachturn._model.run import Changed
 from eachturn.errors import BadEvent, refusal

@@ -15,13 +15,13 @@ from uuid import UUID
 from msgspec import Struct
 from msgspec.structs import replace
 
-from eachturn._api import iterable, probe
+from eachturn._api import iterable
 from eachturn._api.functions import require_plain
 from eachturn._effects.starts import JobStart, StartedRun
 from eachturn._engine.job_errors import explain
 from eachturn._engine.scope import RowScope
 from eachturn._model.encoding.codec import from_json
-from eachturn._model.jobs import Declaration, Policy, declaration_of, policy_of
+from eachturn._model.jobs import PROBE, Declaration, Policy, declaration_of, policy_of
 from eachturn._model.run import Run, Trigger
 from eachturn._model.starts import new_run, stored_data, tag
 from eachturn._store.runtime import Runtime
@@ -81,7 +81,7 @@ def names(runtime: Runtime) -> list[str]:
 def require(runtime: Runtime, name: str) -> None:
     """Refuses a handler that does not exist, without importing it."""
     package = f"{runtime.settings.app}.jobs"
-    if name == probe.PROBE or f"{package}.{name}" in sys.modules:
+    if name == PROBE or f"{package}.{name}" in sys.modules:
         return
     if name not in (known := names(runtime)):
         reason = f"There is no handler {name!r} in {package}.{suggestion(name, known)}"
@@ -90,7 +90,7 @@ def require(runtime: Runtime, name: str) -> None:
 
 
 def load(runtime: Runtime, name: str) -> JobSpec:
-    module = probe if name == probe.PROBE else importlib.import_module(f"{runtime.settings.app}.jobs.{name}")
+    module = importlib.import_module("eachturn._api.probe" if name == PROBE else f"{runtime.settings.app}.jobs.{name}")
     handler = getattr(module, "handler", None) or _iterable_job(module)
     if isinstance(handler, type) and issubclass(handler, iterable.IterableJob):
         iterable.check(handler)

@@ -9,11 +9,9 @@ from eachturn._api.context import Context
 from eachturn._effects.email.message import ComposedEmail, configured
 from eachturn._effects.email.send import EmailSend
 from eachturn._engine.scope import entered
-from eachturn._model.jobs import job
+from eachturn._model.jobs import PROBE, job
 from eachturn.errors import Vanish
 
-# No module can have this name.
-PROBE = "eachturn.doctor"
 # A bounce from the simulator counts against neither the account's reputation nor its daily quota.
 SIMULATOR = "bounce@simulator.amazonses.com"
 # Lambda cuts a chain of invocations at about 16, unless the function allows recursion.

@@ -1,4 +1,8 @@
-"""`ctx.sdk`: the app's tables, email, Stripe and any other service, as the row in flight may use them."""
+"""`ctx.sdk`: the app's tables, email, Stripe and any other service, as the row in flight may use them.
+
+Each service's code is imported at its first use, so that a cold start loads only what its job needs. That happens under
+the shield, since a time limit in mid-import would leave a module half loaded for as long as the function is warm.
+"""
 
 from __future__ import annotations
 
@@ -11,10 +15,6 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import uuid6
 
-from eachturn._effects.email.headers import Addresses, address
-from eachturn._effects.email.message import compose, configured
-from eachturn._effects.email.send import EmailSend, SentEmail
-from eachturn._effects.once import Errors, Once
 from eachturn._engine.deadlines import TurnControl
 from eachturn._engine.scope import RowScope, entered
 from eachturn._model.app import Attachment, Row, check_range, declared, resolve
@@ -29,7 +29,10 @@ from eachturn.errors import ConditionFailed
 if TYPE_CHECKING:
     from stripe import StripeClient
 
+    from eachturn._effects.email.headers import Addresses
+    from eachturn._effects.email.send import SentEmail
     from eachturn._effects.http.session import HttpSession
+    from eachturn._effects.once import Errors
 
 T = TypeVar("T")
 
@@ -165,6 +168,10 @@ class Sdk:
     ) -> SentEmail:
         """Sends the email unless this run has sent it for this row. With `key`, unless any run has sent that key."""
         with entered(self._turn) as scope:
+            with scope.shielded():
+                from eachturn._effects.email.headers import address
+                from eachturn._effects.email.message import compose, configured
+                from eachturn._effects.email.send import EmailSend
             email = declared(scope.runtime.app.email, connection, "email connection", "email")
             redirect = resolve(email.redirect_to or "")
             meant = compose(
@@ -188,7 +195,6 @@ class Sdk:
         """A real Stripe client. Each of its writes carries the row's idempotency key and is logged."""
         with entered(self._turn) as scope:
             with scope.shielded():
-                # A time limit in mid-import would leave Stripe half loaded for as long as the function is warm.
                 from eachturn._effects.stripe.client import client
 
             return client(scope, connection)
@@ -221,6 +227,8 @@ class Sdk:
         run may repeat the call for a row that did not finish.
         """
         with entered(self._turn) as scope:
+            with scope.shielded():
+                from eachturn._effects.once import Once
             call = Once(
                 scope, name, fn, key=key, idempotent=idempotent, repeatable=repeatable, not_made=not_made, check=check
             )

@@ -11,8 +11,9 @@ from typing import Any, Literal
 
 from botocore.exceptions import ClientError
 
-from eachturn._api.probe import PROBE, SIMULATOR, TURNS
+from eachturn._api.probe import SIMULATOR, TURNS
 from eachturn._client.connection import Connection, no_answer
+from eachturn._model.jobs import PROBE
 from eachturn._model.run import Run, Status, Trigger
 from eachturn._model.schedules import fire_input
 from eachturn._model.views import CheckReport

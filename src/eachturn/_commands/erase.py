@@ -15,12 +15,11 @@ from eachturn._engine.deadlines import Time
 from eachturn._engine.guards import calls_under
 from eachturn._maintenance.follow_up import clean_up_journal
 from eachturn._model.children import retry_prefix
-from eachturn._model.encoding.codec import digest, from_json, to_json
+from eachturn._model.encoding.codec import digest, from_json, to_json, when
 from eachturn._model.entries import FAILURE, GUARD, MARK, Entry, Reference, State, StoredFailure
 from eachturn._model.journal import Journal
 from eachturn._model.run import ACTIVE, Error, Failure, JournalState, Run, Status
 from eachturn._queries.effects import LedTo, Search
-from eachturn._queries.next_actions import when
 from eachturn._queries.unsettled import lifted
 from eachturn._store import failures, legacy
 from eachturn._store.runtime import Runtime

@@ -6,14 +6,13 @@ from itertools import islice
 
 from msgspec.structs import replace
 
-from eachturn._effects.registry import kind_of
 from eachturn._engine.guards import calls_under
 from eachturn._maintenance import notices
 from eachturn._model import transitions
+from eachturn._model.encoding.codec import when
 from eachturn._model.entries import GUARD, Entry, State
 from eachturn._model.run import LEFT_TOO_LONG, READY, Error, Run, Status
 from eachturn._queries import unsettled
-from eachturn._queries.next_actions import when
 from eachturn._store import starts
 from eachturn._store.overlap import Overlap
 from eachturn._store.runtime import Runtime
@@ -194,6 +193,9 @@ def review_doubts(runtime: Runtime, run: Run) -> Run:
 
 
 def _describe_doubt(entry: Entry) -> str:
+    # Imported late, since the registry loads every kind of effect.
+    from eachturn._effects.registry import kind_of
+
     if entry.kind == GUARD:
         return f"the row is unfinished after {entry.request}"
     kind = kind_of(entry)

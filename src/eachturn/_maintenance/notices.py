@@ -3,24 +3,28 @@
 A run's notice is leased, sent, then cleared, so it is never lost and repeats only after a crash.
 """
 
+from __future__ import annotations
+
 import json
 import shlex
 from datetime import datetime, timedelta
+from typing import TYPE_CHECKING
 
 from botocore.exceptions import BotoCoreError, ClientError
 from msgspec.structs import replace
 
-from eachturn._effects.email import ses
-from eachturn._effects.email.message import ComposedEmail, configured
 from eachturn._model.encoding.codec import cut
 from eachturn._model.entries import Beat, MissedFiring, new_id
 from eachturn._model.limits import ERROR_BYTES, MESSAGE_BYTES, RUN_LIFETIME
 from eachturn._model.run import Notice, Run, Status
 from eachturn._model.transitions import MAX_NAMED
-from eachturn._queries.next_actions import SETTLING, Advice, backfill_advice, next_steps
 from eachturn._store.aws_errors import AWS_ERRORS
 from eachturn._store.runtime import Runtime
 from eachturn.errors import Refusal, SetupError
+
+# Most turns owe no notice, so the code for advice and for email is imported only when one is sent.
+if TYPE_CHECKING:
+    from eachturn._queries.next_actions import Advice
 
 _FIRST_LEASE = 120
 _LONGEST_LEASE = 6 * 3_600
@@ -82,6 +86,8 @@ def _settled(run: Run, number: int, sent_to: tuple[str, ...] | None, error: str 
 
 def _worded(runtime: Runtime, run: Run, notice: Notice) -> tuple[str, list[str]]:
     """Returns the word for the notice's subject, such as "stopped", and the paragraphs of its body."""
+    from eachturn._queries.next_actions import SETTLING, Advice, next_steps
+
     alert, settings = _ALERTS.get(notice.error.code if notice.error else ""), runtime.settings
     paragraphs = [f"Run {run.run} of {run.job}, in the stack {settings.stack}, is {notice.status}: {notice.summary}."]
     if (alert or notice.status is Status.STOPPED) and notice.error:
@@ -118,6 +124,8 @@ def _as_command(runtime: Runtime, advice: Advice) -> str:
 
 def send_missed_firings(runtime: Runtime, job: str, missed: list[MissedFiring]) -> bool:
     """Tells the owner of missed firings. Returns whether the email or the topic took the notice."""
+    from eachturn._queries.next_actions import backfill_advice
+
     # The alarm on this metric goes by SNS, and so arrives even if the email does not.
     runtime.measure(RunsStopped=1)
     paragraphs = [
@@ -179,6 +187,9 @@ def _tell_owner(
 
 
 def _email(runtime: Runtime, subject: str, text: str, word: str) -> None:
+    from eachturn._effects.email import ses
+    from eachturn._effects.email.message import ComposedEmail, configured
+
     settings = runtime.settings
     message = ComposedEmail(
         sender=configured(settings.notice_sender, "EACHTURN_NOTICE_SENDER"),

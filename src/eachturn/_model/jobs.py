@@ -15,6 +15,8 @@ from eachturn.errors import SetupError
 Overlap = Literal["skip", "queue", "allow"]
 Occasion = Literal["stopped", "partial", "skipped", "completed", "all_failed", "empty"]
 T = TypeVar("T")
+# The name of the built-in job of `eachturn doctor --live`. No module can have it.
+PROBE = "eachturn.doctor"
 
 
 @dataclass(frozen=True, kw_only=True)

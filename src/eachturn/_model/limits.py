@@ -40,6 +40,8 @@ FAILURES_BYTES = 70_000
 ERROR_BYTES = 1_500
 MESSAGE_BYTES = 400
 NAME_BYTES = 100
+# SES takes no email for more addresses than this.
+MAX_RECIPIENTS = 50
 
 # What the journal keeps of a row and its reads, and of the handler's reads. Past that it keeps their digests.
 JOURNAL_ROW_BYTES = 100_000

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from eachturn._effects.registry import KINDS, kind_of
 from eachturn._model.children import retry_prefix
-from eachturn._model.encoding.codec import from_json, iso
+from eachturn._model.encoding.codec import from_json, iso, when
 from eachturn._model.entries import GUARD, Entry, MissedFiring
 from eachturn._model.run import ACTIVE, FINISHED, HaltRequest, Run, Status, Trigger
 from eachturn._model.transitions import HALTS_FROM
@@ -101,10 +101,6 @@ class Advice(msgspec.Struct, frozen=True):
             else:
                 words += [f"--{name}", json.dumps(value) if name == "data" else value]
         return words
-
-
-def when(moment: datetime) -> str:
-    return f"{moment:%Y-%m-%d %H:%M:%S} UTC"
 
 
 def allowed_actions(runtime: Runtime, run: Run) -> AllowedActions:

@@ -17,12 +17,12 @@ from typing import Any, TypeVar
 import msgspec
 
 from eachturn._api import loader
-from eachturn._api.probe import PROBE
 from eachturn._engine.guards import calls_under
 from eachturn._engine.job_errors import explain
-from eachturn._model.encoding.codec import attributes, digest
+from eachturn._model.encoding.codec import attributes, digest, when
 from eachturn._model.entries import GUARD, POINTER, Entry, MissedFirings, Rank
 from eachturn._model.firings import RUN_TIME_ID, Definition, ScheduleReport, fire_event, schedule_report
+from eachturn._model.jobs import PROBE
 from eachturn._model.limits import MAX_FOUND, STATE_TTL
 from eachturn._model.params import schema_of
 from eachturn._model.run import ACTIVE, FINISHED, Run, Status
@@ -32,7 +32,7 @@ from eachturn._model.views import Finding, JobOverview, JobReport, Need, Overvie
 from eachturn._queries import unsettled
 from eachturn._queries.effects import finding_of
 from eachturn._queries.lookup import runs_of, still_missed
-from eachturn._queries.next_actions import OVERDUE, Advice, backfill_advice, when
+from eachturn._queries.next_actions import OVERDUE, Advice, backfill_advice
 from eachturn._queries.runs import RunReader
 from eachturn._store import legacy
 from eachturn._store.runtime import Runtime

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
+from typing import TYPE_CHECKING, cast
 
 from msgspec import Struct, field
 from msgspec.structs import replace
 
 from eachturn import errors
-from eachturn._effects.dry import DryExecutor
 from eachturn._effects.effect import Verdict
 from eachturn._effects.protocol import EXECUTOR, perform
-from eachturn._effects.registry import Transaction
+from eachturn._effects.transaction import Transaction
 from eachturn._engine.history import Course, named
 from eachturn._engine.scope import RowScope
 from eachturn._model.app import REMOVE, Add, Row
@@ -30,6 +30,9 @@ from eachturn._tables.reading import read_row
 from eachturn._tables.recorded_reads import note_reads_elsewhere
 from eachturn._tables.writes import Write
 from eachturn.errors import ConditionFailed, InvalidTransaction, InvalidValue, PassOver, RowDiverged, Signal
+
+if TYPE_CHECKING:
+    from eachturn._effects.dry import DryExecutor
 
 _NOUNS = {"create": "a create in", "update": "an update of", "delete": "a delete from"}
 # More terms than this might not fit beside a write's own condition.
@@ -199,8 +202,8 @@ class WriteBatch(Struct):
             condition = unchanged
 
     def _transmit(self, scope: RowScope, writes: list[Write], marks: list[Entry], *, repeated: bool = False) -> bool:
-        if isinstance(dry := EXECUTOR.get(), DryExecutor):
-            self._list(dry)
+        if (executor := EXECUTOR.get()).is_dry:
+            self._list(cast("DryExecutor", executor))
         elif self._is_single:
             sending.send_one(writes[0], repeated=repeated)
         else:

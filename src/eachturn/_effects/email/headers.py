@@ -13,6 +13,7 @@ from urllib.parse import quote
 
 from msgspec import Struct
 
+from eachturn._model.limits import MAX_RECIPIENTS
 from eachturn.errors import InvalidEmail
 
 CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]+")
@@ -23,7 +24,6 @@ QUOTED = r'"(?:[^"\\]|\\.)*"'
 _MAX_WORD = 75
 
 Addresses = str | Sequence[str] | None
-MAX_RECIPIENTS = 50
 # SES's limit on an address together with its encoded name.
 MAX_ENCODED = 320
 _MAX_LENGTH = 1_000

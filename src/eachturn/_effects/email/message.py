@@ -19,7 +19,6 @@ from msgspec.structs import replace
 from eachturn._effects.email.headers import (
     CONTROLS,
     MAX_HEADER,
-    MAX_RECIPIENTS,
     Address,
     Addresses,
     address,
@@ -29,6 +28,7 @@ from eachturn._effects.email.headers import (
     is_line,
 )
 from eachturn._model.app import Attachment
+from eachturn._model.limits import MAX_RECIPIENTS
 from eachturn.errors import InvalidEmail, SetupError
 
 _LITERAL_BRACES = "For a literal brace, as in CSS, write it twice: {{ and }}."

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from eachturn._effects.effect import Effect, Verdict, free_slot, wait_for_slot
 from eachturn._effects.email import ses
 from eachturn._effects.email.message import ComposedEmail
-from eachturn._effects.email.ses_events import CALL_TIME
+from eachturn._effects.email.ses_events import CALL_TIME, KEY_TAG
 from eachturn._effects.keys import chosen_email_key, email_key, further_email_key
 from eachturn._effects.protocol import perform
 from eachturn._engine.handler_history import REPEATED_AFTER_NEXT
@@ -113,7 +113,7 @@ class EmailSend(Effect):
     def call(self, claim: Entry) -> Verdict:
         runtime = self.scope.runtime
         try:
-            request = ses.request(runtime.settings, self._message, {ses.KEY_TAG: claim.key})
+            request = ses.request(runtime.settings, self._message, {KEY_TAG: claim.key})
             message_id = runtime.client("sesv2").send_email(**request)["MessageId"]
         except Exception as error:
             return ses.judge(claim, self._message, error)

@@ -20,8 +20,6 @@ from eachturn._store.aws_errors import aws_code
 from eachturn.errors import FailTurn, Hold, remedy_for
 from eachturn.settings import Settings
 
-KEY_TAG = "eachturn-key"
-
 _NEVER_LEFT = (
     botocore.EndpointConnectionError,
     botocore.ConnectTimeoutError,

@@ -9,13 +9,14 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from eachturn._effects.email.headers import MAX_RECIPIENTS
 from eachturn._model.encoding.codec import cut
 from eachturn._model.entries import RECEIPT, Entry, State
-from eachturn._model.limits import DAY, FORMAT, MESSAGE_BYTES
+from eachturn._model.limits import DAY, FORMAT, MAX_RECIPIENTS, MESSAGE_BYTES
 from eachturn._store.runtime import Runtime
 from eachturn._store.starts import SesReport, bring_again
 
+# The tag of an email that holds its effect's key. SES gives it back in each event.
+KEY_TAG = "eachturn-key"
 # The longest that a send takes. An older claim with no outcome was left by a turn that died.
 CALL_TIME = timedelta(seconds=30)
 

@@ -34,6 +34,11 @@ _NUMBERS = Context(Emin=-130, Emax=125, prec=38, traps=[Inexact, Overflow, Subno
 _compact = json.JSONEncoder(separators=(",", ":"), sort_keys=True).encode
 
 
+def when(moment: datetime) -> str:
+    """A time in UTC, as a message to a person gives it."""
+    return f"{moment:%Y-%m-%d %H:%M:%S} UTC"
+
+
 def iso(moment: datetime) -> str:
     """UTC text of one width, so that it sorts as time does."""
     return moment.astimezone(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
