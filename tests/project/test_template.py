@@ -125,12 +125,8 @@ def test_runs_and_the_log_outlive_the_stack_and_the_function_can_delete_no_run(r
     table = resources[name]
     assert (table["DeletionPolicy"], table["UpdateReplacePolicy"]) == ("RetainExceptOnCreate", "Retain")
     assert table["Properties"]["PointInTimeRecoverySpecification"]["PointInTimeRecoveryEnabled"] is True
-    calls = (
-        "GetItem",
-        "PutItem",
-        "Query",
-        *(("UpdateItem", "DeleteItem", "BatchWriteItem") if name == "LogTable" else ()),
-    )
+    own = ("UpdateItem", "DeleteItem", "BatchWriteItem") if name == "LogTable" else ("BatchGetItem",)
+    calls = ("GetItem", "PutItem", "Query", *own)
     assert allowed(resources, name) == {f"dynamodb:{call}" for call in calls}
 
 
@@ -280,7 +276,7 @@ def test_schedules_can_only_invoke_the_function_and_only_an_operator_can_change_
         grants({"Policies": [resources[f"{who}Policy"]["Properties"]]}) for who in ("Reader", "Operator")
     )
     assert all(
-        re.search(":(Get|List|Query|Describe|FilterLogEvents)", action)
+        re.search(":(Get|BatchGet|List|Query|Describe|FilterLogEvents)", action)
         for each in reader
         for action in listed(each["Action"])
     )

@@ -54,6 +54,7 @@ def test_more_idle_jobs_cost_no_more_calls(club, stack, cli):
     assert 0 < max(for_two) <= 15
     shown = [(one.recent, one.last.done, one.schedules[0].expression) for one in listed(stack).values()]
     assert shown == [(("completed",), 1, "cron(0 2 1 12 ? *)")] * 20
+    assert [one.last.status for one in stack.invoke({"action": "jobs"}).jobs] == ["completed"] * 20
 
 
 @pytest.mark.usefixtures("idle")
@@ -81,23 +82,17 @@ def test_a_run_that_the_index_does_not_list_yet_is_found_by_its_lock(stack):
 @pytest.mark.usefixtures("idle")
 @pytest.mark.parametrize("how", ["run", "live try"])
 def test_a_doubt_is_listed_until_it_is_settled(stack, cli, how):
-    for_idle_jobs = calls(cli, "unsettled")
     stack.faults.lose_answer(service="sesv2")
     stack.run_to_end("dues") if how == "run" else stack.try_job("dues", live=True)
 
     assert "UNSETTLED" in needs(stack)
-    assert calls_with_a_doubt(cli) > for_idle_jobs
+    assert cli("unsettled").exit_code == 1
     sweep_for_a_while(stack)
     assert "UNSETTLED" in needs(stack)
 
     (doubt,) = stack.client.unsettled()
     stack.client.settle("dues", key=doubt.key, happened=True)
     assert "UNSETTLED" not in needs(stack)
-
-
-def calls_with_a_doubt(cli):
-    assert cli("unsettled").exit_code == 1
-    return len(cli.calls)
 
 
 @pytest.mark.usefixtures("idle")

@@ -222,6 +222,18 @@ def test_a_stored_guard_keeps_the_next_night_from_charging_until_a_retry_finishe
     old.assert_finished()
 
 
+@pytest.mark.parametrize("name", ["failed_after_paying", "sms_unanswered", "completed"])
+def test_the_sweeps_summaries_hide_nothing_that_was_stored(stack, name):
+    old = Upgraded(stack, name)
+    for _ in range(3):
+        stack.advance(600)
+        stack.sweep()
+        together = {one.job: one for one in stack.client.overview().jobs}
+        assert together[old.job] == stack.client.overview(job=old.job).jobs[0]
+        assert stack.client.unsettled() == stack.client.unsettled(old.job)
+        assert {found.row for found in stack.client.unsettled()} == (set() if name == "completed" else {"bo"})
+
+
 def test_a_row_that_was_cancelled_after_paying_is_not_charged_the_next_night(stack):
     old = Upgraded(stack, "cancelled_in_mid_row")
     old.fire_the_next_night()
