@@ -153,4 +153,4 @@ def writes_run(call):
 def sweep_after_kill(stack):
     """Lets a turn's lease run out, and has the sweep take it over. No later turn begins."""
     stack.advance(HOUR)
-    stack.sweep()
+    return stack.sweep()

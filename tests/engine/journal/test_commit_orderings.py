@@ -52,11 +52,16 @@ def is_fence(call):
 
 
 def overtake(stack):
-    """Returns a callback that lets a frozen turn's lease run out, and later turns finish its run."""
+    """Returns a callback that lets a frozen turn's lease run out, and later turns finish its run.
+
+    The clock is then put back, as on a host whose clock stood still, so that its deadline cannot stop the frozen turn.
+    """
 
     def callback():
+        frozen_at = stack.now.timestamp()
         stack.advance(HOUR)
         stack.settle()
+        stack._clock.set(frozen_at)
 
     return callback
 
@@ -72,6 +77,15 @@ def store_but_refuse(stack, nth):
     """The `nth` commit is stored, and its turn gets an error, as when every answer to it is lost."""
     refused = stack.faults.refuse("InternalFailure", nth=nth, where=writes_journal)
     stack.faults.run_after(lambda: store(stack, refused.hits[0]), nth, where=writes_journal)
+
+
+def refuse_batches(stack):
+    """Keeps successes from the log until the faults are cleared, so that only the journal has them."""
+    stack.faults.refuse("InternalFailure", operation="BatchWriteItem", times=None, optional=True)
+
+
+def stored_commits(stack):
+    return [item for item in stack.log() if item.pk.startswith("commit#") and item.get("body")]
 
 
 ACTS = {
@@ -110,7 +124,7 @@ def test_a_frozen_turn_commits_nothing_even_after_later_turns_have_deleted_their
     stack.faults.run_before(overtake(stack), 2, where=writes_journal)
     stack.fire("bill")
     assert emailed(stack) == [ONE, TWO, THREE]
-    assert [item for item in stack.log() if item.pk.startswith("commit#") and item.get("body")] == []
+    assert stored_commits(stack) == []
 
 
 def test_a_frozen_turn_claims_nothing_under_the_number_of_a_commit_that_failed_and_was_stored(stack):
@@ -144,7 +158,7 @@ def test_a_turn_that_froze_before_its_fence_finds_that_it_has_lost_its_lease(sta
     stack.fire("bill")
     sweep_after_kill(stack)
     stack.faults.run_before(overtake(stack), operation="Query", where=lambda call: "commit#" in str(call.params))
-    assert (finish(stack).done, emailed(stack)) == (3, [ONE, TWO, THREE])
+    assert (finish(stack).done, emailed(stack), stored_commits(stack)) == (3, [ONE, TWO, THREE], [])
 
 
 def test_a_turn_steps_over_a_fence_that_was_meant_for_an_earlier_one(stack):
@@ -188,21 +202,24 @@ def test_parts_are_stored_before_the_commit_that_names_them(stack, killed_after,
 
     stack.faults.kill_after(killed_after, where=writes_journal)
     stack.fire("bill")
-    assert any(key.startswith("part#") for call in stack.calls for key in log_puts(call))
+    has_parts = any(key.startswith("part#") for call in stack.calls for key in log_puts(call))
+    assert (sweep_after_kill(stack).errors, has_parts) == (0, True)
     assert (finish(stack).status, amounts(stack)) == ("completed", [500, 1_000])
 
 
 def test_entries_are_stored_before_a_checkpoint_counts_their_rows(stack):
-    define(stack, send, orders=2)
+    define(stack, send, "list", orders=2)
     stack.faults.kill_after(where=lambda call: stack.emails and writes_run(call))
     stack.fire("bill")
-    assert (stack.run("bill").done, states(stack)) == (2, {ONE: "sent", TWO: "sent"})
+    assert (stack.run("bill").done, states(stack)) == (2, {"0": "sent", "1": "sent"})
 
 
 def test_a_kill_loses_no_entry_and_leaves_only_the_last_call_in_doubt(stack):
     define(stack, send, orders=3)
+    refuse_batches(stack)
     stack.faults.kill_after(3, operation="SendEmail")
     stack.fire("bill")
+    stack.faults.clear()
     sweep_after_kill(stack)
     assert states(stack) == {ONE: "sent", TWO: "sent", THREE: "sending"}
 
@@ -229,8 +246,7 @@ def test_a_withdrawn_claim_is_not_left_in_doubt_and_takes_no_earlier_entry_with_
         ctx.sdk.once("sms", lambda: None)
 
     define(stack, row, orders=3)
-    # Without this, the first row's entry is stored during the second row's read.
-    stack.faults.refuse("InternalFailure", operation="BatchWriteItem", times=None, optional=True)
+    refuse_batches(stack)
     stack.fire("bill")
     stack.faults.clear()
     sweep_after_kill(stack)
@@ -267,10 +283,12 @@ def test_taking_over_again_does_not_put_a_settled_claim_back_in_doubt(stack):
 
 def test_a_superseded_turn_does_not_overwrite_what_the_log_has_learned_since(stack):
     def overtake_and_bounce():
+        stack.faults.clear()
         overtake(stack)()
         stack.deliver_ses_event(stack.emails[0], "Bounce")
 
     define(stack, send, orders=2)
+    refuse_batches(stack)
     stack.faults.run_before(overtake_and_bounce, 2, where=writes_journal)
     stack.fire("bill")
     assert entries(stack)[ONE].get("note") == "bounced"
