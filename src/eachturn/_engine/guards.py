@@ -26,6 +26,11 @@ def calls_under(log: LogStore, guard: Entry) -> list[Entry]:
     return [entry for entry in found if entry.made or entry.unsettled]
 
 
+def _is_anothers(guard: Entry, scope: RowScope) -> bool:
+    """Whether another firing set the guard, and within this run's reach."""
+    return guard.origin != scope.turn.info.origin and not guard.belongs_to_another(scope.turn.info.org)
+
+
 class _OpenGuards:
     """The guards that the job's other firings have left, listed once in a turn: by row, and by step."""
 
@@ -38,7 +43,7 @@ class _OpenGuards:
             if self._listed is None:
                 listed = defaultdict(list)
                 for guard in scope.runtime.stores.log.open_guards(info.job, scope.runtime.now()):
-                    if guard.origin != info.origin and not guard.belongs_to_another(info.org):
+                    if _is_anothers(guard, scope):
                         listed["step", guard.step].append(guard)
                         listed["whole step", guard.step] += [guard] if guard.content == _WHOLE_STEP else []
                         # A guard from 0.2.0 has only its row's uid.
@@ -58,6 +63,8 @@ class Guard:
         row = digest(GUARD, info.job, [home[0].partition(",")[0], home[1]] if home else [info.org, scope.key])
         is_named = home is not None or step.rows.names_its_item(scope.cursor, scope.original)
         self._content = row[:32] if is_named else _WHOLE_STEP
+        # Another run may be at work on the row, and may have guarded it since this turn listed the guards.
+        self._is_contested = is_named and info.stores_guards_at_once
         holder = digest([info.origin, step.name, step.nexts])[:32]
         # Its key in the log, and its claim.
         self.held = digest(row, holder), holder
@@ -74,7 +81,11 @@ class Guard:
         """Raises if another firing has left this row unfinished, or an item that cannot be told from it."""
         scope, step = self._scope, self._step
         rows = [("step", step)] if self._content == _WHOLE_STEP else [("whole step", step), ("row", self._content)]
-        for listed in scope.turn.state(_OpenGuards).under(scope, *rows, ("row", scope.logged_uid)):
+        known = scope.turn.state(_OpenGuards).under(scope, *rows, ("row", scope.logged_uid))
+        if self._is_contested:
+            noted = scope.runtime.stores.log.noted_guards(scope.turn.info.job, self._content)
+            known += (guard for guard in noted if _is_anothers(guard, scope))
+        for listed in known:
             if scope.block and legacy.is_guard_of_block(listed, scope.block.key):
                 self.inherited.append((listed.key, listed.claim))
             # The list comes from an index, and the guard may have been lifted since.
@@ -108,6 +119,8 @@ class Guard:
         scope.turn.journal.hold_guard(scope.key, guard)
         if scope.turn.info.stores_guards_at_once:
             scope.turn.journal.store_guard(scope.key)
+        if guard and self._is_contested:
+            scope.turn.journal.writer.write_first(scope.runtime.stores.log.put_row_note(guard))
 
 
 class _Held:

@@ -137,6 +137,16 @@ class LogStore:
         note = {"pk": f"guarded#{guard.job}", "sk": f"{iso(now)}#{guard.key}", "expires": int(now.timestamp()) + DAY}
         return [self.put(replace(guard, at=now), is_due), model.put(note)]
 
+    def put_row_note(self, guard: Entry) -> Put:
+        """Describes the write of the note by which a run that is already under way finds a row's guard."""
+        keys = {"pk": f"guarded#{guard.job}#{guard.content}", "sk": guard.key}
+        return self._entries.put(keys | {"expires": int(guard.at.timestamp()) + DAY})
+
+    def noted_guards(self, job: str, row: str) -> Iterator[Entry]:
+        """The guards, open or ended, that the notes of one row name."""
+        notes = self._notes.select(f"guarded#{job}#{row}", consistent_read=True)
+        return (found for note in notes if (found := self.read(GUARD, note.sk)))
+
     def open_guards(self, job: str, now: datetime) -> Iterator[Entry]:
         """A job's open guards, the newest too, and perhaps some that have just been lifted."""
         notes = self._notes

@@ -209,9 +209,11 @@ def test_parts_are_stored_before_the_commit_that_names_them(stack, killed_after,
 
 def test_entries_are_stored_before_a_checkpoint_counts_their_rows(stack):
     define(stack, send, "list", orders=2)
-    stack.faults.kill_after(where=lambda call: stack.emails and writes_run(call))
+    refuse_batches(stack)
     stack.fire("bill")
-    assert (stack.run("bill").done, states(stack)) == (2, {"0": "sent", "1": "sent"})
+    assert (stack.run("bill").done, emailed(stack)) == (0, [ONE, TWO])
+    stack.faults.clear()
+    assert (finish(stack).done, states(stack)) == (2, {"0": "sent", "1": "sent"})
 
 
 def test_a_kill_loses_no_entry_and_leaves_only_the_last_call_in_doubt(stack):

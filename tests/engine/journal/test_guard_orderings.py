@@ -86,13 +86,17 @@ def test_the_sweep_stores_a_killed_turns_guard_before_it_cancels_the_run(stack, 
     assert (codes(night(stack)), called) == (["ROW_UNFINISHED"], [ONE])
 
 
-def test_a_run_keeps_its_lock_until_a_guard_that_its_turn_could_not_store_is_stored(stack, deploy, called):
-    deploy(Hold(600), policy={"overlap": "queue"})
+@pytest.mark.parametrize("loop", ["each", "lanes"])
+def test_a_run_keeps_its_lock_until_a_guard_that_its_turn_could_not_store_is_stored(stack, deploy, called, loop):
+    deploy(Hold(600), loop=loop, policy={"overlap": "queue"})
     stack.faults.refuse("InternalFailure", where=writes_guard, times=None)
     stack.fire("bill")
+    while stack.take_turn():
+        pass
     assert stack.cancel("bill").status == "cancelled"
     stack.faults.clear()
-    assert (codes(night(stack)), called) == (["ROW_UNFINISHED"], [ONE])
+    assert stack.fire("bill").status == "waiting"
+    assert (codes(finish(stack)), called) == (["ROW_UNFINISHED"], [ONE])
 
 
 def test_a_later_run_finds_a_guard_that_the_index_does_not_list_yet(stack, deploy, called):
