@@ -2,9 +2,11 @@
 
 import json
 import zlib
+from contextlib import suppress
 
 import pytest
 
+from eachturn import BadEvent
 from eachturn.testing.faults import is_effect
 from eachturn.testing.snapshot import Snapshot
 
@@ -26,6 +28,12 @@ def kills(club, stack):
         if member["uid"] == "anastasia":
             raise ValueError(f"{member['email']} has no plan")
 
+    @stack.define
+    def dues(data, ctx):
+        # An act outside the loop makes a partial run keep its journal, for a retry.
+        ctx.sdk.http("crm").post("/nights")
+        ctx.job.each("members", {"owes": True}, lambda member: handle(ctx, member))
+
     def each_kill():
         start = Snapshot(stack)
         for nth in range(1, 100):
@@ -43,13 +51,17 @@ def kills(club, stack):
 
     stack.http.answer("POST", json={})
     club.join("anastasia", "bo")
-    club.define(handle)
     return each_kill()
 
 
 def finish(stack):
     stack.fire("dues", "2027-01-04T09:00:00Z")
     stack.settle()
+    if stack.run("dues").status == "stopped":
+        [doubt] = stack.status("dues").unsettled_http
+        stack.settle_effect("dues", key=doubt.key, happened=False)
+        stack.resume("dues")
+        stack.settle()
 
 
 def assert_found_and_then_erased(club, stack, moment):
@@ -94,3 +106,11 @@ def test_forget_between_the_kill_and_the_takeover_leaves_nothing_or_says_why(clu
             assert term not in stored(club), moment
             finish(stack)
             assert not (was_stored and term in stored(club)), moment
+
+
+def test_forget_after_a_kill_and_a_cancel_leaves_nothing_or_says_why(club, stack, kills):
+    for moment in kills:
+        with suppress(BadEvent):
+            stack.cancel("dues")
+        stack.settle()
+        assert stack.client.forget("anastasia").kept or "anastasia" not in stored(club), moment
