@@ -267,3 +267,31 @@ def test_runs_are_kept_for_ever_unless_the_app_says_otherwise(club, stack, monke
         stack.client.backfill("dues", (stack.now - timedelta(days=125)).date(), schedule=Cron("0 2 * * *"))
     with pytest.raises(SetupError, match="keep_runs_days is 30"):
         App(keep_runs_days=30)
+
+
+@pytest.mark.parametrize("end", ["cancel", "settle"])
+def test_a_failed_row_is_not_left_in_a_journal_that_the_run_keeps(club, stack, end):
+    club.join("anastasia", "bo", "cy")
+    stack.http.answer("POST", json={})
+
+    @stack.define
+    def dues(data, ctx):
+        def handle(member):
+            club.mail(ctx, member)
+            assert member["uid"] != "anastasia", f"{member['email']} has no plan"
+
+        ctx.sdk.http("crm").post("/nights")
+        ctx.job.each("members", {"owes": True}, handle, page_size=2)
+
+    stack.fire("dues")
+    assert stack.run("dues").failed == 1
+    if end == "cancel":
+        stack.cancel("dues")
+    stack.settle()
+
+    assert (stack.client.forget("anastasia").kept, "anastasia" in stored(club)) == ((), False)
+    if end == "cancel":
+        stack.resume("dues", force=True)
+        stack.settle()
+    assert stack.run("dues").summary == "2 done, 1 failed, 1 of them dismissed"
+    assert (len(stack.emails), len(stack.http.calls)) == (3, 1)

@@ -17,7 +17,7 @@ from eachturn._maintenance.follow_up import clean_up_journal
 from eachturn._model.children import retry_prefix
 from eachturn._model.encoding.codec import digest, from_json, to_json, when
 from eachturn._model.entries import FAILURE, GUARD, MARK, Entry, Reference, State, StoredFailure
-from eachturn._model.journal import Journal
+from eachturn._model.journal import Journal, StoredTape
 from eachturn._model.run import ACTIVE, Error, Failure, JournalState, Run, Status
 from eachturn._queries.effects import LedTo, Search
 from eachturn._queries.unsettled import lifted
@@ -95,10 +95,9 @@ class _Eraser:
         search, rows = self._search, journal.rows.values()
         if any(search.is_term(row.uid) for row in rows):
             return True
+        tapes = [journal.failed if journal.step else StoredTape(), *(row.tape for row in rows)]
         try:
-            failed, *histories = (
-                "".join(self._runtime.stores.journals.texts(tape)) for tape in (journal.failed, *(r.tape for r in rows))
-            )
+            failed, *histories = ("".join(self._runtime.stores.journals.texts(tape)) for tape in tapes)
         except SetupError:
             # A checkpoint has just deleted a part, so the run is still going.
             return True
@@ -250,8 +249,7 @@ class _Eraser:
     def _scrub_firing(self, job: str, key: str, uid: str | None) -> None:
         for run in self._firing(job, key):
             for one in failures.holders(self._runtime, run):
-                # A kill just after the run's end leaves its commits, with copies of its entries, for the sweep.
-                self._scrub(one if self._dry else clean_up_journal(self._runtime, one), uid)
+                self._scrub(one, uid)
 
     def _scrub(self, run: Run, uid: str | None) -> None:
         if (run.job, run.run, uid) in self._scrubbed:
@@ -259,6 +257,11 @@ class _Eraser:
         self._scrubbed.add((run.job, run.run, uid))
         terms = [term for term in (uid, self._search.address, self._search.term) if term]
         self._scrub_messages(run, terms)
+        if not (self._dry or run.is_going):
+            # A kill just after the run's end leaves its commits, with copies of its entries, for the sweep.
+            run = clean_up_journal(self._runtime, run)
+            for put in self._runtime.stores.journals.failed_rows_erasure(run):
+                self._runtime.stores.log.write([put])
         change: Callable[[Run], Run] = partial(_scrubbed, terms=terms)
         if change(run) is not run:
             self._runs.add((run.job, run.run))

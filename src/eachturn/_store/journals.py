@@ -131,6 +131,24 @@ class JournalStore:
         """The text of each part, and then the tape's own."""
         return [*(zlib.decompress(self._part(part)).decode() for part in tape.parts), tape.text]
 
+    def failed_rows_erasure(self, run: Run) -> list[Put]:
+        """Describes, in order, the writes that erase the failed rows from the commit that a turn left when it ended.
+
+        The turn's last checkpoint has stored the same rows, so the journal no longer needs them.
+        """
+        is_kept = run.journal is JournalState.OPEN and run.status is not Status.RUNNING and run.commits.base
+        if not is_kept or (page := self.page(run.run_uid, run.commits.base)) is None:
+            return []
+        self._add(folded := Folded(), page)
+        if not ((failed := folded.journal.failed).text or failed.parts):
+            return []
+        # The parts stay named, so that a repeat after a crash deletes them. Without a step, nothing reads them.
+        journal = replace(folded.journal, step=None, failed=StoredTape("", failed.parts))
+        pk, sk = _address(run.run_uid, run.commits.base)
+        erased = attributes(replace(page, body=self.body([Commit(journal)]), parts=()))
+        put = self._commits.put({"pk": pk, "sk": sk} | erased, self._commits.pk.exists())
+        return [put, *map(self.part_removal, (*failed.parts, *page.parts))]
+
     def waste(self, run: Run, expires: int) -> list[Put]:
         """Describes the deletion of the commits and parts that the run's checkpoint has passed."""
         commits = run.commits
