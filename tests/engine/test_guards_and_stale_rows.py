@@ -21,7 +21,7 @@ from journal.shop import (
 )
 
 from acts import ACCOUNT, CALLS
-from eachturn import Add, App, Hold, Http, Table, Webhooks
+from eachturn import Add, App, Hold, Http, Table, Webhooks, job
 from eachturn.enumerators import sequence
 
 KINDS_AND_LOOPS = [("stripe", "each_in"), ("http", "each"), ("http", "lanes"), ("once", "threads"), ("once", "list")]
@@ -155,6 +155,23 @@ def test_a_guard_that_another_run_has_set_meanwhile_holds(stack, acts):
     night(stack)
     assert sorted(code for run in stack.runs("bill") for code in codes(run))[-2:] == ["ROW_UNFINISHED", "ValueError"]
     assert acts.made("http") == [ONE, TWO]
+
+
+def test_a_run_stores_its_guard_before_it_looks_for_an_overlapping_runs(stack, acts):
+    def looks_for_guards(call):
+        return call.operation == "Query" and "guarded#bill#" in repr(call.params)
+
+    @stack.define
+    @job(overlap="allow")
+    def bill(data, ctx):
+        ctx.job.each_in(lambda cursor: sequence([ONE], cursor=cursor, key=str), lambda uid: acts.make("http", ctx, uid))
+
+    stack.faults.run_after(lambda: stack.run_now("bill"), where=looks_for_guards)
+    night(stack)
+    assert (acts.made("http"), [code for run in stack.runs("bill") for code in codes(run)]) == (
+        [ONE],
+        ["ROW_UNFINISHED"],
+    )
 
 
 def test_a_guard_lets_a_repeatable_call_through_and_stops_the_rows_next_call(stack, acts):

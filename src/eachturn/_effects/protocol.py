@@ -144,6 +144,9 @@ def admit(effect: Effect) -> None:
     scope = effect.scope
     if scope.step and effect.is_call:
         checked = scope.state(_Checked)
+        if scope.turn.info.stores_guards_at_once and not checked.guards and _sets_guard(scope, scope.history.met[-1]):
+            # Before the re-read, which then sees the writes of a run that has finished the row and lifted its guard.
+            Guard.of(scope).refuse_if_another_run_is_at_it()
         if not checked.filter:
             require_in_filter(scope)
             checked.filter = True

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from datetime import UTC, datetime
 
 from msgspec.structs import replace
 
@@ -63,8 +64,6 @@ class Guard:
         row = digest(GUARD, info.job, [home[0].partition(",")[0], home[1]] if home else [info.org, scope.key])
         is_named = home is not None or step.rows.names_its_item(scope.cursor, scope.original)
         self._content = row[:32] if is_named else _WHOLE_STEP
-        # Another run may be at work on the row, and may have guarded it since this turn listed the guards.
-        self._is_contested = is_named and info.stores_guards_at_once
         holder = digest([info.origin, step.name, step.nexts])[:32]
         # Its key in the log, and its claim.
         self.held = digest(row, holder), holder
@@ -81,15 +80,29 @@ class Guard:
         """Raises if another firing has left this row unfinished, or an item that cannot be told from it."""
         scope, step = self._scope, self._step
         rows = [("step", step)] if self._content == _WHOLE_STEP else [("whole step", step), ("row", self._content)]
-        known = scope.turn.state(_OpenGuards).under(scope, *rows, ("row", scope.logged_uid))
-        if self._is_contested:
-            noted = scope.runtime.stores.log.noted_guards(scope.turn.info.job, self._content)
-            known += (guard for guard in noted if _is_anothers(guard, scope))
-        for listed in known:
+        for listed in scope.turn.state(_OpenGuards).under(scope, *rows, ("row", scope.logged_uid)):
             if scope.block and legacy.is_guard_of_block(listed, scope.block.key):
                 self.inherited.append((listed.key, listed.claim))
             # The list comes from an index, and the guard may have been lifted since.
             elif (found := scope.runtime.stores.log.read(GUARD, listed.key)) and self._holds_up(found):
+                raise self._refusal(found)
+
+    def refuse_if_another_run_is_at_it(self) -> None:
+        """Raises if a run that goes on beside this one has guarded the row since this turn listed the guards.
+
+        Each run stores its own guard before it looks, so of two that come at once, at least one sees the other.
+        """
+        scope, runtime, log = self._scope, self._scope.runtime, self._scope.runtime.stores.log
+        if self._content == _WHOLE_STEP:
+            return
+        heading, writer = f"{scope.turn.info.job}#{self._content}", scope.turn.journal.writer
+        self.update()
+        writer.write_first(log.put_guard_note(heading, self.held[0], runtime.now()))
+        with scope.shielded():
+            writer.store_first()
+        for key in log.noted_guards(heading, datetime.fromtimestamp(scope.control.started, UTC)):
+            found = None if key == self.held[0] else log.read(GUARD, key)
+            if found and _is_anothers(found, scope) and self._holds_up(found):
                 raise self._refusal(found)
 
     def _holds_up(self, guard: Entry) -> bool:
@@ -119,8 +132,6 @@ class Guard:
         scope.turn.journal.hold_guard(scope.key, guard)
         if scope.turn.info.stores_guards_at_once:
             scope.turn.journal.store_guard(scope.key)
-        if guard and self._is_contested:
-            scope.turn.journal.writer.write_first(scope.runtime.stores.log.put_row_note(guard))
 
 
 class _Held:

@@ -134,24 +134,22 @@ class LogStore:
         """
         model = self._entries
         is_due = model.pk.does_not_exist() | model.equals("state", State.SENDING) | (Path("at") < iso(guard.at))
-        note = {"pk": f"guarded#{guard.job}", "sk": f"{iso(now)}#{guard.key}", "expires": int(now.timestamp()) + DAY}
-        return [self.put(replace(guard, at=now), is_due), model.put(note)]
+        return [self.put(replace(guard, at=now), is_due), self.put_guard_note(guard.job, guard.key, now)]
 
-    def put_row_note(self, guard: Entry) -> Put:
-        """Describes the write of the note by which a run that is already under way finds a row's guard."""
-        keys = {"pk": f"guarded#{guard.job}#{guard.content}", "sk": guard.key}
-        return self._entries.put(keys | {"expires": int(guard.at.timestamp()) + DAY})
+    def put_guard_note(self, heading: str, key: str, now: datetime) -> Put:
+        """`heading` is a job, or a job and a row."""
+        note = {"pk": f"guarded#{heading}", "sk": f"{iso(now)}#{key}", "expires": int(now.timestamp()) + DAY}
+        return self._entries.put(note)
 
-    def noted_guards(self, job: str, row: str) -> Iterator[Entry]:
-        """The guards, open or ended, that the notes of one row name."""
-        notes = self._notes.select(f"guarded#{job}#{row}", consistent_read=True)
-        return (found for note in notes if (found := self.read(GUARD, note.sk)))
+    def noted_guards(self, heading: str, since: datetime) -> dict[str, None]:
+        """The keys of the guards that the index may not have listed at that time."""
+        notes = self._notes
+        recent = notes.select(f"guarded#{heading}", notes.sk > iso(since - INDEX_LAG), consistent_read=True)
+        return dict.fromkeys(note.sk.partition("#")[2] for note in recent)
 
     def open_guards(self, job: str, now: datetime) -> Iterator[Entry]:
         """A job's open guards, the newest too, and perhaps some that have just been lifted."""
-        notes = self._notes
-        recent = notes.select(f"guarded#{job}", notes.sk > iso(now - INDEX_LAG), consistent_read=True)
-        keys = dict.fromkeys(note.sk.partition("#")[2] for note in recent)
+        keys = self.noted_guards(job, now)
         for guard in self.open_in_job(job, GUARD):
             keys.pop(guard.key, None)
             yield guard
