@@ -168,6 +168,15 @@ def test_an_attachments_bytes_are_in_the_charset_that_its_type_names(stack, mail
     assert (sent.content, sent.content_type) == (content, kind)
 
 
+def test_a_subclass_of_text_is_sent_as_text(stack, mail):
+    class Markup(str):
+        pass
+
+    assert mail({"html": Markup("<b>Grüße</b>"), "attachments": [Attachment(Markup("a.pdf"), b"\xff")]}) == {}
+    (email,) = stack.emails
+    assert (email.html, email.attachments[0].filename) == ("<b>Grüße</b>", "a.pdf")
+
+
 def test_a_connection_may_name_its_own_configuration_set(stack, mail):
     own = Email(sender="news@example.com", configuration_set=Env("NEWS_SET", default="newsletter"))
     stack.deploy_app(App(email={"news": own, "billing": Email(sender="billing@example.com")}))

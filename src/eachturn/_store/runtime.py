@@ -54,9 +54,14 @@ def _parse_as_json(response_dict: dict[str, Any], customized_response_dict: dict
         response_dict["body"] = b"{}"
 
 
+def _as_builtin(value: Any) -> str | bytes:
+    """msgspec refuses the subclasses of text and bytes that botocore takes, such as a template engine's `Markup`."""
+    return bytes(memoryview(value)) if isinstance(value, bytes) else str.__str__(value)
+
+
 def _encode_as_json(params: dict[str, Any], context: dict[str, Any], **_: Any) -> dict[str, Any]:
     """Encodes a write as plain JSON, which is faster. botocore keeps the table's name, to pick the endpoint."""
-    context["eachturn_body"] = msgspec.json.encode(params)
+    context["eachturn_body"] = msgspec.json.encode(params, enc_hook=_as_builtin)
     if "RequestItems" in params:
         return {"RequestItems": {table: [] for table in params["RequestItems"]}}
     return {"TableName": params["TableName"]} if "TableName" in params else {}
