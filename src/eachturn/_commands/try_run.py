@@ -52,7 +52,6 @@ def take(runtime: Runtime, time: Time, run: Run, executor: Executor, limit: int 
     turn.journal.close(superseded=False)
     if live and turn.progress.doubts:
         # A try has no record, so its doubts are listed under its job.
-        Overlap(runtime).register(run)
         runtime.stores.log.save(replace(unsettled.pointer(runtime, run, State.SENDING), run=None))
     shown = replace(run, **asdict(turn.progress.snapshot())).attributes()
     answer = {name: shown[name] for name in _TRY_ANSWER} | {"run_uid": None, "dry_run": not live}
@@ -80,7 +79,7 @@ class LiveTryExecutor(Executor):
         self._times = LiveTry(at=run.created_at, answered_at=until, expires=log_expiry(run.created_at))
         self._logged = False
         # A try can leave guards and doubts without changing any run. So its job is not idle until the index lists them.
-        self._job = run.job
+        self._run = run
         self._summary_to_store: JobSummary | None = JobSummary(at=until + 2 * INDEX_LAG)
 
     def answer(self) -> dict[str, Any]:
@@ -93,7 +92,9 @@ class LiveTryExecutor(Executor):
         log = self._runtime.stores.log
         try:
             if summary := self._summary_to_store:
-                self._runtime.stores.summaries.save_unless_outdated(self._job, summary)
+                # Only a job that has a lock is listed, and a try that is killed cannot add one afterwards.
+                Overlap(self._runtime).register(self._run)
+                self._runtime.stores.summaries.save_unless_outdated(self._run.job, summary)
                 self._summary_to_store = None
             # A with_idempotency block is safe to repeat, so it needs no check.
             if self._logged or scope.history.blocks:

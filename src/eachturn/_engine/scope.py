@@ -53,7 +53,7 @@ class RunInfo(Struct, frozen=True, kw_only=True):
     resend_before: datetime | None
     changed: Changed | None
     is_dry: bool
-    # A try has no journal to hold them, and another run may begin before a killed one of these is swept.
+    # A try has no journal to hold its guards, and runs that may share rows must see each other's.
     stores_guards_at_once: bool
 
 

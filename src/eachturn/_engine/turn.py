@@ -160,7 +160,7 @@ def begin_turn(
         resend_before=run.resend_before,
         changed=run.changed,
         is_dry=dry,
-        stores_guards_at_once=run.trigger is Trigger.TRY or run.policy.overlap == "allow",
+        stores_guards_at_once=run.trigger is Trigger.TRY or run.policy.lets_runs_share_rows,
     )
     warnings = Warnings(run.warnings)
     journal = TurnJournal(runtime, run, is_stored=info.run is not None, dry=dry, warn=warnings.add)

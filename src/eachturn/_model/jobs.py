@@ -29,6 +29,12 @@ class Policy:
     max_turns: int = 10_000
     notify: tuple[Occasion, ...] = ("stopped",)
     expect_within: float | None = None
+    has_overlap_key: bool = False
+
+    @property
+    def lets_runs_share_rows(self) -> bool:
+        """Whether two runs may be at one row at once. Different organisations' runs have different rows."""
+        return self.overlap == "allow" or self.has_overlap_key
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,6 +97,7 @@ def job(
         max_turns=max_turns,
         notify=tuple(notify),
         expect_within=within,
+        has_overlap_key=overlap_key is not None,
     )
     declaration = Declaration(
         schedules=tuple(schedule) if isinstance(schedule, list | tuple) else (schedule,),  # type: ignore[arg-type]

@@ -2,11 +2,12 @@
 
 import pytest
 
-from eachturn import Hold
+from eachturn import Hold, job
 
 from .shop import (
     DECLINED,
     ONE,
+    TWO,
     codes,
     define,
     edit,
@@ -184,3 +185,31 @@ def test_a_payment_is_found_by_its_id_after_a_kill_in_the_midst_of_its_batch(sta
     stack.fire("bill")
     assert (finish(stack).done, len(kill.hits)) == (1, 1)
     assert [one.kind for one in stack.client.find(stack.stripe.payments[0].id).found] == ["stripe"]
+
+
+def test_runs_with_different_overlap_keys_do_not_both_call_for_one_row(stack, called):
+    """The first run has listed the guards by its second row, when the other calls for that row and fails."""
+
+    def other_run():
+        stack.run_now("bill", data={"region": "us"}, rows=[TWO])
+
+    def bill(data, ctx):
+        def row(order):
+            ctx.sdk.once("payout", lambda: called.append(order["uid"]))
+            if data["region"] == "us":
+                raise ValueError("No such account.")
+
+        ctx.job.each("orders", None, row)
+
+    define(stack, print, orders=2)
+    stack.define(job(overlap_key=lambda params, org: params["region"])(bill))
+    stack.faults.run_after(other_run, service="once")
+    run = stack.run("bill", stack.fire("bill", data={"region": "eu"}).run)
+    assert (codes(run), called) == (["ROW_UNFINISHED"], [ONE, TWO])
+
+
+def test_a_killed_live_try_of_a_job_that_has_never_run_has_its_unfinished_row_listed(stack, deploy):
+    deploy(stack.kill)
+    stack.try_job("bill", live=True)
+    stack.advance(600)
+    assert [one.job for one in stack.client.unsettled()] == ["bill"]
