@@ -100,6 +100,18 @@ class NewerFormat(SetupError):
     code = "NEWER_FORMAT"
 
 
+class JournalDamaged(SetupError):
+    """A run's journal cannot be read, so nothing says which calls its last turn made."""
+
+    code = "JOURNAL_DAMAGED"
+
+    def __init__(self) -> None:
+        super().__init__(
+            "Part of this run's journal has been changed or deleted in the log table, so calls of its last turn may be "
+            "unrecorded. Check its latest rows by hand, then cancel it and start a new run."
+        )
+
+
 def remedy_for(error: BaseException, otherwise: str) -> str:
     """The remedy for a failed call to AWS: `eachturn sync` if IAM denied it, and `otherwise` for any other failure."""
     if "AccessDenied" in str(error):

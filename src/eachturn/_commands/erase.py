@@ -169,7 +169,8 @@ class _Eraser:
             if (run.status in ACTIVE or run.status is Status.STOPPED) and run.lapses_at > self._runtime.now():
                 return self._keep(f"Run {run.run} of {run.job} is {run.status}. Let it end, or cancel it.")
             if run.status is Status.CANCELLED and any(
-                one.in_hand or one.journal is JournalState.KILLED for one in failures.holders(self._runtime, run)
+                one.in_hand or one.journal in (JournalState.KILLED, JournalState.DAMAGED)
+                for one in failures.holders(self._runtime, run)
             ):
                 until = when(run.journal_needed_until)
                 return self._keep(

@@ -6,7 +6,7 @@ If this is cut short, the sweep does it again.
 import json
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 
 from botocore.exceptions import BotoCoreError, ClientError
@@ -21,13 +21,13 @@ from eachturn._maintenance import alerts, notices
 from eachturn._model import children
 from eachturn._model.encoding.codec import iso
 from eachturn._model.entries import log_expiry
-from eachturn._model.run import ACTIVE, FINISHED, READY, JournalState, Run, Status, Trigger
+from eachturn._model.run import ACTIVE, FINISHED, READY, Error, JournalState, Run, Status, Trigger
 from eachturn._model.starts import deferred, new_run, set_apart
 from eachturn._store import legacy, starts
 from eachturn._store.aws_errors import AWS_ERRORS, aws_code
 from eachturn._store.overlap import Overlap
 from eachturn._store.runtime import Runtime
-from eachturn.errors import LeaseLost
+from eachturn.errors import JournalDamaged, LeaseLost
 
 _TRANSIENT = ("ThrottlingException", "InternalException", "InternalFailure")
 _SEND_AGAIN = timedelta(minutes=5)
@@ -136,10 +136,17 @@ def clean_up_journal(runtime: Runtime, run: Run) -> Run:
     except LeaseLost:
         runtime.log.info("journal.taken_over", job=run.job, run=run.run)
         return run
+    except JournalDamaged as error:
+        run = _mark_damaged(runtime, run, error)
     journals = runtime.stores.journals
-    if run.journal is JournalState.OPEN and not run.is_going and run.journal_needed_until <= runtime.now():
-        commits, parts = legacy.converted(run).commits, journals.read(run).parts.values()
-        passed = replace(commits, base=commits.next, parts=tuple(sorted(set(commits.parts).union(*parts))))
+    is_kept = run.journal in (JournalState.OPEN, JournalState.DAMAGED)
+    if is_kept and not run.is_going and run.journal_needed_until <= runtime.now():
+        commits = legacy.converted(run).commits
+        parts = set(commits.parts)
+        # What a damaged journal no longer leads to is left to expire.
+        with suppress(JournalDamaged):
+            parts.update(*journals.read(run).parts.values())
+        passed = replace(commits, base=commits.next, parts=tuple(sorted(parts)))
         run = _change_unless_moved_on(runtime, run, journal=None, in_hand=(), commits=passed) or run
     # A turn that is about to begin does this in its own batches.
     is_due = run.status is Status.RUNNING or (
@@ -154,6 +161,17 @@ def clean_up_journal(runtime: Runtime, run: Run) -> Run:
             or run
         )
     return run
+
+
+def _mark_damaged(runtime: Runtime, run: Run, error: JournalDamaged) -> Run:
+    """Records that the journal cannot be taken over, unless another worker has just done that and deleted it."""
+
+    def mark(stored: Run) -> Run | None:
+        if (stored.seq, stored.commits) != (run.seq, run.commits):
+            return None
+        return replace(stored, journal=JournalState.DAMAGED, error=Error.of(error.code, str(error)))
+
+    return runtime.stores.runs.change(run, mark) or run
 
 
 def _change_unless_moved_on(runtime: Runtime, run: Run, **changes: object) -> Run | None:

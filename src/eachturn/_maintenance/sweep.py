@@ -9,10 +9,10 @@ from eachturn._maintenance.alerts import STUCK_AFTER
 from eachturn._maintenance.follow_up import follow_up, take_over_killed_turn, tend_lanes, tidy_up
 from eachturn._model import transitions
 from eachturn._model.entries import Beat
-from eachturn._model.run import Status
+from eachturn._model.run import Error, Run, Status
 from eachturn._store.overlap import Overlap
 from eachturn._store.runtime import Runtime
-from eachturn.errors import LeaseLost, StoreUnavailable
+from eachturn.errors import JournalDamaged, LeaseLost, StoreUnavailable
 
 # The next sweep starts in a minute, and takes what this one left.
 _LONGEST_SWEEP = 50
@@ -59,6 +59,18 @@ def _tell_of_failures(runtime: Runtime, failed: dict[tuple[str, str], str], beat
     return now if notices.send_sweep_failures(runtime, stuck) else None
 
 
+def _stop_damaged(runtime: Runtime, run: Run, error: JournalDamaged) -> Run | None:
+    """Stops a killed run, unless its turn was only slow, and has deleted the missing part after a checkpoint."""
+    outcome = transitions.Failed(Error.of(error.code, str(error)), final=True)
+
+    def stop(stored: Run) -> Run | None:
+        if stored.commits != run.commits:
+            return None
+        return transitions.abandoned(stored, run.lease, outcome, runtime.now(), gave_up=True)
+
+    return runtime.stores.runs.change(run, stop)
+
+
 def _look_at(runtime: Runtime, job: str, key: str) -> None:
     store, now = runtime.stores.runs, runtime.now()
     if (run := store.read(job, key)) is None:
@@ -68,6 +80,10 @@ def _look_at(runtime: Runtime, job: str, key: str) -> None:
         try:
             take_over_killed_turn(runtime, run)
         except LeaseLost:
+            return
+        except JournalDamaged as error:
+            if stopped := _stop_damaged(runtime, run, error):
+                follow_up(runtime, stopped)
             return
     if run.status is Status.WAITING and run.behind and run.lapses_at > now:
         changed = Overlap(runtime).start_if_free(run)

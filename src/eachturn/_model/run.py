@@ -78,6 +78,8 @@ class JournalState(StrEnum):
     OPEN = "open"
     # A turn never reported back, so the journal may also hold rows that no checkpoint has counted.
     KILLED = "killed"
+    # As KILLED, and it could not be read. Only a resume tries again.
+    DAMAGED = "damaged"
 
 
 class PassedOver(StrEnum):
@@ -390,7 +392,7 @@ class Run(Progress, frozen=True, kw_only=True):
     resumes: int = 0
     # The last resume said to fail the row that the run was stuck on.
     skip_row: bool = False
-    # The last turn that could not save gave the run up itself, so the sweep has not taken its journal over.
+    # Its last turn could not save, and was ended with no takeover of its journal: by itself, or because that failed.
     gave_up: bool = False
     # The operator's word that is in force. A resume's word lasts until a turn ends well, or until the next resume.
     changed: Changed | None = None
@@ -474,7 +476,12 @@ class Run(Progress, frozen=True, kw_only=True):
 
     @property
     def owes_guards(self) -> bool:
-        """Whether its journal may hold guards that the log lacks. Until they are stored, it keeps its lock."""
+        """Whether its journal may hold guards that the log lacks. Until they are stored, it keeps its lock.
+
+        Those of a damaged journal never will be, so that run keeps its lock until a person cancels it.
+        """
+        if self.journal is JournalState.DAMAGED:
+            return self.status is Status.STOPPED
         return self.gave_up and self.journal is JournalState.KILLED
 
     @property

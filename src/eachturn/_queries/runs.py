@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import datetime
 from functools import cached_property, partial
 from itertools import islice
@@ -38,6 +39,7 @@ from eachturn._queries.unsettled import LISTED
 from eachturn._store import failures, starts
 from eachturn._store.aws_errors import AWS_ERRORS, aws_code
 from eachturn._store.runtime import Runtime
+from eachturn.errors import JournalDamaged
 
 _MOST_JOURNALS = 5
 _RUNS_A_PAGE = 25
@@ -96,7 +98,8 @@ class RunReader:
         died = [one for one in (self._stored, *self.lanes) if one.error and one.error.code == "JOB_LEASE_EXPIRED"]
         uids = [one.stuck_row.uid for one in died if one.stuck_row]
         for one in died[:_MOST_JOURNALS]:
-            uids += filter(None, (row.uid for row in self._runtime.stores.journals.read(one).journal.rows.values()))
+            with suppress(JournalDamaged):
+                uids += filter(None, (row.uid for row in self._runtime.stores.journals.read(one).journal.rows.values()))
         return list(dict.fromkeys(uids))
 
     @cached_property

@@ -15,7 +15,7 @@ from eachturn._model.journal import Journal, JournalPage, StoredTape
 from eachturn._model.run import JournalState, Run, Status
 from eachturn._store.aws_errors import aws_code, despite_conflicts
 from eachturn._store.models import CommitItem, JournalItem, Put
-from eachturn.errors import LeaseLost, SetupError, StoreUnavailable
+from eachturn.errors import JournalDamaged, LeaseLost, StoreUnavailable
 
 _ONLY = "-"
 # One partition takes 1,000 write units a second, which a wide loop's commits can pass.
@@ -62,7 +62,7 @@ class JournalStore:
         elif folded.base:
             # A turn that ended well left all that is needed in one commit.
             if (page := self.page(run.run_uid, commits.base)) is None:
-                raise _deleted()
+                raise JournalDamaged
             self._add(folded, page)
             folded.next = commits.next
         return folded
@@ -88,7 +88,7 @@ class JournalStore:
     def _add(self, folded: Folded, page: CommitPage) -> None:
         if page.body:
             folded.parts[folded.next] = set(page.parts)
-            for commit in _decode(zlib.decompress(page.body + b"".join(map(self._part, page.parts)))):
+            for commit in _commits_in(page.body + b"".join(map(self._part, page.parts))):
                 folded.add(commit, folded.next)
         else:
             folded.fences.append(folded.next)
@@ -120,7 +120,7 @@ class JournalStore:
     def _part(self, part: str) -> bytes:
         page = self._pages.find(f"part#{part}", _ONLY)
         if page is None or not page.body:
-            raise _deleted()
+            raise JournalDamaged
         return page.body
 
     def text(self, part: str) -> str | None:
@@ -129,7 +129,7 @@ class JournalStore:
 
     def texts(self, tape: StoredTape) -> list[str]:
         """The text of each part, and then the tape's own."""
-        return [*(zlib.decompress(self._part(part)).decode() for part in tape.parts), tape.text]
+        return [*(_inflated(self._part(part)).decode() for part in tape.parts), tape.text]
 
     def failed_rows_erasure(self, run: Run) -> list[Put]:
         """Describes, in order, the writes that erase the failed rows from the commit that a turn left when it ended.
@@ -170,5 +170,15 @@ def _journal(page: JournalPage | None) -> Journal:
     return msgspec.json.decode(zlib.decompress(page.body), type=Journal) if page and page.body else Journal()
 
 
-def _deleted() -> SetupError:
-    return SetupError("Part of this run's journal has been deleted from the log table. Start a new run.")
+def _inflated(body: bytes) -> bytes:
+    try:
+        return zlib.decompress(body)
+    except zlib.error:
+        raise JournalDamaged from None
+
+
+def _commits_in(body: bytes) -> list[Commit]:
+    try:
+        return _decode(_inflated(body))
+    except msgspec.DecodeError:
+        raise JournalDamaged from None
