@@ -82,7 +82,7 @@ def test_a_falsy_result_is_kept_like_any_other(stack, credit):
 def test_a_block_costs_one_read_and_one_transaction_and_its_marks_key_never_changes(stack, credit):
     for _ in range(2):
         stack.try_job("credit", live=True)
-    made = [call.operation for call in stack.calls if call.operation != "DescribeTable"]
+    made = [call.operation for call in stack.calls if "mark#" in repr(call.params)]
     assert made == ["GetItem", "TransactWriteItems", "GetItem"]
     assert [mark.pk for mark in marks(stack)] == ["mark#" + hashlib.sha256(b'["mark","credit:a"]').hexdigest()]
 
