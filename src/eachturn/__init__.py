@@ -5,7 +5,21 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from eachturn._model.app import REMOVE, Add, App, Attachment, Email, Env, Http, Row, Stripe, Table, Webhooks
+from eachturn._model.app import (
+    REMOVE,
+    Add,
+    App,
+    Attachment,
+    Email,
+    Env,
+    FailureReport,
+    HookPlace,
+    Http,
+    Row,
+    Stripe,
+    Table,
+    Webhooks,
+)
 from eachturn._model.jobs import job
 from eachturn._model.limits import CANCELLATION_PERIOD, STATE_FLUSH_INTERVAL, STATE_TTL
 from eachturn._model.schedules import Cron, Every
@@ -96,11 +110,13 @@ __all__ = [
     "Explanation",
     "FailTurn",
     "FailedRow",
+    "FailureReport",
     "Finding",
     "Findings",
     "FiringReport",
     "HistoryEntry",
     "Hold",
+    "HookPlace",
     "Http",
     "Impact",
     "Interrupted",

@@ -18,6 +18,7 @@ from eachturn._effects.protocol import EXECUTOR, Executor
 from eachturn._engine import narrowing
 from eachturn._engine.checkpoints import Checkpointer, NoCheckpoints
 from eachturn._engine.deadlines import Time, classify
+from eachturn._engine.hooks import Hooks
 from eachturn._engine.job_errors import explain, frames, line_in_job, refuse_deferred
 from eachturn._engine.review import must_see_its_writes
 from eachturn._engine.turn import Turn, begin_turn
@@ -95,6 +96,16 @@ def take_turn(runtime: Runtime, run: Run, seq: int, time: Time) -> Run | None:
         runtime.log.info("nudge.dropped", job=run.job, run=run.run, seq=seq)
         return None
     turn = begin_turn(runtime, claimed, time, Checkpointer)
+    hooks = turn.scope.state(Hooks)
+    # Importing the app runs its code. If that fails, loading the handler says why.
+    with turn.running_job_code(), suppress(Exception):
+        hooks.app = runtime.app
+    with hooks.turn_span(turn.scope):
+        return _run_claimed(turn, lease, seq, time)
+
+
+def _run_claimed(turn: Turn, lease: str, seq: int, time: Time) -> Run | None:
+    runtime, claimed = turn.runtime, turn.run
     with turn.running_job_code():
         with turn.handler_scope.shielded():
             turn.progress.recover()
@@ -107,13 +118,19 @@ def take_turn(runtime: Runtime, run: Run, seq: int, time: Time) -> Run | None:
         return None
     outcome, released = _release(turn, lease, outcome, time)
     if released is None:
-        runtime.log.warning("turn.superseded", job=run.job, run=run.run, seq=seq)
+        runtime.log.warning("turn.superseded", job=claimed.job, run=claimed.run, seq=seq)
         return None
     done, failed, number = released.done - claimed.done, released.failed - claimed.failed, turn.scope.info.turn
     runtime.log.info(
-        "turn.ended", job=run.job, run=run.run, turn=number, status=released.status, done=done, failed=failed
+        "turn.ended", job=claimed.job, run=claimed.run, turn=number, status=released.status, done=done, failed=failed
     )
-    runtime.measure(run.job, Turns=1, TurnsFailed=int(isinstance(outcome, Failed)), RowsDone=done, RowsFailed=failed)
+    runtime.measure(
+        claimed.job, Turns=1, TurnsFailed=int(isinstance(outcome, Failed)), RowsDone=done, RowsFailed=failed
+    )
+    if isinstance(outcome, Failed):
+        error = turn.control.end_signal
+        raised = (error.__cause__ or error) if error else EachturnError(outcome.error.message, code=outcome.error.code)
+        turn.scope.state(Hooks).turn_failed(turn.scope, outcome.error.code, raised)
     return released
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from eachturn._engine.hooks import Hooks
 from eachturn._engine.job_errors import explain, frames, raised_by_job
 from eachturn._engine.loop import Loop
 from eachturn._engine.scope import RowScope
@@ -50,6 +51,7 @@ def review(scope: RowScope, error: BaseException | None, loop: Loop) -> Failure 
     failure = Failure(loop.name, cut(uid, MESSAGE_BYTES), key, cut(code, NAME_BYTES), cut(message, MESSAGE_BYTES))
     place = {"job": scope.turn.info.job, "run": scope.turn.info.run, "step": failure.step, "row": failure.uid}
     scope.runtime.log.warning("row.failed", extra=place | {"code": failure.code, "at": frames(error)[1:]})
+    scope.turn.state(Hooks).row_failed(scope, failure.code, error)
     return failure
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from eachturn._engine.hooks import Hooks
 from eachturn._engine.job_errors import refuse_deferred
 from eachturn._engine.loop import FiringTotals, Loop, LoopResult
 from eachturn._engine.meter import Meter
@@ -89,15 +90,16 @@ def _run_step(turn: Turn, loop: Loop) -> LoopResult:
 
 def _run_page(turn: Turn, loop: Loop, step: OpenStep) -> None:
     page, before = PageInFlight(turn, loop, step), step.done + step.failed
+    call_row = turn.scope.state(Hooks).in_row_span(_call_row)
     with turn.scope.runtime.observer.page_running(loop.fn), closing(page.entries()) as entries:
         if loop.options.concurrency > 1 and not page.names_each_row:
-            RowPool(page, partial(_call_row, loop.fn), loop.options.concurrency).run(entries)
+            RowPool(page, partial(call_row, loop.fn), loop.options.concurrency).run(entries)
         else:
             counter, fn = page.counter, loop.fn
             for scope, key, value, cursor in entries:
                 take_back(turn.control)
                 failed = scope is not None and counter.count(
-                    scope, _call_row(fn, scope, value), ahead=cursor is None or scope.has_history
+                    scope, call_row(fn, scope, value), ahead=cursor is None or scope.has_history
                 )
                 counter.move_cursor(key, cursor)
                 if failed:

@@ -5,8 +5,10 @@ from __future__ import annotations
 import ipaddress
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import KW_ONLY, dataclass, field
+from inspect import iscoroutinefunction
 from typing import Any, TypeVar
 
 from eachturn._model.limits import DAY, KEEP_DAYS, MIN_KEEP_RUNS_DAYS
@@ -81,11 +83,38 @@ class Stripe:
 
 
 @dataclass(frozen=True, kw_only=True)
+class HookPlace:
+    """The turn or row that a hook is called for. `row` is the row's uid, and is left out of the repr."""
+
+    job: str
+    run: str
+    turn: int
+    org: str | None = None
+    step: str | None = None
+    row: str | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FailureReport:
+    """Why a row or a turn failed.
+
+    `error` has the type's name and the stack of what was `raised`, but no message or variable, which can quote a row.
+    """
+
+    place: HookPlace
+    code: str
+    error: Exception
+    raised: BaseException = field(repr=False)
+
+
+@dataclass(frozen=True, kw_only=True)
 class App:
     """The tables and connections that an app's jobs use, by name.
 
     With `publish_notices`, the owner's notices also go to the stack's SNS topic. With `keep_runs_days`, a run's record
     is deleted that long after the run ended or stopped. `eachturn sync` carries both into the template.
+
+    The four hooks are for error reporting and tracing. An error in one is logged, and changes nothing in the run.
     """
 
     tables: Mapping[str, Table] = field(default_factory=dict)
@@ -94,8 +123,15 @@ class App:
     http: Mapping[str, Http | Webhooks] = field(default_factory=dict)
     publish_notices: bool = False
     keep_runs_days: int | None = None
+    on_row_failed: Callable[[FailureReport], object] | None = None
+    on_turn_failed: Callable[[FailureReport], object] | None = None
+    around_row: Callable[[HookPlace], AbstractContextManager[object]] | None = None
+    around_turn: Callable[[HookPlace], AbstractContextManager[object]] | None = None
 
     def __post_init__(self) -> None:
+        for name in ("on_row_failed", "on_turn_failed", "around_row", "around_turn"):
+            if (hook := getattr(self, name)) is not None and (not callable(hook) or iscoroutinefunction(hook)):
+                raise SetupError(f"{name} is {hook!r}. Give a plain function that takes one argument.")
         if self.keep_runs_days is not None:
             check_range("keep_runs_days", self.keep_runs_days, MIN_KEEP_RUNS_DAYS, 36_500)
 
@@ -150,6 +186,7 @@ class Http:
 
     `secret_as` says how the secret is sent: "bearer", "basic" (it holds `user:password`), or the name of a header.
     With no `base_url`, the secret is the URL, as a Slack webhook's is. `reads` lists paths whose POSTs change nothing.
+    `secret_fields` names the fields and headers of its answers that are never stored, besides OAuth's own.
     `repeatable` says that repeats of its calls are harmless, so that a later run may take a row that did not finish.
     """
 
@@ -161,6 +198,7 @@ class Http:
     idempotency_header: str | None = None
     idempotency_window: float = DAY
     reads: Sequence[str] = ()
+    secret_fields: Sequence[str] = ()
     repeatable: bool = False
     rate: float | None = None
     timeout: float = 15
@@ -191,6 +229,7 @@ class Webhooks:
 
     secret_id: str | Env | None = None
     allow: Sequence[str] = ()
+    secret_fields: Sequence[str] = ()
     resend_in_doubt: bool = False
     headers: Mapping[str, str] = field(default_factory=dict)
     rate: float | None = None
@@ -214,6 +253,10 @@ def _refuse_one_string(name: str, value: Sequence[str]) -> None:
 
 
 def _check_limits(connection: Http | Webhooks) -> None:
+    _refuse_one_string("secret_fields", connection.secret_fields)
+    for name in connection.secret_fields:
+        if not (isinstance(name, str) and _HEADER_NAME.fullmatch(name) and name.strip("-_")):
+            raise SetupError(f"secret_fields holds {name!r}. Give a field's own name, such as 'api_key', with no path.")
     check_range("timeout", connection.timeout, 0.01, 900, whole=False)
     check_range("max_bytes", connection.max_bytes, 1, _MAX_ANSWER_BYTES)
     if connection.rate is not None:
