@@ -31,6 +31,7 @@ JobsRole:
                 - dynamodb:BatchGetItem
                 - dynamodb:PutItem
                 - dynamodb:Query
+                - dynamodb:Scan
               Resource:
                 - Fn::GetAtt:
                     - RunsTable
@@ -44,6 +45,7 @@ JobsRole:
                 - dynamodb:UpdateItem
                 - dynamodb:DeleteItem
                 - dynamodb:Query
+                - dynamodb:Scan
                 - dynamodb:BatchWriteItem
               Resource:
                 - Fn::GetAtt:

@@ -227,7 +227,10 @@ def test_what_is_still_needed_is_kept_and_named_until_it_is_not(club, stack, tro
 
     word = {"happened": False} if trouble == "doubt" else {"release": True}
     stack.cancel("dues") if trouble == "paused run" else stack.client.settle("dues", row="anastasia", **word)
-    assert (stack.client.forget("anastasia").kept, "anastasia@" in stored(club)) == ((), False)
+    kept = stack.client.forget("anastasia").kept
+    # The cancelled run can be resumed, and its cursor is her key.
+    assert ["in its cursor" in why for why in kept] == [True] * (trouble == "paused run")
+    assert ("anastasia" in stored(club), "anastasia@" in stored(club)) == (bool(kept), False)
 
 
 def test_it_is_finished_by_sending_it_again_after_a_kill(club, stack, story):

@@ -4,10 +4,12 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import chain
 
 from msgspec.structs import replace
 
 from eachturn import events
+from eachturn._commands.leftovers import Leftovers
 from eachturn._commands.retry import recount
 from eachturn._effects.email.send import EmailSend
 from eachturn._effects.registry import kind_of
@@ -70,11 +72,13 @@ class _Eraser:
                     self._has_come_to_rest(run.job, run.run)
             self._erase_under(None)
             for run in legacy.runs_without_references(self._runtime, job, org) if job else ():
-                self._scrub_listed(run)
+                self._scrub_listed(run, [self._search.term, *self._rows])
             if self._search.passed_runs_for_all:
                 self._keep("Runs for all organisations hold more. To erase that, leave the organisation out.")
         except _OutOfTime:
             more = True
+        if not more:
+            self._name_the_rest(job, org)
         self._runtime.log.info("person.forgotten", effects=self._effects, failures=self._failures, dry=self._dry)
         return Erasure(
             dry_run=self._dry,
@@ -85,6 +89,31 @@ class _Eraser:
             kept=tuple(self._kept)[:_LISTED],
             more=more,
         )
+
+    def _name_the_rest(self, job: str | None, org: str | None) -> None:
+        """Searches both tables for the term, and names each place that still has it."""
+        if self._search.term.isdecimal():
+            return
+        quotes = _quoting([self._search.term, self._search.address or self._search.term])
+        rest = Leftovers(self._runtime, quotes, self._scrubbed_at_rest, self._check_time, job, org)
+        try:
+            # After a dry run the log still holds all that would be erased, so a search would name that too.
+            for why in chain(rest.in_runs(), () if self._dry else rest.in_log()):
+                self._keep(why)
+        except _OutOfTime:
+            self._keep("The tables were too large to search in time, so other rows' records may still name them.")
+
+    def _scrubbed_at_rest(self, job: str, key: str) -> Run | None:
+        """Takes an address out of a run that no reference led to. Returns the run as it then is, or would be.
+
+        A uid is left, since in an unrelated run the same word may mean something else.
+        """
+        search, store = self._search, self._runtime.stores.runs
+        if (run := store.read(job, key)) is None or not self._has_come_to_rest(job, key):
+            return run
+        if search.address:
+            self._scrub_listed(run, [search.term])
+        return _scrubbed(run, [search.term, search.address or search.term]) if self._dry else store.read(job, key)
 
     def _check_time(self) -> None:
         if self._runtime.clock() >= self._time.until:
@@ -234,10 +263,10 @@ class _Eraser:
                 log.write([runtime.stores.journals.part_removal(part)])
             failures.rewrite(runtime, holder, number, lambda row: _blank(row) if is_meant(row) else row)
 
-    def _scrub_listed(self, run: Run) -> None:
+    def _scrub_listed(self, run: Run, uids: list[str]) -> None:
         self._check_time()
         listed = (*run.failures, *(failure for step in run.steps for failure in step.failures))
-        for uid in dict.fromkeys([self._search.term, *self._rows]):
+        for uid in dict.fromkeys(uids):
             is_listed = any(self._search.is_term(failure.uid, uid) for failure in listed)
             if (is_listed or run.failed > len(listed)) and run.status not in ACTIVE | {Status.STOPPED}:
                 found = self._failures

@@ -10,6 +10,7 @@ from eachturn._effects.dry import DryExecutor
 from eachturn._effects.registry import KINDS
 from eachturn._engine.deadlines import Time
 from eachturn._maintenance.follow_up import announce, follow_up
+from eachturn._maintenance.old_values import erase_old_values
 from eachturn._model import children
 from eachturn._model.run import FINISHED, Run, Selection, Status
 from eachturn._model.transitions import LOOK_AGAIN, with_happening, with_options
@@ -60,6 +61,7 @@ def dismiss(runtime: Runtime, event: events.Dismiss) -> dict[str, Any]:
         chosen = rows.count(only).chosen
     except BadEvent:
         # An earlier copy of this event may have dismissed the rows, and been cut short before it counted them.
+        erase_old_values(runtime, rows.run)
         _release_followers(runtime, recount(runtime, rows.run))
         raise
     for holder in failures.holders(runtime, rows.run):
@@ -67,6 +69,7 @@ def dismiss(runtime: Runtime, event: events.Dismiss) -> dict[str, Any]:
             failures.rewrite(
                 runtime, holder, number, lambda row: replace(row, dismissed=True) if row.is_in(only) else row
             )
+    erase_old_values(runtime, rows.run)
     what, now = f"dismissed {chosen:,} failed {'row' if chosen == 1 else 'rows'}", runtime.now()
     counted = recount(runtime, rows.run)
     noted = runtime.stores.runs.change(

@@ -18,13 +18,13 @@ Variables:
 Grants:
   - Sid: Runs
     Effect: Allow
-    Action: [dynamodb:GetItem, dynamodb:BatchGetItem, dynamodb:PutItem, dynamodb:Query]
+    Action: [dynamodb:GetItem, dynamodb:BatchGetItem, dynamodb:PutItem, dynamodb:Query, dynamodb:Scan]
     Resource:
       - !GetAtt RunsTable.Arn
       - !Sub ${RunsTable.Arn}/index/by-due
   - Sid: Log
     Effect: Allow
-    Action: [dynamodb:GetItem, dynamodb:PutItem, dynamodb:UpdateItem, dynamodb:DeleteItem, dynamodb:Query, dynamodb:BatchWriteItem]
+    Action: [dynamodb:GetItem, dynamodb:PutItem, dynamodb:UpdateItem, dynamodb:DeleteItem, dynamodb:Query, dynamodb:Scan, dynamodb:BatchWriteItem]
     Resource:
       - !GetAtt LogTable.Arn
       - !Sub ${LogTable.Arn}/index/by-run

@@ -85,10 +85,14 @@ def parse(text: str) -> tuple[Start | None, list[Event]]:
     return start, list(events.values())
 
 
-def load(runtime: Runtime, stored: StoredRow) -> tuple[Start | None, list[Event]]:
-    """Reads a stored history back."""
+def as_stored(runtime: Runtime, stored: StoredRow) -> tuple[Start | None, list[Event]]:
     text = "".join(runtime.stores.journals.texts(stored.tape))
-    start, events = legacy.history_of(stored, text) if stored.format == 1 else parse(text)
+    return legacy.history_of(stored, text) if stored.format == 1 else parse(text)
+
+
+def load(runtime: Runtime, stored: StoredRow) -> tuple[Start | None, list[Event]]:
+    """Reads a stored history back, with what the log has learnt since."""
+    start, events = as_stored(runtime, stored)
     return start, checked_with_log(runtime, events)
 
 

@@ -18,6 +18,7 @@ from eachturn._engine.journal import TurnJournal
 from eachturn._engine.outbox import Outbox
 from eachturn._engine.turn import begin_turn
 from eachturn._maintenance import alerts, notices
+from eachturn._maintenance.old_values import erase_old_values
 from eachturn._model import children
 from eachturn._model.encoding.codec import iso
 from eachturn._model.entries import log_expiry
@@ -180,7 +181,7 @@ def _change_unless_moved_on(runtime: Runtime, run: Run, **changes: object) -> Ru
 
 
 def announce(runtime: Runtime, run: Run) -> Run:
-    """Starts the run's followers and its backfill's next run, and sends an event to EventBridge.
+    """Starts the run's followers and its backfill's next run, erases a retry's old values, and sends an event.
 
     The write that ends a run sets `announce_at`, so the sweep finishes this after a crash. Each run started here has a
     fixed key, and so starts once. The event can be sent twice.
@@ -192,6 +193,8 @@ def announce(runtime: Runtime, run: Run) -> Run:
             _start_followers(runtime, run)
         elif run.parent is None and (waiting := runtime.settings.followers_of(run.job)):
             run = alerts.followers_waiting(runtime, run, waiting)
+    if run.trigger is Trigger.RETRY_FAILED and run.status in FINISHED:
+        erase_old_values(runtime, run)
     if run.trigger is Trigger.BACKFILL and run.status in FINISHED:
         starts.continue_backfill(runtime, run.job, run.org)
     now = runtime.now()

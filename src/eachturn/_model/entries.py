@@ -217,14 +217,16 @@ class StoredFailure(msgspec.Struct, frozen=True, omit_defaults=True):
     # A retry leaves out a dismissed row unless it is named. A forgotten row has lost its key, and cannot be retried.
     dismissed: bool = False
     forgotten: bool = False
+    # Its history held old values, and was erased. It cannot be retried, since its writes could be made twice.
+    history_erased: bool = False
 
     @classmethod
     def of(cls, attributes: Any) -> StoredFailure:
         return msgspec.convert(attributes, cls)
 
     def is_in(self, only: Selection) -> bool:
-        """Whether this row is selected. A dismissed row must be named by its uid. A forgotten one never is."""
-        if self.forgotten or (only.codes and self.failure.code not in only.codes):
+        """Whether this row is selected. A dismissed row must be named by its uid. An erased one never is."""
+        if self.forgotten or self.history_erased or (only.codes and self.failure.code not in only.codes):
             return False
         return self.failure.uid in only.rows if only.rows else not self.dismissed
 

@@ -39,6 +39,10 @@ class RetryableRows:
         unmet = {*only.rows, *only.codes}
         for row in failures.every(self._runtime, self.run):
             codes[row.failure.code] += not row.dismissed
+            if row.history_erased and row.failure.uid in only.rows:
+                fault = f"has dismissed row {row.failure.uid:.200}, and erased the old values of what it wrote."
+                remedy = "A retry could make those writes twice. Finish the row by hand, or start a new run for it."
+                raise refusal_for(self.run, "NO_SUCH_FAILURE", fault, remedy)
             if row.is_in(only):
                 chosen, in_doubt = chosen + 1, in_doubt + row.failure.code.endswith("IN_DOUBT")
                 unmet -= {row.failure.uid, row.failure.code}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import zlib
+from collections.abc import Sequence
 from itertools import count
 from typing import Any
 
@@ -84,6 +85,9 @@ class JournalStore:
             if number not in pages:
                 return
             self._add(folded, pages[number])
+
+    def unpacked(self, body: bytes, parts: Sequence[str]) -> bytes:
+        return _inflated(body + b"".join(map(self._part, parts)))
 
     def _add(self, folded: Folded, page: CommitPage) -> None:
         if page.body:

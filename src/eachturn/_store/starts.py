@@ -95,9 +95,12 @@ def parse_nudge(body: str) -> Nudge:
 
 
 def announces(runtime: Runtime, run: Run) -> bool:
-    """Whether this run's end must send an event, start a follower or continue a backfill."""
+    """Whether this run's end must send an event, start a follower, continue a backfill or erase old values."""
     settings = runtime.settings
-    return bool(settings.event_bus or settings.followers_of(run.job)) or run.trigger is Trigger.BACKFILL
+    return bool(settings.event_bus or settings.followers_of(run.job)) or run.trigger in (
+        Trigger.BACKFILL,
+        Trigger.RETRY_FAILED,
+    )
 
 
 def create(runtime: Runtime, run: Run, *others: Put, in_place_of: Run | None = None) -> Run | None:

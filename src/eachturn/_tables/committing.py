@@ -16,7 +16,7 @@ from eachturn._engine.job_errors import refuse_deferred
 from eachturn._engine.scope import Block, RowScope, current
 from eachturn._engine.tape import checked_with_log, parse
 from eachturn._model.app import check_range
-from eachturn._model.encoding.codec import digest, from_json, is_packed, key_text, to_json
+from eachturn._model.encoding.codec import digest, from_json, is_packed, key_text, result_json
 from eachturn._model.encoding.sets import with_sorted_sets
 from eachturn._model.entries import MARK, Entry, State
 from eachturn._model.limits import DAY, MARK_RESULT_BYTES
@@ -121,7 +121,7 @@ def _run_block(scope: RowScope, block: Block, fn: Callable[[], Any]) -> tuple[st
         if len(batch.marks) > 1:
             raise _beaten_inside()
         stored = mark
-    # The job's own object is whole. A stored Stripe object has lost its client secret.
+    # The job's own object is whole. The stored one has lost its secrets.
     return stored.answer, result if stored is mark and is_packed(mark.answer or "") else _result_of(
         scope, stored.answer
     )
@@ -137,7 +137,7 @@ def _result_of(scope: RowScope, answer: str | None) -> Any:
 
 def _kept(result: Any) -> str:
     try:
-        return to_json(result, MARK_RESULT_BYTES)
+        return result_json(result, MARK_RESULT_BYTES)
     except ValueError as error:
         raise SetupError(
             f"The result of with_idempotency's function cannot be kept: {error}. Return an id or a small dict."

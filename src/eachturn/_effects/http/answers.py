@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
+from eachturn._model.encoding.secrets import BLANK, blanked, is_secret
 from eachturn._model.encoding.values import pack, unpack
 from eachturn._model.limits import DAY, MARK_RESULT_BYTES
 from eachturn.errors import FailTurn, Hold, Signal
@@ -32,6 +36,36 @@ class HttpAnswer(Struct, frozen=True):
     @classmethod
     def of_plain(cls, status: int, headers: dict[str, str], body: str | None) -> HttpAnswer:
         return cls(status, headers, None if body is None else body.encode(errors="surrogateescape"))
+
+    def without_secrets(self, fields: Sequence[str]) -> HttpAnswer:
+        """Returns the answer as it may be stored. `fields` are the connection's own secret fields."""
+        headers = {
+            name: BLANK if is_secret(name, fields) else blanked(one, fields) for name, one in self.headers.items()
+        }
+        body = self.body and blanked(self.body.decode(errors="surrogateescape"), fields).encode(
+            errors="surrogateescape"
+        )
+        return replace(self, headers=headers, body=body)
+
+    @property
+    def lacks_secrets(self) -> bool:
+        return BLANK.encode() in (self.body or b"") or any(BLANK in one for one in self.headers.values())
+
+    def with_secrets_of(self, fresh: HttpAnswer, fields: Sequence[str]) -> HttpAnswer:
+        """Returns this stored answer with the secrets that the same read has just given.
+
+        If the rest has changed, only top-level fields are filled in: a list may now have another's secret in a place.
+        """
+        if fresh.status != self.status:
+            return self
+        if fresh.without_secrets(fields).body == self.body:
+            return fresh
+        with suppress(ValueError):
+            old, new = json.loads(self.body or b""), json.loads(fresh.body or b"")
+            if isinstance(old, dict) and isinstance(new, dict) and old.get("id") == new.get("id"):
+                found = {name: new[name] for name in old if old[name] == BLANK and name in new}
+                return replace(self, body=json.dumps(old | found).encode()) if found else self
+        return self
 
     def kept(self) -> str:
         """Returns the answer as the log keeps it: whole if it fits, and otherwise only its status."""
@@ -65,6 +99,7 @@ class HttpRequest(Struct, frozen=True, kw_only=True):
     token_window: float | None
     # The job's own value for the connection's idempotency header.
     given_token: str | None
+    secret_fields: Sequence[str]
     # The most seconds that one try can take.
     patience: float
     # Sends the request once. It takes the idempotency token, and the id that stays the same in every try.

@@ -28,6 +28,7 @@ from eachturn._effects.http.answers import HttpAnswer, NoHttpAnswer
 from eachturn._effects.http.transport import Adapter, Destination
 from eachturn._engine.scope import RowScope
 from eachturn._model.app import Http, Webhooks, resolve
+from eachturn._model.encoding.secrets import BLANK, with_stand_ins
 from eachturn._store.runtime import Runtime, forget_secrets, read_secret
 from eachturn.errors import InvalidValue, NotMade, SetupError
 
@@ -248,6 +249,10 @@ class Response(requests.Response):
     @status_code.setter
     def status_code(self, status: int) -> None:
         self._status = status
+
+    def json(self, **options: Any) -> Any:
+        parsed = super().json(**options)
+        return with_stand_ins(parsed) if BLANK.encode() in self.content else parsed
 
 
 class _Missing(io.RawIOBase):

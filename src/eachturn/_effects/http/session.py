@@ -59,17 +59,23 @@ class _Row:
 
 def read(scope: RowScope, request: HttpRequest) -> HttpAnswer | NoHttpAnswer:
     live: list[HttpAnswer | NoHttpAnswer] = []
+    fields = request.secret_fields
 
     def fetch() -> Any:
         live.append(answer := _counted(scope, request))
-        return asdict(answer) if isinstance(answer, NoHttpAnswer) else answer.as_plain()
+        return asdict(answer) if isinstance(answer, NoHttpAnswer) else answer.without_secrets(fields).as_plain()
 
     name = scope.history.name("http", request.method, request.path, request.fingerprint)
     # An answer's headers differ each time, as its date does.
     kept = scope.history.read(
         name, fetch, path=request.path, compared=lambda one: (one if isinstance(one, dict) else [one[0], one[2]], "")
     )
-    return live[0] if live else NoHttpAnswer(**kept) if isinstance(kept, dict) else HttpAnswer.of_plain(*kept)
+    answer = live[0] if live else NoHttpAnswer(**kept) if isinstance(kept, dict) else HttpAnswer.of_plain(*kept)
+    # The journal holds no secret, so those of a recorded answer are asked for again.
+    if not live and isinstance(answer, HttpAnswer) and answer.lacks_secrets:
+        fresh = _counted(scope, request)
+        return answer.with_secrets_of(fresh, fields) if isinstance(fresh, HttpAnswer) else fresh
+    return answer
 
 
 def ask_for_token(
@@ -306,6 +312,7 @@ class HttpSession(requests.Session):
             rate=connection.rate,
             token_window=window,
             given_token=given_token.decode() if isinstance(given_token, bytes) else given_token,
+            secret_fields=connection.secret_fields,
             patience=sender.patience,
             send=sender.send,
         )

@@ -125,7 +125,7 @@ class HttpWrite(Effect):
                 return replace(verdict, tries=min(tries, verdict.tries), trouble=hold)
             has_time = scope.control.clock() + request.patience < scope.deadline
             return verdict if has_time else replace(verdict, tries=1)
-        outcome = {"status": answer.status, "answer": answer.kept()}
+        outcome = {"status": answer.status, "answer": answer.without_secrets(request.secret_fields).kept()}
         if answer.status < 300 or (answer.status in _SEE_ELSEWHERE and not request.is_customers):
             return Verdict(self.made(claim, **outcome))
         # The job never gets a customer's refusal, so only its status is kept.

@@ -17,6 +17,7 @@ from uuid import UUID
 import msgspec
 
 from eachturn._model.app import Add
+from eachturn._model.encoding.secrets import blanked
 from eachturn._model.encoding.sets import SortedSet
 from eachturn._model.encoding.values import StripeMaker, as_key, is_stripe_object, pack, stripe_fields, unpack
 from eachturn.errors import InvalidValue
@@ -202,6 +203,12 @@ def key_text(key: Any) -> str | None:
         return key if isinstance(key, str) else _PACKED + pack(key, sort_keys=True, exact=False)
     except (ValueError, RecursionError):
         return None
+
+
+def result_json(value: Any, budget: int) -> str:
+    """As `to_json`, but without the values of secret fields. A value that has any is always packed."""
+    text = to_json(value, budget)
+    return text if blanked(text) == text else _PACKED + blanked(pack(value, exact=False), is_packed=True)
 
 
 def is_packed(text: str) -> bool:

@@ -17,6 +17,7 @@ from typing import Any, cast
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
+from eachturn._model.encoding.secrets import SECRET_FIELDS, UnstoredSecret
 from eachturn._model.encoding.sets import SortedFrozenSet, SortedSet
 
 MAX_DEPTH = 40
@@ -39,6 +40,7 @@ _SIMPLE: dict[type, tuple[str, Callable[[Any], Any], Callable[[Any], Any]]] = {
     IPv6Address: ("ipv6", str, IPv6Address),
     PosixPath: ("path", str, PosixPath),
     bytearray: ("bytearray", bytearray.hex, bytearray.fromhex),
+    UnstoredSecret: ("secret", lambda secret: secret.field, UnstoredSecret),
 }
 # How to make a built-in value that equals one of a subclass. datetime comes before date, of which it is a subclass.
 _BASES: dict[type, Callable[[Any], Any]] = {
@@ -156,8 +158,8 @@ def is_stripe_object(value: Any) -> bool:
 
 
 def without_secrets(fields: dict[str, Any]) -> dict[str, Any]:
-    """Blanks a Stripe object's client secret, which must not be stored."""
-    return fields | dict.fromkeys(fields.keys() & {"client_secret"})
+    """Blanks a Stripe object's client secret and OAuth tokens, which must not be stored."""
+    return fields | dict.fromkeys(fields.keys() & SECRET_FIELDS)
 
 
 def stripe_fields(value: Any) -> Any:
