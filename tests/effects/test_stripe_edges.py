@@ -5,6 +5,7 @@ import io
 from contextlib import suppress
 
 import pytest
+import stripe
 
 from lending import codes, go_on, listed, run, shop  # noqa: F401
 
@@ -98,3 +99,18 @@ def test_an_async_method_is_refused_before_it_leaves_even_if_swallowed(stack, me
     ended = run(stack, once(call))
     assert (ended.status, ended.done, stack.stripe.calls) == ("stopped", 0, [])
     assert "without `_async`" in ended.error.message
+
+
+@pytest.mark.parametrize("status", [400, 500])
+def test_a_failure_that_stripe_asks_to_have_repeated_is_asked_again_under_its_key(stack, monkeypatch, status):
+    request, refused = stripe.RequestsClient.request, []
+
+    def refuse_once(client, method, url, headers, post_data=None):
+        if refused:
+            return request(client, method, url, headers, post_data)
+        refused.append(headers["Idempotency-Key"])
+        return b'{"error": {"type": "api_error"}}', status, {"Stripe-Should-Retry": "true"}
+
+    monkeypatch.setattr(stripe.RequestsClient, "request", refuse_once)
+    stack.stripe.balance = 10_000
+    assert (run(stack, once(transfer)).status, keys(stack), stack.stripe.balance) == ("completed", refused, 9_300)

@@ -28,7 +28,7 @@ class Handler(BaseHTTPRequestHandler):
         with suppress(ConnectionError):
             self.server.serve(self)
 
-    do_GET = do_PUT = do_DELETE = do_POST
+    do_GET = do_PUT = do_PATCH = do_DELETE = do_OPTIONS = do_POST
 
     def reply(self, status=200, body=None, **headers):
         data = body if isinstance(body, bytes) else json.dumps({} if body is None else body).encode()

@@ -19,6 +19,7 @@ PHONES = {"a": "+15005550011", "b": "no number"}
 def stand_in(handler):
     if handler.path == "/email":
         assert handler.headers["X-Postmark-Server-Token"] == "testing-secret"
+        assert handler.headers["Accept"] == handler.headers["Content-Type"] == "application/json"
         handler.reply(200, {"ErrorCode": 0, "MessageID": json.loads(handler.body)["To"]})
     elif not handler.path.endswith("/Accounts/AC123/Messages.json"):
         handler.reply(200, b"ok")

@@ -3,21 +3,30 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
 from typing import Any
 
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from eachturn._engine.scope import RowScope
 from eachturn._model.encoding.secrets import BLANK, blanked, is_secret
 from eachturn._model.encoding.values import pack, unpack
 from eachturn._model.limits import DAY, MARK_RESULT_BYTES
 from eachturn.errors import FailTurn, Hold, Signal
 
 # A longer `Retry-After` holds the run at once, so that the function is not paid to sleep.
-_LONGEST_WAIT = 10
+LONGEST_WAIT = 10
 _HOLD = 30
+# A request that still gets a 429 this many seconds after its first one fails its row.
+_LONGEST_THROTTLE = 3_600
+# A `Retry-After` this large is a time since 1970, and not a number of seconds to wait.
+_EPOCH_SECONDS, _EPOCH_MILLISECONDS = 1e9, 1e12
+BUSY = "HTTP_BUSY"
 
 
 class HttpAnswer(Struct, frozen=True):
@@ -29,13 +38,22 @@ class HttpAnswer(Struct, frozen=True):
     retry_after: float | None = None
     # The service refused the connection's own secret.
     refuses_secret: bool = False
+    # The words after the status, if they are not the standard ones.
+    reason: str | None = None
+    # The status and `Location` of each redirect that led here.
+    redirects: Sequence[tuple[int, str]] = ()
 
     def as_plain(self) -> list[Any]:
-        return [self.status, self.headers, None if self.body is None else self.body.decode(errors="surrogateescape")]
+        rest = [self.reason, [list(one) for one in self.redirects]] if self.reason is not None or self.redirects else []
+        body = None if self.body is None else self.body.decode(errors="surrogateescape")
+        return [self.status, self.headers, body, *rest]
 
     @classmethod
-    def of_plain(cls, status: int, headers: dict[str, str], body: str | None) -> HttpAnswer:
-        return cls(status, headers, None if body is None else body.encode(errors="surrogateescape"))
+    def of_plain(
+        cls, status: int, headers: dict[str, str], body: str | None, reason: str | None = None, redirects: Any = ()
+    ) -> HttpAnswer:
+        content = None if body is None else body.encode(errors="surrogateescape")
+        return cls(status, headers, content, reason=reason, redirects=redirects)
 
     def without_secrets(self, fields: Sequence[str]) -> HttpAnswer:
         """Returns the answer as it may be stored. `fields` are the connection's own secret fields."""
@@ -45,11 +63,13 @@ class HttpAnswer(Struct, frozen=True):
         body = self.body and blanked(self.body.decode(errors="surrogateescape"), fields).encode(
             errors="surrogateescape"
         )
-        return replace(self, headers=headers, body=body)
+        redirects = [(status, blanked(location, fields)) for status, location in self.redirects]
+        return replace(self, headers=headers, body=body, redirects=redirects)
 
     @property
     def lacks_secrets(self) -> bool:
-        return BLANK.encode() in (self.body or b"") or any(BLANK in one for one in self.headers.values())
+        texts = [*self.headers.values(), *(location for _, location in self.redirects)]
+        return BLANK.encode() in (self.body or b"") or any(BLANK in one for one in texts)
 
     def with_secrets_of(self, fresh: HttpAnswer, fields: Sequence[str]) -> HttpAnswer:
         """Returns this stored answer with the secrets that the same read has just given.
@@ -124,13 +144,62 @@ def service_trouble(request: HttpRequest, answer: HttpAnswer | NoHttpAnswer) -> 
     if answer.refuses_secret:
         said = f"The connection {name} refuses its secret ({answer.status}). Put a valid one into Secrets Manager."
         return 1, FailTurn(said, code="HTTP_BAD_SECRET")
-    return throttled(request, answer) if answer.status == 429 else None
+    return None
 
 
-def throttled(request: HttpRequest, answer: HttpAnswer) -> tuple[int, Signal]:
-    wait = min(answer.retry_after or 0, DAY)
-    hold = Hold(wait or _HOLD, f"The connection {request.connection!r} asks the job to wait.", code="HTTP_BUSY")
-    return 1 if wait > _LONGEST_WAIT else 5, hold
+def seconds_to_wait(retry_after: str, now: float) -> float | None:
+    """Reads a `Retry-After`: seconds, a time since 1970, an HTTP date or an ISO time. The result is at most a day."""
+    wait = None
+    # A header that was sent twice arrives as "60, 60".
+    if number := re.fullmatch(r"(\d+(?:\.\d*)?|\.\d+)s?(?:\s*,[\s\d.,]*)?", retry_after.strip()):
+        wait = float(number[1])
+        if wait >= _EPOCH_SECONDS:
+            wait = (wait / 1000 if wait >= _EPOCH_MILLISECONDS else wait) - now
+    else:
+        for parse in (parsedate_to_datetime, datetime.fromisoformat):
+            with suppress(ValueError, OverflowError):
+                when = parse(retry_after.strip())
+                wait = when.replace(tzinfo=when.tzinfo or UTC).timestamp() - now
+    return None if wait is None else min(max(wait, 0), DAY)
+
+
+def throttled(request: HttpRequest, answer: HttpAnswer, waited: float = 0) -> tuple[int, Signal]:
+    """Returns how many tries to make, and the hold that follows. It is at least as long as the wait so far."""
+    wait = answer.retry_after or 0
+    said = f"The connection {request.connection!r} asks the job to wait."
+    return 1 if wait > LONGEST_WAIT else 5, Hold(min(max(wait or _HOLD, waited), DAY), said, code=BUSY)
+
+
+class Throttle:
+    """Times the 429s of one request across turns, so that a limit on one recipient does not hold the run for ever."""
+
+    CAUSE = "it still answered 429 after an hour of waiting"
+
+    def __init__(self, scope: RowScope, request: HttpRequest) -> None:
+        self._scope, self._request = scope, request
+        self._since: float | None = None
+
+    def after(self, answer: HttpAnswer) -> tuple[int, Signal | None]:
+        """Returns how many tries a 429 gets, and the hold that follows. With no hold, the row fails."""
+        scope, request = self._scope, self._request
+        if scope.step is None:
+            return throttled(request, answer)
+        now = scope.control.clock()
+        if self._since is None:
+            # The run is in the name, so that a retry of the failed row waits anew.
+            name = f"throttled {scope.turn.info.run} {request.method} {request.path} {request.fingerprint}"
+            is_known, since = scope.history.recall(name)
+            self._since = float(since) if is_known else now
+            if not is_known:
+                scope.history.note(name, now, lasts="always")
+                with scope.shielded():
+                    scope.turn.journal.commit(scope.history)
+        tries, hold = throttled(request, answer, now - self._since)
+        return tries, hold if now - self._since < _LONGEST_THROTTLE else None
+
+
+def is_throttle(request: HttpRequest, answer: HttpAnswer) -> bool:
+    return answer.status == 429 and not request.is_customers
 
 
 def asks_to_wait(request: HttpRequest, answer: HttpAnswer | NoHttpAnswer) -> bool:

@@ -1,4 +1,4 @@
-"""Sends one try of a request: adds its credentials, checks its address, follows redirects and wraps the answer.
+"""Sends one try of a request: adds its credentials, checks its address and follows redirects.
 
 The connection's secret is kept out of everything but the request itself.
 """
@@ -7,30 +7,27 @@ from __future__ import annotations
 
 import base64
 import hmac
-import io
 import re
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from http.client import responses
+from functools import partial
 from typing import Any
-from urllib.parse import parse_qsl, quote, urljoin, urlsplit
+from urllib.parse import parse_qsl, quote, urlsplit
 
 import requests
 from msgspec import Struct, field
 from msgspec.structs import replace
 from requests.structures import CaseInsensitiveDict
-from urllib3.exceptions import InvalidHeader
-from urllib3.util import Retry, parse_url
+from urllib3.util import parse_url
 
 from eachturn._effects.http import transport
-from eachturn._effects.http.answers import HttpAnswer, NoHttpAnswer
+from eachturn._effects.http.answers import HttpAnswer, NoHttpAnswer, seconds_to_wait
+from eachturn._effects.http.response import method_after, url_after
 from eachturn._effects.http.transport import Adapter, Destination
 from eachturn._engine.scope import RowScope
 from eachturn._model.app import Http, Webhooks, resolve
-from eachturn._model.encoding.secrets import BLANK, with_stand_ins
 from eachturn._store.runtime import Runtime, forget_secrets, read_secret
-from eachturn.errors import InvalidValue, NotMade, SetupError
+from eachturn.errors import NotMade, SetupError
 
 _CODE = "HTTP_BAD_SECRET"
 _HIDDEN = "[secret]"
@@ -47,12 +44,14 @@ class Credentials(Struct, frozen=True):
 
     def hidden_from(self, answer: HttpAnswer) -> HttpAnswer:
         headers = {name: value for name, value in answer.headers.items() if name.lower() != "set-cookie"}
-        body = answer.body
+        body, redirects, reason = answer.body, answer.redirects, answer.reason
         for text in sorted((text for text in self.texts if len(text) >= _SHORTEST), key=len, reverse=True):
             for form in (text, text.replace("/", "\\/"), quote(text, safe="")):
                 headers = {name: value.replace(form, _HIDDEN) for name, value in headers.items()}
                 body = body and body.replace(form.encode(), _HIDDEN.encode())
-        return replace(answer, headers=headers, body=body)
+                redirects = [(status, location.replace(form, _HIDDEN)) for status, location in redirects]
+                reason = reason and reason.replace(form, _HIDDEN)
+        return replace(answer, headers=headers, body=body, redirects=redirects, reason=reason)
 
 
 def secret_of(runtime: Runtime, name: str, connection: Http | Webhooks) -> str | None:
@@ -120,6 +119,7 @@ _MOVED = (301, 302, 303, *_KEEPING_METHOD)
 # How a service says that a secret URL has been revoked.
 _REVOKED = (401, 403, 404, 410)
 _FOR_ANY_ORIGIN = ("accept", "accept-encoding", "content-length", "content-type", "user-agent")
+_RESOLVE_SECONDS = 5
 _PORTS = {"http": 80, "https": 443}
 
 Origin = tuple[str, str, int]
@@ -158,6 +158,7 @@ class Sender:
         body = request.body if isinstance(request.body, bytes) else b""
         signed = signature_headers(self.signing_keys, message_id, int(clock()), body) if self.signing_keys else {}
         url, until = self.url, clock() + self.patience
+        redirects: list[tuple[int, str]] = []
         for _ in range(_MOST_REDIRECTS + 1):
             if (origin := origin_of(url)) is None:
                 return NoHttpAnswer("its address is not an http or https URL", left=False, code="HTTP_REFUSED")
@@ -171,14 +172,14 @@ class Sender:
             replied = CaseInsensitiveDict(answer.headers)
             moved = answer.status in (_MOVED if self.is_read else _KEEPING_METHOD) and "Location" in replied
             if not (moved and self.follows):
-                return self._judged(answer, replied.get("Retry-After"), is_own=origin == first)
-            try:
-                url = requests.utils.requote_uri(urljoin(url, replied["Location"]))
-            except ValueError:
-                url = ""
-            if answer.status not in _KEEPING_METHOD and request.method != "HEAD":
-                request.method, request.body = "GET", None
-                headers.pop("Content-Length", None)
+                answer = replace(answer, redirects=redirects)
+                return self._judged(answer, replied.get("Retry-After", ""), is_own=origin == first)
+            redirects.append((answer.status, replied["Location"]))
+            url = url_after(url, replied["Location"])
+            if answer.status not in _KEEPING_METHOD:
+                request.method, request.body = method_after(request.method, answer.status), None
+                for name in ("Content-Length", "Content-Type"):
+                    headers.pop(name, None)
         return NoHttpAnswer(f"it was redirected more than {_MOST_REDIRECTS} times", left=False, code="HTTP_REFUSED")
 
     def _hop(
@@ -190,7 +191,14 @@ class Sender:
             pool = self.scope.turn.state(_Pooled).adapter if self.is_read or has_token else None
             return network.send_http(transport.deliver, request, replace(route, pool=pool))
         _, host, port = origin
-        found = network.resolve(host, port)
+        began = self.scope.control.clock()
+        try:
+            found = transport.in_background(partial(network.resolve, host, port)).result(
+                min(_RESOLVE_SECONDS, patience)
+            )
+        except TimeoutError:
+            return NoHttpAnswer("its name did not resolve in time", left=False)
+        route = replace(route, patience=max(0.1, round(patience - (self.scope.control.clock() - began), 1)))
         allow = self.connection.allow if isinstance(self.connection, Webhooks) else ()
         if not all(transport.is_allowed(address, allow) for address in found):
             return NoHttpAnswer("it leads to an address that is not public", left=False, code="HTTP_REFUSED")
@@ -204,9 +212,8 @@ class Sender:
                 break
         return answer
 
-    def _judged(self, answer: HttpAnswer, retry_after: str | None, *, is_own: bool) -> HttpAnswer:
-        with suppress(InvalidHeader, ValueError, OverflowError):
-            answer = replace(answer, retry_after=Retry().parse_retry_after(retry_after) if retry_after else None)
+    def _judged(self, answer: HttpAnswer, retry_after: str, *, is_own: bool) -> HttpAnswer:
+        answer = replace(answer, retry_after=seconds_to_wait(retry_after, self.scope.control.clock()))
         is_revoked = self.url == self.credentials.url and answer.status in _REVOKED
         # A 401 may be for a customer's token that the job sent beside the secret.
         has_another = "Authorization" in self.request.headers and "Authorization" not in self.credentials.headers
@@ -220,44 +227,3 @@ class _Pooled:
 
     def __init__(self) -> None:
         self.adapter = Adapter()
-
-
-class Response(requests.Response):
-    """The `requests.Response` that the job gets.
-
-    It calls `on_look` when the job first reads the status, as `ok`, `raise_for_status` and the body all do.
-    """
-
-    def __init__(
-        self, request: requests.PreparedRequest, answer: HttpAnswer, on_look: Callable[[], None] | None
-    ) -> None:
-        super().__init__()
-        self._status, self._on_look = answer.status, on_look
-        self.request, self.url = request, request.url or ""
-        self.reason = responses.get(answer.status, "")
-        self.headers = CaseInsensitiveDict(answer.headers)
-        self.encoding = requests.utils.get_encoding_from_headers(self.headers)
-        self.raw = _Missing() if answer.body is None else io.BytesIO(answer.body)
-
-    @property
-    def status_code(self) -> int:
-        if self._on_look:
-            self._on_look()
-            self._on_look = None
-        return self._status
-
-    @status_code.setter
-    def status_code(self, status: int) -> None:
-        self._status = status
-
-    def json(self, **options: Any) -> Any:
-        parsed = super().json(**options)
-        return with_stand_ins(parsed) if BLANK.encode() in self.content else parsed
-
-
-class _Missing(io.RawIOBase):
-    def read(self, *_: Any) -> bytes:
-        raise InvalidValue(
-            "The answer's body is not there: it broke off, passed the connection's max_bytes, or was too large to keep "
-            "for a row that runs again. Its status is known. Ask the service for less, or raise max_bytes."
-        )

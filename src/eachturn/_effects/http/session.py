@@ -13,27 +13,31 @@ from contextlib import suppress
 from contextvars import ContextVar
 from fnmatch import fnmatchcase
 from functools import partial
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, cast
 from urllib.parse import parse_qsl, urlsplit, urlunsplit
 
 import requests
 from msgspec import Struct
 from msgspec.structs import asdict
-from requests.hooks import dispatch_hook
 
 from eachturn._effects.dry import DryExecutor
 from eachturn._effects.effect import wait_for_slot
 from eachturn._effects.http.answers import (
+    BUSY,
     HttpAnswer,
     HttpRequest,
     NoHttpAnswer,
+    Throttle,
     asks_to_wait,
+    is_throttle,
     service_trouble,
     throttled,
 )
+from eachturn._effects.http.bodies import as_json, hashed_form, with_whole_body
+from eachturn._effects.http.response import Response, after_hooks
 from eachturn._effects.http.sending import (
     Credentials,
-    Response,
     Sender,
     bad_secret,
     credentials,
@@ -46,7 +50,7 @@ from eachturn._effects.http.writes import HttpWrite
 from eachturn._effects.protocol import EXECUTOR, count_unanswered
 from eachturn._engine.scope import RowScope, entered
 from eachturn._model.app import Http, Webhooks, declared, resolve
-from eachturn._model.encoding.codec import digest, jsonable
+from eachturn._model.encoding.codec import digest
 from eachturn._store.runtime import forget_secrets
 from eachturn.errors import InvalidValue, NotMade, RowDiverged, SetupError, Signal
 
@@ -125,21 +129,25 @@ def _counted(scope: RowScope, request: HttpRequest) -> HttpAnswer | NoHttpAnswer
 
 
 def _failed(answer: HttpAnswer | NoHttpAnswer) -> bool:
-    return answer.code is None if isinstance(answer, NoHttpAnswer) else answer.status >= 500
+    return answer.code in (None, BUSY) if isinstance(answer, NoHttpAnswer) else answer.status >= 500
 
 
 def _ask(scope: RowScope, request: HttpRequest) -> HttpAnswer | NoHttpAnswer:
-    clock = scope.control.clock
+    clock, throttle = scope.control.clock, Throttle(scope, request)
     for tries in itertools.count(1):
         wait_for_slot(scope, request.pace, request.rate)
         answer = request.send(None, "")
-        trouble = service_trouble(request, answer)
+        trouble: tuple[int, Signal | None] | None = service_trouble(request, answer)
         if isinstance(answer, HttpAnswer) and asks_to_wait(request, answer):
             trouble = throttled(request, answer)
+        elif isinstance(answer, HttpAnswer) and is_throttle(request, answer):
+            trouble = throttle.after(answer)
         if trouble is None:
             if not _failed(answer) or tries >= _TRIES or clock() + request.patience > scope.deadline:
                 break
         elif tries >= trouble[0]:
+            if trouble[1] is None:
+                return NoHttpAnswer(Throttle.CAUSE, left=False, code=BUSY)
             raise scope.end_turn(trouble[1])
         asked = answer.retry_after if trouble and isinstance(answer, HttpAnswer) else None
         scope.wait_until(clock() + (asked or 0.25 * 2**tries))
@@ -162,6 +170,8 @@ class _Extras(Struct, frozen=True):
     dry: Any = None
     repeatable: bool = False
     signing_secret: Any = ...
+    # The `json=` as the job gave it.
+    json: Any = None
 
 
 _NO_EXTRAS = _Extras()
@@ -187,8 +197,8 @@ class HttpSession(requests.Session):
 
     def request(self, method: Any, url: Any = "", *args: Any, **options: Any) -> requests.Response:
         extras = _Extras(**{name: options.pop(name) for name in _Extras.__struct_fields__ if name in options})
-        if options.get("json") is not None:
-            options["json"] = _as_json(options["json"])
+        if extras.json is not None:
+            options["json"] = as_json(extras.json)
         token = _EXTRAS.set(extras)
         try:
             return super().request(method, self._absolute(url), *args, **options)
@@ -200,24 +210,39 @@ class HttpSession(requests.Session):
         return super().prepare_request(request)
 
     def _absolute(self, url: object) -> str:
-        text = url.strip() if isinstance(url, str) else None
-        if text is not None and self._base and not re.match(r"https?://", text, re.IGNORECASE):
-            return self._base + text if text[:1] in ("", "?") else f"{self._base.rstrip('/')}/{text.lstrip('/')}"
-        if text is None or origin_of(text) is None:
+        given = url.decode(errors="replace") if isinstance(url, bytes) else url
+        text = str(given).strip()
+        if self._base and isinstance(given, str) and not re.match(r"https?://", text, re.IGNORECASE):
+            return _joined(self._base, text)
+        if origin_of(text) is None:
             raise NotMade(f"The address given to {self._name!r} is not an http or https URL.", code="HTTP_REFUSED")
         return text
 
     # Not an adapter, since a vendor's SDK may mount one of its own, with retries.
     def send(self, request: requests.PreparedRequest, **options: Any) -> requests.Response:
+        if "proxies" not in options:
+            # A request that the job prepared itself has not been given the session's settings.
+            settings = self.merge_environment_settings(request.url, {}, None, None, None)
+            options = {**settings, **options}
+        follows = options.pop("allow_redirects", True)
+        return after_hooks(request, self._respond(request, follows, **options), options)
+
+    def _respond(self, request: requests.PreparedRequest, follows: bool, **options: Any) -> Response:
         with entered(self._turn) as scope:
             _check_headers(request)
             try:
-                response = self._answer(scope, _with_whole_body(request), options)
+                response = self._answer(scope, with_whole_body(request), options | {"allow_redirects": follows})
             except Signal:
                 forget_secrets(scope.runtime)
                 raise
-        hooked: requests.Response = dispatch_hook("response", request.hooks, response, **options)  # type: ignore[no-untyped-call]
-        return hooked
+
+        def send_again(request: requests.PreparedRequest, **options: Any) -> Response:
+            response.look()
+            return self._respond(request, options.pop("allow_redirects", follows), **options)
+
+        # Digest authentication and the like answer a challenge through `response.connection.send`.
+        response.connection = cast(Any, SimpleNamespace(send=send_again))
+        return response
 
     def _answer(self, scope: RowScope, prepared: requests.PreparedRequest, options: dict[str, Any]) -> Response:
         extras, sender = _EXTRAS.get(), self._sender(scope, prepared, options)
@@ -225,28 +250,29 @@ class HttpSession(requests.Session):
         if sender.is_read:
             grant = _grant(prepared)
             answer: HttpAnswer | NoHttpAnswer = (
-                ask_for_token(scope, request, grant, _as_json(extras.dry)) if grant else read(scope, request)
+                ask_for_token(scope, request, grant, as_json(extras.dry)) if grant else read(scope, request)
             )
             if isinstance(answer, HttpAnswer):
-                return Response(prepared, answer, None)
+                return Response(prepared, answer)
             said = f"{request} failed: {answer.cause}."
             raise NotMade(said, code=answer.code) if answer.code else requests.ConnectionError(said)
         repeatable = extras.repeatable or (isinstance(self._connection, Http) and self._connection.repeatable)
-        entry, answer = HttpWrite(scope, request, extras.key, _as_json(extras.dry), repeatable=repeatable).run()
-        if entry.made:
-            return Response(prepared, answer, None)
-        # A refusal that the job never looks at would pass for a success, so it fails the row.
-        scope.doubt(entry.key, NotMade(f"{request} was refused with {answer.status}, and the job did not look."))
-        return Response(prepared, answer, partial(scope.doubt, entry.key, None))
+        entry, answer = HttpWrite(scope, request, extras.key, as_json(extras.dry), repeatable=repeatable).run()
+        response = Response(prepared, answer)
+        if not entry.made:
+            # A refusal that the job never looks at would pass for a success, so it fails the row.
+            scope.doubt(entry.key, NotMade(f"{request} was refused with {answer.status}, and the job did not look."))
+            response.on_look = partial(scope.doubt, entry.key, None)
+        return response
 
     def _sender(self, scope: RowScope, request: requests.PreparedRequest, options: dict[str, Any]) -> Sender:
         connection, url = self._connection, request.url or ""
-        is_read, secret, keys, trusted = request.method in _READS, Credentials(), [], None
+        secret, keys, trusted = Credentials(), [], None
+        is_read = _EXTRAS.get().key is None and self._only_reads(request)
         if isinstance(connection, Http):
             if origin_of(url) != origin_of(self._base):
                 said = f"The connection {self._name!r} calls only its own origin. Declare another for that address."
                 raise NotMade(said, code="HTTP_REFUSED")
-            is_read = is_read or bool(_grant(request)) or self._is_declared_read(connection, urlsplit(url).path)
             secret = credentials(scope.runtime, self._name, connection)
         elif not is_read:
             secret, keys = Credentials(texts=secrets_in(url)), self._signing_keys(scope, connection)
@@ -266,11 +292,16 @@ class HttpSession(requests.Session):
             signing_keys=keys,
             is_read=is_read,
             patience=min(connection.timeout, _seconds(options.get("timeout")), 0.8 * scope.control.row_timeout),
-            follows=options.get("allow_redirects", True) or not is_read,
+            follows=options["allow_redirects"],
             options={name: options[name] for name in ("verify", "cert", "proxies") if options.get(name) is not None},
         )
 
-    def _is_declared_read(self, connection: Http, path: str) -> bool:
+    def _only_reads(self, request: requests.PreparedRequest) -> bool:
+        connection, path = self._connection, urlsplit(request.url or "").path
+        if request.method in _READS or not isinstance(connection, Http):
+            return request.method in _READS
+        if _grant(request):
+            return True
         below = path.removeprefix(urlsplit(self._base).path.rstrip("/"))
         return any(fnmatchcase(one, f"/{pattern.lstrip('/')}") for pattern in connection.reads for one in (path, below))
 
@@ -291,7 +322,8 @@ class HttpSession(requests.Session):
         body = request.body if isinstance(request.body, bytes) else b""
         # The boundary between a form's parts is random.
         boundary = str(request.headers.get("Content-Type", "")).partition("; boundary=")[2].encode()
-        content = hashlib.sha256(body.replace(boundary, b"") if boundary else body).hexdigest()
+        hashed = body.replace(boundary, b"") if boundary else hashed_form(body, _EXTRAS.get().json)
+        content = hashlib.sha256(hashed).hexdigest()
         given_token = None
         if isinstance(connection, Webhooks):
             # A customer's own URL is often their secret.
@@ -343,6 +375,16 @@ def _url(name: str, url: str) -> str:
     return url
 
 
+def _joined(base: str, relative: str) -> str:
+    """Puts a relative address under `base`. The base's own query, if it has one, comes before the address's."""
+    root, _, base_query = base.partition("#")[0].partition("?")
+    url = root + relative if relative[:1] in ("", "?") else f"{root.rstrip('/')}/{relative.lstrip('/')}"
+    if not base_query:
+        return url
+    parts = urlsplit(url)
+    return urlunsplit(parts._replace(query="&".join(filter(None, [base_query, parts.query]))))
+
+
 def _under(base: str, url: str) -> str:
     """Returns `url`'s path and query under another base."""
     first, rest = urlsplit(base), urlsplit(url)
@@ -356,29 +398,8 @@ def _seconds(timeout: Any) -> float:
     return float(sum(parts)) if all(isinstance(part, int | float) for part in parts) else _FOREVER
 
 
-def _as_json(value: Any) -> Any:
-    """A row holds decimals and dates, which requests would refuse."""
-    unknown: list[str] = []
-    plain = jsonable(value, as_text=unknown)
-    if unknown:
-        raise InvalidValue(f"JSON cannot hold a {unknown[0]}. Convert it to text, a number, a list or a dict.")
-    return plain
-
-
 def _check_headers(request: requests.PreparedRequest) -> None:
     """The library would refuse these only once it had connected, which looks like a lost answer."""
     for name, value in request.headers.items():
         if not str(name).isascii() or (isinstance(value, str) and max(value, default="") > "\xff"):
             raise InvalidValue(f"The header {name!r:.80} holds text that HTTP cannot carry. Percent-encode it.")
-
-
-def _with_whole_body(request: requests.PreparedRequest) -> requests.PreparedRequest:
-    """Reads a file or a generator to its end, since the body is hashed, and may be sent again."""
-    body: Any = request.body
-    if body is None or isinstance(body, bytes):
-        return request
-    chunks = [body] if isinstance(body, str | bytearray) else [body.read()] if hasattr(body, "read") else body
-    request.body = b"".join(chunk.encode() if isinstance(chunk, str) else chunk for chunk in chunks)
-    request.headers.pop("Transfer-Encoding", None)
-    request.headers["Content-Length"] = str(len(request.body))
-    return request

@@ -6,12 +6,14 @@ import logging
 import socket
 import ssl
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from functools import cache
+from http.client import responses
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
-from typing import Any
+from typing import Any, TypeVar
 
 import requests
 from msgspec import Struct, field
@@ -24,6 +26,22 @@ from eachturn._effects.http.answers import HttpAnswer, NoHttpAnswer
 
 _CONNECT_SECONDS = 5
 _CHUNK = 65_536
+
+T = TypeVar("T")
+
+
+def in_background(work: Callable[[], T]) -> Future[T]:
+    """Runs `work` in a thread that the caller can give up on. Resolving a name has no time limit of its own."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=copy_context().run, args=(run,), daemon=True).start()
+    return future
 
 
 class Destination(Struct, frozen=True, kw_only=True):
@@ -40,14 +58,15 @@ class Destination(Struct, frozen=True, kw_only=True):
 class _Watch:
     """Cuts the connection when the time is up. A socket's own time-out starts again with each byte."""
 
-    def __init__(self) -> None:
+    def __init__(self, patience: float) -> None:
+        self.patience = patience
         self.may_have_left = False
         self.expired = False
         self.sock: Any = None
 
     def expire(self) -> None:
         self.expired = True
-        with suppress(OSError, AttributeError):
+        with suppress(OSError, TypeError):
             socket.socket.shutdown(self.sock, socket.SHUT_RDWR)
 
 
@@ -59,6 +78,14 @@ for _name in ("urllib3.connectionpool", "urllib3.connection", "urllib3.poolmanag
 
 
 class _Watched(HTTPConnection):
+    def connect(self) -> None:
+        watch, connecting = _WATCH.get(), in_background(super().connect)
+        try:
+            connecting.result(watch.patience if watch else None)
+        except TimeoutError:
+            connecting.add_done_callback(lambda _: self.close())
+            raise
+
     def request(self, *args: Any, **kwargs: Any) -> None:
         if self.is_closed:
             self.connect()
@@ -116,7 +143,7 @@ def _watch_pools(manager: PoolManager) -> PoolManager:
 
 
 def deliver(request: requests.PreparedRequest, route: Destination) -> HttpAnswer | NoHttpAnswer:
-    adapter, watch = route.pool or Adapter(route.address), _Watch()
+    adapter, watch = route.pool or Adapter(route.address), _Watch(route.patience)
     timer, token = threading.Timer(route.patience, watch.expire), _WATCH.set(watch)
     timer.daemon = True
     timer.start()
@@ -126,7 +153,9 @@ def deliver(request: requests.PreparedRequest, route: Destination) -> HttpAnswer
             if watch.expired:
                 raise TimeoutError
             body = _body(response, route.max_bytes)
-            return HttpAnswer(response.status_code, dict(response.headers), None if watch.expired else body)
+            status = response.status_code
+            reason = None if response.reason == responses.get(status) else response.reason
+            return HttpAnswer(status, dict(response.headers), None if watch.expired else body, reason=reason)
     except (OSError, HTTPError, ValueError) as error:
         return NoHttpAnswer(_cause(error, watch, route), left=watch.may_have_left)
     finally:

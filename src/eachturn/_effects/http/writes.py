@@ -10,11 +10,15 @@ from msgspec.structs import replace
 
 from eachturn._effects.effect import Effect, Verdict, free_slot, wait_for_slot
 from eachturn._effects.http.answers import (
+    BUSY,
+    LONGEST_WAIT,
     HttpAnswer,
     HttpRequest,
     NoHttpAnswer,
+    Throttle,
     asks_to_wait,
     cause_of,
+    is_throttle,
     service_trouble,
     throttled,
 )
@@ -51,6 +55,7 @@ class HttpWrite(Effect):
         self._content = fingerprint([request.fingerprint, []])
         self.request = request
         self._dry = dry
+        self._throttle = Throttle(scope, request)
         self._answer: HttpAnswer | NoHttpAnswer | None = None
 
     @property
@@ -74,7 +79,8 @@ class HttpWrite(Effect):
 
     def run(self) -> tuple[Entry, HttpAnswer]:
         entry = made_call(self)
-        if entry.status is None or (self.request.is_customers and not entry.made):
+        # requests takes a 3xx for a success, so the job could not tell from the response that nothing was made.
+        if entry.status is None or (not entry.made and (self.request.is_customers or entry.status < 400)):
             code = entry.answer if entry.status is None else None
             raise NotMade(f"{self.label} was not made: {entry.error}.", code=code)
         return entry, self._answer if isinstance(self._answer, HttpAnswer) else HttpAnswer.of_kept(str(entry.answer))
@@ -102,7 +108,7 @@ class HttpWrite(Effect):
     def prepare(self) -> None:
         scope, last, self._answer = self.scope, self._answer, None
         if isinstance(last, HttpAnswer) and last.retry_after and not self.request.is_customers:
-            scope.wait_until(scope.control.clock() + last.retry_after)
+            scope.wait_until(scope.control.clock() + min(last.retry_after, LONGEST_WAIT))
         wait_for_slot(scope, self.request.pace, self.request.rate)
 
     def not_called(self) -> None:
@@ -115,10 +121,20 @@ class HttpWrite(Effect):
         cause = cause_of(answer)
         if trouble := service_trouble(request, answer):
             return Verdict(self.refused(claim, cause), *trouble)
+        if isinstance(answer, HttpAnswer) and is_throttle(request, answer):
+            tries, hold = self._throttle.after(answer)
+            if hold is None:
+                # It counts towards an outage, so a service that throttles everyone does not fail row after row.
+                return Verdict(self.refused(claim, Throttle.CAUSE, answer=BUSY), tries, unanswered=True)
+            return Verdict(self.refused(claim, cause), tries, hold)
         if isinstance(answer, NoHttpAnswer) and not answer.left:
             return Verdict(self.refused(claim, cause, answer=answer.code))
-        # With a token, a 409 is the service still working on the same call.
-        if isinstance(answer, NoHttpAnswer) or answer.status >= 500 or (answer.status == 409 and claim.asked_at):
+        # With a token, a 409 is the service still working on the same call. A 1xx is no final answer.
+        if (
+            isinstance(answer, NoHttpAnswer)
+            or not 200 <= answer.status < 500
+            or (answer.status == 409 and claim.asked_at)
+        ):
             verdict = self.unanswered(claim, cause)
             if isinstance(answer, HttpAnswer) and asks_to_wait(request, answer):
                 tries, hold = throttled(request, answer)

@@ -32,6 +32,11 @@ class StripeAnswer(Struct, frozen=True):
         error = self.parsed().get("error") if self.status >= 400 else None
         return error if isinstance(error, dict) else {}
 
+    @property
+    def should_retry(self) -> bool:
+        """Whether Stripe asks for a failed request to be repeated under the same key, whatever its status."""
+        return self.status >= 400 and self.headers.get("Stripe-Should-Retry") == "true"
+
 
 class NoStripeAnswer(Struct, frozen=True):
     error: Exception
@@ -65,7 +70,8 @@ def service_trouble(request: StripeRequest, answer: StripeAnswer | NoStripeAnswe
     if answer.status in (401, 403) and not of_one_account:
         remedy = "Put a valid key, with the permissions that the job needs, into the secret."
         return 1, FailTurn(f"Stripe refuses the key ({answer.status}). {remedy}", code="STRIPE_BAD_KEY")
-    if (answer.status in (409, 429) and not is_mismatch(request, answer)) or answer.error.get("code") == "rate_limit":
+    is_busy = answer.status in (409, 429) or (answer.should_retry and answer.status < 500)
+    if (is_busy and not is_mismatch(request, answer)) or answer.error.get("code") == "rate_limit":
         return 6, Hold(30, "Stripe is throttling the job, or is still busy with its last call.", code="STRIPE_BUSY")
     return None
 

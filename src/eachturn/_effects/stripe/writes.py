@@ -200,6 +200,8 @@ class StripeWrite(Effect):
         if is_mismatch(request, answer):
             self.mismatched = True
             return Verdict(freed)
+        if answer.should_retry:
+            return Verdict(in_doubt, 3, unanswered=True)
         if request.method == "DELETE" and claim.asked_at and answer.error.get("code") == "resource_missing":
             # A key does nothing on a DELETE. The object is gone, so the unanswered call deleted it.
             self.answer = answer = StripeAnswer(
