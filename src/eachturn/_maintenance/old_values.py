@@ -48,7 +48,8 @@ def _erase_in(runtime: Runtime, run: Run, is_closed: Callable[[StoredFailure], b
         return replace(row, journal=None, history_erased=True)
 
     for holder in failures.holders(runtime, run):
-        for number in range(holder.failure_batches):
+        batches = log.first_failures(holder.run_uid, holder.failure_batches) if holder.failure_batches else ()
+        for number in [n for n, batch in enumerate(batches) if any(r.journal and is_closed(r) for r in batch.rows)]:
             failures.rewrite(runtime, holder, number, erased)
         # A journal that cannot be read is deleted whole in its time, and must not hold up the run's followers.
         with suppress(JournalDamaged):
