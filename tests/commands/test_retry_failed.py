@@ -174,7 +174,6 @@ def test_a_retry_is_refused_while_one_runs_after_a_newer_run_and_after_90_days(s
     stack.retry_failed("mail")
     with pytest.raises(BadEvent, match="is queued"):
         stack.retry_failed("mail")
-    assert stack.fire("mail").status == "skipped"
     stack.settle()
     stack.run_to_end("mail")
     with pytest.raises(BadEvent, match=r"followed by.*force"):

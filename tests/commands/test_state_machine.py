@@ -232,7 +232,8 @@ class Runs(RuleBasedStateMachine):
             if versions[-1].lane is not None:
                 continue
             assert statuses[-1] != "completed" or versions[-1].done == ROWS
-            told = sum(key in notice.text for notice in self.stack.notices)
+            # A notice of a skipped run also names the run that was in its way.
+            told = sum(key in notice.text for notice in self.stack.notices if not notice.subject.endswith("skipped"))
             assert statuses.count("stopped") <= told <= statuses.count("stopped") + self.faults
 
 

@@ -304,7 +304,7 @@ def test_a_missing_or_unreadable_template_is_one_line(text):
         ("cron(0 7 * * ? *)", "cron(0 8 * * ? *) Europe/London", 2, "ENABLED", ("problems", "2027-03-28 07:00")),
         ("rate(2 hours)", "rate(3 hours)", 2, "ENABLED", ("problems", "would be refused")),
         ("cron(0 7 * * ? *)", "cron(0 7 * * ? *)", 2, "DISABLED", ("notes", "would be refused")),
-        ("cron(0 7 * * ? *)", "cron(5 7 * * ? *)", 2, "ENABLED", ("notes", "is skipped while")),
+        ("cron(0 7 * * ? *)", "cron(5 7 * * ? *)", 2, "ENABLED", ("notes", "waits while")),
         ("cron(0 7 * * ? *)", "cron(0 7 ? * MON *)", 1, "ENABLED", ("notes", "one run, not two")),
         ("cron(0 7 * * ? *)", "cron(0 19 * * ? *)", 1, "ENABLED", None),
     ],

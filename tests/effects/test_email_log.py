@@ -331,7 +331,7 @@ def test_a_time_limit_waits_until_a_claimed_call_is_settled(stack):
     fill(stack, 1)
 
     @stack.define
-    @job(row_timeout=30)
+    @job(row_timeout=30, notify=())
     def slow(data, ctx):
         def row(invoice):
             send(ctx)

@@ -205,14 +205,14 @@ def test_a_run_left_paused_is_told_once_with_the_command_that_resumes_it(club, s
     stack.pause("dues")
     stack.run_until(timedelta(days=1))
     stack.sweep()
-    assert club.told == []
+    assert club.told == ["dues skipped"]
 
     for _ in range(3):
         stack.run_until(timedelta(days=1))
         stack.sweep()
 
-    assert (club.told, needs(stack)) == (["dues left waiting"], {"dues": ["PAUSED"]})
-    assert (cli(*cli.suggested(stack.notices[0].text)[0]).exit_code, club.mailed) == (0, ["ana", "bo"])
+    assert (club.told, needs(stack)) == (["dues skipped", "dues left waiting"], {"dues": ["PAUSED"]})
+    assert (cli(*cli.suggested(stack.notices[1].text)[0]).exit_code, club.mailed) == (0, ["ana", "bo"])
 
 
 @pytest.mark.parametrize("how", ["hold", "delay"])
@@ -228,7 +228,7 @@ def test_a_run_that_waits_night_after_night_is_told_once(club, stack, how):
         stack.run_until(timedelta(days=1))
         stack.sweep()
 
-    assert club.told == ["dues left waiting"]
+    assert club.told == ["dues skipped"] * (how == "delay") + ["dues left waiting"]
 
 
 @pytest.mark.parametrize("down", ["sesv2", "sns"])

@@ -29,6 +29,7 @@ from eachturn._model.encoding.codec import from_json, jsonable, plain, to_json
 from eachturn._model.encoding.values import unpack
 from eachturn._model.limits import MAX_DELAY, MAX_PAGE_SIZE, PAGE_SIZE, POSITION_BYTES
 from eachturn._model.run import FINISHED, SUMS, Run, Trigger, run_key
+from eachturn._model.starts import overlap_key_of
 from eachturn._model.transitions import More
 from eachturn._store import starts
 from eachturn._tables.committing import in_transaction
@@ -134,11 +135,12 @@ class Job:
 
     @cached_property
     def previous(self) -> PreviousRun | None:
-        """The job's last run before this one, for the same organisation, that ended `completed` or `partial`."""
+        """The job's last `completed` or `partial` run before this one, for the same organisation and overlap key."""
         run = self._turn.run
         with self._reading_runs():
             for earlier in starts.newest_first(self._turn.runtime, run.job, run.org, before=run_key(run.window_start)):
-                if earlier.status in FINISHED and earlier.origin == earlier.run_uid and not earlier.only:
+                is_for_all_rows = earlier.origin == earlier.run_uid and not earlier.only
+                if earlier.status in FINISHED and is_for_all_rows and overlap_key_of(earlier) == overlap_key_of(run):
                     return PreviousRun(earlier.window_start, jsonable(earlier.result, exact=True))
         return None
 

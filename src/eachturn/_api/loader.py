@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import importlib
 import pkgutil
 import re
@@ -96,7 +97,19 @@ def load(runtime: Runtime, name: str) -> JobSpec:
         iterable.check(handler)
     else:
         require_plain(handler, f"The handler of {module.__name__}")
-    return JobSpec(handler, policy_of(handler), declaration_of(handler))
+    declaration = declaration_of(handler)
+    if _is_another_jobs(declaration, f"{runtime.settings.app}.jobs.", name):
+        declaration = dataclasses.replace(declaration, schedules=(), after=())
+    return JobSpec(handler, policy_of(handler), declaration)
+
+
+def _is_another_jobs(declaration: Declaration, package: str, name: str) -> bool:
+    """Whether the handler was imported or inherited from another job. Its `schedule` and `after` start only that."""
+    other = declaration.module.removeprefix(package).partition(".")[0]
+    if other == name or other.startswith("_") or not (module := sys.modules.get(package + other)):
+        return False
+    handlers = [module.handler] if hasattr(module, "handler") else _iterable_jobs(module)
+    return any(declaration_of(handler) is declaration for handler in handlers)
 
 
 def has_handler(runtime: Runtime, name: str) -> bool:
@@ -147,7 +160,8 @@ def start(scope: RowScope, caller: Run, job: str, params: Any, org: str | None) 
         wanted = new_run(Trigger.JOB, caller.window_start, runtime.now(), job=job, data=data, org=org or caller.org)
         # It keeps the jobs that the caller follows, so that a circle through `after` ends.
         chain = tuple(dict.fromkeys((*caller.chain, caller.job))) if caller.chain else ()
-        wanted = spec.applied_to(replace(wanted, started_by=(caller.job, caller.first_run), chain=chain))
+        wanted = replace(wanted, started_by=(caller.job, caller.first_run), chain=chain, depth=caller.next_depth)
+        wanted = spec.applied_to(wanted)
     except BadEvent as error:
         raise InvalidValue(error.refusal.reason, code=error.refusal.code) from None
     return JobStart(scope, wanted).start_once()

@@ -454,7 +454,7 @@ class Client:
     ) -> Report:
         """Closes the failed rows, or those with these uids or codes, so that they no longer ask for attention.
 
-        With `missed_steps` it closes no rows. It accepts that later steps have missed the rows that a retry finished,
+        With `missed_steps` it closes no rows. It accepts that steps have missed rows, after a retry or at a `limit`,
         so that the jobs that follow this one can start.
         """
         fields = {"rows": _some(rows), "codes": _some(codes), "missed_steps": missed_steps or None}

@@ -7,13 +7,13 @@ from msgspec.structs import replace
 
 from eachturn import events
 from eachturn._commands import control
-from eachturn._commands.start import locate, wanted_run
+from eachturn._commands.start import wanted_run
 from eachturn._commands.take_turn import as_declared
 from eachturn._engine.deadlines import Time
 from eachturn._model.encoding.codec import from_json, iso, size
 from eachturn._model.entries import Missing, PendingBackfill
 from eachturn._model.run import ACTIVE, HaltRequest, Run, Status, Trigger
-from eachturn._model.starts import firing_key
+from eachturn._model.starts import firing_key, overlap_key_of
 from eachturn._store import starts
 from eachturn._store.runtime import Runtime
 from eachturn.errors import BadEvent, refusal
@@ -38,7 +38,7 @@ def backfill(runtime: Runtime, time: Time, event: events.Backfill) -> dict[str, 
         raise refusal("TOO_OLD", reason, "Start the backfill later, or start that firing by its window_start.")
     found = [_locate_firing(runtime, as_declared(runtime, run, time)) for run in wanted.values()]
     missing = [
-        Missing(run.run, run.window_start, run.handler, run.data)
+        Missing(run.run, run.window_start, run.handler, run.data, overlap_key_of(run))
         for run, stored in found
         if starts.firing_needs_run(stored)
     ]
@@ -55,7 +55,7 @@ def backfill(runtime: Runtime, time: Time, event: events.Backfill) -> dict[str, 
 
 def _locate_firing(runtime: Runtime, wanted: Run) -> tuple[Run, Run | None]:
     """Like `locate`, but also finds a run started with `at` or by another job, which is stored under another key."""
-    placed, stored = locate(runtime, wanted)
+    placed, stored = starts.locate(runtime, wanted)
     if starts.firing_needs_run(stored):
         apart = runtime.stores.runs.starting_with(wanted.job, f"{firing_key(wanted.window_start, wanted.org)}+")
         alike = (run for run in apart if run.parent is None and run.inputs == wanted.inputs)
@@ -100,7 +100,8 @@ def _add(runtime: Runtime, job: str, org: str | None, missing: list[Missing]) ->
             raise refusal("UNDER_WAY", f"Run {current.run} of {job!r} is being cancelled. Try again once it has ended.")
         # Cancelling a run ends its backfill, so drop the firings that were left of that one.
         kept = stored.pending if stored and not (current and current.status is Status.CANCELLED) else ()
-        pending = tuple(sorted({one.run: one for one in (*kept, *missing)}.values(), key=lambda one: one.time))
+        distinct = {(one.run, one.overlap_key): one for one in (*kept, *missing)}
+        pending = tuple(sorted(distinct.values(), key=lambda one: one.time))
         if size(pending) > _PENDING_BYTES:
             raise BadEvent(f"The firings to run take more than {_PENDING_BYTES:,} bytes. Backfill a shorter period.")
         merged = PendingBackfill(job=job, org=org, claim="", pending=pending)

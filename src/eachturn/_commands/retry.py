@@ -62,7 +62,7 @@ def dismiss(runtime: Runtime, event: events.Dismiss) -> dict[str, Any]:
     except BadEvent:
         # An earlier copy of this event may have dismissed the rows, and been cut short before it counted them.
         erase_old_values(runtime, rows.run)
-        _release_followers(runtime, recount(runtime, rows.run))
+        recount(runtime, rows.run)
         raise
     for holder in failures.holders(runtime, rows.run):
         for number in range(holder.failure_batches):
@@ -75,11 +75,11 @@ def dismiss(runtime: Runtime, event: events.Dismiss) -> dict[str, Any]:
     noted = runtime.stores.runs.change(
         counted, lambda stored: with_happening(stored, what, now, by=event.by, note=event.why)
     )
-    return _release_followers(runtime, noted or counted).attributes() | {"rows": chosen}
+    return (noted or counted).attributes() | {"rows": chosen}
 
 
 def _dismiss_missed_steps(runtime: Runtime, event: events.Dismiss) -> Run:
-    """Accepts that later steps have missed the rows that a retry finished. It leaves the failed rows as they are."""
+    """Accepts that steps have missed rows, after a retry or at a `limit`. It leaves the failed rows as they are."""
     store, now = runtime.stores.runs, runtime.now()
     found = find(runtime, event.job, event.run, "dismiss", lambda run: bool(run.missed_steps), org=event.org)
     retries = store.starting_with(found.job, children.retry_prefix(found))
@@ -102,14 +102,22 @@ def _release_followers(runtime: Runtime, run: Run) -> Run:
     """Starts the jobs that follow this one, if nothing that held them up is left."""
     if not run.leaves_firing_whole or not runtime.settings.followers_of(run.job):
         return run
+    retries = runtime.stores.runs.starting_with(run.job, children.retry_prefix(run))
+    if any(one.run > run.run and one.status is not Status.CANCELLED for one in retries):
+        # Only the firing's last run says whether it is whole.
+        return run
     owed = runtime.stores.runs.change(run, lambda one: replace(one, announce_at=runtime.now() + LOOK_AGAIN))
     return announce(runtime, owed or run)
 
 
 def recount(runtime: Runtime, run: Run) -> Run:
-    """Sets the run's count of dismissed rows from the stored rows themselves, so that it is safe to repeat."""
+    """Sets the run's count of dismissed rows from the stored rows themselves, so that it is safe to repeat.
+
+    If no failed row is left open, whatever closed the last one, this starts the jobs that follow.
+    """
     if run.expires_at <= runtime.now():
         return run
     count = sum(row.dismissed for row in failures.every(runtime, run))
     store = runtime.stores.runs
-    return store.change(run, lambda one: one if one.dismissed == count else replace(one, dismissed=count)) or run
+    counted = store.change(run, lambda one: one if one.dismissed == count else replace(one, dismissed=count))
+    return _release_followers(runtime, counted or run)

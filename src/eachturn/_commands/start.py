@@ -1,6 +1,6 @@
 """`fire` and `run_now`: creating a run exactly once, however often its event arrives."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from functools import partial
@@ -18,7 +18,7 @@ from eachturn._model.entries import StartKey
 from eachturn._model.run import Run, Selection, Status, Trigger, run_key
 from eachturn._model.starts import deferred, firing_key, new_run, set_apart, stored_data
 from eachturn._model.transitions import with_happening
-from eachturn._store import legacy, starts
+from eachturn._store import starts
 from eachturn._store.models import Put
 from eachturn._store.overlap import Overlap
 from eachturn._store.runtime import Runtime
@@ -44,7 +44,7 @@ def fire(runtime: Runtime, time: Time, event: events.Fire) -> Run:
             wanted = as_declared(runtime, wanted, time)
         except BadEvent:
             # If the firing already has a run, accept its repeat, even though the job's parameters have changed since.
-            if locate(runtime, wanted)[1] is None:
+            if starts.locate(runtime, wanted)[1] is None:
                 raise
         run = _admit(runtime, wanted)
     except BadEvent as error:
@@ -138,27 +138,13 @@ def wanted_run(runtime: Runtime, trigger: Trigger, due: datetime, event: events.
     return replace(run, announces=starts.announces(runtime, run))
 
 
-def locate(runtime: Runtime, wanted: Run) -> tuple[Run, Run | None]:
-    """Returns `wanted` with the key that it must be stored under, and the run that already has that key, if any."""
-    read: Callable[[str], Run | None] = partial(runtime.stores.runs.read, wanted.job)
-    stored = read(wanted.run)
-    if stored is None:
-        stored = legacy.run_keyed_by_time(runtime, wanted)
-    elif stored.inputs != wanted.inputs:
-        is_other_lock = None not in (stored.lock_name, wanted.lock_name) and stored.lock_name != wanted.lock_name
-        if stored.org != wanted.org or is_other_lock:
-            wanted = set_apart(wanted, wanted.lock_name)
-            stored = read(wanted.run)
-    return replace(wanted, run=stored.run) if stored else wanted, stored
-
-
 def _admit(runtime: Runtime, wanted: Run, keyed: _Keyed | None = None, *, own_key: bool = False) -> Run:
     """Creates the run, or returns the stored one if its event came twice.
 
     With `own_key`, a key that is taken means another run, so this one moves to the next free millisecond.
     """
     while True:
-        placed, stored = locate(runtime, wanted)
+        placed, stored = starts.locate(runtime, wanted)
         if keyed and (earlier := keyed.run()):
             return earlier
         others = keyed.puts(placed) if keyed else []

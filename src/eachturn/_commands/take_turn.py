@@ -26,7 +26,7 @@ from eachturn._maintenance.follow_up import follow_up
 from eachturn._model import transitions
 from eachturn._model.encoding.codec import cut, from_json, jsonable, size, to_wire
 from eachturn._model.entries import new_id
-from eachturn._model.limits import HOLD_INTERVAL, RESULT_BYTES
+from eachturn._model.limits import HOLD_INTERVAL, MAX_CHAIN, RESULT_BYTES
 from eachturn._model.run import Error, Progress, Run
 from eachturn._model.transitions import Failed, More, Outcome, Returned
 from eachturn._store import legacy, starts
@@ -203,6 +203,16 @@ def as_declared(runtime: Runtime, run: Run, time: Time) -> Run:
     return run
 
 
+def _stop_endless_chain(run: Run) -> None:
+    if run.depth > MAX_CHAIN and run.started_by and run.parent is None and not run.resumes:
+        raise StopRun(
+            f"{MAX_CHAIN} runs in succession have each been started by the one before, and the last, of "
+            f"{run.started_by[0]!r}, started this one. It has done nothing yet. If the chain would never end, cancel "
+            "this run. Otherwise resume it, for as many again. To repeat a job's work, return ctx.job.next instead.",
+            code="JOB_CHAIN_TOO_LONG",
+        )
+
+
 def run_handler(turn: Turn, executor: Executor) -> Outcome:
     outcome, token = None, EXECUTOR.set(executor)
     try:
@@ -212,6 +222,7 @@ def run_handler(turn: Turn, executor: Executor) -> Outcome:
                 turn.open_handler()
             spec = loader.load(turn.runtime, turn.run.handler)
             turn.checkpoints.adopt(spec.policy)
+            _stop_endless_chain(turn.run)
         # Entered again, so that the alarm is set by the handler's own limits.
         with turn.running_job_code():
             turn.control.raise_if_ended()

@@ -19,7 +19,7 @@ from eachturn._deploy.report import AppReport, did_you_mean
 from eachturn._deploy.schedule_timing import Timing
 from eachturn._deploy.template import REGION
 from eachturn._model.app import App
-from eachturn._model.jobs import Declaration, declaration_of, is_declared
+from eachturn._model.jobs import Declaration, is_declared
 from eachturn._model.params import from_data, schema_of
 from eachturn._model.schedules import Schedule, named
 from eachturn._store.runtime import Runtime
@@ -67,12 +67,20 @@ def import_app(
         redirect_stdout(sys.stderr),
     ):
         runtime, imported = Runtime(settings), False
+        # For each handler that starts by itself, by its id: the first job that has it.
+        started: dict[int, str] = {}
         with _reporting(f"The package {settings.app}", code, report):
             found.app, imported = runtime.app, True
         for name in names if imported else ():
             with _reporting(f"The handler {name}", code, report):
-                handler = loader.load(runtime, name).handler
-                found.jobs[name] = declaration_of(handler)
+                spec = loader.load(runtime, name)
+                handler, found.jobs[name] = spec.handler, spec.declaration
+                is_started = spec.declaration.schedules or spec.declaration.after
+                if is_started and (first := started.setdefault(id(handler), name)) != name:
+                    report.problems.append(
+                        f"The jobs {first} and {name} share a handler that has a `schedule` or `after`, so its work "
+                        "would be done twice. Move its @job to the job that it should start: handler = job(...)(fn)."
+                    )
                 report.problems += _misplaced(f"{settings.app}.jobs.{name}", handler)
                 report.handlers.append(name)
     found.is_whole = imported and len(found.jobs) == len(names)
@@ -146,7 +154,7 @@ def _start_problems(job: str, declaration: Declaration) -> Iterator[str]:
         if met := _clash_time(one, other):
             yield (
                 f"Schedules {first} and {second} both fire at {met:%Y-%m-%d %H:%M} UTC with different params, and a "
-                'job has one run for each time. Move one by a minute, and give the job overlap="queue".'
+                "job has one run for each time. Move one by a minute."
             )
     if declaration.after and (problem := params_problem(job, declaration, None)):
         yield f"The job {job} follows another, and so starts with no parameters. {problem} Give each a default."

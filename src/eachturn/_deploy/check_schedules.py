@@ -128,5 +128,5 @@ def _check_collision(one: _JobSchedule, other: _JobSchedule, now: datetime, repo
     else:
         report.notes.append(
             f"{both}, with another handler, data or org. One is refused if they ever fire together, and by "
-            f"default is skipped while the other's run is unfinished. {remedy}"
+            f"default waits while the other's run is unfinished. {remedy}"
         )

@@ -24,7 +24,7 @@ from eachturn._dev.stack import DevStack, Worker
 from eachturn._engine.job_errors import explain
 from eachturn._model.app import App
 from eachturn._model.encoding import codec
-from eachturn._model.jobs import Declaration, declaration_of, followers_setting
+from eachturn._model.jobs import Declaration, followers_setting
 from eachturn.errors import InvalidValue, RequestError, SetupError, suggestion
 
 _NOT_THE_APPS = ("eachturn", "__pycache__", "node_modules")
@@ -100,7 +100,7 @@ class Code:
             try:
                 # A job whose handler has gone is a mistake. A module that never had one is the jobs' helper.
                 if name in self._jobs or loader.has_handler(runtime, name):
-                    declared = declaration_of(loader.load(runtime, name).handler)
+                    declared = loader.load(runtime, name).declaration
                     self._stack._schedules.declare(name, declared.schedules)
                     jobs[name] = declared
             except (Exception, SystemExit) as error:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from msgspec.structs import replace
+
 from eachturn._engine import guards
 from eachturn._engine.job_errors import line_in_job
 from eachturn._engine.loop import Loop
@@ -141,6 +143,8 @@ class RowCounter:
                 f"The last: {last.code}: {last.message}",
                 code="JOB_ROWS_UNFINISHED",
             )
+        if isinstance(limit, float):
+            self._step.record = replace(self._step.record, burst_from=self._step.snapshot().burst_after_failure(limit))
         if limit is not None and (error := self._step.snapshot().failing(limit, last)):
             raise StopRun(error.message, code=error.code)
 

@@ -101,7 +101,7 @@ def account_for_failed_rows(turn: Turn) -> None:
                 f"{own.done:,} rows of {step.name!r} are now done, and the retry does not take them through the "
                 "later steps. If those depend on this one, start a new run."
             )
-    progress.missed_steps = tuple(dict.fromkeys([*progress.missed_steps, *missed]))
+    progress.note_missed(missed)
     # A further retry needs every step of the firing, in its order, also those that this one did not come to.
     empty: dict[str, Any] = {"done": 0, "pages": 0, "rt": 0, "counts": {}, "passed_over": {}, "lanes": 1}
     progress.steps = {step.name: replace(step, carried=step.whole, **empty) for step in parent.steps} | progress.steps

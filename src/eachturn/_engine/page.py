@@ -60,6 +60,8 @@ class PageInFlight:
         in_flight = set(turn.journal.unfinished)
         allowed = float("inf") if options.limit is None else options.limit - step.done - step.failed - len(in_flight)
         landmark, first = self._landmark(), step.first
+        # Other jobs must not follow a step that `limit` cut short. If there are any, look for a row past the limit.
+        looks_past = turn.run.trigger is not Trigger.TRY and bool(turn.runtime.settings.followers_of(turn.run.job))
         with closing(self._source()) as entries:
             while clock() < checkpoints.next_check_at or checkpoints.may_go_on():
                 if self.names_each_row:
@@ -67,7 +69,8 @@ class PageInFlight:
                     turn.journal.store()
                 try:
                     handler_scope.lower_shield()
-                    entry = next(entries, None) if allowed + self.counter.passed_late > 0 or in_flight else None
+                    wants_more = allowed + self.counter.passed_late > 0 or in_flight or looks_past
+                    entry = next(entries, None) if wants_more else None
                 finally:
                     handler_scope.raise_shield()
                 control.raise_if_ended()
@@ -85,6 +88,9 @@ class PageInFlight:
                     in_flight.remove(mark_of(key))
                     allowed += 1
                 elif allowed + self.counter.passed_late <= 0:
+                    if looks_past and mark_of(key) not in counted:
+                        turn.progress.note_missed([self._loop.name])
+                        looks_past = False
                     continue
                 if counted and mark_of(key) in counted:
                     # It takes its place in the page, so that no more than a page is ever ahead of the cursor.

@@ -36,6 +36,7 @@ _DROPPED: dict[str, Any] = {
     "next_row_at": 0,
     "done_at_resume": 0,
     "failed_at_resume": 0,
+    "burst_from": None,
     "joined": False,
 }
 _REMEDY = "Deploy the handler as it was and resume, or cancel this run and start a new one."
@@ -291,6 +292,9 @@ class ProgressTracker:
             own = self.first_of(step.record)
             kept = first_failures([*own, failure])[len(own) :] if len(own) == step.failed - 1 else ()
             step.record = replace(step.record, failures=step.record.failures + kept)
+
+    def note_missed(self, steps: list[str]) -> None:
+        self.missed_steps = tuple(dict.fromkeys([*self.missed_steps, *steps]))
 
     def first_of(self, step: Step) -> list[Failure]:
         return [failure for failure in self.failures if failure.step == step.name] + list(step.failures)

@@ -74,7 +74,10 @@ def _left_waiting(runtime: Runtime, run: Run) -> str:
     return f"It has been {run.status} since {when(run.paused_at or run.held_since or run.updated_at)}.{skipping}{cause}"
 
 
-def _all_failed(runtime: Runtime, run: Run) -> str:
+def _all_failed(runtime: Runtime, run: Run) -> str | None:
+    """Returns None, for no second notice, if one about the run's doubts is on its way with the same counts."""
+    if any(notice.unsettled and notice.status is run.status for notice in run.notices):
+        return None
     step = next(step for step in run.steps if step.failed and not step.done)
     return f"Every row of step {step.name!r} failed: {step.failed:,} in all."
 
@@ -99,8 +102,9 @@ def _retry_differs(runtime: Runtime, run: Run) -> str:
 def _steps_missed(runtime: Runtime, run: Run) -> str:
     followers = runtime.settings.followers_of(run.job)
     waiting = f" The jobs that follow it have not started: {', '.join(followers)}." * bool(followers)
+    cause = "A row is retried only in the step where it failed" if run.parent else "A loop has ended at its `limit`"
     return (
-        "A row is retried only in the step where it failed, so the firing is not whole. These steps have missed rows: "
+        f"{cause}, so the firing is not whole. These steps have missed rows: "
         f"{', '.join(map(repr, run.missed_steps))}.{waiting}"
     )
 

@@ -191,7 +191,7 @@ def announce(runtime: Runtime, run: Run) -> Run:
     if run.status in FINISHED and _is_for_all_rows(runtime, run):
         if run.leaves_firing_whole:
             _start_followers(runtime, run)
-        elif run.parent is None and (waiting := runtime.settings.followers_of(run.job)):
+        elif run.parent is None and run.dismissed < run.failed and (waiting := runtime.settings.followers_of(run.job)):
             run = alerts.followers_waiting(runtime, run, waiting)
     if run.trigger is Trigger.RETRY_FAILED and run.status in FINISHED:
         erase_old_values(runtime, run)
@@ -219,7 +219,7 @@ def _start_followers(runtime: Runtime, run: Run) -> None:
         # The key comes from the firing, so the follower starts once, whichever of the firing's retries completes.
         follower = new_run(Trigger.AFTER, run.window_start, runtime.now(), job=job, org=run.org)
         follower = replace(set_apart(follower, run.job, run.first_run), started_by=(run.job, run.run), chain=chain)
-        starts.start_once(runtime, deferred(follower))
+        starts.start_once(runtime, deferred(replace(follower, depth=run.next_depth)))
 
 
 def _send_event(runtime: Runtime, run: Run) -> bool:

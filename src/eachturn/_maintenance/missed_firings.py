@@ -95,12 +95,12 @@ def _first_missed(runtime: Runtime, definition: Definition, period: MissedFiring
     )
     data = None if event.get("data") is None else to_json(event["data"])
     for time in (one.astimezone(UTC) for one in islice(times, _FIRINGS_OF_ONE)):
+        wanted = new_run(Trigger.SCHEDULE, time, time, job=job, handler=event.get("handler"), data=data, org=org)
         if expression.startswith("rate("):
             # A rate's times are known only roughly, so any firing in its last interval will do.
             interval = next(firings(expression, "UTC", after=time, start=time)) - time
-            has_run = not still_missed(runtime, job, MissedFiring("", org, time - interval))
+            has_run = not still_missed(runtime, job, MissedFiring("", org, time - interval), wanted)
         else:
-            wanted = new_run(Trigger.SCHEDULE, time, time, job=job, handler=event.get("handler"), data=data, org=org)
             at_that_time = runtime.stores.runs.starting_with(job, firing_key(time, org))
             has_run = any(run.inputs == wanted.inputs for run in at_that_time)
         if not has_run:

@@ -96,6 +96,11 @@ def _worded(runtime: Runtime, run: Run, notice: Notice) -> tuple[str, list[str]]
         paragraphs.append("\n".join(run.differences))
     if notice.status is Status.STOPPED and run.error_at:
         paragraphs.append(f"It was raised at {run.error_at}.")
+    if notice.status is Status.SKIPPED:
+        paragraphs.append(
+            "`eachturn backfill` makes up for a skipped firing. If that run causes more to be skipped, you will not be "
+            "told of each. To hear of none, leave `skipped` out of the job's `notify`."
+        )
     if notice.status is Status.PARTIAL:
         paragraphs.append("\n".join(f"{row.uid}: {row.code}: {row.message}" for row in run.failures[:10]))
     if notice.unsettled:

@@ -113,6 +113,7 @@ def _child(parent: Run, key: str, trigger: Trigger, now: datetime, **particular:
         lock_name=parent.lock_name,
         started_by=parent.started_by,
         chain=parent.chain,
+        depth=parent.depth,
         began_at=parent.began_at,
         announces=parent.announces,
         created_at=now,

@@ -187,6 +187,7 @@ class Missing(msgspec.Struct, frozen=True, array_like=True):
     time: datetime
     handler: str
     data: str | None
+    overlap_key: str | None = None
 
 
 class PendingBackfill(msgspec.Struct, frozen=True, kw_only=True):

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass, is_dataclass, replace
 from datetime import timedelta
-from typing import Any, Literal, Never, TypeVar, get_args
+from types import FunctionType
+from typing import Any, Literal, Never, TypeVar, cast, get_args
 
 from eachturn._model.app import check_range
 from eachturn._model.limits import MAX_TIMEOUT, RUN_LIFETIME
@@ -27,7 +29,7 @@ class Policy:
     row_timeout: float = 60
     overlap: Overlap = "skip"
     max_turns: int = 10_000
-    notify: tuple[Occasion, ...] = ("stopped",)
+    notify: tuple[Occasion, ...] = ("stopped", "skipped", "all_failed")
     expect_within: float | None = None
     has_overlap_key: bool = False
 
@@ -45,6 +47,8 @@ class Declaration:
     params: type | None = None
     after: tuple[str, ...] = ()
     overlap_key: Callable[..., Any] | None = None
+    # The module that defines the function or class which `@job` was put on.
+    module: str = ""
 
 
 def job(
@@ -57,7 +61,7 @@ def job(
     row_timeout: float = 60,
     overlap: Overlap = "skip",
     max_turns: int = 10_000,
-    notify: Sequence[Occasion] = ("stopped",),
+    notify: Sequence[Occasion] = Policy.notify,
     expect_within: float | timedelta | None = None,
 ) -> Callable[[T], T]:
     """Declares how a handler or an `IterableJob` is started, and sets its policy.
@@ -107,11 +111,19 @@ def job(
     )
 
     def declare(handler: T) -> T:
-        handler._eachturn_declaration = declaration  # type: ignore[attr-defined]
-        handler._eachturn_policy = policy  # type: ignore[attr-defined]
-        return handler
+        # Declare a copy of a function, so that two jobs can each put their own `@job` on the same one.
+        declared: Any = _copy(handler) if isinstance(handler, FunctionType) else handler
+        declared._eachturn_declaration = replace(declaration, module=getattr(handler, "__module__", None) or "")
+        declared._eachturn_policy = policy
+        return cast(T, declared)
 
     return declare
+
+
+def _copy(fn: FunctionType) -> Callable[..., Any]:
+    copy = FunctionType(fn.__code__, fn.__globals__, fn.__name__, fn.__defaults__, fn.__closure__)
+    copy.__kwdefaults__ = fn.__kwdefaults__
+    return functools.update_wrapper(copy, fn)
 
 
 def is_declared(handler: object) -> bool:

@@ -19,6 +19,8 @@ MAX_PAGE_SIZE = 1_000
 MAX_CONCURRENCY = 64
 MAX_LANES = 64
 MAX_STEPS = 500
+# How many runs in succession may each be started by the one before.
+MAX_CHAIN = 20
 MAX_FAILURES_LISTED = 100
 MAX_COUNTS = 50
 MAX_WARNINGS = 20

@@ -18,6 +18,7 @@ from eachturn._model.limits import (
     ERROR_BYTES,
     FAILURES_BYTES,
     FORMAT,
+    MAX_CHAIN,
     MAX_FAILURES_LISTED,
     NAME_BYTES,
     STATE_TTL,
@@ -25,6 +26,8 @@ from eachturn._model.limits import (
 
 # A fractional max_failures is measured against at least this many rows.
 _SAMPLE = 50
+# A series of rows may have this many more failures than a fractional max_failures allows it.
+_BURST = 50
 # As many digits as DynamoDB holds. Counts use this, whatever decimal context the job has set.
 SUMS = Context(prec=38)
 # The longest that an index takes to show a write.
@@ -184,6 +187,8 @@ class Step(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     max_failures: int | float | None = None
     done_at_resume: int = 0
     failed_at_resume: int = 0
+    # Under a fractional max_failures: `done` and `failed` when rows last began to fail faster than the fraction allows.
+    burst_from: tuple[int, int] | None = None
     # How many rows in succession made a call and then did not finish. A resume sets it back to 0.
     unfinished_streak: int = 0
     # Every lane has ended, and the totals are final.
@@ -201,16 +206,38 @@ class Step(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         counts, passed_over = added(before.counts, self.counts), added(before.passed_over, self.passed_over)
         return Carried(before.done + self.done, before.retried + self.done, counts, passed_over, before.pages)
 
+    def _since(self, done: int, failed: int) -> tuple[int, int]:
+        """How many rows have failed since the step had these totals, and out of how many."""
+        return self.failed - failed, self.failed - failed + self.done - done
+
+    def burst_after_failure(self, fraction: float) -> tuple[int, int]:
+        """The new `burst_from`, just after a row has failed. This is a CUSUM test, which needs no list of rows.
+
+        The burst goes on if its earlier rows are still over the fraction. Otherwise a new one begins with this row.
+        """
+        if self.burst_from:
+            failed, rows = self._since(*self.burst_from)
+            if failed - 1 > fraction * (rows - 1):
+                return self.burst_from
+        return self.done, self.failed - 1
+
     def failing(self, limit: float | None, last: Failure) -> Error | None:
         """Why the run must stop, if more rows have failed than `limit`: a count, or a fraction."""
-        failed = self.failed - self.failed_at_resume
-        rows = failed + self.done - self.done_at_resume
-        if limit is None or failed <= (limit if isinstance(limit, int) else limit * max(rows, _SAMPLE)):
+        if limit is None:
             return None
+        failed, rows = self._since(self.done_at_resume, self.failed_at_resume)
+        which = ""
+        if failed <= (limit if isinstance(limit, int) else limit * max(rows, _SAMPLE)):
+            if self.burst_from is None or isinstance(limit, int):
+                return None
+            (failed, rows), which = self._since(*self.burst_from), "the last "
+            if failed <= limit * rows + _BURST:
+                return None
         return Error.of(
             "JOB_MAX_FAILURES",
-            f"In step {self.name!r}, {failed:,} of {rows:,} rows failed, past max_failures={limit}. Fix the cause and "
-            f"resume; then retry_failed runs the failed rows again. One of them: {last.code}: {last.message}",
+            f"In step {self.name!r}, {failed:,} of {which}{rows:,} rows failed, past max_failures={limit}. "
+            "Fix the cause and resume; then retry_failed runs the failed rows again. "
+            f"One of them: {last.code}: {last.message}",
         )
 
 
@@ -297,7 +324,8 @@ class Progress(msgspec.Struct, frozen=True, kw_only=True):
     memory_used: int | None = None
     # In a retry: a sentence for each act outside the loops that would now differ, and so was not made.
     differences: tuple[str, ...] = ()
-    # In a retry: the later steps that have missed rows which this retry or an earlier one finished, or that never ran.
+    # The steps that have missed rows: later ones than those in which a retry finished rows, any that never ran, and,
+    # if other jobs follow this one, any that `limit` cut short.
     missed_steps: tuple[str, ...] = ()
 
 
@@ -329,6 +357,8 @@ class Run(Progress, frozen=True, kw_only=True):
     # The job and key of the run that started it or that it follows, and the jobs that have followed each other so far.
     started_by: tuple[str, str] | None = None
     chain: tuple[str, ...] = ()
+    # How many starts in succession led to it, by `ctx.job.start` or `after`.
+    depth: int = 0
     # The rows that it is limited to. In a retry, these are chosen from the failed ones.
     only: Selection = Selection()
 
@@ -415,6 +445,11 @@ class Run(Progress, frozen=True, kw_only=True):
     def is_for_some_rows(self) -> bool:
         """Whether it was started with `rows`. Such a run starts no followers, and is never a job's previous run."""
         return bool(self.only) and self.parent is None
+
+    @property
+    def next_depth(self) -> int:
+        """The `depth` of a run that this one starts. A run past the limit has been resumed, so the count restarts."""
+        return 1 if self.depth > MAX_CHAIN else self.depth + 1
 
     @property
     def stuck_row(self) -> StuckRow | None:

@@ -27,6 +27,11 @@ def firing_key(window_start: datetime, org: str | None) -> str:
     return run_key(window_start) + ("" if org is None else f"@{tag(org)}")
 
 
+def overlap_key_of(run: Run) -> str | None:
+    """The run's lock name if its job's `overlap_key` chose one, and None if it only stands for the organisation."""
+    return None if run.lock_name == tag(run.org) else run.lock_name
+
+
 def stored_data(data: Any) -> str | None:
     try:
         return None if data is None else to_json(data, DATA_BYTES)

@@ -280,7 +280,9 @@ def resumed(
         steps=tuple(
             step
             if step.finished
-            else replace(step, done_at_resume=step.done, failed_at_resume=step.failed, unfinished_streak=0)
+            else replace(
+                step, done_at_resume=step.done, failed_at_resume=step.failed, burst_from=None, unfinished_streak=0
+            )
             for step in run.steps
         ),
         resumes=run.resumes + 1,

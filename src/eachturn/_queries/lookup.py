@@ -8,7 +8,7 @@ from itertools import islice
 from eachturn._model.entries import NOBODY, Lock, MissedFiring
 from eachturn._model.limits import RUN_LIFETIME
 from eachturn._model.run import ACTIVE, Run, Status, Trigger, run_key
-from eachturn._model.starts import firing_key, tag
+from eachturn._model.starts import firing_key, overlap_key_of, tag
 from eachturn._store import legacy, starts
 from eachturn._store.runtime import Runtime
 from eachturn.errors import BadEvent, refusal, suggestion
@@ -189,7 +189,11 @@ def _follower_under_lock(runtime: Runtime, run: Run, lock: Lock | None) -> Run |
     return next((one for one in others if one.origin != run.origin and not one.behind and one.created_at > began), None)
 
 
-def still_missed(runtime: Runtime, job: str, firing: MissedFiring) -> bool:
-    """False once the firing has been backfilled, or the job has fired since."""
+def still_missed(runtime: Runtime, job: str, firing: MissedFiring, wanted: Run | None = None) -> bool:
+    """False once the firing has been backfilled, or the job has fired since.
+
+    `wanted` is the run that the schedule would start. A run under an overlap key then counts only with its inputs.
+    """
     since = starts.newest_first(runtime, job, firing.org, after=run_key(firing.time - timedelta(milliseconds=1)))
+    since = (run for run in since if not (wanted and overlap_key_of(run)) or run.inputs == wanted.inputs)
     return not any(run.trigger is Trigger.SCHEDULE or run.window_start == firing.time for run in islice(since, 20))

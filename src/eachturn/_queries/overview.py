@@ -383,7 +383,7 @@ def _trouble(runtime: Runtime, run: Run, runs: list[Run]) -> tuple[str, str] | N
     if run.status is Status.PARTIAL and (left := run.failed - run.dismissed) > 0 and run.expires_at > runtime.now():
         return "FAILED_ROWS", f"{left:,} {'row has' if left == 1 else 'rows have'} failed."
     if run.status in FINISHED and run.open_missed_steps and not _has_run_again(run, runs):
-        return "MISSED_STEPS", f"After a retry, these steps have missed rows: {', '.join(run.missed_steps)}."
+        return "MISSED_STEPS", f"These steps have missed rows: {', '.join(run.missed_steps)}."
     if run.notice_error:
         return "NOT_TOLD", run.notice_error
     return None

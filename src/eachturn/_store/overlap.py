@@ -15,6 +15,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from datetime import timedelta
+from itertools import islice
 
 from msgspec.structs import replace
 
@@ -30,6 +31,8 @@ from eachturn.errors import refusal
 _LONGEST_HANDOVER = 15
 # A run whose next turn is further off than this is idle.
 _SOON = timedelta(minutes=5)
+# How many of the job's latest runs are searched for the last one that was started in the same way.
+_LOOK_BACK = 100
 
 
 class Overlap:
@@ -45,14 +48,37 @@ class Overlap:
             blocker = self._other_lock_holder(run, lock)
             if not (blocker and _policy_applies(run, blocker, has_key=has_key) and run.policy.overlap == "skip"):
                 return self._take_lock(run, None, lock, blocker, *others)
-            holder = blocker
-        elif not _policy_applies(run, holder, has_key=has_key):
-            return self._join_wait_queue(run, None, lock, holder, *others)
-        elif (run.policy.overlap == "queue" or holder.trigger is Trigger.BACKFILL) and not self._waiter(lock):
-            waiting = transitions.waiting(replace(run, behind=holder.run), self._runtime.now())
-            return self._save(waiting, None, self._put_changed_lock(lock, waiter=run.run), *others)
-        skipped = transitions.at_rest(replace(run, behind=holder.run), Status.SKIPPED, self._runtime.now())
+            return self._skip(run, blocker, *others)
+        if _policy_applies(run, holder, has_key=has_key):
+            if run.policy.overlap != "queue" and holder.trigger is not Trigger.BACKFILL:
+                return self._skip(run, holder, *others)
+            if (waiter := self._waiter(lock)) is None:
+                waiting = transitions.waiting(replace(run, behind=holder.run), self._runtime.now())
+                return self._save(waiting, None, self._put_changed_lock(lock, waiter=run.run), *others)
+            if _policy_applies(run, waiter, has_key=has_key):
+                return self._skip(run, holder, *others)
+        if earlier := self._waiting_firing(run):
+            return self._skip(run, earlier, *others)
+        return self._join_wait_queue(run, None, lock, holder, *others)
+
+    def _skip(self, run: Run, unfinished: Run, *others: Put) -> Run | None:
+        """Stores the run as skipped. Of a series that is skipped for the same run, only the first has a notice."""
+        skipped = transitions.at_rest(replace(run, behind=unfinished.run), Status.SKIPPED, self._runtime.now())
+        last = self._last_alike(run) if skipped.notices else None
+        if last and last.status is Status.SKIPPED and last.behind == unfinished.run:
+            skipped = replace(skipped, notices=())
         return self._save(skipped, None, *others)
+
+    def _waiting_firing(self, run: Run) -> Run | None:
+        """The schedule's earlier firing, if that still waits. Only one may, or they would all run back to back."""
+        last = self._last_alike(run) if run.trigger is Trigger.SCHEDULE else None
+        if last and last.status is Status.SKIPPED:
+            last = self._store.read(run.job, str(last.behind))
+        return last if last and last.status is Status.WAITING and last.behind and last.inputs == run.inputs else None
+
+    def _last_alike(self, run: Run) -> Run | None:
+        recent = islice(starts.newest_first(self._runtime, run.job, run.org, before=run.run), _LOOK_BACK)
+        return next((one for one in recent if (one.trigger, one.inputs) == (run.trigger, run.inputs)), None)
 
     def through_gate(self, run: Run) -> Run | None:
         """Takes a gated run's lock, and returns the run if it may take its turn. If not, it makes the run wait."""
@@ -264,13 +290,12 @@ def _needs_gate(run: Run, own_lock: Lock | None) -> bool:
 def _policy_applies(run: Run, holder: Run, *, has_key: bool) -> bool:
     """Whether the job's `overlap` decides what becomes of the new run. If not, the run has other rows, and waits.
 
-    A run started with a `key` also waits, if the run ahead of it has different parameters. The key starts only one
-    run, so skipping it would lose its work for good.
+    A schedule's firing, or a run with a `key`, also waits if the run ahead of it has different parameters. Nobody
+    will start it again, so skipping it would lose its work.
     """
-    if holder.is_for_some_rows and not run.is_for_some_rows:
-        # A run for a few chosen rows must not cause a firing for all rows to be skipped.
+    if holder.trigger is Trigger.RETRY_FAILED or (holder.is_for_some_rows and not run.is_for_some_rows):
         return False
-    return run.org == holder.org and not (has_key and run.inputs != holder.inputs)
+    return run.inputs == holder.inputs if has_key or run.trigger is Trigger.SCHEDULE else run.org == holder.org
 
 
 def _begun(run: Run, runtime: Runtime) -> Run:

@@ -10,8 +10,9 @@ from __future__ import annotations
 
 import heapq
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -22,7 +23,7 @@ from eachturn._model.children import retry_prefix
 from eachturn._model.entries import PendingBackfill, new_id
 from eachturn._model.limits import FORMAT
 from eachturn._model.run import FINISHED, READY, Run, Status, Trigger, run_key
-from eachturn._model.starts import deferred, new_run
+from eachturn._model.starts import deferred, new_run, set_apart
 from eachturn._model.transitions import LONGEST_NUDGE
 from eachturn._store import legacy
 from eachturn._store.aws_errors import AWS_ERRORS
@@ -109,6 +110,20 @@ def create(runtime: Runtime, run: Run, *others: Put, in_place_of: Run | None = N
     return runtime.stores.runs.save_if_unchanged(run, in_place_of, *listing, *others)
 
 
+def locate(runtime: Runtime, wanted: Run) -> tuple[Run, Run | None]:
+    """Returns `wanted` with the key that it must be stored under, and the run that already has that key, if any."""
+    read: Callable[[str], Run | None] = partial(runtime.stores.runs.read, wanted.job)
+    stored = read(wanted.run)
+    if stored is None:
+        stored = legacy.run_keyed_by_time(runtime, wanted)
+    elif stored.inputs != wanted.inputs:
+        is_other_lock = None not in (stored.lock_name, wanted.lock_name) and stored.lock_name != wanted.lock_name
+        if stored.org != wanted.org or is_other_lock:
+            wanted = set_apart(wanted, wanted.lock_name)
+            stored = read(wanted.run)
+    return replace(wanted, run=stored.run) if stored else wanted, stored
+
+
 def start_once(runtime: Runtime, run: Run) -> None:
     """Stores and nudges a deferred run. It does nothing if a run with that key already exists."""
     if created := create(runtime, replace(run, announces=announces(runtime, run))):
@@ -152,11 +167,11 @@ def continue_backfill(runtime: Runtime, job: str, org: str | None) -> None:
 def start_next_firing(runtime: Runtime, wanted: PendingBackfill, seen: PendingBackfill | None) -> bool:
     """Creates the run of the first firing that is still missing, and stores the rest. False if it lost a race."""
     for number, firing in enumerate(wanted.pending):
-        stored = runtime.stores.runs.read(wanted.job, firing.run)
-        if not firing_needs_run(stored):
-            continue
         what: dict[str, Any] = {"job": wanted.job, "handler": firing.handler, "data": firing.data, "org": wanted.org}
         run = replace(new_run(Trigger.BACKFILL, firing.time, runtime.now(), **what), run=firing.run, announces=True)
+        run, stored = locate(runtime, replace(run, lock_name=firing.overlap_key or run.lock_name))
+        if not firing_needs_run(stored):
+            continue
         if stored:
             run = replace(run, version=stored.version, seq=stored.seq, notices=stored.notices)
         rest = replace(wanted, claim=new_id(), current=run.run, pending=wanted.pending[number + 1 :])

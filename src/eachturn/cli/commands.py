@@ -91,9 +91,7 @@ Changed = Annotated[
     Literal["same", "new"] | None,
     Option(help="Say that a changed email, call or write is the same one as before, or a new one to make."),
 ]
-MissedSteps = Annotated[
-    bool, Option("--missed-steps", help="Close no rows. Go on although later steps missed the retried ones.")
-]
+MissedSteps = Annotated[bool, Option("--missed-steps", help="Close no rows. Go on although steps have missed some.")]
 Id = Annotated[str | None, Option("--id", metavar="ID", help="Stripe's id of what the call made. It is checked.")]
 By = Annotated[str | None, Option(metavar="NAME", help="Who says so. By default, your user name.")]
 Why = Annotated[str | None, Option(metavar="TEXT", help="How you know.")]

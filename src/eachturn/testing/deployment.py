@@ -212,7 +212,7 @@ class Deployment:
             # A job that cannot be loaded keeps the schedules that it has, and its runs then say what is wrong.
             with suppress(Exception):
                 if not module.name.startswith("_"):
-                    declared = declaration_of(loader.load(self._runtime(), module.name).handler)
+                    declared = loader.load(self._runtime(), module.name).declaration
             if declared:
                 self._schedules.declare(module.name, declared.schedules)
 

@@ -162,7 +162,8 @@ def test_a_declined_row_is_not_unfinished(stack):
     edit(stack, payment_method=DECLINED)
     night(stack)
     edit(stack, payment_method="pm_card_visa")
-    assert (stack.status("bill").unfinished_payments, stack.notices) == ([], [])
+    assert stack.status("bill").unfinished_payments == []
+    assert [notice.subject.partition("] ")[2] for notice in stack.notices] == ["bill all failed"]
     assert (night(stack).done, paid(stack)) == (1, [ONE])
 
 

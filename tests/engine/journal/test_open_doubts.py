@@ -196,7 +196,8 @@ def test_a_doubt_that_comes_after_the_runs_notice_is_listed_in_later_runs_too(st
     finish(stack)
     stack.faults.clear()
     night(stack)
-    assert ([one.row for one in stack.status("bill").unsettled_in_other_runs], len(stack.notices)) == ([TWO], 1)
+    assert [one.row for one in stack.status("bill").unsettled_in_other_runs] == [TWO]
+    assert [notice.subject.endswith("all failed") for notice in stack.notices] == [False, True]
 
 
 @pytest.mark.parametrize(("loop", "action"), [("each", "pause"), ("lanes", "cancel")])
