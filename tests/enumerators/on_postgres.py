@@ -5,7 +5,7 @@ import os
 from contextlib import ExitStack, closing
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
-from ipaddress import ip_address
+from ipaddress import ip_address, ip_interface, ip_network
 from types import SimpleNamespace
 
 import psycopg
@@ -13,7 +13,7 @@ import psycopg2
 import pytest
 from psycopg.rows import dict_row
 
-from eachturn import SetupError
+from eachturn import InvalidCursor, SetupError
 from resuming import items, resumable_items
 from test_sql_in_a_dry_try import *  # noqa: F403
 from test_sql_in_a_dry_try import paid
@@ -66,11 +66,39 @@ def test_a_dry_try_leaves_uncommitted_writes_alone_and_does_not_run(stack, shop)
         ("NUMERIC", [Decimal(f"0.1000000000000000000{n}") for n in range(3)]),
         ("INTERVAL", [timedelta(microseconds=n) for n in range(3)]),
         ("INET", [ip_address(f"192.0.2.{n}") for n in (9, 10, 11)]),
+        ("INET", [ip_interface(f"192.0.2.{n}/24") for n in (9, 10, 11)]),
+        ("CIDR", [ip_network(f"192.0.{n}.0/24") for n in (9, 10, 11)]),
         ("BYTEA", [b"", b"\x00", b"\xff"]),
     ],
 )
 def test_keys_keep_their_last_digit(table, kind, keys):
     assert ids(resumable_items(rows_of(table(f"id {kind}", [(key,) for key in keys])), 1)) == keys
+
+
+@pytest.mark.parametrize("key", ["at", ("at", "day")])
+@pytest.mark.parametrize("descending", [False, True])
+def test_zoned_times_are_paged_through_the_hour_that_the_clocks_repeat(table, connect, key, descending):
+    start = datetime(2027, 10, 31, tzinfo=UTC)
+    table("at TIMESTAMPTZ, day INT, id INT", [(start + timedelta(minutes=30 * n), 1, n) for n in range(6)])
+    with closing(connect()) as connection:
+        connection.cursor().execute("SET TIME ZONE 'Europe/London'")
+        source = rows_of(connection, key=key, descending=descending)
+        assert ids(resumable_items(source, 1)) == sorted(range(6), reverse=descending)
+
+
+@pytest.mark.parametrize(
+    ("kind", "keys"),
+    [
+        ("DATE", ["2027-01-01", "infinity", "infinity"]),
+        ("TIMESTAMPTZ", ["-infinity", "2027-01-01", "2027-01-02"]),
+        ("INTERVAL", ["1 year", "362 days", "400 days"]),
+        ("TIME", ["09:00", "10:00", "24:00"]),
+    ],
+)
+def test_a_key_that_psycopg2_rounds_to_a_python_value_is_refused(table, kind, keys):
+    table(f"at {kind}, id INT", [(key, n) for n, key in enumerate(keys)])
+    with closing(psycopg2.connect(URL)) as connection, pytest.raises(InvalidCursor, match="from Python exactly"):
+        items(rows_of(connection, key=("at", "id"), page_size=1))
 
 
 def test_a_connection_may_autocommit_and_make_dicts(table):

@@ -272,7 +272,7 @@ def test_an_object_that_leaves_between_two_stripe_pages_costs_no_other(stack, su
 
 @pytest.mark.parametrize(
     ("later", "error"),
-    [("the same", InvalidCursor), ("empty", InvalidCursor), ("missing", stripe.InvalidRequestError)],
+    [("the same", InvalidCursor), ("missing", stripe.InvalidRequestError)],
 )
 def test_stripe_paging_that_gets_no_further_is_stopped(later, error):
     calls = []
@@ -282,11 +282,22 @@ def test_stripe_paging_that_gets_no_further_is_stopped(later, error):
         assert len(calls) < 20
         if "starting_after" in params and later == "missing":
             raise stripe.InvalidRequestError("No such invoice", "starting_after", code="resource_missing")
-        empty = "starting_after" in params and later == "empty"
-        return SimpleNamespace(data=[] if empty else [{"id": "in_1", "created": 100}], has_more=True)
+        return SimpleNamespace(data=[{"id": "in_1", "created": 100}], has_more=True)
 
     with pytest.raises(error):
         next(stripe_list(method, cursor=None))
+
+
+@pytest.mark.parametrize("seconds", [[], [100], [100, 100, 100], [102, 101, 101, 100]])
+def test_a_stripe_list_that_always_says_it_has_more_ends_at_its_empty_page(seconds):
+    made = [{"id": f"in_{9 - n}", "created": second} for n, second in enumerate(seconds)]
+
+    def method(params):
+        newest, after = params["created"].get("lte", 102), params.get("starting_after", "z")
+        found = [one for one in made if one["created"] <= newest and one["id"] < after]
+        return SimpleNamespace(data=found[:2], has_more=True)
+
+    assert resumable_items(lambda cursor: stripe_list(method, cursor=cursor)) == made
 
 
 def test_invoice_items_are_paged_by_their_date():

@@ -197,6 +197,9 @@ def test_a_key_that_comes_to_repeat_midway_is_refused_before_either_row(table):
         ("ORDER BY id DESC", "descending="),
         ("order /* newest */ by day", "ORDER BY"),
         ("UNION SELECT * FROM t ORDER BY 2", "ORDER BY"),
+        ("ORDER BY 1", "ORDER BY"),
+        ("ORDER BY 9 - t.id", "ORDER BY"),
+        ('ORDER BY "t"."day", "t"."id"', "ORDER BY"),
         ("; DELETE FROM t", "one SELECT"),
     ],
 )
@@ -209,6 +212,10 @@ def test_a_limit_or_an_order_of_the_query_s_own_is_refused_before_any_row(table,
     "query",
     [
         f"{ALL} ORDER BY t.id ASC; -- as the key",
+        'SELECT "t"."id" FROM "t" ORDER BY "t"."id" ASC NULLS LAST',
+        'SELECT COALESCE(id, 0) AS "a, b", "t"."id" AS "id" FROM "t" ORDER BY 2 ASC',
+        "SELECT u.n AS id FROM (SELECT id AS n FROM t) AS u ORDER BY u.n",
+        "SELECT id, 1 AS n FROM t ORDER BY id, n DESC",
         f"{ALL} WHERE 'it''s; ORDER BY (' <> ' LIMIT 5' /* LIMIT 1 */ -- ORDER BY",
         'SELECT id, 1 AS "limit", 2 AS credit_limit FROM t',
         "SELECT id, ROW_NUMBER() OVER (ORDER BY id DESC) AS n FROM t",
@@ -342,3 +349,61 @@ def test_bad_arguments_are_refused_by_name(table):
     ]:
         with pytest.raises(SetupError, match=words):
             next(source(cursor))
+
+
+def test_an_order_by_the_start_of_the_key_is_allowed_but_not_one_by_a_column_that_an_alias_hides(table):
+    connection = table("day INT, id INT", [(2, 1), (1, 3), (1, 2)])
+    assert ids(items(rows_of(connection, f"{ALL} ORDER BY day", key=("day", "id")))) == [2, 3, 1]
+    with pytest.raises(SetupError, match="ORDER BY"):
+        items(rows_of(connection, "SELECT id AS day, day AS id FROM t ORDER BY id", key="day"))
+
+
+@pytest.mark.parametrize("descending", [False, True])
+@pytest.mark.parametrize("odd", [0, 2, 4])
+def test_a_key_that_the_driver_alters_is_refused_wherever_it_stands(monkeypatch, odd, descending):
+    monkeypatch.setitem(sqlite3.converters, "CENTS", lambda raw: round(Decimal(raw.decode()), 2))
+    monkeypatch.setitem(sqlite3.adapters, (Decimal, sqlite3.PrepareProtocol), str)
+    with closing(sqlite3.connect(":memory:", detect_types=sqlite3.PARSE_DECLTYPES)) as connection:
+        connection.execute("CREATE TABLE t (price CENTS, id INT)")
+        connection.executemany("INSERT INTO t VALUES (?, ?)", [(n + 0.499 * (n == odd), n) for n in range(5)])
+        with pytest.raises(InvalidCursor, match="does not come back from Python exactly"):
+            list(rows_of(connection, key=("price", "id"), descending=descending)(None))
+
+
+def many(groups, size):
+    connection = sqlite3.connect(":memory:")
+    connection.execute("CREATE TABLE t (day INT, id INT)")
+    connection.executemany("INSERT INTO t VALUES (?, ?)", ((day, n) for day in range(groups) for n in range(size)))
+    connection.executescript("CREATE INDEX by_id ON t (id); CREATE INDEX by_day ON t (day, id)")
+    return closing(connection)
+
+
+@pytest.mark.parametrize("key", ["id", ("day", "id")])
+def test_the_work_before_the_first_row_does_not_grow_with_the_result(stack, key):
+    def steps_to_first_row(size):
+        steps = []
+        with many(1, size) as connection:
+            connection.set_progress_handler(lambda: steps.append(1), 1_000)
+            source = rows_of(connection, key=key)
+            stack.define(lambda data, ctx: ctx.job.each_in(source, lambda row: None, limit=1).done, name=f"n{size}")
+            assert stack.run_to_end(f"n{size}").done == 1
+        return len(steps)
+
+    assert steps_to_first_row(60_000) <= steps_to_first_row(12_000) + 1
+
+
+def test_a_last_column_that_repeats_only_far_ahead_is_not_taken_for_a_row_that_moved():
+    seen = []
+    with many(2, 10_500) as connection:
+        for row, _ in rows_of(connection, key=("day", "id"), page_size=3_500)(None):
+            seen.append(row)
+            connection.execute("DELETE FROM t WHERE day = :day AND id = :id", row)
+    assert len(seen) == 21_000
+
+
+@pytest.mark.parametrize(("last", "words"), [((0, 10_400), "in several rows"), ((1, None), "is NULL")])
+def test_a_bad_key_far_ahead_is_refused_before_the_end(last, words):
+    with many(1, 10_500) as connection:
+        connection.executemany("INSERT INTO t VALUES (?, ?)", [last, (2, 20_000)])
+        with pytest.raises(InvalidCursor, match=words):
+            list(rows_of(connection, key=("day", "id"), page_size=3_500)(None))

@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, islice
 from typing import Any, Literal, NamedTuple
@@ -30,7 +30,7 @@ class Layout(NamedTuple):
     spaced: bool = False
     """The header has a space after each delimiter, so such spaces are no part of a cell."""
     width: int = 0
-    """The fewest cells in any of the first rows. This is more than the header has if every row ends in a delimiter."""
+    """The fewest cells in any of the first rows but short ones. It passes the header's if they end in a delimiter."""
     quoting: bool | None = None
     """Whether quotes enclose cells. None means that this is assumed, with no evidence either way."""
 
@@ -81,11 +81,25 @@ def find_layout(lines: Lines, delimiter: str | None, header_line: int | None, qu
     spaced = any(later) and all(cell.startswith(" ") for cell in later if cell)
     if quoting is None and _escapes_a_quote(sample, table):
         quoting = True
-    return Layout(start, delimiter, spaced, min((len(record.cells) for record in table[1:]), default=0), quoting)
+    widths = (len(record.cells) for record in table[1:] if len(record.cells) >= len(table[0].cells))
+    return Layout(start, delimiter, spaced, min(widths, default=0), quoting)
 
 
 def quote_mode(quoting: bool | None) -> Literal[0, 3]:
     return csv.QUOTE_NONE if quoting is False else csv.QUOTE_MINIMAL
+
+
+def _unpadded(texts: Iterable[str], delimiter: str, *, spaced: bool = False) -> Iterator[str]:
+    """Yields the lines without any spaces and tabs that follow a quoted cell, which the csv module would refuse."""
+    mark, padding = re.escape(delimiter), " \t".replace(delimiter, "")
+    opening = rf'(?:^|(?<={mark})){" *" * spaced}"'
+    cell = re.compile(rf'({opening}(?:[^"]|"")*+("?))(?:[{padding}]+(?={mark}|[\r\n]|\Z))?')
+    reopened = ""
+    for text in texts:
+        # A line that begins inside a quoted cell is read as if it had opened that cell itself.
+        whole = reopened + text
+        yield cell.sub(r"\1", whole)[len(reopened) :]
+        reopened = "" if all(closing for _, closing in cell.findall(whole)) else '"'
 
 
 def _sample(lines: Lines, first_line: int) -> tuple[list[_Line], str | None]:
@@ -107,7 +121,9 @@ def _sample(lines: Lines, first_line: int) -> tuple[list[_Line], str | None]:
 def _parse_sample(sample: list[_Line], delimiter: str, quoting: bool | None) -> list[_Record]:
     """Parses the sample with this delimiter, and returns the records that come before the first parsing error."""
     records: list[_Record] = []
-    reader = csv.reader((line.text for line in sample), delimiter=delimiter, quoting=quote_mode(quoting), strict=True)
+    texts: Iterable[str] = (line.text for line in sample)
+    texts = texts if quoting is False else _unpadded(texts, delimiter)
+    reader = csv.reader(texts, delimiter=delimiter, quoting=quote_mode(quoting), strict=True)
     index = 0
     with suppress(csv.Error):
         for cells in reader:
@@ -319,7 +335,7 @@ def _check_options(delimiter: object, header_line: int | None, columns: object, 
 
 
 def _records(
-    lines: Lines, layout: Layout, after: Place, *, from_head: bool = False
+    lines: Lines, layout: Layout, after: Place, *, from_head: bool = False, padded: bool = False
 ) -> Iterator[tuple[list[str], int, int, int]]:
     """Yields each record's cells, the numbers of its first and last lines, and the byte offset at which it ends."""
     limit, skipped = lines.limit, after.line
@@ -339,7 +355,7 @@ def _records(
 
     source = chain.from_iterable(feed())
     reader = csv.reader(
-        source,
+        _unpadded(source, layout.delimiter, spaced=layout.spaced) if padded else source,
         delimiter=layout.delimiter,
         quoting=quote_mode(layout.quoting),
         skipinitialspace=layout.spaced,
@@ -359,7 +375,10 @@ def _records(
         last = skipped + reader.line_num
         if not exhausted and offsets[last - batch_line] - start > limit:
             raise lines.too_long(line + 1, _UNCLOSED * (last > line + 1)) from None
-        raise _misquoted(lines.file, line + 1, None if exhausted else last) from None
+        if padded or exhausted:
+            raise _misquoted(lines.file, line + 1, None if exhausted else last) from None
+        # Removing padding is slow, so it begins only at the first record that needs it.
+        yield from _records(lines, layout, Place(line, start), from_head=from_head, padded=True)
 
 
 def _misquoted(file: File, first: int, last: int | None) -> FileInvalid:

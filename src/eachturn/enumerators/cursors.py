@@ -11,7 +11,7 @@ from dataclasses import fields, is_dataclass
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
-from ipaddress import IPv4Address, IPv6Address, ip_address
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address, ip_interface, ip_network
 from operator import index
 from pathlib import PurePath
 from typing import Any
@@ -69,7 +69,8 @@ _KINDS: dict[str, tuple[Any, Callable[[Any], str], Callable[[str], Any]]] = {
     "uuid": (UUID, str, UUID),
     "bytes": (bytes | bytearray | memoryview, lambda value: value.hex(), bytes.fromhex),
     "microseconds": (timedelta, lambda value: str(value // _MICROSECOND), lambda text: int(text) * _MICROSECOND),
-    "ip": (IPv4Address | IPv6Address, str, ip_address),
+    "ip": (IPv4Address | IPv6Address, str, lambda text: (ip_interface if "/" in text else ip_address)(text)),
+    "network": (IPv4Network | IPv6Network, str, ip_network),
 }
 
 

@@ -9,25 +9,17 @@ from contextlib import closing
 from itertools import islice
 from operator import index
 from typing import Any, NamedTuple
+from uuid import UUID
 
 from eachturn._model.sources import ID, gauge_of, report_named_items, report_order
 from eachturn.enumerators.cursors import pack, reading_cursor, require_count, require_same_direction, unpack
+from eachturn.enumerators.sql_text import bare, check_query
 from eachturn.errors import InvalidCursor, SetupError
-
-_COMMENT = r"--[^\n]*|/\*.*?\*/"
-_QUOTED = r"""\bE'(?:[^'\\]|\\.|'')*'|'[^']*'|"[^"]*"|`[^`]*`|\[[\w ]+\]|(?<!\w)(?P<tag>\$\w*\$).*?(?P=tag)"""
-_NOT_CODE = re.compile(rf"(?P<comment>{_COMMENT})|{_QUOTED}", re.IGNORECASE | re.DOTALL)
-# A word after a dot, a colon or AS is a name, as is one that `%(` opens. SQLite lets a column be called offset.
-_CLAUSE = re.compile(
-    r"\bAS\s+(?:LIMIT|OFFSET)\b|%\(\w+\)s|[();]|(?<![\w.:@$])(?:"
-    r"(?P<order>ORDER\s+BY)\b|(?P<one>LIMIT\s+1\s*(?=\))|FETCH\s+(?:FIRST|NEXT)\s+(?:1\s+)?ROW)"
-    r"|(?P<limit>LIMIT\b|FETCH(?=\s+(?:FIRST|NEXT)\b)|OFFSET(?=\s+(?:[\d?(]|[:$]\w|%[s(]))))",
-    re.IGNORECASE,
-)
-_SORT_TERM = re.compile(r"\s*(?:\w+\.)?(.+?)(?:\s+(ASC|DESC))?\s*", re.IGNORECASE | re.DOTALL)
 
 Params = Sequence[Any] | Mapping[str, Any] | None
 RowKey = tuple[Any, ...]
+# Columns, an operator, and the values to compare them with, or None to leave that test out.
+Terms = Sequence[tuple[str, str, RowKey | None]]
 _COLUMN = re.compile(r'[^\W\d]\w*|"[\w -]+"|`[\w -]+`')
 _MARKERS = {"qmark": "?", "numeric": ":{n}", "named": ":eachturn_{n}", "format": "%s", "pyformat": "%(eachturn_{n})s"}
 # A driver declares one paramstyle, but commonly accepts both its positional and its named form. Which is used depends
@@ -35,6 +27,9 @@ _MARKERS = {"qmark": "?", "numeric": ":{n}", "named": ":eachturn_{n}", "format":
 _FOR_MAPPING = {"qmark": "named", "numeric": "named", "format": "pyformat"}
 _FOR_SEQUENCE = {"named": "numeric", "pyformat": "format"}
 _TWINS = "eachturn_twins"
+# How many rows are checked and counted before the first is given. Doing so for all could outlast the turn.
+_LOOK_AHEAD = 10_000
+_MOST_VALUES_BOUND = 900
 
 
 class _Bound(NamedTuple):
@@ -43,7 +38,7 @@ class _Bound(NamedTuple):
     until: RowKey | None = None
     """The last key, beyond which the loop does not go."""
     ends_in_id: bool = False
-    """The key's last column identifies a row by itself."""
+    """The key's last column identifies a row by itself, as far as has been seen."""
     left: int | None = None
     """How many more rows there were, if a subquery has a limit."""
 
@@ -75,22 +70,27 @@ def sql_rows(
     if bound is None:
         return
     while True:
-        if after and bound.until and bound.ends_in_id:
-            reader.refuse_moved(after, bound.until)
+        if after and bound.until and bound.ends_in_id and reader.seems_moved(after, bound.until):
+            if not reader.last_column_repeats(everywhere=True):
+                raise InvalidCursor(
+                    f"The key ({', '.join(reader.key)}) of the row {after!r} has changed, so that row would be "
+                    f"handled again. Page by columns that stay the same, as with key={reader.key[-1]!r}, and start "
+                    "a new run."
+                )
+            bound = bound._replace(ends_in_id=False)
         # Read one extra row, to see whether there are more and whether the page's last key is repeated on the next.
         rows = reader.page(after, bound.until, page_size + 1)
         more = len(rows) > page_size
-        # Comparing keys would silently skip those that are NULL, so a separate query looks for them. It runs on the
-        # first and last of several pages. A result that fits one page and has no bound is read without comparing.
-        if more == (after is None) or (after is None and bound.until):
-            reader.refuse_nulls()
+        # Comparing keys would silently skip those that are NULL, so look for them before the loop ends.
+        # A result that fits one page and has no bound is read without comparing.
+        if not more and (after or bound.until):
+            reader.refuse_nulls(everywhere=True)
         if more and after is None:
-            reader.refuse_repeats()
-            # Looking for repeats has just read the whole result, so counting it adds little.
-            if gauge := gauge_of(sql_rows):
-                gauge.left = reader.count()
-        elif after is None and (gauge := gauge_of(sql_rows)):
-            gauge.left = len(rows)
+            reader.refuse_nulls(everywhere=False)
+            reader.refuse_early_repeats()
+        if after is None and (gauge := gauge_of(sql_rows)):
+            count = reader.count(everywhere=False) if more else len(rows)
+            gauge.left = count if not more or count <= _LOOK_AHEAD else bound.left
         if bound.left is not None and len(rows) > bound.left:
             raise InvalidCursor(
                 "The query of sql_rows has more rows than when the loop began, because the LIMIT in its subquery "
@@ -106,15 +106,13 @@ def sql_rows(
 
 def _new_bound(reader: _Reader) -> _Bound | None:
     """Returns the bound for a loop that is beginning, or None if it finds that there are no rows."""
-    is_id = len(reader.key) == 1 and _bare(reader.key[0]).endswith("id")
+    is_id = len(reader.key) == 1 and bare(reader.key[0]).endswith("id")
     if is_id and not reader.has_inner_limit:
         return _Bound()
     if (until := reader.last_key()) is None:
         return None
-    if len(until) == 1 and not reader.has_inner_limit:
-        return _Bound(until)
-    rows, different = reader.counts()
-    return _Bound(until, len(until) > 1 and rows == different, rows if reader.has_inner_limit else None)
+    ends_in_id = len(until) > 1 and not reader.last_column_repeats(everywhere=False)
+    return _Bound(until, ends_in_id, reader.count(everywhere=True) if reader.has_inner_limit else None)
 
 
 def _cursor(key: RowKey, bound: _Bound, descending: bool) -> Any:
@@ -159,7 +157,7 @@ class _Reader:
                 f"sql_rows found the paramstyle {style!r} for a {type(connection).__name__}. "
                 f"Give paramstyle=, one of: {', '.join(_MARKERS)}."
             )
-        query, self.has_inner_limit = _check_query(query, self.key, descending)
+        query, self.has_inner_limit = check_query(query, self.key, descending)
         if params:
             style = (_FOR_MAPPING if isinstance(params, Mapping) else _FOR_SEQUENCE).get(style, style)
         elif style in ("format", "pyformat"):
@@ -177,56 +175,78 @@ class _Reader:
     def page(self, after: RowKey | None, until: RowKey | None, limit: int) -> list[tuple[dict[str, Any], RowKey]]:
         """Returns up to `limit` rows, each with its key, from after one key up to and including another."""
         terms = [(self._key, self._after, after), (self._key, self._until, until)]
-        rows = self._rows(terms, self._forwards, limit)
-        if any(key == after for _, key in rows):
+        rows = self._exact_rows(terms, self._forwards, limit)
+        if after and _stored(after) in (_stored(key) for _, key in rows):
             raise self._inexact()
         return rows
 
     def last_key(self) -> RowKey | None:
-        return next((key for _, key in self._rows([], self._backwards, 1)), None)
+        return next((key for _, key in self._exact_rows([], self._backwards, 1)), None)
 
-    def count(self) -> int:
-        return int(self._first(f"SELECT COUNT(*) FROM {self._source}")[0])
+    def _keys(self, *, everywhere: bool) -> str:
+        """What to select keys from: the whole result, or only its first rows, with one more to show that it goes on."""
+        first = f"(SELECT {self._key} FROM {self._source} ORDER BY {self._forwards} LIMIT {_LOOK_AHEAD + 1})"
+        return self._source if everywhere else f"{first} eachturn_rows"
 
-    def counts(self) -> tuple[int, int]:
-        """Returns the number of rows, and the number of different values in the key's last column."""
-        counted = f"COUNT(*) AS eachturn_all, COUNT(DISTINCT {self._columns[-1]}) AS eachturn_different"
-        rows, different = self._first(f"SELECT {counted} FROM {self._source}")
-        return rows, different
+    def count(self, *, everywhere: bool) -> int:
+        return int(self._first(f"SELECT COUNT(*) FROM {self._keys(everywhere=everywhere)}")[0])
 
-    def refuse_moved(self, after: RowKey, until: RowKey) -> None:
-        """Raises if the row that had the key `after` now lies ahead. The key's last column identifies it."""
+    def last_column_repeats(self, *, everywhere: bool) -> bool:
+        return bool(self._repeat(self._columns[-1], everywhere=everywhere))
+
+    def _repeat(self, columns: str, *, everywhere: bool) -> tuple[Any, ...]:
+        keys = self._keys(everywhere=everywhere)
+        return self._first(f"SELECT {columns} FROM {keys} GROUP BY {columns} HAVING COUNT(*) > 1")
+
+    def seems_moved(self, after: RowKey, until: RowKey) -> bool:
+        """Whether the key `after` is gone, and a row with the same value in the key's last column lies ahead."""
         same_row = (self._columns[-1], "=", after[-1:])
         ahead = [same_row, (self._key, self._after, after), (self._key, self._until, until)]
-        if self._rows(ahead, self._forwards, 1) and not self._rows([(self._key, "=", after)], self._forwards, 1):
-            raise InvalidCursor(
-                f"The key ({', '.join(self.key)}) of the row {after!r} has changed, so that row would be handled "
-                f"again. Page by columns that stay the same, as with key={self.key[-1]!r}, and start a new run."
-            )
+        in_place = [(self._key, "=", after)]
+        return bool(self._rows(ahead, self._forwards, 1)) and not self._rows(in_place, self._forwards, 1)
 
-    def refuse_nulls(self) -> None:
+    def refuse_nulls(self, *, everywhere: bool) -> None:
         where = " OR ".join(f"{column} IS NULL" for column in self._columns)
-        if self._first(f"SELECT 1 FROM {self._source} WHERE {where}"):
+        if self._first(f"SELECT 1 FROM {self._keys(everywhere=everywhere)} WHERE {where}"):
             raise self._null_key()
 
-    def refuse_repeats(self) -> None:
-        if key := self._first(f"SELECT {self._key} FROM {self._source} GROUP BY {self._key} HAVING COUNT(*) > 1"):
+    def refuse_early_repeats(self) -> None:
+        if key := self._repeat(self._key, everywhere=False):
             raise self._repeated_key(key)
 
-    def _rows(
-        self, terms: Sequence[tuple[str, str, RowKey | None]], order: str, limit: int
-    ) -> list[tuple[dict[str, Any], RowKey]]:
-        """Returns the rows that meet every term which has a value. Raises if any row's key is unusable."""
-        (*markers, most), params = self._bind([*(part for _, _, key in terms for part in key or ()), limit])
+    def _exact_rows(self, terms: Terms, order: str, limit: int) -> list[tuple[dict[str, Any], RowKey]]:
+        """Returns `_rows`, having had the database confirm that each key is unchanged by its trip through a cursor.
+
+        A driver may give the nearest value that Python has, such as `date.max` for infinity, or 365 days for a year.
+        """
+        rows = self._rows(terms, order, limit)
+        for place, column in enumerate(self._columns):
+            converted = (key[place] for _, key in rows if not isinstance(key[place], str | int | bytes | UUID))
+            values = {_stored(value): unpack(pack(value)) for value in converted}
+            unsent = iter(values)
+            while sent := set(islice(unsent, _MOST_VALUES_BOUND)):
+                page, markers, params = self._select(terms, order, limit, [values[one] for one in sent])
+                unmatched = f"SELECT {column} FROM {page} WHERE {column} NOT IN ({', '.join(markers)})"
+                # A row that has arrived since the page was read is unmatched too, but its value was not sent.
+                if any(_stored(_values(row)[0]) in sent for row in self._read(unmatched, params)[1]):
+                    raise self._inexact()
+        return rows
+
+    def _select(self, terms: Terms, order: str, limit: int, more: Sequence[Any] = ()) -> tuple[str, list[str], Any]:
+        """Returns a subquery of the rows that meet each term with a value, placeholders for `more`, and the params."""
+        markers, params = self._bind([*(part for _, _, key in terms for part in key or ()), limit, *more])
         unused = iter(markers)
         tests = [f"({left}) {sign} ({', '.join(islice(unused, len(key)))})" for left, sign, key in terms if key]
         where = f"WHERE {' AND '.join(tests)}" if tests else ""
+        page = f"(SELECT * FROM {self._source} {where} ORDER BY {order} LIMIT {next(unused)}) eachturn_rows"
+        return page, list(unused), params
+
+    def _rows(self, terms: Terms, order: str, limit: int) -> list[tuple[dict[str, Any], RowKey]]:
+        """Returns the rows that meet every term which has a value. Raises if any row's key is unusable."""
+        selected, _, params = self._select(terms, order, limit)
         # The database counts repeated keys, because its collation may treat keys as equal where Python does not.
-        names, rows = self._read(
-            f"SELECT eachturn_rows.*, COUNT(*) OVER (PARTITION BY {self._key}) AS {_TWINS} "
-            f"FROM (SELECT * FROM {self._source} {where} ORDER BY {order} LIMIT {most}) eachturn_rows ORDER BY {order}",
-            params,
-        )
+        twins = f"COUNT(*) OVER (PARTITION BY {self._key}) AS {_TWINS}"
+        names, rows = self._read(f"SELECT eachturn_rows.*, {twins} FROM {selected} ORDER BY {order}", params)
         if repeated := [name for name in names if names.count(name) > 1]:
             raise SetupError(f"The query has two columns named {repeated[0]!r}. Rename one with AS.")
         key_names = [_name_in_result(column, names) for column in self.key]
@@ -247,7 +267,7 @@ class _Reader:
         """Returns the values of the statement's first row, or none if it has no rows."""
         (most,), params = self._bind([1])
         for values in self._read(f"{statement} LIMIT {most}", params)[1]:
-            return tuple(values.values() if isinstance(values, Mapping) else values)
+            return _values(values)
         return ()
 
     def _bind(self, values: list[Any]) -> tuple[list[str], Any]:
@@ -275,11 +295,22 @@ class _Reader:
 
     def _inexact(self) -> InvalidCursor:
         return self._unfit(
-            "does not come back from Python exactly", "Use exact columns, not floating point, arrays or JSON"
+            "does not come back from Python exactly",
+            "Use exact columns, not floating point, arrays or JSON, and leave out values that Python lacks, such as "
+            "a date of infinity",
         )
 
     def _unfit(self, cause: str, remedy: str) -> InvalidCursor:
         return InvalidCursor(f"The key ({', '.join(self.key)}) {cause}, so paging by it could skip rows. {remedy}.")
+
+
+def _values(row: Any) -> tuple[Any, ...]:
+    return tuple(row.values() if isinstance(row, Mapping) else row)
+
+
+def _stored(key: Any) -> str:
+    """A key as a cursor holds it. Python's == would take 01:30 before and after the clocks go back for one time."""
+    return repr(pack(key))
 
 
 def _key_columns(key: Any) -> list[str]:
@@ -293,9 +324,9 @@ def _key_columns(key: Any) -> list[str]:
 
 
 def _name_in_result(column: str, names: list[str]) -> str:
-    bare = column.strip('"`')
-    for name in (bare, *names):
-        if name in names and name.lower() == bare.lower():
+    unquoted = column.strip('"`')
+    for name in (unquoted, *names):
+        if name in names and name.lower() == unquoted.lower():
             return name
     raise SetupError(f"The query's result has no column {column}. Select it, or choose from: {', '.join(names[:-1])}.")
 
@@ -308,42 +339,3 @@ def _declared_style(connection: Any) -> Any:
                 return style
             module = module.rpartition(".")[0]
     return None
-
-
-def _check_query(query: str, key: list[str], descending: bool) -> tuple[str, bool]:
-    """Returns the query without its final semicolon, and whether a subquery in it is limited to several rows.
-
-    Raises if the query has a limit of its own, or an order other than the key's.
-    """
-    # Comments and quoted text are masked with as many characters, so that offsets still match the query.
-    uncommented = _NOT_CODE.sub(lambda found: " " * len(found[0]) if found["comment"] else found[0], query)
-    code = _NOT_CODE.sub(lambda found: "_" * len(found[0]), uncommented).rstrip("; \t\r\n")
-    depth, order, has_inner_limit = 0, None, False
-    for found in _CLAUSE.finditer(code):
-        depth += (found[0] == "(") - (found[0] == ")")
-        if found[0] == ";":
-            raise SetupError("sql_rows was given several statements. Give it the text of one SELECT.")
-        if depth > 0:
-            has_inner_limit |= bool(found["limit"])
-        elif found["limit"] or found["one"]:
-            raise SetupError(
-                f"The query of sql_rows has its own {found[0].split()[0].upper()}, which would apply afresh to each "
-                "page. Take it out. To stop after so many rows, give the loop limit=."
-            )
-        elif found["order"]:
-            order = uncommented[found.end() : len(code)]
-    if order is not None and _sort_terms(order) != [(_bare(column), descending) for column in key]:
-        raise SetupError(
-            f"The query of sql_rows has an ORDER BY, but its rows come in the order of the key ({', '.join(key)}). "
-            "Take it out, and choose the order with key= and descending=. If DISTINCT ON needs it, use a subquery."
-        )
-    return query[: len(code)], has_inner_limit
-
-
-def _sort_terms(order: str) -> list[tuple[str, bool] | None]:
-    terms = (_SORT_TERM.fullmatch(term) for term in order.split(","))
-    return [(_bare(term[1]), (term[2] or "").upper() == "DESC") if term else None for term in terms]
-
-
-def _bare(column: str) -> str:
-    return column.strip('"`').lower()

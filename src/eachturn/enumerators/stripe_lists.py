@@ -106,13 +106,15 @@ def _whole_seconds(method: Callable[[Any], Any], params: dict[str, Any]) -> tupl
             raise _unsuited("ignores `created`")
         if any(newer < older for newer, older in pairwise(seconds)):
             raise _unsuited("does not come newest first")
-        if page.has_more and all(place in found for place in places):
+        # Stripe's own pager ends at an empty page, even one that says there are more.
+        has_more = page.has_more and bool(places)
+        if has_more and all(place in found for place in places):
             raise InvalidCursor(
                 "Stripe says that this list has more, but its next page holds no new object, so paging would never "
                 "end. Check that the method passes on `starting_after`, or narrow the list by `created`."
             )
         found.update(zip(places, page.data, strict=True))
-        if not page.has_more:
+        if not has_more:
             return found, None
         if seconds[0] != seconds[-1]:
             return {place: item for place, item in found.items() if place[0] > seconds[-1]}, seconds[-1]
