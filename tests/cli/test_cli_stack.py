@@ -119,6 +119,12 @@ def test_doctor_passes_a_sound_stack_and_carries_on_past_a_denial(stack, cli):
     assert (wrong(cli), cli("doctor").exit_code) == ([("SES account", "unknown"), ("SES quota", "unknown")], 3)
 
 
+def test_doctor_tries_again_when_it_is_throttled(stack, cli):
+    stack.sweep()
+    cli.throttled_once = {"GetAccount", "GetEmailIdentity", "GetFunctionConfiguration"}
+    assert (wrong(cli), cli.throttled_once) == ([], set())
+
+
 @pytest.mark.parametrize("owner_told", [True, False])
 def test_doctor_finds_each_kind_of_trouble(stack, cli, owner_told):
     @stack.define

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from eachturn import FailTurn, Hold, job
+from eachturn import App, FailTurn, Hold, Table, job
 
 
 def numbers(count):
@@ -249,3 +249,43 @@ def test_with_no_page_size_a_turn_ends_by_its_time(stack):
     assert 200 < stack.fire("walk").done < 300
     stack.settle()
     assert (stack.run("walk").result, stack.run("walk").turns) == (450, 2)
+
+
+def test_counts_under_more_names_than_a_run_keeps_are_summed_and_warned_of(stack):
+    @stack.define
+    def work(data, ctx):
+        def one(n):
+            ctx.job.count(f"org-{n % 60}")
+            if n == 0:
+                raise ValueError("Its name is not stored, and must not make room for one that has been summed.")
+
+        ctx.job.each_in(numbers(120), one, page_size=55)
+
+    run = stack.run_to_end("work")
+    assert (run.done, run.counts) == (119, {f"org-{n}": 2 for n in range(1, 50)} | {"(other names)": 21})
+    assert ["(other names)" in warning for warning in run.warnings] == [True]
+
+
+def test_a_value_that_a_count_or_a_filter_cannot_take_fails_only_its_row(stack):
+    stack.deploy_app(App(tables={"notes": Table("notes")}))
+    stack.create_table("notes")
+    stack.fill("notes", [{"uid": "a"}])
+    uses = [
+        *(lambda ctx, odd=odd: ctx.job.count(odd) for odd in ("", None, 7, "x" * 101, ["a"])),
+        *(
+            lambda ctx, odd=odd: list(ctx.sdk.read_list("notes", {"uid": odd}))
+            for odd in (7, True, ["a"], {}, {"street": "Elm"}, {"gt": None}, {"in": "a"}, {"between": ["b", "a"]})
+        ),
+        lambda ctx: list(ctx.sdk.read_list("notes", {"uid": ""}, descending=True)),
+        lambda ctx: ctx.sdk.once("sms:555\n", dict),
+        lambda ctx: ctx.sdk.update_where("notes", {"uid": 7}, {"n": 1}),
+        lambda ctx: ctx.sdk.update("notes", "a", {"n": 1}, where={"n": {"lt": None}}),
+        lambda ctx: ctx.sdk.delete("notes", "a", where={"n": {"in": list(range(101))}}),
+    ]
+
+    @stack.define
+    def work(data, ctx):
+        ctx.job.each_in(numbers(len(uses) + 1), lambda n: n == len(uses) or uses[n](ctx))
+
+    run = stack.run_to_end("work")
+    assert (run.done, [failure.code for failure in run.failures]) == (1, ["INVALID_VALUE"] * len(uses))

@@ -32,7 +32,7 @@ class CommandLine:
     def __init__(self, stack, monkeypatch):
         self.stack = stack
         self.calls, self.events = [], []
-        self.denied = set()
+        self.denied, self.throttled_once = set(), set()
         self.takes_turns = True
         self.throttles = 0
         self.loses_answers = self.drops_client_context = False
@@ -81,6 +81,9 @@ class CommandLine:
         if operation in self.denied:
             denial = {"__type": "AccessDeniedException", "message": f"Not authorized to perform {operation}"}
             return _response(request, json.dumps(denial), 403, {"x-amzn-errortype": "AccessDeniedException"})
+        if operation in self.throttled_once:
+            self.throttled_once.remove(operation)
+            return _response(request, "{}", 429, {"x-amzn-errortype": "TooManyRequestsException"})
         if operation == "GetItem" and self.takes_turns:
             self.stack.take_turn()
         return getattr(self, f"_{operation}", self._send)(request)

@@ -1,8 +1,10 @@
 """Is everything all right?"""
 
 import json
+import os
 from datetime import timedelta
 
+import boto3
 import pytest
 
 from eachturn import Cron, Every, FailTurn, Hold, SetupError, job
@@ -85,6 +87,29 @@ def test_a_missed_firing_is_told_once_until_the_schedule_fires_again(club, stack
     assert needs(stack) == {"dues": []}
     sweep_for(stack, days=1)
     assert club.told == ["dues missed"] * 2
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        {"ScheduleExpression": "cron(0 2 ? * MON/2 *)"},
+        {"ScheduleExpressionTimezone": "Mars/Olympus"},
+        {"Input": '{"action": "fire", "job": "dues", "org": ["north"]}'},
+    ],
+    ids=["expression", "zone", "input"],
+)
+def test_a_schedule_that_cannot_be_read_hides_no_other_s_missed_firing(club, stack, edit):
+    club.define(declare=NIGHTLY)
+    scheduler, group = boto3.client("scheduler"), os.environ["EACHTURN_SCHEDULE_GROUP"]
+    sound = scheduler.get_schedule(GroupName=group, Name="dues")
+    fields = {name: edit.get(name, sound[name]) for name in ("ScheduleExpression", "ScheduleExpressionTimezone")}
+    target = sound["Target"] | {"Input": edit.get("Input", sound["Target"]["Input"])}
+    scheduler.create_schedule(
+        GroupName=group, Name="dues.odd", State="ENABLED", FlexibleTimeWindow={"Mode": "OFF"}, Target=target, **fields
+    )
+    sweep_for(stack, days=1)
+
+    assert (stack.errors, club.told, needs(stack)) == ([], ["dues missed"], {"dues": ["MISSED"]})
 
 
 def test_two_schedules_that_fire_together_under_their_own_locks_have_missed_nothing(club, stack):

@@ -7,9 +7,12 @@ from datetime import UTC, date, datetime, timedelta
 from pathlib import Path
 from zoneinfo import ZoneInfo
 
+import hypothesis
 import pytest
+from hypothesis import strategies as st
 
 from eachturn import App, Cron, Every, SetupError, job
+from eachturn._model.firings import firings
 from eachturn.testing import Stack
 from invoicing import fill
 
@@ -39,6 +42,39 @@ LONDON = ZoneInfo("Europe/London")
 )
 def test_a_cron_means_to_scheduler_what_it_meant_to_its_author(given, sent):
     assert Cron(given).aws_expression == f"cron({sent})"
+
+
+def cron_field(least, most, *special):
+    value, step = st.integers(least, most), st.integers(1, most - least)
+    part = st.one_of(
+        value.map(str),
+        st.builds("{}-{}".format, value, value),
+        st.builds("{}/{}".format, value | st.just("*"), step),
+        st.builds("{}-{}/{}".format, value, value, step),
+    )
+    return st.one_of(st.just("*"), st.lists(part, min_size=1, max_size=2).map(",".join), *special)
+
+
+DAYS = cron_field(1, 31, st.from_regex(r"LW?|L-[1-3]?[0-9]|[1-3]?[0-9]W", fullmatch=True)).map("{} {{}} ?".format)
+WEEKDAYS = cron_field(1, 7, st.from_regex(r"[1-7]?L|[1-7]#[1-5]", fullmatch=True)).map("? {{}} {}".format)
+
+
+@hypothesis.settings(max_examples=300, deadline=None, derandomize=True, database=None)
+@hypothesis.given(cron_field(0, 59), cron_field(0, 23), DAYS | WEEKDAYS, cron_field(1, 12), cron_field(1970, 2199))
+def test_whatever_cron_accepts_has_firings_that_can_be_worked_out(minute, hour, days, month, year):
+    try:
+        schedule = Cron(f"{minute} {hour} {days.format(month)} {year}")
+    except SetupError:
+        hypothesis.reject()
+    now = datetime(2027, 1, 4, tzinfo=UTC)
+    first = next(firings(schedule.aws_expression, "Europe/London", after=now), None)
+    assert first is None or first > now
+
+
+def test_a_step_in_the_year_is_counted_from_its_first_year(stack):
+    stack.define(lambda data, ctx: None, name="audit")
+    made = stack.client.schedules.put("audit", Cron("0 9 1 3 ? 2024/2"))
+    assert made.next_at == datetime(2028, 3, 1, 9, tzinfo=UTC)
 
 
 def test_an_interval_keeps_to_the_clock_where_it_can():

@@ -312,14 +312,14 @@ class Job:
         """Adds to a total of the run. What a row counted is dropped if the row fails."""
         # Allowed after another thread has ended the turn, so that this row can still finish.
         with entered(self._turn.control, acts=False) as scope:
-            self._turn.progress.admit_count(name)
+            kept_as = self._turn.progress.admit_count(name)
             number = plain(n)
             if not isinstance(number, int | Decimal) or not Decimal(number).is_finite() or not -1e18 < number < 1e18:
                 raise InvalidValue(f"The count {name!r} was given {n!r:.80}. Give a number below 10**18.")
             rounded = int(number) if number == int(number) else _rounded(n, Decimal(number))
             if isinstance(n, Decimal) and rounded != n:
                 scope.turn.warn(f"The count {name!r} was rounded to 18 decimal places.")
-            scope.count({name: rounded})
+            scope.count({kept_as: rounded})
 
     def next(self, position: Any, *, delay: float = 0) -> Any:
         """Return this from the handler to be run again from the top, after `delay` seconds, at `position`."""

@@ -59,12 +59,14 @@ class _Checks:
     def __init__(self, connection: Connection, senders: Sequence[str]) -> None:
         self._outputs = connection.outputs("FunctionName", "DeadLetterQueueUrl")
         self._runtime = connection.runtime
-        self._region = connection.aws("sesv2").meta.region_name
+        # The runtime's client for SES is made for sending, and so does not retry a throttle.
+        self._ses = connection.aws("sesv2")
+        self._region = self._ses.meta.region_name
         self._other_senders = senders
 
     @cached_property
     def _account(self) -> Any:
-        return self._runtime.client("sesv2").get_account()
+        return self._ses.get_account()
 
     @cached_property
     def _environment(self) -> dict[str, str]:
@@ -108,7 +110,7 @@ class _Checks:
         labels = address.rpartition("@")[2].lower().split(".")
         for identity in filter(None, (address, *(".".join(labels[n:]) for n in range(len(labels) - 1)))):
             try:
-                if self._runtime.client("sesv2").get_email_identity(EmailIdentity=identity)["VerifiedForSendingStatus"]:
+                if self._ses.get_email_identity(EmailIdentity=identity)["VerifiedForSendingStatus"]:
                     return True
             except ClientError as error:
                 if aws_code(error) != "NotFoundException":

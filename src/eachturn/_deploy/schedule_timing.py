@@ -9,8 +9,6 @@ from functools import partial
 from itertools import islice, pairwise, takewhile
 from zoneinfo import ZoneInfo, available_timezones
 
-from aws_croniter.exceptions import AwsCroniterExpressionError
-
 from eachturn._deploy.report import did_you_mean
 from eachturn._model.cron import to_aws, weekdays_by_name
 from eachturn._model.firings import firings, first_meeting
@@ -126,7 +124,7 @@ class Timing:
             raise BadSchedule(f"cron({text}) lacks the six fields that AWS takes: {needed}. Write {translated}.")
         try:
             first = next(firings(f"cron({text})", self.tz, after=now, start=self.start), None)
-        except (AwsCroniterExpressionError, ValueError):
+        except ValueError:
             raise BadSchedule(f"cron({text}) is in a form that Scheduler does not take. Write {translated}.") from None
         if first is None:
             raise BadSchedule(f"cron({text}) matches no time to come. Look at its day, month and year.")

@@ -219,7 +219,9 @@ class _NotKept:
 
 def _check_arguments(name: object, fn: object, not_made: object, check: object) -> None:
     if not isinstance(name, str) or not 0 < len(name) <= NAME_BYTES or not name.isprintable():
-        raise SetupError(f"sdk.once was given the name {name!r:.80}. Give a short, fixed one, such as 'sms'.")
+        # A name may be built from a row's value, as in f"sms:{phone}".
+        error = InvalidValue if isinstance(name, str) else SetupError
+        raise error(f"sdk.once was given the name {name!r:.80}. Give a short, fixed one, such as 'sms'.")
     if not callable(fn) or not (check is None or callable(check)):
         raise SetupError(
             f"sdk.once({name!r}) was given a value in place of a function, so the call may have been made already, "

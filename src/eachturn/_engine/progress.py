@@ -20,6 +20,7 @@ from eachturn._model.limits import (
     MAX_STEPS,
     MAX_WARNINGS,
     NAME_BYTES,
+    OTHER_COUNTS,
     STEPS_BYTES,
 )
 from eachturn._model.run import Failure, Progress, Run, Step, added, first_failures, rows_finished
@@ -299,20 +300,25 @@ class ProgressTracker:
     def first_of(self, step: Step) -> list[Failure]:
         return [failure for failure in self.failures if failure.step == step.name] + list(step.failures)
 
-    def admit_count(self, name: str) -> None:
-        if name not in self._count_names:
-            if isinstance(name, str) and cut(name) != name:
-                raise InvalidValue(f"The count's name {name!r:.120} is not valid Unicode. Clean the text first.")
-            _checked_name(name, "A count's name")
-            if len(self._count_names) >= MAX_COUNTS:
-                raise SetupError(f"The count {name!r} is past the {MAX_COUNTS} that a run keeps. Use fewer names.")
-            self._count_names.add(name)
+    def admit_count(self, name: str) -> str:
+        """Returns the name to count under: this one, or `OTHER_COUNTS` if the run has no room for it."""
+        if isinstance(name, str) and name in self._count_names:
+            return name
+        if isinstance(name, str) and cut(name) != name:
+            raise InvalidValue(f"The count's name {name!r:.120} is not valid Unicode. Clean the text first.")
+        _checked_name(name, "A count's name", InvalidValue)
+        # Admit no name after one has been summed with the others, or its own total could lack its earlier counts.
+        if len(self._count_names) >= MAX_COUNTS or OTHER_COUNTS in self._count_names:
+            self._scope.warn(f"A run keeps {MAX_COUNTS} counts by name, so the rest are summed as {OTHER_COUNTS!r}.")
+            name = OTHER_COUNTS
+        self._count_names.add(name)
+        return name
 
     def count_outside_rows(self, counts: Mapping[str, Any]) -> None:
         self.counts_outside_rows = added(self.counts_outside_rows, counts)
 
 
-def _checked_name(name: object, subject: str) -> str:
+def _checked_name(name: object, subject: str, error: type[Exception] = SetupError) -> str:
     if not isinstance(name, str) or not name or cut(name, NAME_BYTES) != name:
-        raise SetupError(f"{subject} is {name!r:.120}. Give text of 1 to {NAME_BYTES} bytes.")
+        raise error(f"{subject} is {name!r:.120}. Give text of 1 to {NAME_BYTES} bytes.")
     return name

@@ -1,7 +1,6 @@
 """The missed-firing scan: finds the times at which a schedule should have fired and no run was started."""
 
 from collections import defaultdict
-from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from itertools import islice
 
@@ -19,6 +18,7 @@ from eachturn._queries.overview import is_for
 from eachturn._store import starts
 from eachturn._store.aws_errors import AWS_ERRORS, aws_code
 from eachturn._store.runtime import Runtime
+from eachturn.errors import check_names
 
 # Scheduler and Lambda both retry, so a firing may be minutes late and still come.
 GRACE = timedelta(minutes=15)
@@ -60,11 +60,18 @@ def _scan_page(runtime: Runtime, until: float) -> None:
     for one in listed["Schedules"]:
         if runtime.clock() >= until:
             return
-        with suppress(scheduler.exceptions.ResourceNotFoundException):
+        try:
             definition = scheduler.get_schedule(GroupName=group, Name=one["Name"])
-            definitions.append(definition)
             if (event := fire_event(definition)) and (time := _first_missed(runtime, definition, period)):
                 missed[event["job"]].append(MissedFiring(one["Name"], event.get("org"), time))
+            definitions.append(definition)
+        except scheduler.exceptions.ResourceNotFoundException:
+            continue
+        except AWS_ERRORS:
+            raise
+        except Exception as error:
+            # The fault is this schedule's, and would recur at every scan, so the others are checked without it.
+            runtime.log.error("schedule.unchecked", schedule=one["Name"], code=type(error).__name__)
     # Try every job's notice, even if one fails. The page is scanned again until all have been sent.
     if all([_tell(runtime, job, found) for job, found in missed.items()]):  # noqa: C419
         log.save_scan(replace(period, page=listed.get("NextToken")))
@@ -84,6 +91,7 @@ def _copy_for_listings(runtime: Runtime, definitions: list[Definition]) -> None:
 def _first_missed(runtime: Runtime, definition: Definition, period: MissedFiringScan) -> datetime | None:
     event, expression = fire_event(definition) or {}, definition["ScheduleExpression"]
     job, org, changed = event["job"], event.get("org"), definition["LastModificationDate"]
+    check_names(job=job, org=org)
     start, zone = definition.get("StartDate"), definition.get("ScheduleExpressionTimezone") or "UTC"
     times = firings(
         expression,

@@ -11,7 +11,7 @@ import uuid6
 from msgspec.structs import replace
 
 from eachturn._model import measures, transitions
-from eachturn._model.limits import MAX_COUNTS, MAX_WARNINGS
+from eachturn._model.limits import MAX_COUNTS, MAX_WARNINGS, OTHER_COUNTS
 from eachturn._model.run import (
     FINISHED,
     Changed,
@@ -25,7 +25,6 @@ from eachturn._model.run import (
     first_failures,
 )
 
-OTHER_COUNTS = "(other names)"
 _MAX_SUMMED_COUNTS = 4 * MAX_COUNTS
 _COUNTS_MERGED = (
     f"The lanes counted under more than {_MAX_SUMMED_COUNTS} names, so the rest are summed as {OTHER_COUNTS!r}. "
@@ -189,7 +188,7 @@ def parent_with_lane_totals(parent: Run, lanes: Sequence[Run], now: datetime) ->
     total = replace(summed_step(step, [lane.steps[-1] for lane in lanes]), failures=theirs[len(listed) - len(own) :])
     ended = {*step.lanes_ended, *(lane.lane or 0 for lane in lanes if lane.status in FINISHED)}
     total = replace(total, lanes_ended=tuple(sorted(ended)))
-    merged = [_COUNTS_MERGED] if OTHER_COUNTS in total.counts else []
+    merged = [_COUNTS_MERGED] if OTHER_COUNTS in total.counts and len(total.counts) >= _MAX_SUMMED_COUNTS else []
     warnings = dict.fromkeys([*merged, *parent.warnings, *(warning for lane in lanes for warning in lane.warnings)])
     summed = replace(parent, steps=(*earlier, total), failures=listed, warnings=tuple(warnings)[:MAX_WARNINGS])
     if parent.status is Status.WAITING:

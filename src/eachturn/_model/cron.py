@@ -60,6 +60,11 @@ def to_aws(expression: str) -> str:
     return translated
 
 
+def years_of(field: str) -> list[int]:
+    """The years that an AWS year field names, so that `2027/2` gives 2027, 2029 and so on."""
+    return _values(field, _YEAR)
+
+
 def weekdays_by_name(field: str) -> str:
     """Rewrites an AWS weekday field with names in place of numbers, so that `6#2` becomes `FRI#2`."""
     return re.sub(r"(?<![#/\d])[1-7](?!\d)", lambda number: _DAYS[int(number[0]) - 1], field)

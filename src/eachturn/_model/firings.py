@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from itertools import count
 from typing import Any
-from zoneinfo import ZoneInfo
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 # A function that gives a schedule's first firing at or after a moment.
 NextFiring = Callable[[datetime], datetime | None]
@@ -31,7 +31,7 @@ def firings(
     """Yields the firings in (after, until], in the zone `tz`, and none before the schedule's `start` date.
 
     A rate counts from `start`, or else from `after`. A time that the clocks repeat fires once. One that they jump
-    over does not fire, and is passed to `skipped`.
+    over does not fire, and is passed to `skipped`. Raises ValueError for an expression that it cannot read.
     """
     zone, after = ZoneInfo(tz), after.astimezone(UTC)
     if found := re.fullmatch(r"rate\(([1-9][0-9]*) (minute|hour|day)s?\)", aws_expression):
@@ -61,11 +61,14 @@ def firings(
 def _on_the_wall_clock(text: str, after: datetime) -> Iterator[datetime]:
     from aws_croniter import AwsCroniter
 
+    from eachturn._model.cron import years_of
+
     minute, hour, day, month, weekday, year = text.split()
-    # aws-croniter cannot read the day LW (the month's last weekday), and matches nothing for the weekday L (Saturday).
-    cron = AwsCroniter(
-        " ".join([minute, hour, "26-31" if day == "LW" else day, month, "SAT" if weekday == "L" else weekday, year])
-    )
+    # aws-croniter cannot read a step in the year or the day LW (the month's last weekday), and matches nothing for the
+    # weekday L (Saturday).
+    year = ",".join(map(str, years_of(year))) if "/" in year else year
+    fields = minute, hour, "26-31" if day == "LW" else day, month, "SAT" if weekday == "L" else weekday, year
+    cron = AwsCroniter(" ".join(fields))
     # aws-croniter knows only UTC, so it is given the zone's wall clock as if that were UTC.
     # The seconds are dropped, or it would skip the next minute.
     wall = after.replace(tzinfo=UTC, second=0, microsecond=0, fold=0)
@@ -112,7 +115,7 @@ class ScheduleReport:
     expression: str
     tz: str
     params: Any
-    # None while it is paused.
+    # None while it is paused, if it never fires again, or if its times cannot be worked out.
     next_at: datetime | None
 
 
@@ -136,7 +139,10 @@ def schedule_report(definition: Definition) -> ScheduleReport:
         name = (definition.get("Description") or schedule_id).removeprefix(RUN_TIME)
     if start is None and expression.startswith("rate("):
         start = definition.get("LastModificationDate")
-    coming = firings(expression, tz, after=now, until=definition.get("EndDate"), start=start)
+    next_at = None
+    # A schedule that someone has edited in Scheduler must still be listed, so that it can be paused or replaced.
+    with suppress(ValueError, ZoneInfoNotFoundError):
+        next_at = next(firings(expression, tz, after=now, until=definition.get("EndDate"), start=start), None)
     return ScheduleReport(
         job=job,
         org=event.get("org"),
@@ -147,5 +153,5 @@ def schedule_report(definition: Definition) -> ScheduleReport:
         expression=expression,
         tz=tz,
         params=event.get("data"),
-        next_at=None if paused else next(coming, None),
+        next_at=None if paused else next_at,
     )

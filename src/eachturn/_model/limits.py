@@ -23,6 +23,8 @@ MAX_STEPS = 500
 MAX_CHAIN = 20
 MAX_FAILURES_LISTED = 100
 MAX_COUNTS = 50
+# The name under which counts are summed once there are too many names.
+OTHER_COUNTS = "(other names)"
 MAX_WARNINGS = 20
 # Rows or codes in one event, and findings in one answer.
 MAX_CHOSEN = 25

@@ -11,7 +11,7 @@ from typing import Any
 from msgspec import Struct
 
 from eachturn._model.encoding.codec import plain, to_wire
-from eachturn.errors import SetupError
+from eachturn.errors import InvalidValue, SetupError
 
 Filters = Mapping[str, Any]
 
@@ -73,13 +73,14 @@ def matches(terms: Iterable[Term], row: Mapping[str, Any]) -> bool:
 
 
 def parse(filters: Filters | None) -> list[Term]:
+    """Raises `InvalidValue` for whatever a column is compared with, since that may be one row's value, even a dict."""
     if not isinstance(filters, Mapping | None):
         raise SetupError(f"The filters are a {type(filters).__name__}. Give a dict, such as {{'status': 'overdue'}}.")
     terms = []
     for column, wanted in (filters or {}).items():
         tests = wanted if isinstance(wanted, Mapping) else {"eq": wanted}
         if not tests or not column or not isinstance(column, str):
-            raise SetupError(f"The filter on {column!r} is empty. Give a column's name and a value or an operator.")
+            raise InvalidValue(f"The filter on {column!r} is empty. Give a column's name and a value or an operator.")
         terms += [Term(column, op, _operand(column, op, plain(value))) for op, value in tests.items()]
     return terms
 
@@ -103,9 +104,9 @@ def _operand(column: str, op: str, value: Any) -> Any:
         case "eq" | "ne" | "contains":
             return value
         case _:
-            raise SetupError(f"The filter on {column!r} has the operator {op!r}. Use one of {', '.join(OPERATORS)}.")
+            raise InvalidValue(f"The filter on {column!r} has the operator {op!r}. Use one of {', '.join(OPERATORS)}.")
     if not fits:
-        raise SetupError(f"The filter on {column!r} gives {op!r} the value {value!r:.80}. Give it {needs}.")
+        raise InvalidValue(f"The filter on {column!r} gives {op!r} the value {value!r:.80}. Give it {needs}.")
     return value
 
 

@@ -172,7 +172,10 @@ def table_pairs(
     table: str, filters: Filters | None, cursor: Any, columns: Sequence[str] | None, index: str | None, descending: bool
 ) -> Iterator[tuple[Any, Any]]:
     """Yields the rows that `each` would, as an enumerator's `(item, new_cursor)` pairs."""
-    chosen = plan(target(table), filters, columns=columns, index=index, descending=descending)
+    try:
+        chosen = plan(target(table), filters, columns=columns, index=index, descending=descending)
+    except InvalidValue as error:
+        raise SetupError(f"The filters of table_rows cannot be used. {error}") from error
     rows, opened = TableRows(chosen, batch=PAGE_SIZE, descending=descending), current().turn.state(OpenedTables)
     opened.by_identity.setdefault(rows.identity, rows)
     rows.gauge = gauge_of(table_pairs) or rows.gauge

@@ -13,7 +13,7 @@ from eachturn._model.app import Row
 from eachturn._model.encoding.codec import to_wire
 from eachturn._tables.filters import Expression, Filters, Term, matches, parse
 from eachturn._tables.target import Index, Target
-from eachturn.errors import SetupError
+from eachturn.errors import InvalidValue, SetupError
 
 # DynamoDB takes an expression of up to 4 KB and 300 operators. What does not fit is done here instead.
 _EXPRESSION_BYTES = 4_000
@@ -154,7 +154,8 @@ def plan(
     made = Plan(target, chosen, terms, pins[str(chosen.partition)] if pinned else None, _kept(target, columns))
     _check_key_types(made)
     if descending and made.pin is None:
-        raise SetupError(
+        # A row's value can be the cause: None or empty text pins no partition.
+        raise InvalidValue(
             f"descending=True needs an order, and these filters scan {target.subject}. "
             "Filter on the partition key of the table or of one of its declared indexes, and use one lane."
         )
@@ -176,7 +177,7 @@ def _check_key_types(made: Plan) -> None:
             value = term.value[0] if term.op == "between" else term.value
             wanted = made.target.shape.types[term.column]
             if value is not None and wanted not in to_wire(value):
-                raise SetupError(
+                raise InvalidValue(
                     f"The filter on {term.column!r} has a {type(value).__name__}, and that key of "
                     f"{made.target.subject} has the DynamoDB type {wanted}. Convert the value."
                 )

@@ -194,7 +194,7 @@ def delete(target: Target, key: Row, where: Sequence[Term]) -> Write:
 def _condition(expression: Expression, target: Target, key: Row, where: Sequence[Term], *, upsert: bool) -> str:
     _refuse_other_pins(target, key)
     if not all(term.fits_expression for term in where):
-        raise SetupError(f"`where` lists more than {MAX_IN} values for one column. Test them in the job instead.")
+        raise InvalidValue(f"`where` lists more than {MAX_IN} values for one column. Test them in the job instead.")
     if not upsert:
         return expression.all_of([Term(target.keys[0], "exists", True), *target.reach, *where])
     ours = ""
