@@ -256,13 +256,13 @@ def test_counts_under_more_names_than_a_run_keeps_are_summed_and_warned_of(stack
     def work(data, ctx):
         def one(n):
             ctx.job.count(f"org-{n % 60}")
-            if n == 0:
+            if n < 2:
                 raise ValueError("Its name is not stored, and must not make room for one that has been summed.")
 
         ctx.job.each_in(numbers(120), one, page_size=55)
 
     run = stack.run_to_end("work")
-    assert (run.done, run.counts) == (119, {f"org-{n}": 2 for n in range(1, 50)} | {"(other names)": 21})
+    assert (run.done, run.counts) == (118, {f"org-{n}": 2 for n in range(2, 50)} | {"(other names)": 22})
     assert ["(other names)" in warning for warning in run.warnings] == [True]
 
 
