@@ -135,11 +135,14 @@ def test_a_request_that_the_job_prepared_gets_the_sessions_settings(gym):
 
 
 @pytest.mark.parametrize("key", [None, "once"])
-@pytest.mark.parametrize(("status", "failed"), [(200, []), (422, ["NOT_MADE"])])
-def test_digest_authentication_does_not_count_as_the_job_looking_at_a_refusal(gym, status, failed, key):
+@pytest.mark.parametrize(
+    ("path", "failed", "sent"),
+    [("/digest", [], 2), ("/digest?status=422", ["NOT_MADE"], 2), ("/reason", ["NOT_MADE"], 1)],
+)
+def test_digest_authentication_does_not_count_as_the_job_looking_at_a_refusal(gym, path, failed, sent, key):
     def handle(ctx, _):
-        ctx.sdk.http("crm").post(f"/digest?status={status}", auth=HTTPDigestAuth("ana", "made-up"), key=key)
+        ctx.sdk.http("crm").post(path, auth=HTTPDigestAuth("ana", "made-up"), key=key)
 
     with serving(serve) as server:
         gym.connect(crm=Http(server.url))
-        assert (codes(gym.each(handle)), len(server.seen)) == (failed, 2)
+        assert (codes(gym.each(handle)), len(server.seen)) == (failed, sent)

@@ -26,7 +26,6 @@ _HOLD = 30
 _LONGEST_THROTTLE = 3_600
 # A `Retry-After` this large is a time since 1970, and not a number of seconds to wait.
 _EPOCH_SECONDS, _EPOCH_MILLISECONDS = 1e9, 1e12
-BUSY = "HTTP_BUSY"
 
 
 class HttpAnswer(Struct, frozen=True):
@@ -167,7 +166,7 @@ def throttled(request: HttpRequest, answer: HttpAnswer, waited: float = 0) -> tu
     """Returns how many tries to make, and the hold that follows. It is at least as long as the wait so far."""
     wait = answer.retry_after or 0
     said = f"The connection {request.connection!r} asks the job to wait."
-    return 1 if wait > LONGEST_WAIT else 5, Hold(min(max(wait or _HOLD, waited), DAY), said, code=BUSY)
+    return 1 if wait > LONGEST_WAIT else 5, Hold(min(max(wait or _HOLD, waited), DAY), said, code="HTTP_BUSY")
 
 
 class Throttle:

@@ -24,7 +24,6 @@ from msgspec.structs import asdict
 from eachturn._effects.dry import DryExecutor
 from eachturn._effects.effect import wait_for_slot
 from eachturn._effects.http.answers import (
-    BUSY,
     HttpAnswer,
     HttpRequest,
     NoHttpAnswer,
@@ -129,7 +128,7 @@ def _counted(scope: RowScope, request: HttpRequest) -> HttpAnswer | NoHttpAnswer
 
 
 def _failed(answer: HttpAnswer | NoHttpAnswer) -> bool:
-    return answer.code in (None, BUSY) if isinstance(answer, NoHttpAnswer) else answer.status >= 500
+    return answer.code in (None, "HTTP_BUSY") if isinstance(answer, NoHttpAnswer) else answer.status >= 500
 
 
 def _ask(scope: RowScope, request: HttpRequest) -> HttpAnswer | NoHttpAnswer:
@@ -147,7 +146,7 @@ def _ask(scope: RowScope, request: HttpRequest) -> HttpAnswer | NoHttpAnswer:
                 break
         elif tries >= trouble[0]:
             if trouble[1] is None:
-                return NoHttpAnswer(Throttle.CAUSE, left=False, code=BUSY)
+                return NoHttpAnswer(Throttle.CAUSE, left=False, code="HTTP_BUSY")
             raise scope.end_turn(trouble[1])
         asked = answer.retry_after if trouble and isinstance(answer, HttpAnswer) else None
         scope.wait_until(clock() + (asked or 0.25 * 2**tries))

@@ -10,7 +10,6 @@ from msgspec.structs import replace
 
 from eachturn._effects.effect import Effect, Verdict, free_slot, wait_for_slot
 from eachturn._effects.http.answers import (
-    BUSY,
     LONGEST_WAIT,
     HttpAnswer,
     HttpRequest,
@@ -125,7 +124,7 @@ class HttpWrite(Effect):
             tries, hold = self._throttle.after(answer)
             if hold is None:
                 # It counts towards an outage, so a service that throttles everyone does not fail row after row.
-                return Verdict(self.refused(claim, Throttle.CAUSE, answer=BUSY), tries, unanswered=True)
+                return Verdict(self.refused(claim, Throttle.CAUSE, answer="HTTP_BUSY"), tries, unanswered=True)
             return Verdict(self.refused(claim, cause), tries, hold)
         if isinstance(answer, NoHttpAnswer) and not answer.left:
             return Verdict(self.refused(claim, cause, answer=answer.code))
