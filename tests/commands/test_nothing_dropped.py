@@ -1,10 +1,10 @@
 """No work is dropped, or taken for whole, without the owner hearing of it."""
 
-from datetime import timedelta
+from datetime import date, timedelta
 
 import pytest
 
-from eachturn import job
+from eachturn import Cron, Every, job
 from eachturn.enumerators import sequence
 
 
@@ -175,6 +175,24 @@ def test_backfills_of_two_overlap_keys_for_the_same_times_both_run(stack, region
         stack.invoke({"action": "backfill", "job": "regional", "firings": firings})
     stack.settle()
     assert sorted(run.result[0] for run in stack.runs("regional")) == ["eu"] * 3 + ["us"] * 3
+
+
+@pytest.mark.parametrize(("region", "missing"), [("eu", False), ("us", True)])
+def test_a_moved_schedules_run_stands_only_for_its_own_overlap_key(stack, regional, region, missing):
+    stack.fire("regional", "2026-12-01T02:00:00Z", data={"region": "eu"}, org="north")
+    stack.client.schedules.put("regional", Cron("0 3 * * *", params={"region": region}), org="north")
+    plan = stack.client.backfill("regional", date(2026, 12, 1), date(2026, 12, 1), org="north", dry_run=True)
+    assert [firing.missing for firing in plan.firings] == [missing]
+
+
+@pytest.mark.parametrize(("region", "notices"), [("eu", []), ("us", ["regional missed"])])
+def test_another_overlap_keys_run_does_not_hide_a_missed_firing(stack, regional, region, notices):
+    stack.client.schedules.put("regional", Every(minutes=70, params={"region": "eu"}), org="north")
+    stack.sweep()
+    stack.advance(timedelta(minutes=100))
+    stack.fire("regional", data={"region": region}, org="north")
+    stack.sweep()
+    assert told(stack) == notices
 
 
 FUNCTION = "@job(schedule=Cron('0 10 * * *', enabled=True), timeout=7)\ndef handler(data, ctx): pass"

@@ -166,6 +166,15 @@ def test_a_job_that_could_not_start_fails_check_and_sync_writes_nothing(declared
     assert problem in result.stderr
 
 
+def test_two_jobs_may_not_import_one_scheduled_handler_from_elsewhere():
+    shared = "from eachturn import Cron, job\n@job(schedule=Cron('@daily'))\ndef handler(data, ctx): pass\n"
+    Path("src/shop/billing.py").write_text(shared)
+    for name in ("bill", "bill_now"):
+        Path(f"src/shop/jobs/{name}.py").write_text("from shop.billing import handler\n")
+    assert eachturn("sync").exit_code == 1
+    assert "The jobs bill and bill_now share a handler" in problems()[0]
+
+
 def test_a_job_that_cannot_be_imported_offline_does_not_lose_its_schedule():
     edit(JOBS / "welcome.py", "from typing", "import socket; socket.getaddrinfo('127.0.0.1', 1)\nfrom typing")
     before, result = files(), eachturn("sync")

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from zoneinfo import ZoneInfo
 
 from eachturn._client.connection import Connection, may_have_happened, no_answer, translated
-from eachturn._model.encoding.codec import digest
+from eachturn._model.encoding.codec import digest, from_json
 from eachturn._model.firings import (
     DEFAULT,
     RUN_TIME,
@@ -25,6 +25,7 @@ from eachturn._model.firings import (
 )
 from eachturn._model.run import Run
 from eachturn._model.schedules import Cron, Every, fire_input
+from eachturn._model.starts import overlap_key_of
 from eachturn._model.views import BackfillReport, FiringReport
 from eachturn._queries.lookup import fired_between
 from eachturn._queries.overview import is_for
@@ -318,7 +319,9 @@ def due_between(
     if found and not isinstance(schedule, Cron | Every):
         present = [*sources, *_deployed(connection, job, org)]
         for moment, run in _moved(connection, job, org, sorted(found), sources, present):
-            found[moment] = found[moment]._replace(moved=run)
+            # A run under an overlap key stands only for a firing with its own parameters.
+            if overlap_key_of(run) is None or from_json(run.data) == found[moment].data:
+                found[moment] = found[moment]._replace(moved=run)
     return found
 
 
