@@ -25,7 +25,7 @@ from eachturn._engine.step import run_loop
 from eachturn._engine.turn import Turn
 from eachturn._model.app import Row, check_range
 from eachturn._model.children import firing_of, retry_prefix
-from eachturn._model.encoding.codec import from_json, jsonable, plain, to_json
+from eachturn._model.encoding.codec import from_json, jsonable, plain, to_whole_json, without_exact_copy
 from eachturn._model.encoding.values import unpack
 from eachturn._model.limits import MAX_DELAY, MAX_PAGE_SIZE, PAGE_SIZE, POSITION_BYTES
 from eachturn._model.run import FINISHED, SUMS, Run, Trigger, run_key
@@ -158,7 +158,7 @@ class Job:
                 return None
             first = first_of(leader)
             whole = firing_of(first, store.starting_with(first.job, retry_prefix(first)) if first.failed else [])
-        data, result = from_json(leader.data), jsonable(leader.result, exact=True)
+        data, result = without_exact_copy(from_json(leader.data)), jsonable(leader.result, exact=True)
         return LeadingRun(leader.job, leader.run, data, result, whole.done, whole.failed, whole.counts)
 
     def start(self, job: str, params: Any = None, *, org: str | None = None) -> StartedRun:
@@ -328,7 +328,7 @@ class Job:
                 raise SetupError("ctx.job.next was called in a row's function. Return it from the handler instead.")
             check_range("delay", delay, 0, MAX_DELAY, whole=False)
             try:
-                text = to_json(position, POSITION_BYTES)
+                text = to_whole_json(position, POSITION_BYTES)
             except ValueError as error:
                 raise InvalidCursor(
                     f"The position cannot be stored: {error}. Give something small, such as a key or a date."

@@ -21,7 +21,7 @@ from eachturn._api.functions import require_plain
 from eachturn._effects.starts import JobStart, StartedRun
 from eachturn._engine.job_errors import explain
 from eachturn._engine.scope import RowScope
-from eachturn._model.encoding.codec import from_json
+from eachturn._model.encoding.codec import from_json, without_exact_copy
 from eachturn._model.jobs import PROBE, Declaration, Policy, declaration_of, policy_of
 from eachturn._model.run import Run, Trigger
 from eachturn._model.starts import new_run, stored_data, tag
@@ -37,13 +37,13 @@ class JobSpec(Struct, frozen=True):
     policy: Policy
     declaration: Declaration
 
-    def parameters(self, data: Any, job: str) -> Any:
+    def parameters(self, data: Any, job: str, *, is_new: bool = True) -> Any:
         """Returns `data` as the object that the job declares, or as it is if it declares none."""
         if self.declaration.params is None:
-            return data
+            return without_exact_copy(data)
         from eachturn._model.params import from_data
 
-        return from_data(self.declaration.params, data, job)
+        return from_data(self.declaration.params, data, job, is_new=is_new)
 
     def applied_to(self, run: Run) -> Run:
         """Gives a new run its policy and the name of its lock, or refuses its parameters."""
@@ -153,7 +153,7 @@ def start(scope: RowScope, caller: Run, job: str, params: Any, org: str | None) 
         raise SetupError(f"ctx.job.start cannot start {job!r:.80}. {error.refusal.reason}") from None
     except Exception as error:
         raise SetupError(f"ctx.job.start cannot load {job!r}. {': '.join(explain(error))}") from error
-    from eachturn._model.params import to_data
+    from eachturn._model.sent_params import to_data
 
     try:
         data = None if params is None else stored_data(to_data(params))

@@ -16,9 +16,9 @@ from eachturn._client.connection import Connection, translated
 from eachturn._client.schedules import Schedules
 from eachturn._commands.erase import Erasure
 from eachturn._effects.registry import KINDS
-from eachturn._model.params import to_data
 from eachturn._model.run import Run, Selection, Status
 from eachturn._model.schedules import Cron, Every
+from eachturn._model.sent_params import to_data
 from eachturn._model.views import (
     BackfillReport,
     CheckReport,

@@ -264,7 +264,7 @@ def _parameters(turn: Turn, spec: loader.JobSpec) -> Any:
     """Returns what the handler is given. Its defaults are saved first, so that a kill cannot change them."""
     given = from_json(turn.run.data)
     try:
-        params = spec.parameters(given, turn.run.job)
+        params = spec.parameters(given, turn.run.job, is_new=False)
     except BadEvent as error:
         remedy = "Deploy a version of the job that takes this run's parameters and resume, or cancel the run."
         raise StopRun(f"{error.refusal.reason} {remedy}", code=error.refusal.code) from None

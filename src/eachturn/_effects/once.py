@@ -17,6 +17,7 @@ from eachturn._effects.protocol import made_call
 from eachturn._engine.job_errors import explain, raised_by_job, refuse_deferred
 from eachturn._engine.scope import RowScope
 from eachturn._model.encoding.codec import cut
+from eachturn._model.encoding.objects import parts_of
 from eachturn._model.encoding.secrets import blanked
 from eachturn._model.encoding.sets import with_sorted_sets
 from eachturn._model.encoding.values import pack, unpack
@@ -190,7 +191,7 @@ class Once(Effect):
     def _with_result(self, claim: Entry, result: Any) -> Entry:
         self._result, self._raised = with_sorted_sets(result), None
         try:
-            kept = blanked(pack(result), is_packed=True)
+            kept = blanked(pack(result, parts=parts_of), is_packed=True)
             if len(kept) > MARK_RESULT_BYTES:
                 raise ValueError(f"it takes more than {MARK_RESULT_BYTES:,} bytes")
         except (ValueError, RecursionError) as error:

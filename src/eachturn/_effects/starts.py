@@ -12,7 +12,7 @@ from eachturn._effects.effect import Effect, Verdict
 from eachturn._effects.keys import place_of
 from eachturn._effects.protocol import perform
 from eachturn._engine.scope import RowScope
-from eachturn._model.encoding.codec import digest, from_json
+from eachturn._model.encoding.codec import digest, from_json, without_exact_copy
 from eachturn._model.entries import Entry, State
 from eachturn._model.journal import Act
 from eachturn._model.run import Run
@@ -50,9 +50,10 @@ class JobStart(Effect):
 
     def act(self) -> Act:
         wanted = self._wanted
+        inputs = [without_exact_copy(one) for one in wanted.inputs]
         # This digest is stored data: a change would start jobs twice.
-        key = digest(self.name, place_of(self.scope), *wanted.inputs)
-        return self._act(key, digest(wanted.job, wanted.org)[:32], content=digest(*wanted.inputs)[:32])
+        key = digest(self.name, place_of(self.scope), *inputs)
+        return self._act(key, digest(wanted.job, wanted.org)[:32], content=digest(*inputs)[:32])
 
     def entry(self, key: str) -> Entry:
         return self.scope.new_entry(self.name, key, request=self._wanted.job, run=set_apart(self._wanted, key).run)

@@ -15,7 +15,7 @@ from eachturn._engine.job_errors import explain, raised_by_job
 from eachturn._engine.scope import LoopTable, Rows, current
 from eachturn._model.app import Row
 from eachturn._model.batches import Batch, Batching, CombinedCursor
-from eachturn._model.encoding.codec import from_json, is_packed, jsonable, to_json, to_wire
+from eachturn._model.encoding.codec import from_json, is_packed, jsonable, to_json, to_whole_json, to_wire
 from eachturn._model.encoding.sets import with_sorted_sets
 from eachturn._model.encoding.values import as_key, fingerprint
 from eachturn._model.entries import StoredFailure
@@ -185,7 +185,8 @@ class Items:
                     f'Step {self._step!r} yielded a cursor whose "$id" is None. Give each item its own.'
                 )
             else:
-                entry = encode(identity(after), "key") if isinstance(after, dict) else text, item, text
+                is_own_key = not (isinstance(after, dict) or is_packed(text))
+                entry = text if is_own_key else encode(identity(after), "key"), item, text
             if batch:
                 self._last_batch = entry[0], batch
             yield entry
@@ -245,11 +246,12 @@ class Items:
         return self.is_keyed or self.gauge.names_items or has_id or (isinstance(value, str | int) and after == value)
 
     def _encode(self, value: Any, what: str) -> str:
-        """Effect keys hash this text, so it must never change."""
+        """Effect keys hash a key's text, so it must never change."""
         try:
             if type(value) is int or (type(value) is str and len(value) < 1_000 and value.isascii()):
                 return _encode_plain(value).decode()
-            return to_json(value, TABLE_CURSOR_BYTES if self._tables else CURSOR_BYTES, sort_keys=True)
+            write = to_whole_json if what == "cursor" else to_json
+            return write(value, TABLE_CURSOR_BYTES if self._tables else CURSOR_BYTES, sort_keys=True)
         except ValueError as error:
             raise InvalidCursor(
                 f"Step {self._step!r} gave a {what} that cannot be stored: {error}. Use an id, a date or the like."

@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from eachturn._model.encoding.codec import digest, to_json
+from eachturn._model.encoding.codec import digest, to_json, to_whole_json
 
 
 def member_mark(within: tuple[Any, ...], identity: Any) -> str:
@@ -42,7 +42,7 @@ class Batch(Struct, frozen=True):
 
     def record(self, key: str) -> Members:
         marks = [member_mark(self.within, one) for one in self.identities]
-        return Members(key, to_json(self.name), to_json(self.end), marks, self.contents)
+        return Members(key, to_json(self.name), to_whole_json(self.end), marks, self.contents)
 
     @property
     def has_other_items(self) -> bool:

@@ -1,4 +1,4 @@
-"""A job's typed parameters: converted to and from an event's `data`, and shown as text fields in a form.
+"""A job's typed parameters: read from an event's `data`, and shown as text fields in a form.
 
 msgspec validates a dataclass, and Pydantic its own models. The function imports this only for a job with `params=`,
 or one that starts another.
@@ -12,17 +12,20 @@ from __future__ import annotations
 
 import json
 import re
-import sys
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass
 from datetime import date
-from typing import Any
+from decimal import Decimal
+from typing import Any, get_args, get_type_hints
 
 import msgspec
 from msgspec import inspect
 
+from eachturn._model.encoding.codec import EXACT_COPY, digest
+from eachturn._model.encoding.objects import field_names, field_of, is_pydantic
 from eachturn._model.encoding.sets import attributes_of, with_sorted_sets
 from eachturn._model.encoding.values import pack, unpack
 from eachturn._model.limits import DATA_BYTES
@@ -35,42 +38,20 @@ Schema = dict[str, Any]
 _SCALARS = {"string", "integer", "number", "boolean"}
 
 
-def to_data(params: Any) -> Any:
-    """Returns a dataclass, a Pydantic model or a mapping as the plain JSON that travels in an event's `data`."""
-    try:
-        # msgspec would write a NaN as null.
-        json.dumps(msgspec.to_builtins(params, enc_hook=_plain, str_keys=True), allow_nan=False)
-        return msgspec.json.decode(msgspec.json.encode(params, enc_hook=_plain))
-    except (TypeError, ValueError, RecursionError) as error:
-        raise refusal("BAD_PARAMS", f"The parameters cannot be sent as JSON: {error}.", "Give plain values.") from None
+def from_data(kind: type, data: Any, job: str, *, is_new: bool = True) -> Any:
+    """Returns `data` as an instance of `kind`, or refuses it with BAD_PARAMS, naming the field.
 
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return dict(value)
-    if _is_pydantic(type(value)):
-        dumped = value.model_dump(mode="json", by_alias=True, round_trip=True)
-        again = type(value).model_validate_json(msgspec.json.encode(dumped))
-        # Compare only the fields that Pydantic leaves out or masks. Others may differ harmlessly, after a validator.
-        for name, field in type(value).model_fields.items():
-            is_hidden = field.exclude or hasattr(getattr(value, name), "get_secret_value")
-            if is_hidden and getattr(value, name) != getattr(again, name):
-                raise ValueError(f"`{name}` is excluded or secret, and would not arrive")
-        return dumped
-    raise TypeError(f"they hold a {type(value).__name__}")
-
-
-def from_data(kind: type, data: Any, job: str) -> Any:
-    """Returns `data` as an instance of `kind`, or refuses it with BAD_PARAMS, naming the field."""
+    `is_new` is False for a run that has begun, whose data an earlier release may have accepted.
+    """
     data = {} if data is None else data
     if not isinstance(data, dict):
         raise _refused(job, ("", f"they are a {type(data).__name__}, not an object with a key for each parameter."))
     try:
-        if not _is_pydantic(kind):
-            return with_sorted_sets(_from_dataclass(kind, data, job))
-        made = _from_pydantic(kind, data, job)
-        for place in _taken_for_timestamps(data, _adapter(kind).dump_python(made, by_alias=True), ""):
-            raise _refused(job, (place, "Expected a date or time such as 2026-11-01, got bare digits."))
+        if EXACT_COPY in data:
+            return with_sorted_sets(_from_exact_copy(kind, data, job))
+        made = (_from_pydantic if is_pydantic(kind) else _from_dataclass)(kind, data, job)
+        for fault in _misread(data, made, "") if is_new else ():
+            raise _refused(job, fault)
         return with_sorted_sets(made)
     except (BadEvent, SetupError):
         raise
@@ -82,7 +63,11 @@ def schema_of(kind: type) -> dict[str, Any]:
     """The JSON Schema of the parameters, with their own `properties` at its top."""
     schema: dict[str, Any]
     try:
-        schema = _adapter(kind).json_schema() if _is_pydantic(kind) else msgspec.json.schema(kind)
+        schema = (
+            adapter_of(kind).json_schema()
+            if is_pydantic(kind)
+            else msgspec.json.schema(kind, schema_hook=_nested_schema)
+        )
     except Exception as error:
         raise _unusable(kind, error) from error
     parts = schema.pop("$defs", {})
@@ -93,7 +78,42 @@ def schema_of(kind: type) -> dict[str, Any]:
         name = reference.rpartition("/")[2]
         is_recursive = msgspec.json.encode(reference) in msgspec.json.encode(parts)
         schema |= parts[name] if is_recursive else parts.pop(name)
-    return dict(to_data(schema | ({"$defs": parts} if parts else {})))
+    return dict(msgspec.json.decode(msgspec.json.encode(schema | ({"$defs": parts} if parts else {}))))
+
+
+def _nested_schema(kind: type) -> Schema:
+    """A Pydantic model within a dataclass is described only as an object."""
+    if not is_pydantic(kind):
+        raise NotImplementedError
+    return {"type": "object", "title": kind.__name__}
+
+
+def _from_exact_copy(kind: type, data: dict[str, Any], job: str) -> Any:
+    """Builds the instance that the caller held. Its validators ran when the caller made it, and do not run again."""
+    plain = dict(data)
+    exact = plain.pop(EXACT_COPY)
+    if not isinstance(exact, dict) or exact.get("of") != digest(plain)[:16]:
+        raise _refused(job, ("", f"they were edited after their `{EXACT_COPY}` was written. Leave that key out."))
+    made = unpack(exact["value"], classes=_classes_in(kind))
+    if not isinstance(made, kind):
+        raise _refused(job, ("", f"they were given as a {type(made).__name__}, and the job takes a {kind.__name__}."))
+    return made
+
+
+def _classes_in(kind: type) -> dict[str, type]:
+    """The classes that the parameters' annotations lead to, by name. The caller may have its own copies of them."""
+    found: list[Any] = [kind]
+    for hint in found:
+        inner = list(get_args(hint))
+        if isinstance(hint, type) and is_pydantic(hint):
+            inner += [field.annotation for field in getattr(hint, "__pydantic_fields__", {}).values()]
+        elif isinstance(hint, type) and (field_names(hint) or hasattr(hint, "__annotations__")):
+            with suppress(NameError):
+                inner += get_type_hints(hint).values()
+        found += [one for one in inner if not any(one is known for known in found)]
+    classes = {one for one in found if isinstance(one, type)}
+    names = [one.__name__ for one in classes]
+    return {one.__name__: one for one in classes if names.count(one.__name__) == 1}
 
 
 def _refused(job: str, *faults: tuple[str, str], choices: tuple[str, ...] = ()) -> BadEvent:
@@ -120,8 +140,14 @@ def _from_dataclass(kind: type, data: dict[str, Any], job: str) -> Any:
         takes = f"Use any of: {', '.join(known)}." if known else "It takes none."
         hint = suggestion(name, known, "`{}`")
         raise _refused(job, ("", f"there is no parameter `{place}{name:.80}`.{hint} {takes}"), choices=known)
+
+    def nested_model(model: type, part: Any) -> Any:
+        if not is_pydantic(model):
+            raise NotImplementedError
+        return _from_pydantic(model, part, job)
+
     try:
-        return msgspec.json.decode(msgspec.json.encode(data), type=kind)
+        return msgspec.json.decode(msgspec.json.encode(data), type=kind, dec_hook=nested_model)
     except msgspec.ValidationError as error:
         fault, _, place = str(error).partition(" - at `$")
         raise _refused(job, (place.lstrip(".").removesuffix("`"), f"{fault.rstrip('.')}.")) from None
@@ -153,16 +179,7 @@ def _unknown_keys(shape: inspect.Type, value: Any, place: str) -> Iterator[tuple
                 yield from _unknown_keys(member, item, f"{place[:-1]}[{number}].")
 
 
-def _is_pydantic(kind: type) -> bool:
-    if "pydantic" not in sys.modules:
-        return False
-    from pydantic import BaseModel
-    from pydantic.dataclasses import is_pydantic_dataclass
-
-    return issubclass(kind, BaseModel) or is_pydantic_dataclass(kind)
-
-
-def _adapter(kind: type) -> Any:
+def adapter_of(kind: type) -> Any:
     import pydantic
 
     if tuple(map(int, pydantic.VERSION.split(".")[:2])) < (2, 12):
@@ -173,30 +190,46 @@ def _adapter(kind: type) -> Any:
 def _from_pydantic(kind: type, data: dict[str, Any], job: str) -> Any:
     from pydantic import ValidationError
 
-    adapter, text = _adapter(kind), msgspec.json.encode(data)
+    adapter, text = adapter_of(kind), msgspec.json.encode(data)
     extra = None if getattr(kind, "model_config", {}).get("extra") == "allow" else "forbid"
+    # Without `by_name`, Pydantic drops a value that is given under its field's name if the field has an alias.
     try:
         try:
-            return adapter.validate_json(text, strict=True, extra=extra)
+            return adapter.validate_json(text, strict=True, extra=extra, by_name=True)
         except ValidationError as error:
             # After a model's own "before" validator, strict mode no longer takes JSON's forms of dates and the like.
             if any(one["type"] in _WRONG_SCALAR or isinstance(one["input"], int | float) for one in error.errors()):
                 raise
-            return adapter.validate_json(text, extra=extra)
+            return adapter.validate_json(text, extra=extra, by_name=True)
     except ValidationError as error:
         raise _refused(job, *map(_fault_of, error.errors()[:_MAX_FAULTS])) from None
 
 
-def _taken_for_timestamps(given: Any, made: Any, place: str) -> Iterator[str]:
-    """Yields each place where Pydantic, even in strict mode, has read text like "20261101" as epoch seconds."""
+def _misread(given: Any, made: Any, place: str) -> Iterator[tuple[str, str]]:
+    """Yields the place and fault of each value that msgspec or Pydantic wrongly accepts, even in strict mode."""
     if isinstance(given, dict) and isinstance(made, dict):
-        for name in given.keys() & made.keys():
-            yield from _taken_for_timestamps(given[name], made[name], f"{place}.{name}".lstrip("."))
-    elif isinstance(given, list) and isinstance(made, list | tuple):
-        for number, pair in enumerate(zip(given, made, strict=False)):
-            yield from _taken_for_timestamps(*pair, f"{place}[{number}]")
+        # Keys that are not text were converted, and keep their order.
+        for name, key in zip(given, given if given.keys() <= made.keys() else made, strict=False):
+            yield from _misread(given[name], made[key], f"{place}.{name}".lstrip("."))
+    elif isinstance(given, dict):
+        attributes = attributes_of(made)
+        # A key that is one field's name and another's alias says nothing about either.
+        uses = Counter(key for name in attributes for key in set(_keys_of(made, name)))
+        for name, inner in attributes.items():
+            keys = [key for key in _keys_of(made, name) if key in given and uses[key] == 1]
+            for key in keys:
+                if given[key] != given[keys[0]]:
+                    yield f"{place}.{key}".lstrip("."), f"It is also given as `{keys[0]}`, with another value."
+                yield from _misread(given[key], inner, f"{place}.{key}".lstrip("."))
+    elif isinstance(given, list) and isinstance(made, list | tuple | set | frozenset):
+        is_set = isinstance(made, set | frozenset)
+        for number, pair in enumerate(zip([None] * len(made) if is_set else given, made, strict=False)):
+            yield from _misread(*pair, f"{place}[{number}]")
+    elif isinstance(made, Decimal) and not made.is_finite():
+        yield place, f"Expected a finite number, got {made}."
     elif isinstance(given, str) and isinstance(made, date) and re.fullmatch(r"-?[\d.]+", given):
-        yield place
+        # Pydantic reads text like "20261101" as epoch seconds.
+        yield place, "Expected a date or time such as 2026-11-01, got bare digits."
 
 
 def _fault_of(fault: Mapping[str, Any]) -> tuple[str, str]:
@@ -376,20 +409,14 @@ class Defaults:
             ) from None
 
 
-def _field(owner: Any, name: str) -> Any:
-    """Pydantic's or the dataclass's description of a field. None for an attribute that is no field."""
-    kind = type(owner)
-    return getattr(kind, "__pydantic_fields__", {}).get(name) or getattr(kind, "__dataclass_fields__", {}).get(name)
-
-
 def _keys_of(owner: Any, name: str) -> list[str]:
     """The keys under which the data could give a field."""
-    alias = getattr(_field(owner, name), "validation_alias", None)
+    alias = getattr(field_of(type(owner), name), "validation_alias", None)
     return [key for key in (*getattr(alias, "choices", [alias]), name) if isinstance(key, str)]
 
 
 def _is_secret(owner: Any, name: str) -> bool:
-    field = _field(owner, name)
+    field = field_of(type(owner), name)
     return getattr(field, "repr", True) is False or bool(getattr(field, "exclude", False))
 
 

@@ -45,7 +45,7 @@ class _Schedule:
     @property
     def data(self) -> Any:
         """`params` as the JSON values that the schedule's event carries."""
-        from eachturn._model.params import to_data
+        from eachturn._model.sent_params import to_data
 
         return to_data(self.params)
 

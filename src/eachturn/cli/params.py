@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from eachturn._model.params import Schema, from_text, kinds_of, spelled
+from eachturn._model.sent_params import EventData
 from eachturn.cli import fail
 from eachturn.cli.deployed import Deployed, reach
 from eachturn.errors import inert
@@ -17,7 +18,7 @@ _FORMATS = {"date": "YYYY-MM-DD", "date-time": "TIME"}
 def with_params(deployed: Deployed, job: str, handler: str | None, data: Any, pairs: Sequence[str] | None) -> Any:
     """Returns `data` with the pairs in it. What fits no type stays text, for the function to refuse by name."""
     if not pairs:
-        return data
+        return EventData(data) if isinstance(data, dict) else data
     if bare := [pair for pair in pairs if not (pair.partition("=")[0] and "=" in pair)]:
         fail(f"--param is {bare[0]!r:.80}. Write NAME=VALUE, as in --param period=2026-11-01.")
     if not isinstance(data, dict | None):

@@ -6,7 +6,7 @@ from operator import index
 from typing import Any
 
 from eachturn._model.app import Row
-from eachturn._model.encoding.codec import digest
+from eachturn._model.encoding.codec import digest, from_json, is_packed, to_json
 from eachturn._model.sources import ID, SKIP, report_named_items
 from eachturn.enumerators.cursors import Key, key_of, reading_cursor, require_flag
 from eachturn.errors import InvalidCursor, SetupError
@@ -62,8 +62,6 @@ def paginate(
     `key` is a unique field, or a function of the item, and may be left out if the items are plain text.
     If a page holds several lists, `items` chooses one.
     """
-    from botocore.paginate import TokenDecoder, TokenEncoder
-
     results = _results(paginator, items)
     # An item is known by its key or, without one, by its own text.
     report_named_items(paginate)
@@ -80,10 +78,10 @@ def paginate(
                 return
             # The token is passed as the operation's own parameters. Given it as StartingToken, botocore would empty
             # all but the first result list of the first page.
-            tokens = {} if token is None else TokenDecoder().decode(token)
+            tokens = {} if token is None else _read_token(token)
         params = {name: value for name, value in (params | tokens).items() if value is not None}
     for page, tokens in _pages(paginator, params):
-        following = TokenEncoder().encode(tokens) if any(tokens.values()) else None
+        following = _stored_token(tokens) if any(tokens.values()) else None
         onward = [] if following is None else _extended(trail, following)
         found = results.search(page) or []
         names = _names(found, key, results.expression)
@@ -112,6 +110,22 @@ def _pages(paginator: Any, params: dict[str, Any]) -> Iterator[tuple[Any, dict[s
     with_tokens = copy(paginator)
     with_tokens.PAGE_ITERATOR_CLS = iterate
     yield from with_tokens.paginate(**params)
+
+
+def _stored_token(tokens: dict[str, Any]) -> str:
+    """botocore's own form where it has one. It has none for the Decimals in the keys that a boto3 resource gives."""
+    from botocore.paginate import TokenEncoder
+
+    try:
+        return str(TokenEncoder().encode(tokens))
+    except TypeError:
+        return to_json(tokens, sort_keys=True)
+
+
+def _read_token(token: str) -> Any:
+    from botocore.paginate import TokenDecoder
+
+    return from_json(token) if is_packed(token) else TokenDecoder().decode(token)
 
 
 def _place(token: str | None, upcoming: Any, trail: Trail) -> dict[str, Any]:

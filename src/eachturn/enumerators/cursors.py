@@ -14,7 +14,7 @@ from enum import Enum
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address, ip_interface, ip_network
 from operator import index
 from pathlib import PurePath
-from typing import Any
+from typing import Any, SupportsBytes
 from uuid import UUID
 
 from eachturn.errors import InvalidCursor, SetupError
@@ -102,6 +102,8 @@ def _pack_parts(key: Any) -> Any:
     try:
         return index(key)
     except TypeError:
+        if isinstance(key, SupportsBytes) and key == bytes(key):  # Such as boto3's Binary.
+            return pack(bytes(key))
         raise _unusable(f"a {type(key).__name__}") from None
 
 

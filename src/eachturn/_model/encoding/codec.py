@@ -5,7 +5,9 @@ from __future__ import annotations
 import hashlib
 import json
 import math
+import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from datetime import UTC, date, datetime, time
 from decimal import Context, Decimal, DecimalException, Inexact, Overflow, Subnormal
@@ -17,6 +19,7 @@ from uuid import UUID
 import msgspec
 
 from eachturn._model.app import Add
+from eachturn._model.encoding.objects import parts_of, public_attributes
 from eachturn._model.encoding.secrets import blanked
 from eachturn._model.encoding.sets import SortedSet
 from eachturn._model.encoding.values import StripeMaker, as_key, is_stripe_object, pack, stripe_fields, unpack
@@ -27,6 +30,8 @@ Item = dict[str, Any]
 _MAX_DEPTH = 30
 # No JSON starts with this, so a packed value is never taken for one that was stored as JSON.
 _PACKED = "~"
+# The key under which `data` holds an exact copy of parameters that JSON would change. It is stored data.
+EXACT_COPY = "$exact"
 # DynamoDB's numbers. boto3 converts values too, but importing it would add a sixth to every cold start.
 _NUMBERS = Context(Emin=-130, Emax=125, prec=38, traps=[Inexact, Overflow, Subnormal])
 
@@ -164,21 +169,50 @@ def attributes(record: Any) -> Any:
 
 
 def to_json(value: Any, budget: int | None = None, *, sort_keys: bool = False) -> str:
-    """Returns text that `from_json` reads back. The `ValueError` says what stands in the way.
+    """Returns text that `from_json` reads back equal. The `ValueError` says what stands in the way.
 
     What JSON can hold is stored as JSON, and its tuples come back as lists. Anything else is packed.
+    Effect keys hash this text, so it must never change.
     """
     try:
-        _check_json(value, 0)
+        _check_json(value, 0, keep_types=False)
         text = json.dumps(value, separators=(",", ":"), sort_keys=sort_keys)
     except TypeError:
-        text = _PACKED + pack(value, sort_keys=sort_keys, exact=False)
+        try:
+            text = _PACKED + pack(value, sort_keys=sort_keys, exact=False)
+        except ValueError:
+            text = _PACKED + pack(value, sort_keys=sort_keys, exact=False, parts=parts_of)
+    return _within(budget, text)
+
+
+def to_whole_json(value: Any, budget: int | None = None, *, sort_keys: bool = False) -> str:
+    """Like `to_json`, for a value that a job gets back. It also keeps named tuples, enums and all of a dataclass."""
+    with suppress(ValueError):
+        try:
+            _check_json(value, 0, keep_types=True)
+        except TypeError:
+            return _within(budget, _PACKED + pack(value, sort_keys=sort_keys, exact=False, parts=parts_of))
+        return _within(budget, json.dumps(value, separators=(",", ":"), sort_keys=sort_keys))
+    # A dataclass may hold more than can be kept, such as an ORM's state. Its fields alone still compare equal.
+    return to_json(value, budget, sort_keys=sort_keys)
+
+
+def _within(budget: int | None, text: str) -> str:
     if budget is not None and len(text) > budget:
         raise ValueError(f"it is {len(text):,} bytes of JSON, past the limit of {budget:,}")
     return text
 
 
-def _check_json(value: Any, depth: int) -> None:
+def _is_named_type(value: Any) -> bool:
+    """True for an enum or a named tuple whose class a later turn can find, unlike one that a driver makes per query."""
+    kind = type(value)
+    is_named = isinstance(value, Enum) or (isinstance(value, tuple) and hasattr(kind, "_make"))
+    return is_named and getattr(sys.modules.get(kind.__module__), kind.__qualname__, None) is kind
+
+
+def _check_json(value: Any, depth: int, *, keep_types: bool) -> None:
+    if keep_types and type(value) not in (str, int, dict, list) and _is_named_type(value):
+        raise TypeError
     if depth > _MAX_DEPTH:
         raise ValueError(f"it is nested more than {_MAX_DEPTH} deep")
     if isinstance(value, dict):
@@ -187,7 +221,7 @@ def _check_json(value: Any, depth: int) -> None:
         value = list(value.values())
     if isinstance(value, list | tuple):
         for inner in value:
-            _check_json(inner, depth + 1)
+            _check_json(inner, depth + 1, keep_types=keep_types)
     elif isinstance(value, float) and not math.isfinite(value):
         raise ValueError(f"JSON cannot hold {value}")
     elif not (value is None or isinstance(value, str | int | float)):
@@ -206,9 +240,18 @@ def key_text(key: Any) -> str | None:
 
 
 def result_json(value: Any, budget: int) -> str:
-    """As `to_json`, but without the values of secret fields. A value that has any is always packed."""
-    text = to_json(value, budget)
-    return text if blanked(text) == text else _PACKED + blanked(pack(value, exact=False), is_packed=True)
+    """As `to_whole_json`, but without the values of secret fields. A value that has any is always packed."""
+    text = to_whole_json(value, budget)
+    if blanked(text) == text:
+        return text
+    return _PACKED + blanked(text[1:] if is_packed(text) else pack(value, exact=False), is_packed=True)
+
+
+def without_exact_copy(data: Any) -> Any:
+    """Returns the JSON form of the parameters alone. Data that has no other form is returned as it is."""
+    if not (isinstance(data, dict) and EXACT_COPY in data):
+        return data
+    return {name: value for name, value in data.items() if name != EXACT_COPY} or data
 
 
 def is_packed(text: str) -> bool:
@@ -224,8 +267,9 @@ def from_json(text: str | None, make_stripe: StripeMaker | None = None) -> Any:
 def jsonable(value: Any, *, exact: bool = False, as_text: list[str] | None = None) -> Any:
     """Returns anything as the nearest plain values, which Lambda can answer with.
 
-    A Decimal that a float cannot hold becomes text or, with `exact`, stays as it is. `as_text` collects the names of
-    the types that have no plain form, and are shown as text.
+    `exact` is for a handler's result. With it, a Decimal that a float cannot hold stays as it is, and an object such
+    as a Pydantic model becomes a dict. Without it, both become text. `as_text` collects the names of the types that
+    have no plain form, and are shown as text.
     """
     match value:
         case Mapping():
@@ -247,7 +291,7 @@ def jsonable(value: Any, *, exact: bool = False, as_text: list[str] | None = Non
             return iso(value)
         case bytes() | date() | msgspec.Struct():
             return jsonable(msgspec.to_builtins(value, builtin_types=(Decimal,), enc_hook=str))
-    if (parts := _fields(value)) is not None:
+    if (parts := _fields(value)) is not None or (exact and (parts := public_attributes(value)) is not None):
         return jsonable(parts, exact=exact, as_text=as_text)
     if as_text is not None and not isinstance(value, str | UUID | time):
         as_text.append(type(value).__name__)

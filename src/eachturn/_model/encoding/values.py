@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
+import importlib
 import json
 import math
 import sys
 from collections.abc import Callable, Mapping, Set
+from contextlib import suppress
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import MAX_PREC, Context, Decimal
 from enum import Enum
 from ipaddress import IPv4Address, IPv6Address
 from pathlib import PosixPath
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
+from eachturn._model.encoding import objects
 from eachturn._model.encoding.secrets import SECRET_FIELDS, UnstoredSecret
 from eachturn._model.encoding.sets import SortedFrozenSet, SortedSet
 
@@ -65,18 +68,29 @@ _THOUSANDTHS = "BHD JOD KWD OMR TND"
 _DECIMALS = dict.fromkeys(_WHOLE.split(), 0) | dict.fromkeys(_THOUSANDTHS.split(), 3)
 
 
-def pack(value: Any, *, sort_keys: bool = False, exact: bool = True) -> str:
+PartsOf = Callable[[Any], objects.Parts | None]
+
+
+class _Packing(NamedTuple):
+    exact: bool
+    parts: PartsOf | None = None
+    # True within a Pydantic model, whose fields may hold types that only Pydantic can write, such as URLs.
+    in_model: bool = False
+
+
+def pack(value: Any, *, sort_keys: bool = False, exact: bool = True, parts: PartsOf | None = None) -> str:
     """Returns `value` as JSON text. The `ValueError` names what cannot be kept.
 
-    Without `exact`, a value such as a `Counter` may come back as an equal one of a built-in type.
+    Without `exact`, a value such as a `Counter` may come back as an equal one of a built-in type. With `parts`, an
+    object such as a Pydantic model is kept as the parts which that function gives for it.
     """
     try:
-        return json.dumps(_packed(value, 0, exact), separators=(",", ":"), sort_keys=sort_keys)
+        return json.dumps(_packed(value, 0, _Packing(exact, parts)), separators=(",", ":"), sort_keys=sort_keys)
     except AttributeError as unset:
         raise ValueError(str(unset)) from None
 
 
-def _packed(value: Any, depth: int, exact: bool) -> Any:
+def _packed(value: Any, depth: int, how: _Packing) -> Any:
     kind = type(value)
     if kind is str or kind is int or kind is bool or value is None or (kind is float and math.isfinite(value)):
         return value
@@ -84,30 +98,37 @@ def _packed(value: Any, depth: int, exact: bool) -> Any:
         raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
     depth += 1
     if kind is dict and _TAG not in value and all(type(name) is str for name in value):
-        return {name: inner if type(inner) is str else _packed(inner, depth, exact) for name, inner in value.items()}
+        return {name: inner if type(inner) is str else _packed(inner, depth, how) for name, inner in value.items()}
     if kind is list:
-        return [_packed(inner, depth, exact) for inner in value]
+        return [_packed(inner, depth, how) for inner in value]
     if kind in _SIMPLE:
         tag, write, _ = _SIMPLE[kind]
         return {_TAG: [tag, write(value)]}
     if kind in _SET_TAGS:
-        return {_TAG: [_SET_TAGS[kind], sorted((_packed(inner, depth, exact) for inner in value), key=repr)]}
+        return {_TAG: [_SET_TAGS[kind], sorted((_packed(inner, depth, how) for inner in value), key=repr)]}
     if kind in (tuple, dict):
-        members = [_packed(inner, depth, exact) for inner in (map(list, value.items()) if kind is dict else value)]
+        members = [_packed(inner, depth, how) for inner in (map(list, value.items()) if kind is dict else value)]
         return {_TAG: [kind.__name__, members]}
     if is_stripe_object(value):
         return {_TAG: ["stripe", stripe_fields(value), value.stripe_account]}
+    if how.parts and not isinstance(value, Enum) and (parts := how.parts(value)):
+        within = how._replace(in_model=how.in_model or objects.is_pydantic(kind))
+        return {_TAG: ["object", _packed(list(parts), depth, within), kind.__module__, kind.__qualname__]}
     if isinstance(value, Enum):
         held = value.value
-    elif dataclasses.is_dataclass(kind) and not (exact and _has_other_attributes(value)):
+    elif dataclasses.is_dataclass(kind) and not (how.exact and _has_other_attributes(value)):
         held = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     elif isinstance(value, tuple) and hasattr(kind, "_make"):
         held = list(value)
-    elif not exact and kind is not float and (base := next((b for b in _BASES if isinstance(value, b)), None)):
-        return _packed(_BASES[base](value), depth, exact)
+    elif not how.exact and kind is not float and (base := next((b for b in _BASES if isinstance(value, b)), None)):
+        return _packed(_BASES[base](value), depth, how)
+    elif how.parts and hasattr(kind, "__bytes__") and value == bytes(value):
+        return _packed(bytes(value), depth, how)  # Such as boto3's Binary.
+    elif how.in_model and kind is not float and (text := objects.as_pydantic_json(value)):
+        return {_TAG: ["pydantic", text, kind.__module__, kind.__qualname__]}
     else:
         raise ValueError(f"{value if kind is float else f'a {kind.__name__}'} cannot be kept")
-    return {_TAG: ["class", _packed(held, depth, exact), kind.__module__, kind.__qualname__]}
+    return {_TAG: ["class", _packed(held, depth, how), kind.__module__, kind.__qualname__]}
 
 
 def _has_other_attributes(instance: Any) -> bool:
@@ -150,6 +171,8 @@ def as_key(value: Any) -> Any:
             return sorted(map(as_key, value.items() if isinstance(value, Mapping) else value), key=repr)
         case _ if dataclasses.is_dataclass(value):
             return as_key({one.name: getattr(value, one.name) for one in dataclasses.fields(value) if one.compare})
+        case _ if (attributes := objects.public_attributes(value)) is not None:
+            return as_key(attributes)
     return value
 
 
@@ -166,8 +189,11 @@ def stripe_fields(value: Any) -> Any:
     return json.loads(str(value), object_hook=without_secrets)
 
 
-def unpack(text: str, make_stripe: StripeMaker | None = None) -> Any:
-    """Returns the value that `pack` was given. Raises `ValueError` if its class is no longer there."""
+def unpack(text: str, make_stripe: StripeMaker | None = None, *, classes: Mapping[str, type] | None = None) -> Any:
+    """Returns the value that `pack` was given. Raises `ValueError` if its class is no longer there.
+
+    A class whose name is in `classes` is taken from there, whichever module it was in.
+    """
 
     def read(found: dict[str, Any]) -> Any:
         if _TAG not in found:
@@ -175,7 +201,10 @@ def unpack(text: str, make_stripe: StripeMaker | None = None) -> Any:
         tag, held, *more = found[_TAG]
         if tag == "stripe":
             return (make_stripe or _detached_stripe_object)(held, *more)
-        return _instance(held, *more) if tag == "class" else (_COLLECTIONS.get(tag) or _READERS[tag])(held)
+        if tag not in _BUILDERS:
+            return (_COLLECTIONS.get(tag) or _READERS[tag])(held)
+        module, name = more
+        return _BUILDERS[tag]((classes or {}).get(name.rpartition(".")[2]) or _loaded_class(module, name), held)
 
     return json.loads(text, object_hook=read)
 
@@ -186,22 +215,32 @@ def _detached_stripe_object(fields: dict[str, Any], account: str | None) -> Any:
     return stripe.convert_to_stripe_object(fields, stripe_account=account)
 
 
-def _instance(held: Any, module: str, name: str) -> Any:
-    kind = _loaded_class(module, name)
+def _instance(kind: type, held: Any) -> Any:
     if issubclass(kind, Enum):
         return kind(held)
     if issubclass(kind, tuple) and len(getattr(kind, "_fields", ())) == len(held):
         return kind(*held)
     if not dataclasses.is_dataclass(kind) or set(held) != {field.name for field in dataclasses.fields(kind)}:
-        raise ValueError(f"the class {name} has other fields than when a value of it was stored")
+        raise ValueError(f"the class {kind.__qualname__} has other fields than when a value of it was stored")
     instance: Any = object.__new__(cast(type, kind))
     for field, value in held.items():
         object.__setattr__(instance, field, value)
     return instance
 
 
+_BUILDERS: dict[str, Callable[[type, Any], Any]] = {
+    "class": _instance,
+    "object": lambda kind, held: objects.built(kind, objects.Parts(*held)),
+    "pydantic": objects.from_pydantic_json,
+}
+
+
 def _loaded_class(module: str, name: str) -> Any:
-    """Finds a class among those already defined. Stored text never causes an import."""
+    """Finds a stored value's class. Stored text can cause an import only within a package that is already loaded."""
+    # A vendor's SDK may import a model's module only in the call that returns it, which a replay does not make.
+    if module not in sys.modules and module.partition(".")[0] in sys.modules and "__main__" not in module:
+        with suppress(ImportError):
+            importlib.import_module(module)
     found: Any = sys.modules.get(module)
     for part in name.split("."):
         found = getattr(found, part, None)
