@@ -617,7 +617,19 @@ Dashboard:
 BillOrdersScheduleEC2EF6:
   Type: AWS::Scheduler::Schedule
   Properties:
-    Name: bill_orders
+    Name:
+      Fn::Join:
+        - ..
+        - - bill_orders
+          - Fn::Select:
+              - 0
+              - Fn::Split:
+                  - '-'
+                  - Fn::Select:
+                      - 2
+                      - Fn::Split:
+                          - /
+                          - Ref: AWS::StackId
     GroupName:
       Ref: ScheduleGroup
     Description: Declared in the job's code.
@@ -643,7 +655,19 @@ BillOrdersScheduleEC2EF6:
 RemindOverdueScheduleD62E88:
   Type: AWS::Scheduler::Schedule
   Properties:
-    Name: remind_overdue
+    Name:
+      Fn::Join:
+        - ..
+        - - remind_overdue
+          - Fn::Select:
+              - 0
+              - Fn::Split:
+                  - '-'
+                  - Fn::Select:
+                      - 2
+                      - Fn::Split:
+                          - /
+                          - Ref: AWS::StackId
     GroupName:
       Ref: ScheduleGroup
     Description: Declared in the job's code.
@@ -669,7 +693,19 @@ RemindOverdueScheduleD62E88:
 SendRemittancesScheduleC9F1B9:
   Type: AWS::Scheduler::Schedule
   Properties:
-    Name: send_remittances
+    Name:
+      Fn::Join:
+        - ..
+        - - send_remittances
+          - Fn::Select:
+              - 0
+              - Fn::Split:
+                  - '-'
+                  - Fn::Select:
+                      - 2
+                      - Fn::Split:
+                          - /
+                          - Ref: AWS::StackId
     GroupName:
       Ref: ScheduleGroup
     Description: Declared in the job's code.
@@ -695,7 +731,19 @@ SendRemittancesScheduleC9F1B9:
 SuspendSubscriptionsSchedule1D4BCF:
   Type: AWS::Scheduler::Schedule
   Properties:
-    Name: suspend_subscriptions
+    Name:
+      Fn::Join:
+        - ..
+        - - suspend_subscriptions
+          - Fn::Select:
+              - 0
+              - Fn::Split:
+                  - '-'
+                  - Fn::Select:
+                      - 2
+                      - Fn::Split:
+                          - /
+                          - Ref: AWS::StackId
     GroupName:
       Ref: ScheduleGroup
     Description: Declared in the job's code.

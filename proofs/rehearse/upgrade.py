@@ -26,12 +26,17 @@ def from_last_release(scratch: Path, without: str | None) -> None:
         old = Project(aws, _released(LAST_RELEASE, scratch / "old", "template.eachturn"))
         sample.add_the_job_that_hangs(old.directory)
         new = Project(aws, sample.copy(scratch / "new"))
+        # A user's sync finds the files that the last release wrote, and so keeps the schedules' names.
+        shutil.copytree(old.directory / "template.eachturn", new.directory / "template.eachturn", dirs_exist_ok=True)
+        new.eachturn("sync")
         stack, mailing = _start_the_mailing(old, new)
+        schedules = _schedules(stack)
         killed = sample.start_the_job_that_hangs(stack)
         wait_for("the function's timeout to kill a turn", lambda: sample.timeouts(stack), 120)
 
         stack = _upgrade(stack, new, LAST_RELEASE, without)
         _expect_a_row_in_flight(stack, killed)
+        expect("The declared schedules", _schedules(stack), schedules)
         _finish(stack, mailing)
         sample.finish_the_killed_run(stack, killed)
 
@@ -109,10 +114,15 @@ def _finish(stack: Deployed, started: Item) -> None:
         row for row in stack.items("InvoicesTable") if row["uid"] not in doubts or row["billing_email"] in mailed
     ]
     stack.expect_one_email_each("is overdue", (row["billing_email"] for row in invoices))
-    schedules = stack.aws.client("scheduler").list_schedules(GroupName=stack.outputs["ScheduleGroup"])["Schedules"]
-    expect("The states of the declared schedules", {schedule["State"] for schedule in schedules}, {"DISABLED"})
+    expect("The states of the declared schedules", set(_schedules(stack).values()), {"DISABLED"})
     expect("Dead letters", stack.dead_letters(), 0)
     say(f"the same run ended on the new code: {len(invoices)} customers, one email each, {len(doubts)} in doubt")
+
+
+def _schedules(stack: Deployed) -> dict[str, str]:
+    """The state of each schedule in the stack's group, by its name."""
+    listed = stack.aws.client("scheduler").list_schedules(GroupName=stack.outputs["ScheduleGroup"])["Schedules"]
+    return {one["Name"]: one["State"] for one in listed}
 
 
 def _released(release: str, directory: Path, *more_paths: str) -> Path:

@@ -96,7 +96,7 @@ def test_a_second_scheduled_job_with_parameters_takes_one_file_and_one_command()
     assert sync() == "Wrote template.eachturn/resources.yaml.\n"
 
     assert (problems(), TEMPLATE.read_bytes(), sync()) == ([], before, "Everything is up to date.\n")
-    (schedule,) = (one for _, one in Template(TEMPLATE, {}).schedules() if one.get("Name") == "digest")
+    (schedule,) = (one for _, one in Template(TEMPLATE, {}).schedules() if one.get("Name") == "digest..00000000")
     assert (schedule["ScheduleExpression"], schedule["State"]) == ("cron(30 1 ? * SUN *)", "ENABLED")
     assert json.loads(schedule["Target"]["Input"])["data"] == {"days": 7}
     with Stack() as stack:

@@ -226,8 +226,7 @@ def test_two_stacks_in_one_account_share_no_name(resources):
     for name, resource in resources.items():
         for key in ("Name", "TableName", "QueueName", "RoleName", "LogGroupName", "BucketName", "DashboardName"):
             if value := resource.get("Properties", {}).get(key):
-                is_in_the_group = resource["Properties"].get("GroupName") == {"Ref": "ScheduleGroup"}
-                assert is_in_the_group or "AWS::StackName" in references(value), f"{name} has a fixed {key}."
+                assert {"AWS::StackName", "AWS::StackId"} & references(value), f"{name} has a fixed {key}."
 
 
 def test_no_resource_depends_on_itself(resources):

@@ -21,7 +21,9 @@ from eachturn._model.firings import (
     fire_event,
     firings,
     first_meeting,
+    is_called,
     schedule_report,
+    without_the_stack,
 )
 from eachturn._model.run import Run
 from eachturn._model.schedules import Cron, Every, fire_input
@@ -58,8 +60,9 @@ class Schedules:
         with translated():
             outputs, data = self._outputs(), schedule.data
             described = self._connection.describe(job, data={} if data is None else data)
-            if org is None and (twin := self._read(job if name == DEFAULT else f"{job}.{name}")):
-                raise _declared(twin, "To add another, give it a `name` or an `org`.")
+            for declared in self._declared_ids(job) if org is None else ():
+                if without_the_stack(declared) == (job if name == DEFAULT else f"{job}.{name}"):
+                    raise _declared(declared, "To add another, give it a `name` or an `org`.")
             # With an overlap_key, two firings at one time with different parameters each get their own run.
             if not described.get("has_overlap_key"):
                 self._refuse_meeting(job, org, name, schedule)
@@ -121,7 +124,7 @@ class Schedules:
                     raise Refused(reason, "Give it as `name`.", code="WHICH_SCHEDULE", choices=error.choices) from None
                 return False
             if schedule_report(found).declared:
-                raise _declared(found, "Pause it, or take it out of the code and deploy.")
+                raise _declared(found["Name"], "Pause it, or take it out of the code and deploy.")
             with suppress(self._scheduler.exceptions.ResourceNotFoundException):
                 self._write("delete_schedule", {"Name": found["Name"], "GroupName": found["GroupName"]})
             return True
@@ -176,7 +179,7 @@ class Schedules:
         ids = [_run_time_id(job, org, name or DEFAULT), *self._ids(_org_prefix(job, org))]
         every = [(schedule_report(one), one) for one in self._read_all(ids + ([] if org else self._declared_ids(job)))]
         every = [(report, one) for report, one in every if (report.job, report.org) == (job, org)]
-        meant = [(report, one) for report, one in every if name in (None, report.name, report.id)]
+        meant = [(report, one) for report, one in every if name is None or is_called(report, name)]
         if len(meant) == 1:
             return meant[0][1]
         whose = f" for the organisation {org!r}" if org else ""
@@ -260,8 +263,9 @@ def _is_id(text: str) -> bool:
     return re.fullmatch(r"[0-9A-Za-z_.-]{1,64}", text) is not None
 
 
-def _declared(definition: Definition, remedy: str) -> Refused:
-    reason = f"The schedule {definition['Name']!r} is declared in its job's code, so only a deploy can replace it."
+def _declared(schedule_id: str, remedy: str) -> Refused:
+    name = without_the_stack(schedule_id)
+    reason = f"The schedule {name!r} is declared in its job's code, so only a deploy can replace it."
     return Refused(reason, remedy, code="DECLARED_SCHEDULE")
 
 

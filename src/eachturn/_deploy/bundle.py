@@ -8,7 +8,7 @@ import re
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from importlib.metadata import requires, version
+from importlib.metadata import PackageNotFoundError, requires, version
 from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
@@ -65,6 +65,30 @@ def bundle_problems(code: Path, jobs: Iterable[Declaration]) -> Iterator[str]:
         for pin in listed.get(canonicalize_name(each.name), each).specifier:
             if pin.operator == "==" and "*" not in pin.version and pin.version not in each.specifier:
                 yield f"{requirements} has {each.name}{pin}, and eachturn needs {each}. Change that line."
+
+
+def installed_by_the_build(code: Path, jobs: Iterable[Declaration]) -> tuple[set[str], bool]:
+    """The distributions that `sam build` would install after a sync, and whether that set is known to be complete.
+
+    What each requirement needs in turn is read from its installed copy, so one that is not installed leaves a gap.
+    """
+    requirements = code / "requirements.txt"
+    text = requirements.read_text(encoding="utf-8-sig") if requirements.is_file() else ""
+    # A bare path or URL does not say which distribution it holds.
+    is_complete = re.search(r"(?m)^\s*(-e|--editable|[./]|[\w+]+://)", text) is None
+    waiting = [*_listed(requirements).values(), *dependencies(), *_needed_by(jobs)]
+    seen: set[tuple[str, str]] = set()
+    while waiting:
+        each = waiting.pop()
+        for name, extra in {(canonicalize_name(each.name), extra) for extra in ("", *each.extras)} - seen:
+            seen.add((name, extra))
+            try:
+                needs = [Requirement(line) for line in requires(name) or ()]
+            except (PackageNotFoundError, InvalidRequirement):
+                is_complete = False
+            else:
+                waiting += [one for one in needs if one.marker is None or one.marker.evaluate({"extra": extra})]
+    return {name for name, _ in seen}, is_complete
 
 
 def library() -> dict[str, bytes]:

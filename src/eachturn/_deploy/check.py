@@ -15,9 +15,12 @@ from typing import Any
 
 from eachturn._deploy.app_loading import Imported
 from eachturn._deploy.bundle import bundle_problems
+from eachturn._deploy.check_code import check_code
+from eachturn._deploy.check_limits import limit_problems
 from eachturn._deploy.check_schedules import check_schedules
 from eachturn._deploy.report import AppReport, did_you_mean
 from eachturn._deploy.sync_plan import SyncPlan, import_and_plan
+from eachturn._deploy.sync_sections import SCHEDULE_NAMES
 from eachturn._deploy.template import Template
 from eachturn._deploy.template_file import Node, as_text, at
 from eachturn._model.app import App, Env, groups_of
@@ -51,7 +54,7 @@ class _Role:
     def __init__(self, template: Template, report: AppReport) -> None:
         self._template, self._report = template, report
         # The logical id of each table that the template makes, by the table's name.
-        self.table_ids = {template.name(table): table for table in template.ids("AWS::DynamoDB::Table")}
+        self.table_ids = {template.name(table): table for table in template.tables()}
 
     def require_table(self, subject: str, table: str, index: str | None, *needs: tuple[str, ...]) -> None:
         """Each need lists DynamoDB calls, any one of which is enough."""
@@ -183,9 +186,6 @@ def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [] if value is None else [value]
 
 
-_HANDLER = "eachturn.handler.handle"
-
-
 def run_checks(path: Path, parameters: Mapping[str, str], now: datetime) -> AppReport:
     report = AppReport()
     plan, imported = import_and_plan(path, parameters, report)
@@ -201,6 +201,9 @@ def run_checks(path: Path, parameters: Mapping[str, str], now: datetime) -> AppR
     report.problems += template.refused_parameters
     report.problems += _function_problems(template)
     report.problems += bundle_problems(Path(os.path.relpath(template.code())), imported.jobs.values())
+    check_code(template, settings.app, imported, report)
+    report.problems += limit_problems(template, document)
+    report.notes += _function_notes(template)
     report.problems += _unset(imported.app, variables)
     check_grants(template, settings, imported.app, variables, report)
     check_schedules(template, imported, now, report)
@@ -238,12 +241,20 @@ def _function_problems(template: Template) -> Iterator[str]:
             "JobsFunction lacks `RecursiveLoop: Allow`, so Lambda would cut a run's chain of turns after about 16. "
             "Set that in the function's Properties."
         )
-    if (handler := template.function("Handler")) != _HANDLER:
-        yield f"JobsFunction's Handler is {handler!r}. Write `Handler: {_HANDLER}`."
     timeout = int(template.function("Timeout", default=3))
     for queue in {"TurnQueue"} & set(template.ids("AWS::SQS::Queue")):
         if (hidden := int(template.get(queue, "VisibilityTimeout", default=30))) < timeout:
             yield f"{queue}'s VisibilityTimeout is {hidden}, under the function's Timeout. Make it {timeout} or more."
+
+
+def _function_notes(template: Template) -> Iterator[str]:
+    if template.function("Role") and template.function("Policies"):
+        yield "SAM ignores JobsFunction's Policies, since it has a Role. Move them to an AWS::IAM::Policy on that role."
+    if template.parameter(SCHEDULE_NAMES) == "plain":
+        yield (
+            "The schedules have plain names, which only one stack in an account and region can hold. "
+            f"Deploy any other stack of this app with {SCHEDULE_NAMES}=unique."
+        )
 
 
 def _unset(app: App, variables: Mapping[str, str]) -> Iterator[str]:

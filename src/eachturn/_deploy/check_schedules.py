@@ -12,6 +12,7 @@ from eachturn._deploy.app_loading import Imported, params_problem
 from eachturn._deploy.report import AppReport, ScheduleSummary, did_you_mean
 from eachturn._deploy.schedule_timing import BadSchedule, Timing
 from eachturn._deploy.template import Template
+from eachturn._model.firings import without_the_stack
 from eachturn._model.schedules import DECLARED, SCHEDULED_TIME
 from eachturn.errors import BadEvent
 
@@ -71,7 +72,8 @@ def _schedules(template: Template, report: AppReport) -> Iterator[tuple[str, dic
         report.problems.append(f"Schedule {name}: its Type cannot fill in {SCHEDULED_TIME}. Use ScheduleV2.")
     for name, schedule in template.schedules():
         is_declared = schedule.get("Description") == DECLARED
-        yield schedule["Name"] if is_declared else name.removeprefix("JobsFunction"), schedule | schedule["Target"]
+        shown = without_the_stack(schedule["Name"]) if is_declared else name.removeprefix("JobsFunction")
+        yield shown, schedule | schedule["Target"]
 
 
 def _event(text: Any, imported: Imported) -> object:

@@ -2,13 +2,14 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from eachturn._deploy.app_loading import Imported, import_app
 from eachturn._deploy.report import AppReport
-from eachturn._deploy.sync_sections import ADDRESS, Sections
+from eachturn._deploy.sync_sections import ADDRESS, SCHEDULE_NAMES, Sections
 from eachturn._deploy.template import Template
 from eachturn._deploy.template_file import (
     FUNCTION,
@@ -18,6 +19,7 @@ from eachturn._deploy.template_file import (
     as_text,
     at,
     dump,
+    image_context,
     of_function,
     parse,
     put,
@@ -49,6 +51,10 @@ _PARAMETERS = {
     "SesSendRate": "{Type: Number, Default: 14, MinValue: 1}",
     "TurnsPerDay": "{Type: Number, Default: 0, MinValue: 0}",
 }
+_KEEP_PLAIN_NAMES = (
+    "{Type: String, Default: plain, AllowedValues: [plain, unique], "
+    "Description: Only one stack in an account and region can have plain schedule names}"
+)
 # The SAM CLI reads a function's properties before anything is included, so these must stand in the template.
 _PROPERTIES = {
     "Handler": "eachturn.handler.handle",
@@ -118,23 +124,44 @@ def import_and_plan(path: Path, parameters: Mapping[str, str], report: AppReport
 def plan_for(path: Path, text: str, package: str, app: App, jobs: Mapping[str, Declaration]) -> SyncPlan:
     plan = SyncPlan(path, text)
     _complete_the_function(plan)
+    if _has_plain_names(path, parse(text)):
+        plan.add(("Parameters",), SCHEDULE_NAMES, _KEEP_PLAIN_NAMES)
     own = _own(path, plan.text)
-    sections = Sections(own, package, app, jobs)
+    is_first = not (_includes(path, parse(text), "resources") or at(own, *VARIABLES, "EACHTURN_RUNS_TABLE"))
+    sections = Sections(own, package, app, jobs, before_eachturn=parse(text) if is_first else {})
     wanted = sections.conditions, sections.resources, sections.variables, sections.outputs
     plan.included = {name: entries for name, entries in zip(_PLACES, wanted, strict=True) if entries}
     used = set(references([plan.included, at(own, *FUNCTION)]))
     for name, declaration in (_PARAMETERS | sections.parameters).items():
         if name in used and not at(own, "Parameters", name):
+            if at(own, "Resources", name):
+                raise SetupError(f"eachturn needs a parameter named {name}, and a resource has that name. Rename it.")
             plan.add(("Parameters",), name, declaration)
+    if sections.function_waits_for and at(own, *FUNCTION[:-1], "DependsOn") is None:
+        plan.add(FUNCTION[:-1], "DependsOn", sections.function_waits_for)
     for name in _PLACES:
         _include(plan, name)
     return plan
+
+
+def _has_plain_names(path: Path, document: Node) -> bool:
+    """Whether the last sync named the schedules without their stack, and the template does not yet say to keep that.
+
+    A new name would replace a deployed schedule, which undoes a pause or a resume, and fires a rate() at once.
+    """
+    file = path.parent / _location(path, "resources")
+    if at(document, "Parameters", SCHEDULE_NAMES) or not (_includes(path, document, "resources") and file.is_file()):
+        return False
+    # The text is searched, since the file may hold a merge conflict that this sync is meant to overwrite.
+    return re.search(r"::Schedule\n +Properties:\n +Name: \S", file.read_text(encoding="utf-8-sig")) is not None
 
 
 def _package_of(path: Path, text: str) -> str:
     document = parse(text)
     if isinstance(given := of_function(document, "Environment", "Variables", "EACHTURN_APP"), str):
         return given
+    if context := image_context(document):
+        return _find_package(path.parent / context, None).name
     return _find_package(path.parent, of_function(document, "CodeUri") if at(document, *FUNCTION) else None).name
 
 
@@ -168,6 +195,8 @@ def _complete_the_function(plan: SyncPlan) -> None:
         plan.add(FUNCTION[:-1], "Type", "AWS::Serverless::Function")
         plan.add(FUNCTION, "CodeUri", json.dumps(f"{code.as_posix()}/"))
     for name, value in _PROPERTIES.items():
+        if name in ("Handler", "Runtime") and image_context(document):
+            continue
         # SAM would ignore the function's Policies if it were given a Role.
         names = ("Role", "Policies") if name == "Role" else (name,)
         if is_new or all(of_function(document, each) is None for each in names):

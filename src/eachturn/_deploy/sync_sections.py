@@ -11,8 +11,9 @@ from email.utils import parseaddr
 from pathlib import Path
 from typing import Any
 
-from eachturn._deploy.template_file import Node, at, load, long_form, of_function, pascal, replaced, sub
+from eachturn._deploy.template_file import Node, at, load, long_form, of_function, pascal, references, replaced, sub
 from eachturn._model.app import App, Env, groups_of
+from eachturn._model.firings import BEFORE_THE_STACK
 from eachturn._model.jobs import Declaration, followers_setting
 from eachturn._model.schedules import DECLARED, Schedule, fire_input, named
 from eachturn.errors import SetupError
@@ -135,15 +136,46 @@ def _distinct(values: Iterator[Any]) -> list[Any]:
 _ENGINE = Path(__file__).with_name("engine.yaml")
 # SAM makes resources for each of a function's Events, named with the event's id and one of these suffixes.
 _MADE_FOR_AN_EVENT = ("", "Role", "Permission")
+# A template with this parameter set to `plain` names its schedules without the stack.
+SCHEDULE_NAMES = "ScheduleNames"
+_ROLES = ("JobsRole", "JobsFunctionSweepRole", "SchedulerRole")
+_NETWORK_CALLS = (
+    "CreateNetworkInterface",
+    "DescribeNetworkInterfaces",
+    "DescribeSubnets",
+    "DeleteNetworkInterface",
+    "AssignPrivateIpAddresses",
+    "UnassignPrivateIpAddresses",
+)
+_DELIVERIES = {
+    "SQS": "sqs:SendMessage",
+    "SNS": "sns:Publish",
+    "Lambda": "lambda:InvokeFunction",
+    "EventBridge": "events:PutEvents",
+}
+# The resources that can send to a queue, or use a group or a configuration set, for work of their own.
+_WORKERS = ("AWS::Serverless::Function", "AWS::Lambda::Function", "AWS::SQS::Queue")
+
+
+def with_the_stack(name: str) -> Node:
+    """A schedule's Name, made unique by eight digits of the stack's id. The stack's name could be too long.
+
+    CloudFormation knows a schedule by its Name alone, without its group, and lets only one stack hold a name.
+    """
+    stack_uuid = {"Fn::Select": [2, {"Fn::Split": ["/", {"Ref": "AWS::StackId"}]}]}
+    return {"Fn::Join": [BEFORE_THE_STACK, [name, {"Fn::Select": [0, {"Fn::Split": ["-", stack_uuid]}]}]]}
 
 
 class Sections:
-    def __init__(self, own: Node, package: str, app: App, jobs: Mapping[str, Declaration]) -> None:
+    def __init__(
+        self, own: Node, package: str, app: App, jobs: Mapping[str, Declaration], *, before_eachturn: Node
+    ) -> None:
+        """`before_eachturn` is the template as it was if this is its first sync, and is otherwise empty."""
         self._own = own = long_form(own)
         self._has_alias = of_function(own, "AutoPublishAlias") is not None
         self._target = {"Ref": "JobsFunction.Alias"} if self._has_alias else {"Fn::GetAtt": ["JobsFunction", "Arn"]}
         engine = replaced(long_form(load(_ENGINE)), {"Ref": "JobsTarget"}, self._target)
-        _refuse_clashes(own, engine)
+        _refuse_clashes(own, engine, before_eachturn)
         self._connections = Connections(app, own, engine["Resources"])
         self.parameters = self._connections.parameters
         self.conditions: Node = {}
@@ -160,7 +192,12 @@ class Sections:
             self.variables["EACHTURN_NOTICE_TOPIC"] = topic = {"Ref": "AlarmTopic"}
             engine["Grants"].append(grant("PublishNotices", ["sns:Publish"], [topic]))
         self._wire_the_function()
-        self._grant([self._logging(), *engine["Grants"]], list(self._connections.grants()))
+        self._bound_the_roles()
+        for_lambda = list(_grants_for_lambda(own))
+        self._grant([self._logging(), *engine["Grants"], *for_lambda], list(self._connections.grants()))
+        # Lambda checks these grants as it creates the function, so a role of the user's must have them by then.
+        must_wait = for_lambda and "JobsPolicy" in self.resources and of_function(own, "Role")
+        self.function_waits_for = "JobsPolicy" if must_wait else None
         for job, declaration in sorted(jobs.items()):
             for name, schedule in named(job, declaration.schedules).items():
                 self._schedule(job, name, schedule)
@@ -177,6 +214,14 @@ class Sections:
             self._properties("JobsFunctionEmailEventsPermission")["FunctionName"] = self._target
             alias = {"Fn::Select": [7, {"Fn::Split": [":", self._target]}]}
             self._properties("JobsFunctionEventInvokeConfig")["Qualifier"] = alias
+
+    def _bound_the_roles(self) -> None:
+        """Applies the function's PermissionsBoundary and RolePath, which SAM applies only to a role that it makes."""
+        if boundary := of_function(self._own, "PermissionsBoundary"):
+            for role in _ROLES:
+                self._properties(role)["PermissionsBoundary"] = boundary
+        if path := of_function(self._own, "RolePath"):
+            self._properties("JobsRole")["Path"] = path
 
     def _logging(self) -> Node:
         """Returns the grant to write logs. If the user supplies the log group, that replaces JobsLogGroup."""
@@ -200,6 +245,7 @@ class Sections:
         role = of_function(self._own, "Role") or {"Fn::GetAtt": ["JobsFunctionRole", "Arn"]}
         role_id = (at(role, "Fn::GetAtt") or [None])[0]
         if role_id == "JobsRole" and not at(self._own, "Resources", role_id):
+            app = [] if at(self._own, "Resources", "JobsAppPolicy") else app
             self._properties("JobsRole")["Policies"] = [
                 {"PolicyName": name, "PolicyDocument": _document(statements)}
                 for name, statements in {"eachturn": engine, "app": app}.items()
@@ -223,7 +269,7 @@ class Sections:
         self.resources[f"{pascal(name)}Schedule{_digest(name)}"] = {
             "Type": "AWS::Scheduler::Schedule",
             "Properties": {
-                "Name": name,
+                "Name": self._name(name),
                 "GroupName": {"Ref": "ScheduleGroup"},
                 "Description": DECLARED,
                 "ScheduleExpression": schedule.aws_expression,
@@ -237,6 +283,12 @@ class Sections:
                 },
             },
         }
+
+    def _name(self, name: str) -> Node:
+        if not at(self._own, "Parameters", SCHEDULE_NAMES):
+            return with_the_stack(name)
+        self.conditions["ScheduleNamesArePlain"] = {"Fn::Equals": [{"Ref": SCHEDULE_NAMES}, "plain"]}
+        return {"Fn::If": ["ScheduleNamesArePlain", name, with_the_stack(name)]}
 
     def _state(self, schedule: Schedule) -> Any:
         if isinstance(schedule.enabled, bool):
@@ -267,7 +319,40 @@ def _is_set(own: Node, variable: str) -> bool:
     return of_function(own, "Environment", "Variables", variable) is not None
 
 
-def _refuse_clashes(own: Node, engine: Node) -> None:
+def _grants_for_lambda(own: Node) -> Iterator[Node]:
+    """The grants that the function's own properties call for. SAM adds them only to a role that it makes."""
+    if of_function(own, "VpcConfig"):
+        yield grant("Network", [f"ec2:{call}" for call in _NETWORK_CALLS], ["*"])
+    if of_function(own, "Tracing") not in (None, "Disabled"):
+        yield grant("Traces", ["xray:PutTraceSegments", "xray:PutTelemetryRecords"], ["*"])
+    targets = {"FunctionDeadLetters": of_function(own, "DeadLetterQueue")}
+    for outcome in ("OnSuccess", "OnFailure"):
+        targets[outcome] = of_function(own, "EventInvokeConfig", "DestinationConfig", outcome)
+    for sid, target in targets.items():
+        action, where = _DELIVERIES.get(str(at(target, "Type"))), at(target, "TargetArn") or at(target, "Destination")
+        if action and where and where != {"Fn::GetAtt": ["DeadLetterQueue", "Arn"]}:
+            yield grant(sid, [action], [where])
+
+
+def _why_not_ours(name: str, own: Node, engine: Node, before_eachturn: Node) -> str | None:
+    """Why the template's resource of this name cannot be taken for a changed copy of eachturn's, or None if it can."""
+    theirs, ours = own["Resources"][name], engine["Resources"][name]
+    if at(theirs, "Metadata", "eachturn") is True:
+        return None
+    if before_eachturn and name not in references(at(before_eachturn, "Resources", "JobsFunction")):
+        return "it was there before eachturn"
+    links = {one for one in references(ours) if "::" not in one}
+    if links:
+        return None if links & set(references(theirs)) else f"it does not refer to {' or '.join(sorted(links))}"
+    # A table's keys have already shown whose it is.
+    for other, resource in () if at(ours, "Properties", "KeySchema") else own["Resources"].items():
+        is_worker = at(resource, "Type") in _WORKERS and other not in ("JobsFunction", "TurnQueue")
+        if is_worker and name in references(resource):
+            return f"{other} uses it"
+    return None
+
+
+def _refuse_clashes(own: Node, engine: Node, before_eachturn: Node) -> None:
     """Refuses a template that uses the name of one of eachturn's resources or outputs for something else."""
     for name, resource in engine["Resources"].items():
         theirs, keys = at(own, "Resources", name), at(resource, "Properties", "KeySchema")
@@ -276,6 +361,12 @@ def _refuse_clashes(own: Node, engine: Node) -> None:
             raise SetupError(
                 f"The template's {name} is not the one that eachturn needs under that name. Rename it if it has not "
                 "been deployed, or else give the jobs a stack of their own with eachturn init."
+            )
+        if theirs and (reason := _why_not_ours(name, own, engine, before_eachturn)):
+            raise SetupError(
+                f"The template's {name} has the name of one of eachturn's resources, but {reason}. If it is meant to "
+                "replace eachturn's, give it `Metadata: {eachturn: true}`. If not, rename it if it has not been "
+                "deployed, or else give the jobs a stack of their own with eachturn init."
             )
     for name, output in engine["Outputs"].items():
         if (theirs := at(own, "Outputs", name)) and theirs.get("Value") != output["Value"]:

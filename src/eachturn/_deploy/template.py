@@ -9,7 +9,7 @@ from uuid import UUID
 
 from eachturn._deploy import intrinsics
 from eachturn._deploy.intrinsics import ACCOUNT, REGION, STACK_NAME
-from eachturn._deploy.template_file import as_text, load
+from eachturn._deploy.template_file import FUNCTION, as_text, at, image_context, load
 
 __all__ = ["ACCOUNT", "REGION", "STACK_NAME", "Template", "as_text"]
 
@@ -52,7 +52,7 @@ class Template:
         self._resources: dict[str, Any] = {}
         self._document = dict(self._document)
         for section in ("Mappings", "Conditions", "Globals", "Resources", "Outputs"):
-            self._document[section] = _expanded(self._document.get(section) or {}, path.parent, self._resolve)
+            self._document[section] = _expanded(self._document.get(section) or {}, path.parent, self.resolve)
         self._resources = self._document["Resources"]
 
     def ids(self, kind: str) -> list[str]:
@@ -75,7 +75,7 @@ class Template:
         for name, output in self._document["Outputs"].items():
             with suppress(ValueError):
                 if "Condition" not in output or self._holds(output["Condition"]):
-                    found[name] = as_text(self._resolve(output["Value"]))
+                    found[name] = as_text(self.resolve(output["Value"]))
         return found
 
     def schedules(self) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -106,9 +106,23 @@ class Template:
         return {name: text for name, value in given.items() if value is not None and (text := as_text(value).strip())}
 
     def code(self) -> Path:
-        """The folder that Lambda would import from."""
-        uri = self.function("CodeUri")
-        return (self._path.parent / (uri if isinstance(uri, str) else "")).resolve()
+        """The folder that Lambda would import from. For an image, it is the one in its context that holds the app."""
+        if (context := image_context(self._document)) is None:
+            uri = self.function("CodeUri")
+            return (self._path.parent / (uri if isinstance(uri, str) else "")).resolve()
+        top = (self._path.parent / context).resolve()
+        app = self.variables().get("EACHTURN_APP", "").split(".")
+        folders = (folder for depth in range(3) for folder in (sorted(top.glob("[!.]*/" * depth)) if depth else [top]))
+        return next((folder for folder in folders if folder.joinpath(*app, "jobs").is_dir()), top)
+
+    def has_own_build(self) -> bool:
+        """Whether the function can get libraries from elsewhere than requirements.txt, such as a layer or an image."""
+        method = at(self._document, *FUNCTION[:-1], "Metadata", "BuildMethod")
+        return bool(method or image_context(self._document) or self.function("Layers"))
+
+    def tables(self) -> list[str]:
+        """The logical ids of the tables that have a KeySchema, which is all but SAM's SimpleTables."""
+        return [*self.ids("AWS::DynamoDB::Table"), *self.ids("AWS::DynamoDB::GlobalTable")]
 
     def name(self, logical_id: str) -> str:
         given = (self.get(logical_id, key) for key in intrinsics.name_properties(self._kind(logical_id)))
@@ -158,16 +172,16 @@ class Template:
 
     def _dig(self, node: Any, path: tuple[str, ...], default: Any) -> Any:
         for key in path:
-            node = self._resolve(node) if _function_in(node) else node
+            node = self.resolve(node) if _function_in(node) else node
             node = node.get(key, NO_VALUE) if isinstance(node, dict) else NO_VALUE
-        value = self._resolve(node)
+        value = self.resolve(node)
         return default if value is NO_VALUE else value
 
     def _holds(self, named: Any) -> bool:
-        condition = self._resolve(named)
+        condition = self.resolve(named)
         if condition not in self._document["Conditions"]:
             raise ValueError(f"{self._path} has no condition named {condition!r}. Declare it under Conditions.")
-        return intrinsics.is_true(self._resolve(self._document["Conditions"][condition]))
+        return intrinsics.is_true(self.resolve(self._document["Conditions"][condition]))
 
     def _attribute(self, logical_id: str, *names: str) -> Any:
         self._require_made(logical_id)
@@ -182,42 +196,43 @@ class Template:
                 return f"${{{found[1][1:]}}}"
             name = found[1].strip()
             is_attribute = "." in name and not name.endswith((".Alias", ".Version"))
-            value = self._resolve(variables.get(name, {"Fn::GetAtt" if is_attribute else "Ref": name}))
+            value = self.resolve(variables.get(name, {"Fn::GetAtt" if is_attribute else "Ref": name}))
             if isinstance(value, list):
                 raise ValueError(f"{self._path} puts the list {name} in a Fn::Sub. Make it text with Fn::Join.")
             return "" if value is NO_VALUE else as_text(value)
 
         return re.sub(r"\$\{([^}]+)\}", fill, text)
 
-    def _resolve(self, node: Any) -> Any:
+    def resolve(self, node: Any) -> Any:
+        """The node with each intrinsic function replaced by its result."""
         if isinstance(node, list):
-            return [value for value in map(self._resolve, node) if value is not NO_VALUE]
+            return [value for value in map(self.resolve, node) if value is not NO_VALUE]
         if not isinstance(node, dict):
             return node
         function = _function_in(node)
         if function is None:
-            return {key: value for key, item in node.items() if (value := self._resolve(item)) is not NO_VALUE}
+            return {key: value for key, item in node.items() if (value := self.resolve(item)) is not NO_VALUE}
         match function, node[function]:
             case "Ref", name:
-                return self.ref(self._resolve(name))
+                return self.ref(self.resolve(name))
             case "Condition", name:
                 return self._holds(name)
             case "Fn::GetAtt", target:
-                target = self._resolve(target)
+                target = self.resolve(target)
                 return self._attribute(*(target.split(".") if isinstance(target, str) else target))
             case "Fn::Sub", str(text):
                 return self._substitute(text, {})
             case "Fn::Sub", [text, variables]:
-                return self._substitute(self._resolve(text), variables)
+                return self._substitute(self.resolve(text), variables)
             case "Fn::If", [condition, then, otherwise]:
-                return self._resolve(then if self._holds(condition) else otherwise)
+                return self.resolve(then if self._holds(condition) else otherwise)
             case "Fn::Select", [index, [*members]]:
                 # A member that is AWS::NoValue keeps its place.
-                argument = [self._resolve(index), [self._resolve(member) for member in members]]
+                argument = [self.resolve(index), [self.resolve(member) for member in members]]
             case "Fn::FindInMap", [*keys, {"DefaultValue": default}]:
-                argument = [*self._resolve(keys), {"DefaultValue": self._resolve(default)}]
+                argument = [*self.resolve(keys), {"DefaultValue": self.resolve(default)}]
             case _, given:
-                argument = self._resolve(given)
+                argument = self.resolve(given)
         try:
             return intrinsics.apply(function, argument, self._document["Mappings"])
         except ValueError as error:

@@ -72,6 +72,13 @@ def of_function(document: Node, *place: str) -> Any:
     return at(document, "Globals", "Function", *place) if own is None else own
 
 
+def image_context(document: Node) -> str | None:
+    """The folder that JobsFunction's container image is built from, or None if the function is no image."""
+    if at(document, *FUNCTION, "PackageType") != "Image":
+        return None
+    return as_text(at(document, *FUNCTION[:-1], "Metadata", "DockerContext") or ".")
+
+
 def put(node: Any, place: Place, entries: Node) -> Node:
     """A copy of `node` with the entries added at that place."""
     found: Node = node or {}
@@ -100,10 +107,15 @@ def replaced(node: Any, old: Any, new: Any) -> Any:
 
 
 def references(node: Any) -> Iterator[str]:
-    """Yields the name in each `Ref` under `node`."""
+    """Yields each resource and parameter that a `Ref`, `Fn::GetAtt` or `Fn::Sub` under `node` names."""
     match node:
-        case {"Ref": str(name)}:
-            yield name
+        case {"Ref": str(name)} | {"Fn::GetAtt": str(name) | [str(name), *_]}:
+            yield name.partition(".")[0]
+        case {"Fn::Sub": str(text)}:
+            yield from re.findall(r"\$\{([\w:]+)", text)
+        case {"Fn::Sub": [str(text), dict(variables)]}:
+            yield from (name for name in references({"Fn::Sub": text}) if name not in variables)
+            yield from references(variables)
         case dict():
             for value in node.values():
                 yield from references(value)

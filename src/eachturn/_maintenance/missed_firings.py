@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from eachturn._maintenance import notices
 from eachturn._model.encoding.codec import to_json
 from eachturn._model.entries import MissedFiring, MissedFirings, MissedFiringScan
-from eachturn._model.firings import Definition, fire_event, firings
+from eachturn._model.firings import Definition, fire_event, firings, without_the_stack
 from eachturn._model.run import INDEX_LAG, Trigger, run_key
 from eachturn._model.starts import firing_key, new_run
 from eachturn._model.summaries import ScheduleCopy
@@ -63,7 +63,7 @@ def _scan_page(runtime: Runtime, until: float) -> None:
         try:
             definition = scheduler.get_schedule(GroupName=group, Name=one["Name"])
             if (event := fire_event(definition)) and (time := _first_missed(runtime, definition, period)):
-                missed[event["job"]].append(MissedFiring(one["Name"], event.get("org"), time))
+                missed[event["job"]].append(MissedFiring(without_the_stack(one["Name"]), event.get("org"), time))
             definitions.append(definition)
         except scheduler.exceptions.ResourceNotFoundException:
             continue

@@ -100,6 +100,13 @@ DEFAULT = "default"
 # The name and the Description of a schedule made at run time are stored data: a change would double each schedule.
 RUN_TIME_ID = re.compile(r"rt\.[\w-]+\.(?P<org>[0-9a-f]{24})\.[0-9a-f]{12}")
 RUN_TIME = "Made at run time as "
+# A declared schedule's id is its name, these two dots, and a part of its stack's id. No name holds two dots together.
+BEFORE_THE_STACK = ".."
+
+
+def without_the_stack(schedule_id: str) -> str:
+    """A schedule's id without the part that tells stacks apart: `digest.monday` for `digest.monday..1a2b3c4d`."""
+    return schedule_id.partition(BEFORE_THE_STACK)[0]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,6 +126,11 @@ class ScheduleReport:
     next_at: datetime | None
 
 
+def is_called(schedule: ScheduleReport, name: str) -> bool:
+    """Whether `name` is the schedule's name, or its id with or without the stack's part."""
+    return name in (schedule.name, schedule.id, without_the_stack(schedule.id))
+
+
 def fire_event(definition: Definition) -> dict[str, Any] | None:
     """The `fire` event that a schedule sends, if it sends one."""
     with suppress(ValueError):
@@ -134,7 +146,8 @@ def schedule_report(definition: Definition) -> ScheduleReport:
     expression, tz = definition["ScheduleExpression"], definition.get("ScheduleExpressionTimezone") or "UTC"
     paused, start, now = definition["State"] != "ENABLED", definition.get("StartDate"), datetime.now(UTC)
     if declared:
-        name = DEFAULT if schedule_id == job else schedule_id.removeprefix(f"{job}.")
+        name = without_the_stack(schedule_id)
+        name = DEFAULT if name == job else name.removeprefix(f"{job}.")
     else:
         name = (definition.get("Description") or schedule_id).removeprefix(RUN_TIME)
     if start is None and expression.startswith("rate("):

@@ -6,6 +6,7 @@ from datetime import date, datetime
 from typing import Any
 
 from eachturn import BackfillReport, ScheduleReport
+from eachturn._model.firings import is_called
 from eachturn._model.schedules import Cron
 from eachturn.cli import fail
 from eachturn.cli.deployed import Deployed
@@ -30,7 +31,7 @@ def schedules(
         switch = deployed.client.schedules.pause if pause else deployed.client.schedules.resume
         _switched(switch(job, org=org, name=name), as_json=as_json)
         return
-    found = [one for one in deployed.client.schedules.list(job, org=org) if name in (None, one.name, one.id)]
+    found = [one for one in deployed.client.schedules.list(job, org=org) if name is None or is_called(one, name)]
     if as_json:
         print_json([asdict(one) for one in found])
     elif found:

@@ -258,7 +258,7 @@ class Deployment:
 
     def _create_resources(self) -> None:
         template = self._template
-        for table in template.ids("AWS::DynamoDB::Table"):
+        for table in template.tables():
             shape = {name: value for name in _TABLE_PROPERTIES if (value := template.get(table, name))}
             for index in shape.get("GlobalSecondaryIndexes", ()):
                 for extra in index.keys() - {"IndexName", "KeySchema", "Projection"}:

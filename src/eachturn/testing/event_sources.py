@@ -15,6 +15,7 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 
+from eachturn._deploy.sync_sections import SCHEDULE_NAMES, with_the_stack
 from eachturn._deploy.template import REGION, Template
 from eachturn._model.firings import firings
 from eachturn._model.schedules import DECLARED, SCHEDULED_TIME, Schedule, fire_input, named
@@ -139,7 +140,11 @@ class Scheduler:
         """Does for one job what `eachturn sync` and a deploy would."""
         if not self._group:
             return
-        wanted = named(job, schedules)
+        is_plain = self._template.parameter(SCHEDULE_NAMES) == "plain"
+        wanted = {
+            name if is_plain else self._template.resolve(with_the_stack(name)): schedule
+            for name, schedule in named(job, schedules).items()
+        }
         for name in [name for name in self._deployed if name.partition(".")[0] == job and name not in wanted]:
             self._delete(name)
             del self._deployed[name]

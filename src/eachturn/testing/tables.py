@@ -49,7 +49,7 @@ class Tables(Deployment):
 
     def table_name(self, table: str) -> str:
         """DynamoDB's name for a table of the App, or for a logical id such as "RunsTable"."""
-        if table in self._template.ids("AWS::DynamoDB::Table"):
+        if table in self._template.tables():
             return self._template.name(table)
         return self._setting(self._declared(table).name, table)
 
