@@ -101,7 +101,7 @@ def test_a_missed_firing_is_told_once_until_the_schedule_fires_again(club, stack
 def test_a_schedule_that_cannot_be_read_hides_no_other_s_missed_firing(club, stack, edit):
     club.define(declare=NIGHTLY)
     scheduler, group = boto3.client("scheduler"), os.environ["EACHTURN_SCHEDULE_GROUP"]
-    sound = scheduler.get_schedule(GroupName=group, Name="dues")
+    sound = scheduler.get_schedule(GroupName=group, Name=stack.client.schedules.get("dues").id)
     fields = {name: edit.get(name, sound[name]) for name in ("ScheduleExpression", "ScheduleExpressionTimezone")}
     target = sound["Target"] | {"Input": edit.get("Input", sound["Target"]["Input"])}
     scheduler.create_schedule(
