@@ -145,6 +145,14 @@ class Plain:
     at: datetime | None = None
 
 
+@dataclass
+class Nested:
+    days: list[date] = field(default_factory=list)
+    ids: set[UUID] = field(default_factory=set)
+    fees: dict[date, list[Decimal]] = field(default_factory=dict)
+    plain: Plain | None = None
+
+
 class Aliased(BaseModel):
     dry_run: bool = Field(False, alias="dryRun")
 
@@ -175,6 +183,11 @@ def as_a_test(login):
         (Account, Account.model_construct(logins="none"), "logins"),
         (Plain, Plain(dry_run="no"), "dry_run"),
         (Plain, Plain(day="2027-01-31"), "day"),
+        (Nested, Nested(days=[date(2027, 1, 30), "2027-01-31"]), r"days\[1\]` is a str"),
+        (Nested, Nested(ids={str(UUID(int=7))}), r"ids\[0\]` is a str"),
+        (Nested, Nested(fees={"2027-01-31": []}), "fees.2027-01-31` is a str"),
+        (Nested, Nested(fees={date(2027, 1, 31): [0.1]}), r"fees.2027-01-31\[0\]` is a float"),
+        (Nested, Nested(plain={"dry_run": True}), "plain` is a dict"),
         (Plain, Plain(fee=Decimal("NaN")), "fee"),
         (Plain, {"fee": "-Infinity"}, "fee"),
         (Plain, {"fee": Fee(5)}, "fee"),

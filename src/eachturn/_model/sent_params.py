@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from copy import copy
 from dataclasses import is_dataclass
-from datetime import date, datetime, time
+from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
 from typing import Any
@@ -205,11 +205,21 @@ def _zone(value: Any) -> ZoneInfo | None:
 
 
 def _refuse_a_wrong_type(held: Any, arrived: Any, place: str) -> None:
-    """A dataclass checks no types, so it may hold the text "2026-11-01" in a field that promises the job a date."""
-    is_parsed = isinstance(arrived, date | time | Decimal | UUID | Enum)
-    if type(held) in (str, int, float) and is_parsed and held != arrived:
+    """A dataclass checks no types, so it may hold the text "2026-11-01" in a field that promises the job a date.
+
+    The exact copy would deliver that text to the job. So this also looks inside the field's lists, sets and dicts.
+    """
+    if _is_instance(held) or held == arrived:
+        return
+    is_parsed = isinstance(arrived, date | time | timedelta | Decimal | UUID | Enum)
+    if (type(held) in (str, int, float) and is_parsed) or (isinstance(held, Mapping) and _is_instance(arrived)):
         declared = type(arrived).__name__
         raise _refused(f"`{place}` is a {type(held).__name__}, in a field for a {declared}.", f"Give a {declared}.")
+    if isinstance(held, Mapping) and isinstance(arrived, Mapping):
+        for key, new in zip(held, arrived, strict=False):
+            _refuse_a_wrong_type(key, new, _within(place, key))
+    for (inner_place, inner), (_, new) in zip(_members(held, place), _members(arrived, place), strict=False):
+        _refuse_a_wrong_type(inner, new, inner_place)
 
 
 def _as_json(params: Any) -> Any:
