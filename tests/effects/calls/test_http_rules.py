@@ -11,7 +11,7 @@ from email.utils import formatdate
 
 import pytest
 
-from eachturn import Http, Webhooks
+from eachturn import Hold, Http, Webhooks
 from eachturn._model.encoding.codec import digest
 from eachturn._model.encoding.values import fingerprint
 from lending import codes
@@ -107,6 +107,19 @@ def test_one_recipients_lasting_429_fails_that_row_and_a_retry_waits_anew(gym, s
     stack.http.answer(method, "/to/bo")
     stack.http.answer(method, "/to/bo", status=429, headers={"Retry-After": "600"}, times=1)
     assert (gym.send("retry_failed").status, stack.http.calls[-1].status) == ("completed", 200)
+
+
+def test_a_429_hours_after_one_that_passed_does_not_fail_a_row_that_polls(gym, stack):
+    polls = []
+
+    def poll(ctx, _):
+        polls.append(ctx.sdk.http("crm").get("/status"))
+        if len(polls) == 1:
+            stack.http.answer("GET", status=429, headers={"Retry-After": "20"}, times=1)
+            raise Hold(7_200)
+
+    stack.http.answer("GET", status=429, headers={"Retry-After": "20"}, times=1)
+    assert (gym.each(poll).status, [call.status for call in stack.http.calls]) == ("completed", [429, 200, 429, 200])
 
 
 def test_a_service_that_throttles_everyone_for_good_stops_the_run(gym, stack):

@@ -176,7 +176,26 @@ class Throttle:
 
     def __init__(self, scope: RowScope, request: HttpRequest) -> None:
         self._scope, self._request = scope, request
+        # The run is in the name, so that a retry of the failed row waits anew.
+        self._name = f"throttled {scope.turn.info.run} {request.method} {request.path} {request.fingerprint}"
         self._since: float | None = None
+
+    def _recall(self) -> None:
+        """Takes the time of the first 429 from the row's notes. The last note counts."""
+        while (found := self._scope.history.recall(self._name))[0]:
+            self._since = found[1]
+
+    def end(self) -> None:
+        """Notes that a read has got through, so that a row which polls is not failed by a 429 hours later."""
+        self._recall()
+        if self._since is not None:
+            self._store(None)
+
+    def _store(self, since: float | None) -> None:
+        scope, self._since = self._scope, since
+        scope.history.note(self._name, since, lasts="always")
+        with scope.shielded():
+            scope.turn.journal.commit(scope.history)
 
     def after(self, answer: HttpAnswer) -> tuple[int, Signal | None]:
         """Returns how many tries a 429 gets, and the hold that follows. With no hold, the row fails."""
@@ -184,17 +203,12 @@ class Throttle:
         if scope.step is None:
             return throttled(request, answer)
         now = scope.control.clock()
+        self._recall()
         if self._since is None:
-            # The run is in the name, so that a retry of the failed row waits anew.
-            name = f"throttled {scope.turn.info.run} {request.method} {request.path} {request.fingerprint}"
-            is_known, since = scope.history.recall(name)
-            self._since = float(since) if is_known else now
-            if not is_known:
-                scope.history.note(name, now, lasts="always")
-                with scope.shielded():
-                    scope.turn.journal.commit(scope.history)
-        tries, hold = throttled(request, answer, now - self._since)
-        return tries, hold if now - self._since < _LONGEST_THROTTLE else None
+            self._store(now)
+        waited = now - (self._since or now)
+        tries, hold = throttled(request, answer, waited)
+        return tries, hold if waited < _LONGEST_THROTTLE else None
 
 
 def is_throttle(request: HttpRequest, answer: HttpAnswer) -> bool:

@@ -150,6 +150,7 @@ def _ask(scope: RowScope, request: HttpRequest) -> HttpAnswer | NoHttpAnswer:
             raise scope.end_turn(trouble[1])
         asked = answer.retry_after if trouble and isinstance(answer, HttpAnswer) else None
         scope.wait_until(clock() + (asked or 0.25 * 2**tries))
+    throttle.end()
     return answer
 
 
