@@ -5,10 +5,11 @@ import random
 import zlib
 from contextlib import suppress
 from itertools import count
+from typing import NamedTuple
 
 import pytest
 
-from eachturn import App, BadEvent, Http, Refused, SetupError, Table
+from eachturn import App, BadEvent, Http, InvalidValue, Refused, SetupError, Table
 from eachturn.enumerators import sequence
 from eachturn.testing.faults import is_effect
 
@@ -63,7 +64,7 @@ def test_no_form_of_a_secret_is_stored_and_the_job_gets_each(club, stack, crm, m
         {"json": {"id": "kept-1", "client_secret": {"value": "SECRET"}, "next": "/?a=1&access_token=SECRET"}},
         {"json": {"id": "kept-2", "body": json.dumps({"id_token": "SECRET"})}},
         {"body": "access_token=SECRET&id=kept-3"},
-        {"body": "<r><id>kept-4</id><AccessToken>SECRET</AccessToken></r>"},
+        {"body": "<r><id>kept-4</id><AccessToken>SECRET</AccessToken><id_token><![CDATA[SECRET]]></id_token></r>"},
         {"body": "kept-5", "headers": {"Access-Token": "SECRET", "Link": "</?client_secret=SECRET>"}},
     ]
     for n, answer in enumerate(answers):
@@ -103,6 +104,44 @@ def test_a_replay_gets_the_other_fields_and_cannot_use_the_secret(club, stack, c
     assert got[:3] == ["app-1", "Bearer SECRET", "app-1"]
     assert "`client_secret` is a secret" in stack.run("dues").error.message
     assert "SECRET" not in stored(club)
+
+
+@pytest.mark.parametrize("way", ["http", "once", "with_idempotency"])
+def test_a_placeholder_in_angle_brackets_is_not_taken_for_an_xml_element(club, stack, crm, way):
+    made, got = {"hint": "Send Bearer <access_token> with it", "id": "app-1", "note": "<b>new</b>"}, []
+    stack.http.answer("POST", json=made)
+
+    def above(ctx):
+        got.append(ctx.sdk.http("crm").post("/a").json() if way == "http" else getattr(ctx.sdk, way)("a", made.copy))
+
+    two_turns(stack, above)
+    stack.take_turn()
+    assert got == [made, made]
+
+
+class Grant(NamedTuple):
+    id: str
+    access_token: str
+
+
+@pytest.mark.parametrize("way", ["once", "with_idempotency"])
+@pytest.mark.parametrize(
+    ("made", "plain", "secret"),
+    [
+        ({"id": "app-1", "link": "https://example.com/in?access_token=SECRET"}, "id", "link"),
+        (Grant("app-1", "SECRET"), 0, 1),
+        ({1: "app-1", "client_secret": "SECRET"}, 1, "client_secret"),
+    ],
+    ids=["link", "named tuple", "mixed keys"],
+)
+def test_a_secret_in_any_shape_of_result_is_neither_stored_nor_usable(club, stack, crm, way, made, plain, secret):
+    got = []
+    two_turns(stack, lambda ctx: got.append(getattr(ctx.sdk, way)("app", lambda: made)))
+    stack.take_turn()
+
+    assert (got[0], got[1][plain], "SECRET" in stored(club)) == (made, "app-1", False)
+    with pytest.raises(InvalidValue, match="is a secret"):
+        str(got[1][secret])
 
 
 @pytest.mark.parametrize("fields", ["api_key", ["data.api_key"], ["_"]])
@@ -148,6 +187,12 @@ def test_old_values_go_from_every_run_when_the_row_is_dismissed(club, stack, bro
     assert old_values(club) == ["bo"]
     with pytest.raises(Refused, match="erased the old values"):
         stack.client.retry_failed("dues", rows=["ana"])
+
+
+def test_a_dismissal_may_name_a_row_whose_old_values_have_gone(club, stack, broken):
+    stack.client.dismiss("dues", rows=["ana"])
+    stack.client.dismiss("dues", rows=["ana", "bo"])
+    assert (stack.run("dues").dismissed, old_values(club)) == (2, [])
 
 
 def test_the_sweep_erases_old_values_after_a_kill(club, stack, broken):

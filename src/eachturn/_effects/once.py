@@ -18,9 +18,8 @@ from eachturn._engine.job_errors import explain, raised_by_job, refuse_deferred
 from eachturn._engine.scope import RowScope
 from eachturn._model.encoding.codec import cut
 from eachturn._model.encoding.objects import parts_of
-from eachturn._model.encoding.secrets import blanked
 from eachturn._model.encoding.sets import with_sorted_sets
-from eachturn._model.encoding.values import pack, unpack
+from eachturn._model.encoding.values import pack, pack_without_secrets, unpack
 from eachturn._model.entries import Entry, State
 from eachturn._model.journal import Act, named_once
 from eachturn._model.limits import MARK_RESULT_BYTES, NAME_BYTES
@@ -191,7 +190,7 @@ class Once(Effect):
     def _with_result(self, claim: Entry, result: Any) -> Entry:
         self._result, self._raised = with_sorted_sets(result), None
         try:
-            kept = blanked(pack(result, parts=parts_of), is_packed=True)
+            kept = pack_without_secrets(result, parts=parts_of)
             if len(kept) > MARK_RESULT_BYTES:
                 raise ValueError(f"it takes more than {MARK_RESULT_BYTES:,} bytes")
         except (ValueError, RecursionError) as error:

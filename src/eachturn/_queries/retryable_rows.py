@@ -3,6 +3,8 @@
 from collections import Counter
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from eachturn._model.children import retry_prefix
 from eachturn._model.run import Run, Selection, Status
 from eachturn._queries.lookup import find
@@ -26,7 +28,7 @@ class RetryableRows:
     """
 
     def __init__(self, runtime: Runtime, job: str, key: str | None, org: str | None, action: str) -> None:
-        self._runtime = runtime
+        self._runtime, self._action = runtime, action
         found = find(runtime, job, key, action, lambda other: other.status is Status.PARTIAL, org=org)
         self.retries = runtime.stores.runs.starting_with(job, retry_prefix(found))
         self.run: Run = next((one for one in reversed(self.retries) if one.status is not Status.CANCELLED), found)
@@ -37,7 +39,9 @@ class RetryableRows:
         chosen = in_doubt = left_dismissed = 0
         codes: Counter[str] = Counter()
         unmet = {*only.rows, *only.codes}
-        for row in failures.every(self._runtime, self.run):
+        for stored in failures.every(self._runtime, self.run):
+            # An erased history stands in the way of a retry only. Dismissing a row again does no harm.
+            row = replace(stored, history_erased=False) if self._action == "dismiss" else stored
             codes[row.failure.code] += not row.dismissed
             if row.history_erased and row.failure.uid in only.rows:
                 fault = f"has dismissed row {row.failure.uid:.200}, and erased the old values of what it wrote."

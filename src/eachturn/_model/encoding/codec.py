@@ -22,7 +22,15 @@ from eachturn._model.app import Add
 from eachturn._model.encoding.objects import parts_of, public_attributes
 from eachturn._model.encoding.secrets import blanked
 from eachturn._model.encoding.sets import SortedSet
-from eachturn._model.encoding.values import StripeMaker, as_key, is_stripe_object, pack, stripe_fields, unpack
+from eachturn._model.encoding.values import (
+    StripeMaker,
+    as_key,
+    is_stripe_object,
+    pack,
+    pack_without_secrets,
+    stripe_fields,
+    unpack,
+)
 from eachturn.errors import InvalidValue
 
 Item = dict[str, Any]
@@ -242,9 +250,12 @@ def key_text(key: Any) -> str | None:
 def result_json(value: Any, budget: int) -> str:
     """As `to_whole_json`, but without the values of secret fields. A value that has any is always packed."""
     text = to_whole_json(value, budget)
-    if blanked(text) == text:
+    if not is_packed(text) and blanked(text) == text:
         return text
-    return _PACKED + blanked(text[1:] if is_packed(text) else pack(value, exact=False), is_packed=True)
+    try:
+        return _PACKED + pack_without_secrets(value, exact=False, parts=parts_of)
+    except ValueError:
+        return _PACKED + pack_without_secrets(value, exact=False)
 
 
 def without_exact_copy(data: Any) -> Any:

@@ -56,7 +56,8 @@ def _patterns(more: tuple[str, ...]) -> tuple[set[str], re.Pattern[str], list[re
     others = [
         # A form or a URL's query, an XML element, and JSON inside a JSON string.
         rf"""((?:(?<![\w-])|(?<=\\u0026)){name}=)(?:\\/|[^&;\s"'<>\\])+""",
-        rf"(<(?:\w+:)?{name}(?: [^<>]*)?>)[^<]+",
+        # An element must close, since "Bearer <access_token>" in a JSON string is none.
+        rf"""(<(?:\w+:)?{name}(?: [^<>]*)?>(?:\s*<!\[CDATA\[)?)[^<"]+?(?=<\\?/|\]\]>)""",
         rf'(\\"{name}\\" *: *\\")(?:\\+[^"\\]|[^"\\])+',
     ]
     return (
@@ -87,6 +88,11 @@ def blanked(text: str, more: Iterable[str] = (), *, is_packed: bool = False) -> 
     for pattern in others:
         text = pattern.sub(rf"\g<1>{BLANK}", text)
     return text
+
+
+def unless_secret(name: object, value: Any) -> Any:
+    """Returns a field's value, or a stand-in if the field is a secret one."""
+    return UnstoredSecret(name) if isinstance(name, str) and is_secret(name) and value is not None else value
 
 
 def with_stand_ins(value: Any, field: str = "value") -> Any:

@@ -20,7 +20,7 @@ from uuid import UUID
 from zoneinfo import ZoneInfo
 
 from eachturn._model.encoding import objects
-from eachturn._model.encoding.secrets import SECRET_FIELDS, UnstoredSecret
+from eachturn._model.encoding.secrets import SECRET_FIELDS, UnstoredSecret, blanked, unless_secret
 from eachturn._model.encoding.sets import SortedFrozenSet, SortedSet
 
 MAX_DEPTH = 40
@@ -76,6 +76,8 @@ class _Packing(NamedTuple):
     parts: PartsOf | None = None
     # True within a Pydantic model, whose fields may hold types that only Pydantic can write, such as URLs.
     in_model: bool = False
+    # True if secrets are left out. Not within a key or a set's member, since a stand-in cannot be hashed.
+    blanks: bool = False
 
 
 def pack(value: Any, *, sort_keys: bool = False, exact: bool = True, parts: PartsOf | None = None) -> str:
@@ -84,27 +86,46 @@ def pack(value: Any, *, sort_keys: bool = False, exact: bool = True, parts: Part
     Without `exact`, a value such as a `Counter` may come back as an equal one of a built-in type. With `parts`, an
     object such as a Pydantic model is kept as the parts which that function gives for it.
     """
+    return _as_text(value, _Packing(exact, parts), sort_keys=sort_keys)
+
+
+def pack_without_secrets(value: Any, *, exact: bool = True, parts: PartsOf | None = None) -> str:
+    """As `pack`, but `unpack` gives an `UnstoredSecret` for each secret field, and each string with a secret in it."""
+    return blanked(_as_text(value, _Packing(exact, parts, blanks=True)), is_packed=True)
+
+
+def _as_text(value: Any, how: _Packing, *, sort_keys: bool = False) -> str:
     try:
-        return json.dumps(_packed(value, 0, _Packing(exact, parts)), separators=(",", ":"), sort_keys=sort_keys)
+        return json.dumps(_packed(value, 0, how), separators=(",", ":"), sort_keys=sort_keys)
     except AttributeError as unset:
         raise ValueError(str(unset)) from None
 
 
 def _packed(value: Any, depth: int, how: _Packing) -> Any:
     kind = type(value)
+    if how.blanks and kind is str and blanked(value) != value:
+        return _packed(UnstoredSecret("value"), depth, how)
     if kind is str or kind is int or kind is bool or value is None or (kind is float and math.isfinite(value)):
         return value
     if depth > MAX_DEPTH:
         raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
     depth += 1
     if kind is dict and _TAG not in value and all(type(name) is str for name in value):
-        return {name: inner if type(inner) is str else _packed(inner, depth, how) for name, inner in value.items()}
+        return {
+            name: inner if type(inner) is str and not how.blanks else _packed(inner, depth, how)
+            for name, inner in value.items()
+        }
     if kind is list:
         return [_packed(inner, depth, how) for inner in value]
     if kind in _SIMPLE:
         tag, write, _ = _SIMPLE[kind]
         return {_TAG: [tag, write(value)]}
+    if kind is dict and how.blanks:
+        keys = how._replace(blanks=False)
+        pairs = ([_packed(k, depth, keys), _packed(unless_secret(k, v), depth, how)] for k, v in value.items())
+        return {_TAG: ["dict", list(pairs)]}
     if kind in _SET_TAGS:
+        how = how._replace(blanks=False)
         return {_TAG: [_SET_TAGS[kind], sorted((_packed(inner, depth, how) for inner in value), key=repr)]}
     if kind in (tuple, dict):
         members = [_packed(inner, depth, how) for inner in (map(list, value.items()) if kind is dict else value)]
@@ -119,7 +140,7 @@ def _packed(value: Any, depth: int, how: _Packing) -> Any:
     elif dataclasses.is_dataclass(kind) and not (how.exact and _has_other_attributes(value)):
         held = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     elif isinstance(value, tuple) and hasattr(kind, "_make"):
-        held = list(value)
+        held = list(map(unless_secret, kind._fields, value) if how.blanks else value)
     elif not how.exact and kind is not float and (base := next((b for b in _BASES if isinstance(value, b)), None)):
         return _packed(_BASES[base](value), depth, how)
     elif how.parts and hasattr(kind, "__bytes__") and value == bytes(value):
