@@ -8,6 +8,7 @@ from itertools import count
 from typing import NamedTuple
 
 import pytest
+import stripe
 
 from eachturn import App, BadEvent, Http, InvalidValue, Refused, SetupError, Table
 from eachturn.enumerators import sequence
@@ -279,3 +280,14 @@ def test_forget_names_the_parameters_also_in_a_dry_run_and_only_for_the_job_aske
 
     assert why.startswith(f"Run {run.run} of dues names them in its parameters")
     assert (stack.client.forget(ANA).kept, stack.client.forget(ANA, job="audit").kept) == ((why,), ())
+
+
+def test_stripes_oauth_tokens_reach_the_apps_own_table(stack):
+    issued = stripe.convert_to_stripe_object({"access_token": "sk_test_a", "refresh_token": "rt_b"})
+
+    @stack.define
+    def connect(data, ctx):
+        ctx.sdk.create("vendors", {"uid": "a", "oauth": issued})
+
+    assert stack.run_to_end("connect").status == "completed"
+    assert stack.rows("vendors")[0].oauth == {"access_token": "sk_test_a", "refresh_token": "rt_b"}

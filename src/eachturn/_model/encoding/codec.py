@@ -94,6 +94,9 @@ def plain(value: Any, depth: int = 0) -> Any:
                 return {plain(inner, depth + 1) for inner in value}
             except TypeError:
                 raise InvalidValue("DynamoDB's sets hold only text, numbers or bytes. Use a list.") from None
+    if is_stripe_object(value):
+        # Stripe gives OAuth's tokens once, and a job that writes them to its own table means to keep them.
+        return plain(stripe_fields(value, secret={"client_secret"}), depth)
     return value if (parts := _fields(value)) is None else plain(parts, depth)
 
 

@@ -8,7 +8,7 @@ import importlib
 import json
 import math
 import sys
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Callable, Collection, Mapping, Set
 from contextlib import suppress
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import MAX_PREC, Context, Decimal
@@ -201,13 +201,13 @@ def is_stripe_object(value: Any) -> bool:
     return "stripe" in sys.modules and isinstance(value, sys.modules["stripe"].StripeObject)
 
 
-def without_secrets(fields: dict[str, Any]) -> dict[str, Any]:
+def without_secrets(fields: dict[str, Any], secret: Collection[str] = SECRET_FIELDS) -> dict[str, Any]:
     """Blanks a Stripe object's client secret and OAuth tokens, which must not be stored."""
-    return fields | dict.fromkeys(fields.keys() & SECRET_FIELDS)
+    return fields | dict.fromkeys(fields.keys() & secret)
 
 
-def stripe_fields(value: Any) -> Any:
-    return json.loads(str(value), object_hook=without_secrets)
+def stripe_fields(value: Any, secret: Collection[str] = SECRET_FIELDS) -> Any:
+    return json.loads(str(value), object_hook=lambda fields: without_secrets(fields, secret))
 
 
 def unpack(text: str, make_stripe: StripeMaker | None = None, *, classes: Mapping[str, type] | None = None) -> Any:
