@@ -198,7 +198,8 @@ class HandlerHistory(History):
 
     def write_to_note(self, table: str) -> int | None:
         """The run is about to write to a table. Returns the number to store for `last_write`, if one is needed."""
-        if self._last_read.get(table, 0) <= self._written.get(table, 0):
+        # The stored number covers only the reads below it.
+        if self._last_read.get(table, 0) < self._written.get(table, 1):
             return None
         self._written[table] = self._number + 1
         return self._written[table]

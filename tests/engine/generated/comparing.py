@@ -38,7 +38,8 @@ def check_run(job: Job, case: Case, operator: Operator, tallies: Counter[str], r
         lines += [f"stop: {code} has no cause" for code in operator.stops.keys() - named]
     if all(fault.only_delays for fault in operator.struck):
         history = [one for record in operator.stack.runs() for one in record.get("history", ())]
-        lines += [f"delay: it failed a turn with {one.code}" for one in history if one.what == "turn failed"]
+        failed = [one.code for one in history if one.what == "turn failed" and one.code not in named - {*DOUBTS}]
+        lines += [f"delay: it failed a turn with {code}" for code in failed]
     orders = [set(orders) for orders in operator.vendor.set_orders.values()]
     return lines + [f"set: it came in each of the orders {sorted(seen)}" for seen in orders if len(seen) > 1]
 

@@ -152,7 +152,9 @@ class Operator:
                         self._settle(status)
                     elif self.stops[status.error.code] > 2:
                         break
-                self.stack.resume(JOB, run=key)
+                # A retry stops if the handler reads the answer of a call that the firing's new totals have changed.
+                wants_answer = status.status == "stopped" and "has no answer" in status.error.message
+                self.stack.resume(JOB, run=key, **({"changed": "same"} if wants_answer else {}))
         return status
 
     def _settle(self, status: Record) -> None:

@@ -38,7 +38,7 @@ def cases(seed: int, job: Job, oracle: Oracle) -> Iterator[Case]:
             yield Case(page_size, width, plan + delays)
 
 
-@pytest.mark.parametrize("seed", seeds(quick=range(8), slow=range(8, 24)))
+@pytest.mark.parametrize("seed", seeds(quick=range(8), slow=[*range(8, 24), 68, 100, 200]))
 def test_a_run_ends_as_one_call_of_its_handler(seed, request):
     job = draw_job(seed)
     oracle = Oracle(job)
