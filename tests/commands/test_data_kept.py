@@ -66,17 +66,18 @@ def test_no_form_of_a_secret_is_stored_and_the_job_gets_each(club, stack, crm, m
         {"json": {"id": "kept-2", "body": json.dumps({"id_token": "SECRET"})}},
         {"body": "access_token=SECRET&id=kept-3"},
         {"body": "<r><id>kept-4</id><AccessToken>SECRET</AccessToken><id_token><![CDATA[SECRET]]></id_token></r>"},
-        {"body": "kept-5", "headers": {"Access-Token": "SECRET", "Link": "</?client_secret=SECRET>"}},
+        {"body": '<client_secret>a"SECRET</client_secret><p>Send <id_token> kept-5</p>'},
+        {"body": "kept-6", "headers": {"Access-Token": "SECRET", "Link": "</?client_secret=SECRET>"}},
     ]
     for n, answer in enumerate(answers):
         stack.http.answer(method, f"/{n}", **answer)
     got = []
 
-    killed_in_a_row(club, stack, lambda ctx: got.extend(ctx.sdk.http("crm").request(method, f"/{n}") for n in range(6)))
+    killed_in_a_row(club, stack, lambda ctx: got.extend(ctx.sdk.http("crm").request(method, f"/{n}") for n in range(7)))
 
-    assert all("SECRET" in f"{one.text} {one.headers}" for one in got[:6])
+    assert all("SECRET" in f"{one.text} {one.headers}" for one in got[:7])
     text = stored(club)
-    assert ("SECRET" in text, [n for n in range(6) if f"kept-{n}" not in text]) == (False, [])
+    assert ("SECRET" in text, [n for n in range(7) if f"kept-{n}" not in text]) == (False, [])
 
 
 def test_a_recorded_read_gets_its_secrets_again_and_keeps_the_rest(club, stack, crm):

@@ -57,7 +57,7 @@ def _patterns(more: tuple[str, ...]) -> tuple[set[str], re.Pattern[str], list[re
         # A form or a URL's query, an XML element, and JSON inside a JSON string.
         rf"""((?:(?<![\w-])|(?<=\\u0026)){name}=)(?:\\/|[^&;\s"'<>\\])+""",
         # An element must close, since "Bearer <access_token>" in a JSON string is none.
-        rf"""(<(?:\w+:)?{name}(?: [^<>]*)?>(?:\s*<!\[CDATA\[)?)[^<"]+?(?=<\\?/|\]\]>)""",
+        rf"""(<(?:\w+:)?{name}(?: [^<>]*)?>(?:\s*<!\[CDATA\[)?)[^<]+?(?=<\\?/(?:\w+:)?{name}\s*>|\]\]>)""",
         rf'(\\"{name}\\" *: *\\")(?:\\+[^"\\]|[^"\\])+',
     ]
     return (
