@@ -38,7 +38,10 @@ class Outbox:
         self._is_closed = False
 
     def claimed(self, claim: Entry, number: int) -> None:
-        logged = Logged(claim)
+        self._owe(Logged(claim), number)
+
+    def _owe(self, logged: Logged, number: int) -> None:
+        """Notes an entry that the log lacks. If it replaces another, it keeps the number of that one's commit."""
         self._unstored[logged.name] = logged, self._unstored.get(logged.name, (logged, number))[1]
 
     def withdraw(self, claim: Entry) -> None:
@@ -59,7 +62,7 @@ class Outbox:
     def answered(self, logged: Logged) -> None:
         """Has the next commit hold an outcome, unless the log gets it first."""
         with self._changed:
-            self._unstored[logged.name] = logged, self._unstored.get(logged.name, (logged, 0))[1]
+            self._owe(logged, 0)
             self._uncommitted[logged.name] = logged
 
     def settle(self, logged: Logged, *, is_shared: bool) -> Entry:

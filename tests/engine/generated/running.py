@@ -1,14 +1,12 @@
 """Runs a job on a fresh stack, under faults, with an operator who sees it to its end."""
 
-import io
-import logging
 import random
 import re
 import sys
 import threading
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -21,6 +19,7 @@ import eachturn
 from eachturn import App, BadEvent, Email, Http, Stripe, Table
 from eachturn.enumerators import sequence, table_rows
 from eachturn.testing import Call, Record, Stack
+from eachturn.testing.crash_safety import _quiet
 
 from .faults import Fault, Plan
 from .jobs import FLAWS, OUTSIDE, Job, row
@@ -267,15 +266,3 @@ def _imported(modules: list[ModuleType]) -> Iterator[None]:
     finally:
         for module in modules:
             del sys.modules[module.__name__]
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """The logs of so many runs would bury the report."""
-    level = logging.root.manager.disable
-    logging.disable()
-    try:
-        with redirect_stdout(io.StringIO()):
-            yield
-    finally:
-        logging.disable(level)
