@@ -19,6 +19,7 @@ T = TypeVar("T")
 
 _HEADER_NAME = re.compile(r"[A-Za-z0-9_-]+")
 _MAX_ANSWER_BYTES = 100_000_000
+_SSL_MODES = ("verify-full", "verify-ca", "require", "disable")
 
 
 @dataclass(frozen=True)
@@ -44,10 +45,14 @@ def resolve(setting: str | Env) -> str:
 
 @dataclass(frozen=True)
 class Table:
-    """An existing DynamoDB table. Its keys are read from DynamoDB."""
+    """An existing table, whose keys are read from the table itself.
+
+    It is in DynamoDB, unless `database` names one of `App(databases=...)`.
+    """
 
     name: str | Env
     _: KW_ONLY
+    database: str | None = None
     created: str | None = None
     indexes: Sequence[str] = ()
     fixed: Mapping[str, Any] = field(default_factory=dict)
@@ -55,6 +60,43 @@ class Table:
 
     def __post_init__(self) -> None:
         _refuse_one_string("indexes", self.indexes)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Postgres:
+    """A PostgreSQL database. It needs the extra `eachturn[postgres]`. There are three ways to log in.
+
+    - `secret_id` names a secret in Secrets Manager. It holds a URL, or JSON with `username` and `password`, and perhaps
+      `host`, `port` and `dbname`. It is read again after a refused login, so it may rotate.
+    - `iam=True` logs in as `user` with a token for RDS or RDS Proxy, made from the function's role.
+    - `url` is a whole `postgresql://` URL.
+
+    `host`, `port` (5432), `database` and `user` take the place of what the secret or the URL says.
+
+    The server's certificate and name are verified, unless the host is this machine. `ca_file` is a PEM file of roots
+    to trust besides the public ones. RDS needs its bundle there, and RDS Proxy needs none. Only `sslmode`, such as
+    "require" or "disable", turns the check off: a URL's own sslmode cannot.
+    """
+
+    secret_id: str | Env | None = None
+    url: str | Env | None = field(default=None, repr=False)
+    iam: bool = False
+    host: str | Env | None = None
+    port: int | str | Env | None = None
+    database: str | Env | None = None
+    user: str | Env | None = None
+    ca_file: str | Env | None = None
+    sslmode: str | None = None
+
+    def __post_init__(self) -> None:
+        if (self.secret_id is not None) + (self.url is not None) + bool(self.iam) != 1:
+            raise SetupError("Postgres needs one way to log in. Give exactly one of secret_id, url and iam=True.")
+        if self.iam and None in (self.host, self.user, self.database):
+            raise SetupError("Postgres(iam=True) also needs host, user and database.")
+        if self.sslmode is not None and self.sslmode not in _SSL_MODES:
+            raise SetupError(f"sslmode is {self.sslmode!r}. Give one of {', '.join(_SSL_MODES)}.")
+        if self.port is not None and not isinstance(self.port, str | Env):
+            check_range("port", self.port, 1, 65_535)
 
 
 @dataclass(frozen=True)
@@ -118,6 +160,7 @@ class App:
     """
 
     tables: Mapping[str, Table] = field(default_factory=dict)
+    databases: Mapping[str, Postgres] = field(default_factory=dict)
     email: Mapping[str, Email] = field(default_factory=dict)
     stripe: Mapping[str, Stripe] = field(default_factory=dict)
     http: Mapping[str, Http | Webhooks] = field(default_factory=dict)
@@ -134,11 +177,20 @@ class App:
                 raise SetupError(f"{name} is {hook!r}. Give a plain function that takes one argument.")
         if self.keep_runs_days is not None:
             check_range("keep_runs_days", self.keep_runs_days, MIN_KEEP_RUNS_DAYS, 36_500)
+        for table in self.tables.values() if isinstance(self.tables, Mapping) else ():
+            if isinstance(table, Table) and table.database is not None:
+                declared(self.databases, table.database, "database", "databases")
 
 
 def groups_of(app: App) -> dict[str, Mapping[str, Any]]:
     """The app's tables, and its connections of each kind, by the name of their argument."""
-    return {"tables": app.tables, "email": app.email, "stripe": app.stripe, "http": app.http}
+    return {
+        "tables": app.tables,
+        "databases": app.databases,
+        "email": app.email,
+        "stripe": app.stripe,
+        "http": app.http,
+    }
 
 
 def declared(choices: Mapping[str, T], name: str, what: str, argument: str) -> T:
