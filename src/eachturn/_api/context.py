@@ -218,9 +218,12 @@ class Job:
                 )
             except InvalidValue as error:
                 raise SetupError(f"The filters of step {step!r} cannot be used. {error}") from error
-        segment = None if turn.run.lane is None else (turn.run.lane, lanes)
         rows = TableRows(
-            chosen, batch=page_size + 1 if page_size else MAX_PAGE_SIZE, segment=segment, descending=descending
+            chosen,
+            batch=page_size + 1 if page_size else MAX_PAGE_SIZE,
+            lane=turn.run.lane,
+            lanes=lanes,
+            descending=descending,
         )
         options, captured = replace(options, lanes=lanes), None if name else rows.filters
         return self._run(Loop(name=step, named=bool(name), source=rows, fn=fn, options=options, captured=captured))

@@ -21,8 +21,9 @@ from eachturn._model.app import Attachment, Row, check_range, declared, resolve
 from eachturn._model.encoding.values import fingerprint
 from eachturn._model.limits import KEEP_DAYS, MAX_PAGE_SIZE
 from eachturn._tables import committing, recorded_reads, writes
-from eachturn._tables.filters import Filters, Term, parse
-from eachturn._tables.plan import Plan, plan
+from eachturn._tables.filters import Filters, Term
+from eachturn._tables.interface import Plan
+from eachturn._tables.plan import plan
 from eachturn._tables.target import target
 from eachturn.errors import ConditionFailed
 
@@ -75,10 +76,9 @@ class Sdk:
     def _rows(
         self, scope: RowScope, chosen: Plan, batch: int, descending: bool = False, live: bool = False
     ) -> Iterator[Row]:
-        if chosen.pin is None and scope.step:
+        if chosen.scan_remedy and scope.step:
             scope.turn.warn(
-                f"Step {scope.step.name!r} scans {chosen.target.subject} for each row. "
-                "Filter on a key, or add an index to the Table's indexes."
+                f"Step {scope.step.name!r} scans {chosen.target.subject} for each row. {chosen.scan_remedy}"
             )
         return recorded_reads.read_list(scope, chosen, batch=batch, descending=descending, live=live)
 
@@ -96,7 +96,7 @@ class Sdk:
         with entered(self._turn) as scope:
             found = target(table)
             write = writes.update(
-                found, found.key_of(key), values, parse(where), upsert=upsert, now=scope.runtime.now()
+                found, found.key_of(key), values, found.terms(where), upsert=upsert, now=scope.runtime.now()
             )
             committing.submit(write)
 
@@ -104,12 +104,13 @@ class Sdk:
         """Deletes a row. A missing row or an unmet `where` raises `ConditionFailed`."""
         with entered(self._turn):
             found = target(table)
-            committing.submit(writes.delete(found, found.key_of(key), parse(where)))
+            committing.submit(writes.delete(found, found.key_of(key), found.terms(where)))
 
     def update_where(self, table: str, filters: Filters, values: Mapping[str, Any], *, index: str | None = None) -> int:
         """Updates each row that still matches at the moment of its write, and returns how many did."""
         with entered(self._turn) as scope:
-            found, terms = target(table), parse(filters)
+            found = target(table)
+            terms = found.terms(filters)
             chosen = plan(found, filters, columns=[term.column for term in terms], index=index, ordered=False)
             # A write that moves a row within the index would bring it round again.
             moves = any(column in values for column in chosen.index.keys)

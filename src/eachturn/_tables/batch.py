@@ -23,10 +23,9 @@ from eachturn._model.journal import WRITE, Act, Result, added_to, created_in, va
 from eachturn._model.run import PassedOver
 from eachturn._tables import sending
 from eachturn._tables.before_images import BeforeImages
-from eachturn._tables.calls import may_have_written
+from eachturn._tables.dynamodb.calls import may_have_written
 from eachturn._tables.filters import Term, matches
 from eachturn._tables.paging import is_own_row, paged_table
-from eachturn._tables.reading import read_row
 from eachturn._tables.recorded_reads import note_reads_elsewhere
 from eachturn._tables.writes import Write
 from eachturn.errors import ConditionFailed, InvalidTransaction, InvalidValue, PassOver, RowDiverged, Signal
@@ -117,7 +116,7 @@ class WriteBatch(Struct):
         """Reads the row first if a crash would leave no way to tell that the write had been refused."""
         if self._is_single and (write := self.writes[0]).hides_its_outcome and not images.allows(write):
             # Read past the job's reach, since a key is taken whoever holds it. The job never sees this row.
-            return None if write.allowed_on(read_row(replace(write.target, pins={}), write.key)) else write.unmet()
+            return None if write.allowed_on(replace(write.target, pins={}).read_row(write.key)) else write.unmet()
         return None
 
     def _note_tables(self, scope: RowScope) -> None:
@@ -184,7 +183,7 @@ class WriteBatch(Struct):
                     writes = [checked if write is own else write for write in self.writes]
                     return self._transmit(scope, writes, marks, repeated=repeated)
                 repeated = repeated or may_have_written()
-            row, history = read_row(own.target, own.key), scope.history
+            row, history = own.target.read_row(own.key), scope.history
             if not own.allowed_on(row):
                 raise own.unmet()
             # A payment's webhook may have made this very update first, and then it overwrites nobody.
@@ -215,7 +214,7 @@ class WriteBatch(Struct):
         for write in self.writes:
             # Read past the job's reach, since a key is taken whoever holds it. The job never sees this row.
             whole = replace(write.target, pins={})
-            row = dry.rows[write.row] if write.row in dry.rows else read_row(whole, write.key)
+            row = dry.rows[write.row] if write.row in dry.rows else whole.read_row(write.key)
             if not write.allowed_on(row):
                 raise write.unmet()
             after[write.row] = write.applied_to(row)
@@ -278,7 +277,7 @@ def _remake(scope: RowScope, write: Write, asked: Act, *, is_retry: bool) -> Non
     if not columns or (act.detail == asked.detail and not filtered and own_writes.is_last_on(act, write.row)):
         return
     unsure: list[str] = []
-    while row := read_row(write.target, write.key):
+    while row := write.target.read_row(write.key):
         is_in_filter = filtered and table is not None and table.in_filter(own_writes.hide_all(write.row, row))
         after = write.only(columns, []).applied_to(row) or {}
         changed = [name for name in columns if value_digest(after, name) != value_digest(row, name)]

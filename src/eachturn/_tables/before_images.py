@@ -14,7 +14,6 @@ from eachturn._model.encoding.values import copied, pack
 from eachturn._model.journal import UNKNOWN, Change, value_digest
 from eachturn._tables.filters import matches
 from eachturn._tables.paging import paged_table
-from eachturn._tables.reading import read_row
 from eachturn._tables.writes import Write
 
 _MAX_ROWS = 1_000
@@ -79,7 +78,7 @@ class BeforeImages:
     def change(self, write: Write, *, may_read: bool = True) -> Change:
         row = write.row
         if may_read and row in self._dropped and row not in self._images and write.action != "create":
-            self.saw(row, read_row(write.target, write.key))
+            self.saw(row, write.target.read_row(write.key))
         image, where = self._images.get(row, _UNSEEN), (write.target.physical, pack(write.key))
         if write.action == "create":
             return Change(row, "create", *where)

@@ -1,16 +1,17 @@
-"""Filters: parsed once, then tested on a row here or sent to DynamoDB as an expression."""
+"""Filters: parsed once, then tested on a row here. Each store also sends them in its own language."""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from functools import cached_property
 from typing import Any
+from uuid import UUID
 
 from msgspec import Struct
 
-from eachturn._model.encoding.codec import plain, to_wire
 from eachturn.errors import InvalidValue, SetupError
 
 Filters = Mapping[str, Any]
@@ -18,8 +19,8 @@ Filters = Mapping[str, Any]
 OPERATORS = ("eq", "ne", "lt", "lte", "gt", "gte", "in", "not_in", "between", "begins_with", "contains", "exists")
 MAX_IN = 100
 MISSING: Any = object()
-_ORDERED = (str, Decimal, bytes)
-_ORDERS = {"lt": ("<", operator.lt), "lte": ("<=", operator.le), "gt": (">", operator.gt), "gte": (">=", operator.ge)}
+_ORDERED = (str, Decimal, bytes, float, datetime, date, time, timedelta, UUID)
+ORDERS = {"lt": ("<", operator.lt), "lte": ("<=", operator.le), "gt": (">", operator.gt), "gte": (">=", operator.ge)}
 
 
 class Term(Struct, frozen=True, dict=True):
@@ -36,7 +37,7 @@ class Term(Struct, frozen=True, dict=True):
         return frozenset((_kind(choice), choice) for choice in self.value if _kind(choice) in _ORDERED)
 
     def accepts(self, found: Any) -> bool:
-        """Whether a column that holds `found`, or is `MISSING`, meets this term as DynamoDB would judge it."""
+        """Whether a column that holds `found`, or is `MISSING`, meets this term. Every store judges the same."""
         value = self.value
         match self.op:
             case "eq" | "ne":
@@ -55,7 +56,7 @@ class Term(Struct, frozen=True, dict=True):
                 return any(_equal(member, value) for member in found)
             case "contains":
                 return isinstance(found, str | bytes) and _kind(found) is _kind(value) and value in found
-        return _kind(found) is _kind(value) and bool(_ORDERS[self.op][1](found, value))
+        return _kind(found) is _kind(value) and bool(ORDERS[self.op][1](found, value))
 
 
 def _kind(value: Any) -> type:
@@ -72,8 +73,11 @@ def matches(terms: Iterable[Term], row: Mapping[str, Any]) -> bool:
     return all(term.accepts(row.get(term.column, MISSING)) for term in terms)
 
 
-def parse(filters: Filters | None) -> list[Term]:
-    """Raises `InvalidValue` for whatever a column is compared with, since that may be one row's value, even a dict."""
+def parse(filters: Filters | None, typed: Callable[[str, str, Any], Any]) -> list[Term]:
+    """Returns the filters as terms. `typed(column, op, operand)` converts an operand to what the store holds.
+
+    Raises `InvalidValue` for whatever a column is compared with, since that may be one row's value, even a dict.
+    """
     if not isinstance(filters, Mapping | None):
         raise SetupError(f"The filters are a {type(filters).__name__}. Give a dict, such as {{'status': 'overdue'}}.")
     terms = []
@@ -81,13 +85,15 @@ def parse(filters: Filters | None) -> list[Term]:
         tests = wanted if isinstance(wanted, Mapping) else {"eq": wanted}
         if not tests or not column or not isinstance(column, str):
             raise InvalidValue(f"The filter on {column!r} is empty. Give a column's name and a value or an operator.")
-        terms += [Term(column, op, _operand(column, op, plain(value))) for op, value in tests.items()]
+        for op, value in tests.items():
+            if op not in OPERATORS:
+                known = ", ".join(OPERATORS)
+                raise InvalidValue(f"The filter on {column!r} has the operator {op!r}. Use one of {known}.")
+            terms.append(Term(column, op, _operand(column, op, typed(column, op, value))))
     return terms
 
 
 def _operand(column: str, op: str, value: Any) -> Any:
-    # Refuses here what DynamoDB cannot hold, since a term may never be sent to it.
-    to_wire(list(value) if isinstance(value, set) else value)
     match op:
         case "in" | "not_in":
             fits, needs = isinstance(value, list | set), "a list of values"
@@ -101,57 +107,8 @@ def _operand(column: str, op: str, value: Any) -> Any:
             fits, needs = isinstance(value, str | bytes), "text"
         case "lt" | "lte" | "gt" | "gte":
             fits, needs = _kind(value) in _ORDERED, "text, a number or a date"
-        case "eq" | "ne" | "contains":
-            return value
         case _:
-            raise InvalidValue(f"The filter on {column!r} has the operator {op!r}. Use one of {', '.join(OPERATORS)}.")
+            return value
     if not fits:
         raise InvalidValue(f"The filter on {column!r} gives {op!r} the value {value!r:.80}. Give it {needs}.")
     return value
-
-
-class Expression:
-    """Gives every name and value an alias, so that no text of the user's is read as syntax."""
-
-    def __init__(self) -> None:
-        self._names: dict[str, str] = {}
-        self._values: dict[str, Any] = {}
-
-    def name(self, column: str) -> str:
-        return self._names.setdefault(column, f"#n{len(self._names)}")
-
-    def value(self, value: Any) -> str:
-        alias = f":v{len(self._values)}"
-        self._values[alias] = to_wire(value)
-        return alias
-
-    def all_of(self, terms: Iterable[Term]) -> str:
-        return " AND ".join(self._term(term) for term in terms)
-
-    def _term(self, term: Term) -> str:
-        name, value = self.name(term.column), term.value
-        match term.op:
-            case "eq" | "in":
-                return self._one_of(name, [value] if term.op == "eq" else value)
-            case "ne" | "not_in":
-                return f"NOT {self._one_of(name, [value] if term.op == 'ne' else value)}"
-            case "exists":
-                return f"attribute_{'' if value else 'not_'}exists({name})"
-            case "between":
-                return f"{name} BETWEEN {self.value(value[0])} AND {self.value(value[1])}"
-            case "begins_with" | "contains":
-                return f"{term.op}({name}, {self.value(value)})"
-        return f"{name} {_ORDERS[term.op][0]} {self.value(value)}"
-
-    def _one_of(self, name: str, choices: list[Any]) -> str:
-        if not choices:
-            return f"(attribute_exists({name}) AND attribute_not_exists({name}))"
-        aliases = [self.value(choice) for choice in choices]
-        test = f"{name} = {aliases[0]}" if len(aliases) == 1 else f"{name} IN ({', '.join(aliases)})"
-        return f"({test} OR attribute_not_exists({name}))" if None in choices else test
-
-    def request(self, **parts: Any) -> dict[str, Any]:
-        """The arguments of a call, less the empty ones, which DynamoDB refuses."""
-        names = {alias: column for column, alias in self._names.items()}
-        parts |= {"ExpressionAttributeNames": names, "ExpressionAttributeValues": self._values}
-        return {argument: value for argument, value in parts.items() if value not in (None, "", {})}

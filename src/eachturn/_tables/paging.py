@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import base64
 import json
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import suppress
-from decimal import Decimal
 from functools import cached_property
 from typing import Any, cast
 
@@ -20,21 +19,16 @@ from eachturn._model.encoding.codec import (
     digest,
     from_item,
     from_json,
-    from_wire,
     jsonable,
-    plain,
-    to_item,
-    to_wire,
 )
 from eachturn._model.limits import PAGE_SIZE
 from eachturn._model.sources import ID, SKIP, Gauge, gauge_of, report_named_items
 from eachturn._tables.filters import MISSING, Filters, matches
-from eachturn._tables.plan import Plan, plan
-from eachturn._tables.reading import newest, read_rows, walk
-from eachturn._tables.target import Target, target
+from eachturn._tables.interface import Plan, Span, Target
+from eachturn._tables.plan import plan
+from eachturn._tables.target import target
 from eachturn.errors import InvalidValue, SetupError, StepChanged
 
-_FROM_TEXT: dict[str, Callable[[str], object]] = {"S": str, "N": Decimal, "B": base64.b64decode}
 _encode_sorted = msgspec.json.Encoder(order="sorted").encode
 
 
@@ -58,23 +52,29 @@ def _unpack(text: str) -> Any:
 
 class TableRows:
     def __init__(
-        self, plan: Plan, *, batch: int, segment: tuple[int, int] | None = None, descending: bool = False
+        self, plan: Plan, *, batch: int, lane: int | None = None, lanes: int = 1, descending: bool = False
     ) -> None:
         self._descending = descending
         self._batch = batch
-        self._segment = segment
+        self._lane, self._lanes = lane, lanes
+        self._target, self._store = plan.target, plan.target.store
         self.plan = plan
         self.columns, self.in_filter, self.trim = plan.columns, plan.accepts, plan.trim
         self.gauge = Gauge()
         self.label = plan.target.name
-        self.order = ("created" if plan.in_creation_order else "dynamodb") + ", descending" * descending
+        self.order = ("created" if plan.in_creation_order else self._store.order) + ", descending" * descending
 
     @cached_property
     def identity(self) -> str:
         """What the cursor is bound to."""
         plan = self.plan
         index = f", index {plan.index.name}" if plan.index.name else ""
-        partition = f"{plan.pin.column} = {_pack(to_wire(plan.pin.value))}" if plan.pin else "scanned"
+        partition = "scanned"
+        if pin := plan.pin:
+            value = self._store.to_place(self._target, {pin.column: pin.value})[pin.column]
+            partition = f"{pin.column} = {_pack(value)}"
+        elif plan.sort:
+            partition = f"by {plan.sort}"
         if len(partition) > 120:
             partition = f"partition {digest(partition)[:16]}"
         return f"table {plan.target.physical}{index}, {partition}" + ", descending" * self._descending
@@ -85,34 +85,34 @@ class TableRows:
         return digest(self.plan.target.physical, terms)[:12]
 
     def begin(self) -> str | None:
-        if self._descending or not self.plan.in_creation_order:
-            return None
-        return _pack({"seal": newest(self.plan)})
+        fixed = {} if self._descending else self._store.begin(self.plan, lanes=self._lanes)
+        return _pack(fixed) if fixed else None
 
     def entries(self, cursor: str | None) -> Generator[tuple[str | None, Any, str], None, None]:
         stored = _unpack(cursor) if cursor else {}
-        sealed = {"seal": stored["seal"]} if "seal" in stored else {}
-        if sealed and sealed["seal"] is None:
+        if "splits" in stored:
+            # A lane keeps only its own range. A table with few rows has fewer ranges than lanes.
+            edges, lane = [None, *stored["splits"], None], self._lane or 0
+            if lane + 1 >= len(edges):
+                return
+            stored |= {"after": edges[lane], "until": edges[lane + 1]}
+        fixed = {name: stored[name] for name in ("seal", "until") if name in stored}
+        if "seal" in fixed and fixed["seal"] is None:
             return
-        seal = from_wire(sealed["seal"]) if sealed else None
-        keys = self.plan.target.keys
-        self.gauge.table_size = None if self.plan.pin else self.plan.index.items
-        for row, place in walk(
-            self.plan,
-            batch=self._batch,
-            after=stored.get("after"),
-            seal=seal,
-            descending=self._descending,
-            segment=self._segment,
-            gauge=self.gauge,
-        ):
+        share = None if self._lane is None else (self._lane, self._lanes)
+        span = Span(after=stored.get("after"), lane=share, descending=self._descending, **fixed)
+        keys = self._target.keys
+        for row, place in self._store.walk(self.plan, span, batch=self._batch, gauge=self.gauge):
             key = None if row is None else _pack_keys({column: place[column] for column in keys})
-            yield key, row, _pack_keys(sealed | {"after": place})
+            yield key, row, _pack_keys(fixed | {"after": place})
 
     def current(self, keys: Sequence[str]) -> list[Row | None]:
         """Returns these rows as they are now, whole, and None for one that is gone or out of the job's reach."""
-        rows = read_rows(self.plan.target, [_unpack(key) for key in keys])
-        return [row if row is not None and matches(self.plan.target.reach, row) else None for row in rows]
+        rows = self._store.get_many(self._target, [self.key_from(key) for key in keys])
+        return [row if row is not None and matches(self._target.reach, row) else None for row in rows]
+
+    def key_from(self, text: str) -> Row:
+        return self._store.from_place(self._target, _unpack(text))
 
     def home(self, key: str, cursor: str) -> tuple[str, str]:
         return self.identity, key
@@ -130,7 +130,7 @@ class TableRows:
         return True
 
     def row_at(self, key: str) -> str:
-        return self.plan.target.identity(from_item(_unpack(key)))
+        return self._target.identity(self.key_from(key))
 
     def key_at(self, cursor: str) -> str:
         place = _unpack(cursor)["after"]
@@ -143,25 +143,31 @@ class TableRows:
             (row,) = self.current([keys[number]])
             # A sparse index is a filter too: a row that lacks its keys is not paged.
             if row is not None and matches(plan.terms, row) and row.keys() >= set(plan.index.keys):
-                place = to_item({column: row[column] for column in plan.index.keys})
+                place = self._store.to_place(self._target, {column: row[column] for column in plan.index.keys})
                 yield keys[number], plan.trim(row), _pack({"after": place, "number": number})
 
     def _keys_for(self, uid: str) -> list[str]:
-        """The keys that `describe` would give this uid for. Either part of a compound key may hold a "#"."""
+        """The keys that `describe` would give this uid for. Any part of a compound key may hold a "#"."""
         target, keys = self.plan.target, []
-        splits = [(uid[:at], uid[at + 1 :]) for at, letter in enumerate(uid) if letter == "#"]
-        for parts in splits if len(target.keys) > 1 else [(uid,)]:
+        for parts in _splits(uid, len(target.keys)):
             with suppress(ValueError, ArithmeticError, InvalidValue):
-                values = [
-                    _FROM_TEXT[target.shape.types[name]](part) for name, part in zip(target.keys, parts, strict=True)
-                ]
-                keys += [_pack_keys(to_item(dict(zip(target.keys, values, strict=True))))] if all(parts) else []
+                named = zip(target.keys, parts, strict=True)
+                key = {name: self._store.from_text(target, name, part) for name, part in named}
+                keys.append(_pack_keys(self._store.to_place(target, key)))
         return keys
 
     def describe(self, key: str) -> tuple[str, Any]:
         stored = from_item(_unpack(key))
         whole = {column: stored[column] for column in self.plan.target.keys}
         return "#".join(str(jsonable(v) if isinstance(v, bytes) else v) for v in whole.values()), whole
+
+
+def _splits(uid: str, parts: int) -> list[tuple[str, ...]]:
+    """Every way to cut a uid at "#" into this many parts."""
+    if parts == 1:
+        return [(uid,)]
+    cuts = [at for at, letter in enumerate(uid) if letter == "#"]
+    return [(uid[:at], *rest) for at in cuts for rest in _splits(uid[at + 1 :], parts - 1)]
 
 
 def paged_table(scope: RowScope) -> TableRows | None:
@@ -201,7 +207,7 @@ def table_pairs(
 
 def is_own_row(scope: RowScope, target: Target, key: Row) -> bool:
     table, home = paged_table(scope), scope.home
-    return bool(table and home and table.plan.target.physical == target.physical and from_item(_unpack(home[1])) == key)
+    return bool(table and home and table.plan.target.physical == target.physical and table.key_from(home[1]) == key)
 
 
 def refuse_reordering(scope: RowScope, target: Target, key: Row, values: Mapping[str, Any]) -> None:
@@ -210,9 +216,10 @@ def refuse_reordering(scope: RowScope, target: Target, key: Row, values: Mapping
     is_retry = scope.turn.info.run_uid != scope.turn.info.origin
     if is_retry or (found := _place_in_paging(scope, target, key)) is None:
         return
-    plan, place = cast(TableRows, found[0]).plan, _unpack(found[1])["after"]
-    moved = {name: new for name, new in values.items() if name in place and plain(new) != from_wire(place[name])}
-    leaves = REMOVE in moved.values() or (plan.pin is not None and plan.pin.column in moved)
+    plan = cast(TableRows, found[0]).plan
+    place = target.store.from_place(target, _unpack(found[1])["after"])
+    moved = {name: new for name, new in values.items() if name in place and new != place[name]}
+    leaves = (plan.index.sparse and REMOVE in moved.values()) or (plan.pin is not None and plan.pin.column in moved)
     if moved and not (leaves or _leaves_filter(plan, values)):
         raise SetupError(
             f"The function changes {', '.join(moved)} on its row, a key of the index {plan.index.name!r} that the "
@@ -225,13 +232,17 @@ def _place_in_paging(scope: RowScope, target: Target, key: Row) -> tuple[LoopTab
     table, home = paged_table(scope), scope.home
     if not (table and home):
         given = scope.turn.state(OpenedTables).given
-        return given.get((target.physical, _pack_keys(to_item(key)))) if scope.step and given else None
+        return (
+            given.get((target.physical, _pack_keys(target.store.to_place(target, key))))
+            if scope.step and given
+            else None
+        )
     if not is_own_row(scope, target, key):
         return None
     return table, from_json(scope.cursor).get("at", scope.cursor)
 
 
 def _leaves_filter(plan: Plan, values: Mapping[str, Any]) -> bool:
-    changed = {name: MISSING if new is REMOVE else plain(new) for name, new in values.items()}
+    changed = {name: MISSING if new is REMOVE else new for name, new in values.items()}
     tested = [term for term in plan.terms if term.column in changed and not isinstance(changed[term.column], Add)]
     return not matches(tested, changed)

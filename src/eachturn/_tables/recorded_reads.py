@@ -15,10 +15,8 @@ from eachturn._model.encoding.codec import Item, from_item, to_item
 from eachturn._model.encoding.values import unpack
 from eachturn._model.journal import Act
 from eachturn._tables.before_images import BeforeImages
+from eachturn._tables.interface import Plan, Span, Target
 from eachturn._tables.paging import TableRows
-from eachturn._tables.plan import Plan
-from eachturn._tables.reading import read_row, read_rows, walk
-from eachturn._tables.target import Target
 
 
 class SeenOutsideRows(dict[str, frozenset[str] | None]):
@@ -50,7 +48,7 @@ def read(scope: RowScope, target: Target, key: Row, *, live: bool) -> Row | None
     history, row = scope.history, target.identity(key)
 
     def fetch() -> Row | None:
-        found = read_row(target, key)
+        found = target.read_row(key)
         if live or not history.recording:
             _saw_live(scope, row)
         return found if live else history.hide(row, found).row
@@ -70,7 +68,7 @@ def read_list(scope: RowScope, plan: Plan, *, batch: int, descending: bool, live
 
 
 def _listed_live(scope: RowScope, plan: Plan, batch: int, descending: bool) -> Iterator[Row]:
-    for row, _ in walk(plan, batch=batch, descending=descending):
+    for row, _ in plan.target.store.walk(plan, Span(descending=descending), batch=batch, gauge=None):
         if row is not None:
             _saw_live(scope, identity := plan.target.identity(row), plan.columns)
             if scope.history.recording:
@@ -86,7 +84,7 @@ def _listed(scope: RowScope, plan: Plan, name: str, batch: int, descending: bool
     given: set[str] = set()
 
     def from_table() -> Iterator[Any]:
-        stored = walk(plan, batch=batch, descending=descending, after=after)
+        stored = target.store.walk(plan, Span(after=after, descending=descending), batch=batch, gauge=None)
         for row, place in _without_own_writes(history, plan, stored, order, descending):
             if target.identity(row) not in given:
                 yield [row, place and from_item(place)]
@@ -116,9 +114,9 @@ def _without_own_writes(
 
     A row that those writes changed is read by its key, and put back where the list had it before, which is `order`.
     """
-    target, sort = plan.target, plan.index.sort if plan.pin else None
+    target, sort = plan.target, plan.sort
     keys = history.own_writes.unmet_in(target.physical, order)
-    whole = dict(zip(keys, read_rows(target, [to_item(unpack(key)) for key in keys.values()]), strict=True))
+    whole = dict(zip(keys, target.store.get_many(target, [unpack(key) for key in keys.values()]), strict=True))
     places = {row: number for number, row in enumerate(order)}
 
     def hidden(row: str, values: Row | None) -> Row | None:
@@ -132,7 +130,11 @@ def _without_own_writes(
             return places[row] < places[other]
         if sort is None or sort not in values:
             return True
-        return bool(values[sort] >= from_item(place)[sort] if descending else values[sort] <= from_item(place)[sort])
+        # NULL sorts last.
+        ours, theirs = (
+            (value is None, value) for value in (values[sort], target.store.from_place(target, place)[sort])
+        )
+        return ours >= theirs if descending else ours <= theirs
 
     for found, place in stored:
         if found is None or (row := target.identity(found)) in whole:
@@ -140,7 +142,7 @@ def _without_own_writes(
         while waiting and comes_before(*waiting[0], row, place):
             yield plan.trim(waiting.popleft()[1]), None
         if history.own_writes.has_unmet(row):
-            found = hidden(row, read_row(target, target.key_of(found)))
+            found = hidden(row, target.read_row(target.key_of(found)))
         if found is not None:
             yield plan.trim(found), place
     yield from ((plan.trim(values), None) for _, values in waiting)

@@ -12,9 +12,8 @@ from eachturn._model.encoding.codec import from_item
 from eachturn._model.encoding.values import unpack
 from eachturn._model.entries import MARK, Entry, new_id
 from eachturn._model.journal import Change, value_digest
-from eachturn._tables.calls import ConditionUnmet, call
+from eachturn._tables.dynamodb.calls import ConditionUnmet, call
 from eachturn._tables.filters import matches
-from eachturn._tables.reading import read_row
 from eachturn._tables.writes import Write
 from eachturn.errors import InvalidValue
 
@@ -34,7 +33,7 @@ def send_one(write: Write, *, repeated: bool = False) -> None:
 
 def was_applied(write: Write, change: Change) -> bool:
     """Whether the row shows that an update which was cut off had been made."""
-    if (row := read_row(write.target, write.key)) is None:
+    if (row := write.target.read_row(write.key)) is None:
         return False
     before = unpack(change.before)
     held = {name for name, after in change.after.items() if value_digest(row, name) == after}
@@ -45,7 +44,7 @@ def was_applied(write: Write, change: Change) -> bool:
 
 def sparing_others(scope: RowScope, write: Write, change: Change) -> Write | None:
     """Returns an update that may have been made, less the columns that other writers have changed since."""
-    if not (change.known and write.action == "update") or (row := read_row(write.target, write.key)) is None:
+    if not (change.known and write.action == "update") or (row := write.target.read_row(write.key)) is None:
         return write
     before = unpack(change.before)
     theirs = {n for n in change.known if value_digest(row, n) not in (value_digest(before, n), change.after[n])}

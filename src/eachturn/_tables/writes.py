@@ -13,8 +13,9 @@ from msgspec import Struct
 from eachturn._model.app import REMOVE, Add, Row
 from eachturn._model.encoding.codec import added_exactly, cut, iso, plain, to_item
 from eachturn._model.encoding.sets import with_sorted_sets
-from eachturn._tables.filters import MAX_IN, Expression, Term, matches
-from eachturn._tables.target import Target
+from eachturn._tables.dynamodb.expressions import Expression
+from eachturn._tables.filters import MAX_IN, Term, matches
+from eachturn._tables.interface import Target
 from eachturn.errors import ConditionFailed, InvalidValue, OutOfReach, SetupError
 
 _MAX_EXPRESSION = 4_096
@@ -220,7 +221,7 @@ def _checked(target: Target, values: Mapping[str, Any]) -> Row:
     _refuse_other_pins(target, row)
     for column, value in row.items():
         if column in target.shape.types and value is not REMOVE:
-            target.check_key(column, value.n if isinstance(value, Add) else value)
+            target.store.key(target, column, value.n if isinstance(value, Add) else value)
     return row
 
 

@@ -1,4 +1,4 @@
-"""Reading rows: one by its key, or all that match, a read at a time."""
+"""Reading rows from DynamoDB: by their keys, or all that match, a read at a time."""
 
 from __future__ import annotations
 
@@ -9,22 +9,16 @@ from typing import Any
 from eachturn._engine.deadlines import throttled
 from eachturn._engine.scope import current
 from eachturn._model.app import Row
-from eachturn._model.encoding.codec import Item, from_item, from_wire, to_item
+from eachturn._model.encoding.codec import Item, from_item, from_wire
 from eachturn._model.sources import Gauge
-from eachturn._tables.calls import call
-from eachturn._tables.filters import Expression, matches
-from eachturn._tables.plan import Plan
-from eachturn._tables.target import Target
+from eachturn._tables.dynamodb.calls import call
+from eachturn._tables.dynamodb.expressions import Expression
+from eachturn._tables.dynamodb.query import Query
+from eachturn._tables.filters import matches
+from eachturn._tables.interface import Plan, Span, Target
 
 _BATCH_GET = 100
 _MAX_READ = 100_000
-
-
-def read_row(target: Target, key: Row) -> Row | None:
-    request = {"TableName": target.physical, "Key": to_item(key), "ConsistentRead": True}
-    item = call("get_item", target.subject, request).get("Item")
-    row = from_item(item) if item else None
-    return row if row is not None and matches(target.reach, row) else None
 
 
 def read_rows(target: Target, keys: Sequence[Item]) -> list[Row | None]:
@@ -63,21 +57,14 @@ def newest(plan: Plan) -> Item | None:
     return items[0][plan.index.sort] if items else None
 
 
-def walk(
-    plan: Plan,
-    *,
-    batch: int,
-    after: Item | None = None,
-    seal: Any = None,
-    descending: bool = False,
-    segment: tuple[int, int] | None = None,
-    gauge: Gauge | None = None,
-) -> Iterator[tuple[Row | None, Item]]:
+def walk(plan: Query, span: Span, batch: int, gauge: Gauge) -> Iterator[tuple[Row | None, Item]]:
     """Each match with the keys to resume after it, and bare keys where a read ended.
 
     Reads are sized to bring about `batch` matches, so that a page usually takes one.
     """
-    sort = str(plan.index.sort)
+    sort, after, descending = str(plan.index.sort), span.after, span.descending
+    seal = from_wire(span.seal) if span.seal else None
+    gauge.table_size = None if plan.pin else plan.index.items
     if after is not None and plan.pin is not None:
         # The filters can move between turns, and DynamoDB refuses a start outside their range.
         low, high = plan.bounds
@@ -93,9 +80,9 @@ def walk(
     request = plan.request()
     if descending:
         request["ScanIndexForward"] = False
-    if segment:
-        request["Segment"], request["TotalSegments"] = segment
-    sizer, gauge = _Sizer(plan, batch), gauge or Gauge()
+    if span.lane:
+        request["Segment"], request["TotalSegments"] = span.lane
+    sizer = _Sizer(plan, batch)
     while True:
         start = {"ExclusiveStartKey": after} if after else {}
         operation = "query" if plan.pin else "scan"
@@ -117,7 +104,7 @@ def walk(
         yield None, after
 
 
-def _matching(plan: Plan, items: Sequence[Item], sizer: _Sizer, at_once: int) -> Iterator[tuple[Row | None, int]]:
+def _matching(plan: Query, items: Sequence[Item], sizer: _Sizer, at_once: int) -> Iterator[tuple[Row | None, int]]:
     """Each match with its place in `items`.
 
     One read can bring thousands of keys from a narrow index, so their rows are fetched a part at a time.
