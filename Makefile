@@ -22,14 +22,14 @@ $(UV_INSTALLED):
 setup: $(UV_INSTALLED) ## Install the locked dependencies into .venv
 	$(UV) sync --locked
 
-test: setup ## Run the tests, but for the slow ones and the browser's
-	$(BIN)/pytest -n auto --dist worksteal -m "not slow and not browser"
+test: setup ## Run the tests, but for the slow ones, the browser's and PostgreSQL's
+	$(BIN)/pytest -n auto --dist worksteal -m "not slow and not browser and not postgres"
 
 test-slow: setup ## Kill runs at every call, search the state machine, and follow the tutorial
-	$(BIN)/pytest -n auto --dist worksteal -m slow
+	$(BIN)/pytest -n auto --dist worksteal -m "slow and not postgres"
 
-test-postgres: setup ## Run the SQL tests on a throwaway PostgreSQL server (needs its initdb and pg_ctl)
-	tests/enumerators/with_postgres.sh $(BIN)/pytest tests/enumerators/on_postgres.py
+test-postgres: setup ## Run the tests that need PostgreSQL's server and PgBouncer installed, and fail if one is skipped
+	$(BIN)/pytest -n auto --dist worksteal -m postgres --no-skips
 
 test-browser: setup ## Drive the console in Chromium, from PATH or CHROMIUM (SCREENSHOTS=folder keeps a picture of each page)
 	$(BIN)/pytest -m browser

@@ -14,7 +14,7 @@ from datetime import UTC, datetime
 from email.utils import parseaddr
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
-from typing import Any, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 from unittest.mock import patch
 
 from eachturn._api import loader
@@ -29,8 +29,12 @@ from eachturn.testing.faults import UnstruckFaultWarning
 from eachturn.testing.http_services import fake_secret
 from eachturn.testing.invocation import MovableClock
 from eachturn.testing.mailbox import Mailbox
+from eachturn.testing.postgres_server import GIVEN_URL, own_server
 from eachturn.testing.stripe_server import StripeServer
 from eachturn.testing.wire import Wire
+
+if TYPE_CHECKING:
+    from eachturn.testing.database import ScratchDatabase
 
 START = datetime(2027, 1, 4, 9, tzinfo=UTC)
 
@@ -73,6 +77,8 @@ class Deployment:
         for refusal in self._template.refused_parameters:
             warnings.warn(refusal, stacklevel=2)
         self._env = env or {}
+        self._given_server = os.environ.get(GIVEN_URL)
+        self._schemas = Path(template).resolve().with_name("schema")
         self._clock = self._clock_class(now or START)
         self._mailbox = Mailbox()
         self._queue = TurnQueue(self._template)
@@ -97,6 +103,7 @@ class Deployment:
             undo.enter_context(patch("botocore.endpoint.time", SimpleNamespace(sleep=self._clock.advance)))
             undo.callback(self.cold_start)
             self._create_resources()
+            undo.callback(self._drop_databases)
             self.deploy_app(os.environ.get("EACHTURN_APP"))
             self._undo = undo.pop_all()
         return self
@@ -134,6 +141,8 @@ class Deployment:
         if package == _INLINE_APP or package != os.environ.get("EACHTURN_APP"):
             self._schedules.forget_declared()
         os.environ["EACHTURN_APP"] = package
+        for name in self._app.databases:
+            self._stand_in_for(name)
         declared: dict[str, dict[str, Table]] = {}
         for name, table in self._app.tables.items():
             actual = self._setting(table.name, f"{STACK_NAME}-{name}")
@@ -150,6 +159,45 @@ class Deployment:
                 self._setting(service.base_url, f"https://{name}.example.com")
             if service.secret_id is not None:
                 self.set_http_secret(name, fake_secret(name, service))
+
+    def _stand_in_for(self, name: str) -> None:
+        """Makes a new database for one of the app's, with its schema. It lasts until the stack closes."""
+        from eachturn.testing.database import ScratchDatabase
+
+        databases = self._wire.databases
+        if name not in databases:
+            databases[name] = ScratchDatabase(name, self._given_server or own_server().url)
+            for path in self._schema_files(name):
+                databases[name].create_schema(path)
+        # So that an engine which the app's own code makes from this variable comes here too.
+        if isinstance(url := self._app.databases[name].url, Env):
+            os.environ[url.name] = databases[name].url
+
+    def _schema_files(self, name: str) -> list[Path]:
+        return [path for kind in ("sql", "py") if (path := self._schemas / f"{name}.{kind}").exists()]
+
+    def _database(self, name: str) -> "ScratchDatabase":
+        self._account.require_open()
+        if name not in self._wire.databases:
+            known = ", ".join(self._wire.databases) or "none"
+            raise LookupError(f"The App has no database {name!r}. Its databases are: {known}.")
+        return self._wire.databases[name]
+
+    def _drop_databases(self) -> None:
+        for database in self._wire.databases.values():
+            database.drop()
+
+    def create_schema(self, database: str, schema: object) -> None:
+        """Make tables in a database: from SQL text, the Path of a .sql file, or SQLAlchemy's MetaData or `Base`.
+
+        An app's own schema needs no call. It is taken from `schema/NAME.sql` beside the template, or from the variable
+        `schema` in `schema/NAME.py`, which holds any of the above. A dump's owners and grants are left out.
+        """
+        self._database(database).create_schema(schema)
+
+    def database_url(self, database: str) -> str:
+        """The URL of the throwaway database that stands in for one of the app's, as for a migration tool."""
+        return self._database(database).url
 
     @overload
     def define(self, handler: _Handler, /, *, name: str | None = None) -> _Handler: ...

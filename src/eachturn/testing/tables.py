@@ -91,6 +91,10 @@ class Tables(Deployment):
             rows.sort(key=lambda row: (created not in row, row.get(created, 0)))
         return rows
 
+    def sql(self, database: str, statement: object, parameters: object = None) -> list[Record]:
+        """Run SQL text with `:name` parameters, or a SQLAlchemy statement, commit it, and return any rows."""
+        return [Record(row) for row in self._database(database).execute(statement, parameters)]
+
     def runs(self, job: str | None = None) -> list[Record]:
         """The records in RunsTable of one job or of all, oldest first."""
         of_job = {"FilterExpression": "job = :job", "ExpressionAttributeValues": {":job": {"S": job}}}

@@ -8,7 +8,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 from unittest.mock import patch
 from urllib.parse import urlsplit
 
@@ -33,6 +33,9 @@ from eachturn.testing.http_services import HttpCall, HttpServices
 from eachturn.testing.invocation import INVOCATION, Invocation, own_alarm
 from eachturn.testing.stripe_server import flat_params
 
+if TYPE_CHECKING:
+    from eachturn.testing.database import ScratchDatabase
+
 T = TypeVar("T")
 
 
@@ -52,6 +55,8 @@ class Wire(Transport):
         self.table_names: dict[str, str] = {}
         self.declared: dict[str, dict[str, Table]] = {}
         """The App's tables that are kept in each DynamoDB table."""
+        self.databases: dict[str, ScratchDatabase] = {}
+        """What stands in for each of the App's databases."""
         self.answers_to_client: dict[str, Callable[[Any], Any]] = {}
         """What answers each operation that `Client` asks of Lambda and CloudFormation."""
         self._account = account

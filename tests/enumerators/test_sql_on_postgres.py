@@ -1,4 +1,4 @@
-"""The SQL tests on a real PostgreSQL. `make test-postgres` starts one and names this file; without one they fail."""
+"""The SQL tests on a real PostgreSQL. `make test-postgres` runs them."""
 
 import asyncio
 import os
@@ -14,22 +14,31 @@ import pytest
 from psycopg.rows import dict_row
 
 from eachturn import InvalidCursor, SetupError
+from eachturn.testing.database import ScratchDatabase
+from eachturn.testing.postgres_server import GIVEN_URL, own_server
 from resuming import items, resumable_items
 from test_sql_in_a_dry_try import *  # noqa: F403
 from test_sql_in_a_dry_try import paid
 from test_sql_rows import *  # noqa: F403
 from test_sql_rows import ids, numbers, rows_of
 
-URL = os.environ["TEST_POSTGRES_URL"]
+pytestmark = pytest.mark.postgres
 
 
 @pytest.fixture
-def database():
-    with psycopg.connect(URL) as connection:
-        connection.execute("DROP TABLE IF EXISTS t; CREATE EXTENSION IF NOT EXISTS citext")
+def url():
+    made = ScratchDatabase("main", os.environ.get(GIVEN_URL) or own_server().url)
+    yield made.url
+    made.drop()
+
+
+@pytest.fixture
+def database(url):
+    with psycopg.connect(url) as connection:
+        connection.execute("CREATE EXTENSION IF NOT EXISTS citext")
     with ExitStack() as opened:
         yield SimpleNamespace(
-            connect=lambda: opened.enter_context(closing(psycopg.connect(URL))),
+            connect=lambda: opened.enter_context(closing(psycopg.connect(url))),
             marker="%s",
             named="%({})s",
             any_case="CITEXT",
@@ -40,10 +49,10 @@ def database():
 
 
 @pytest.fixture(params=[(driver, mode) for driver in (psycopg, psycopg2) for mode in (False, True)])
-def connect(request):
+def connect(request, url):
     def connect():
         driver, autocommit = request.param
-        connection = driver.connect(URL)
+        connection = driver.connect(url)
         connection.autocommit = autocommit
         return connection
 
@@ -95,9 +104,9 @@ def test_zoned_times_are_paged_through_the_hour_that_the_clocks_repeat(table, co
         ("TIME", ["09:00", "10:00", "24:00"]),
     ],
 )
-def test_a_key_that_psycopg2_rounds_to_a_python_value_is_refused(table, kind, keys):
+def test_a_key_that_psycopg2_rounds_to_a_python_value_is_refused(table, url, kind, keys):
     table(f"at {kind}, id INT", [(key, n) for n, key in enumerate(keys)])
-    with closing(psycopg2.connect(URL)) as connection, pytest.raises(InvalidCursor, match="from Python exactly"):
+    with closing(psycopg2.connect(url)) as connection, pytest.raises(InvalidCursor, match="from Python exactly"):
         items(rows_of(connection, key=("at", "id"), page_size=1))
 
 
@@ -118,9 +127,9 @@ def test_two_columns_of_one_name_are_refused(table):
         items(rows_of(table("id INT", numbers(1)), "SELECT id, 1 AS n, 2 AS n FROM t"))
 
 
-def test_a_dry_try_makes_an_async_connection_read_only(stack, shop):
+def test_a_dry_try_makes_an_async_connection_read_only(stack, shop, url):
     async def pay():
-        async with await psycopg.AsyncConnection.connect(URL) as connection:
+        async with await psycopg.AsyncConnection.connect(url) as connection:
             await connection.execute("UPDATE bills SET paid = 1")
 
     stack.define(lambda data, ctx: asyncio.run(pay()), name="bill")
