@@ -25,6 +25,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, rename=lambda name: f"
     stripe_url: str | None = None
     # Pairs such as `bill>report`, with commas between them.
     followers: str = ""
+    # The names of the app's databases, with commas between them. It spares the sweep from importing an app with none.
+    databases: str = ""
     event_bus: str | None = None
     schedule_group: str | None = None
     notice_topic: str | None = None

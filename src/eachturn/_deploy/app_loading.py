@@ -10,6 +10,7 @@ from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from graphlib import CycleError, TopologicalSorter
+from importlib.util import find_spec
 from itertools import combinations
 from pathlib import Path
 from unittest.mock import patch
@@ -71,6 +72,12 @@ def import_app(
         started: dict[int, str] = {}
         with _reporting(f"The package {settings.app}", code, report):
             found.app, imported = runtime.app, True
+        if found.app.databases and not (find_spec("sqlalchemy") and find_spec("psycopg")):
+            imported = False
+            report.problems.append(
+                "The app has a database, which needs SQLAlchemy and psycopg. Install eachturn again, as "
+                "eachturn[postgres]."
+            )
         for name in names if imported else ():
             with _reporting(f"The handler {name}", code, report):
                 spec = loader.load(runtime, name)

@@ -14,7 +14,7 @@ from pathlib import Path
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
-from eachturn._model.jobs import Declaration
+from eachturn._deploy.app_loading import Imported
 
 _INSTALLED = Path(__file__).resolve().parent.parent
 _NOT_IN_THE_FUNCTION = ("cli/", "console/", "testing/", "_dev/", "_deploy/")
@@ -27,10 +27,10 @@ __path__ = __import__("pkgutil").extend_path(__path__, __name__)
 """
 
 
-def update_bundle(code: Path, jobs: Iterable[Declaration]) -> Iterator[str]:
+def update_bundle(code: Path, imported: Imported) -> Iterator[str]:
     """Renews the copy of eachturn in `code`, and adds missing requirements. Yields a sentence for each change."""
     copy, requirements = code / "eachturn", code / "requirements.txt"
-    needed = _needed_by(jobs)
+    needed = _needed_by(imported)
     if "eachturn" not in _listed(requirements):
         needed = dependencies() + needed
         if not copy.exists() or _is_outdated(copy):
@@ -42,10 +42,10 @@ def update_bundle(code: Path, jobs: Iterable[Declaration]) -> Iterator[str]:
         yield f"Added to {requirements}: {', '.join(each.name for each in missing)}."
 
 
-def bundle_problems(code: Path, jobs: Iterable[Declaration]) -> Iterator[str]:
+def bundle_problems(code: Path, imported: Imported) -> Iterator[str]:
     """Yields each reason why the built function could not import eachturn, or would not run the version tested."""
     copy, requirements = code / "eachturn", code / "requirements.txt"
-    listed, needed = _listed(requirements), _needed_by(jobs)
+    listed, needed = _listed(requirements), _needed_by(imported)
     if "eachturn" in listed:
         if not listed["eachturn"].url:
             yield (
@@ -62,12 +62,16 @@ def bundle_problems(code: Path, jobs: Iterable[Declaration]) -> Iterator[str]:
         names = ", ".join(each.name for each in missing)
         yield f"{requirements} lacks {names}, which the function needs. Run: eachturn sync"
     for each in needed:
-        for pin in listed.get(canonicalize_name(each.name), each).specifier:
+        theirs = listed.get(canonicalize_name(each.name), each)
+        # A lock file lists an extra as a distribution of its own, such as psycopg-binary.
+        for extra in sorted(one for one in each.extras - theirs.extras if f"{each.name}-{one}" not in listed):
+            yield f"{requirements} has {each.name}, and Lambda needs {each.name}[{extra}]. Change that line."
+        for pin in theirs.specifier:
             if pin.operator == "==" and "*" not in pin.version and pin.version not in each.specifier:
                 yield f"{requirements} has {each.name}{pin}, and eachturn needs {each}. Change that line."
 
 
-def installed_by_the_build(code: Path, jobs: Iterable[Declaration]) -> tuple[set[str], bool]:
+def installed_by_the_build(code: Path, imported: Imported) -> tuple[set[str], bool]:
     """The distributions that `sam build` would install after a sync, and whether that set is known to be complete.
 
     What each requirement needs in turn is read from its installed copy, so one that is not installed leaves a gap.
@@ -76,7 +80,7 @@ def installed_by_the_build(code: Path, jobs: Iterable[Declaration]) -> tuple[set
     text = requirements.read_text(encoding="utf-8-sig") if requirements.is_file() else ""
     # A bare path or URL does not say which distribution it holds.
     is_complete = re.search(r"(?m)^\s*(-e|--editable|[./]|[\w+]+://)", text) is None
-    waiting = [*_listed(requirements).values(), *dependencies(), *_needed_by(jobs)]
+    waiting = [*_listed(requirements).values(), *dependencies(), *_needed_by(imported)]
     seen: set[tuple[str, str]] = set()
     while waiting:
         each = waiting.pop()
@@ -103,13 +107,22 @@ def dependencies() -> list[Requirement]:
 
 def pins(needed: Iterable[Requirement]) -> str:
     """Lines for requirements.txt that pin the installed versions, since the app's tests run on those."""
-    return "# What eachturn needs.\n" + "".join(f"{each.name}=={version(each.name)}\n" for each in needed)
+    lines = ["# What eachturn needs."]
+    for each in needed:
+        extras = f"[{','.join(sorted(each.extras))}]" if each.extras else ""
+        lines.append(f"{each.name}{extras}=={version(each.name)}")
+    return "\n".join(lines) + "\n"
 
 
-def _needed_by(jobs: Iterable[Declaration]) -> list[Requirement]:
-    """What the jobs' declarations need, beside eachturn's own dependencies."""
-    uses_pydantic = any(hasattr(job.params, "__pydantic_validator__") for job in jobs)
-    return [Requirement("pydantic>=2.12")] if uses_pydantic else []
+def _needed_by(imported: Imported) -> list[Requirement]:
+    """What the app and its jobs' declarations need, beside eachturn's own dependencies."""
+    uses_pydantic = any(hasattr(job.params, "__pydantic_validator__") for job in imported.jobs.values())
+    needed = [Requirement("pydantic>=2.12")] if uses_pydantic else []
+    for each in map(Requirement, requires("eachturn") or ()) if imported.app.databases else ():
+        if each.marker and each.marker.evaluate({"extra": "postgres"}):
+            each.marker = None
+            needed.append(each)
+    return needed
 
 
 def _replace_copy(copy: Path) -> None:

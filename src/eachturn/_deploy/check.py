@@ -16,6 +16,7 @@ from typing import Any
 from eachturn._deploy.app_loading import Imported
 from eachturn._deploy.bundle import bundle_problems
 from eachturn._deploy.check_code import check_code
+from eachturn._deploy.check_databases import check_databases
 from eachturn._deploy.check_limits import limit_problems
 from eachturn._deploy.check_schedules import check_schedules
 from eachturn._deploy.report import AppReport, did_you_mean
@@ -88,7 +89,7 @@ def check_grants(
     )
     role.require_table("LogTable", settings.log_table, "by-run", ("Query",))
     for name, table in app.tables.items():
-        if not (actual := _value(table.name, variables)):
+        if table.database is not None or not (actual := _value(table.name, variables)):
             continue
         subject, logical_id = f"The table {name!r}", role.table_ids.get(actual)
         role.require_table(subject, actual, None, ("DescribeTable",), ("Scan", "Query", "GetItem", *_WRITE))
@@ -200,12 +201,13 @@ def run_checks(path: Path, parameters: Mapping[str, str], now: datetime) -> AppR
         report.notes.append("Whether eachturn sync is needed cannot be told until every job can be imported.")
     report.problems += template.refused_parameters
     report.problems += _function_problems(template)
-    report.problems += bundle_problems(Path(os.path.relpath(template.code())), imported.jobs.values())
+    report.problems += bundle_problems(Path(os.path.relpath(template.code())), imported)
     check_code(template, settings.app, imported, report)
     report.problems += limit_problems(template, document)
     report.notes += _function_notes(template)
     report.problems += _unset(imported.app, variables)
     check_grants(template, settings, imported.app, variables, report)
+    check_databases(template, document, imported.app, report)
     check_schedules(template, imported, now, report)
     return report
 

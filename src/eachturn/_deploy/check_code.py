@@ -54,7 +54,7 @@ def _leads_to_eachturn(code: Path, handler: str) -> bool:
 
 def _check_imports(template: Template, imports: dict[str, str], imported: Imported, report: AppReport) -> None:
     code = template.code()
-    bundled, is_complete = installed_by_the_build(code, imported.jobs.values())
+    bundled, is_complete = installed_by_the_build(code, imported)
     outside = {
         top: place
         for name, place in imports.items()

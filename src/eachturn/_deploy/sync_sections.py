@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from eachturn._deploy.template_file import Node, at, load, long_form, of_function, pascal, references, replaced, sub
-from eachturn._model.app import App, Env, groups_of
+from eachturn._model.app import App, Env, Postgres, groups_of
 from eachturn._model.firings import BEFORE_THE_STACK
 from eachturn._model.jobs import Declaration, followers_setting
 from eachturn._model.schedules import DECLARED, Schedule, fire_input, named
@@ -21,10 +21,13 @@ from eachturn.errors import SetupError
 ADDRESS = r"AllowedPattern: '[^@\s<>,]+@[^@\s<>,]+'"
 
 _KINDS_OF_PARAMETER = {
-    "name": "Description: The name of a DynamoDB table",
+    "name": "Description: The name of a table",
     "sender": f"{ADDRESS}, Description: A sender verified in SES",
-    "secret_id": "AllowedPattern: '[A-Za-z0-9/_+=.@-]+', Description: The name of a secret",
+    "secret_id": "AllowedPattern: '[A-Za-z0-9/_+=.@!-]+', Description: The name of a secret",
+    "secret_arn": "AllowedPattern: 'arn:.+', Description: The whole ARN of a secret",
+    "url": "NoEcho: true, Description: The URL of a database",
 }
+_SECRETS = ("AWS::SecretsManager::Secret", "AWS::SecretsManager::SecretTargetAttachment")
 _TABLES = ("AWS::DynamoDB::Table", "AWS::DynamoDB::GlobalTable", "AWS::Serverless::SimpleTable")
 _TABLE_CALLS = ("DescribeTable", "GetItem", "BatchGetItem", "Query", "Scan", "PutItem", "UpdateItem", "DeleteItem")
 
@@ -44,8 +47,7 @@ class Connections:
                         self._bind(setting, attribute, reserved)
 
     def grants(self) -> Iterator[Node]:
-        tables = _distinct(self._table_arn(self._value(table.name)) for table in self._app.tables.values())
-        if tables:
+        if tables := _distinct(map(self._table_arn, self._dynamodb_tables())):
             yield grant("Tables", [f"dynamodb:{call}" for call in _TABLE_CALLS], tables)
             # Every index is granted, since a job may name one in `index=` that its Table does not list.
             yield grant("Indexes", ["dynamodb:Query", "dynamodb:Scan"], [sub("%s/index/*", arn) for arn in tables])
@@ -55,17 +57,21 @@ class Connections:
             # SES asks for SendRawEmail on raw MIME, and may on mail with attachments.
             sending = grant("Email", ["ses:SendEmail", "ses:SendRawEmail"], [arn("ses", "identity/%s", "*"), *sets])
             yield sending | {"Condition": {"StringEquals": {"ses:FromAddress": senders}}}
-        holders: list[Any] = [*self._app.stripe.values(), *self._app.http.values()]
+        holders: list[Any] = [*self._app.stripe.values(), *self._app.http.values(), *self._app.databases.values()]
         if secrets := _distinct(self._value(holder.secret_id) for holder in holders):
             yield grant("Secrets", ["secretsmanager:GetSecretValue"], list(map(self._secret_arn, secrets)))
+        if users := _distinct(self._user_arn(database) for database in self._app.databases.values() if database.iam):
+            yield grant("Databases", ["rds-db:connect"], users)
 
     def configuration_sets(self) -> list[Any]:
         own = (self._value(email.configuration_set) for email in self._app.email.values())
         return _distinct(iter([{"Ref": "ConfigurationSet"}, *own]))
 
     def outputs(self) -> Node:
-        names = (self._value(table.name) for table in self._app.tables.values())
-        return {name["Ref"]: {"Value": name} for name in names if self._kind(name) in _TABLES}
+        return {name["Ref"]: {"Value": name} for name in self._dynamodb_tables() if self._kind(name) in _TABLES}
+
+    def _dynamodb_tables(self) -> list[Any]:
+        return [self._value(table.name) for table in self._app.tables.values() if table.database is None]
 
     def _bind(self, setting: Env, attribute: str, reserved: Collection[str]) -> None:
         name = pascal(setting.name)
@@ -76,7 +82,8 @@ class Connections:
             )
         is_declared = any(at(self._own, section, name) for section in ("Parameters", "Resources"))
         if not is_declared and setting.default is None:
-            details = ", ".join(filter(None, ["Type: String", _KINDS_OF_PARAMETER.get(attribute)]))
+            kind = "secret_arn" if attribute == "secret_id" and self._is_arn({"Ref": name}) else attribute
+            details = ", ".join(filter(None, ["Type: String", _KINDS_OF_PARAMETER.get(kind)]))
             self.parameters.setdefault(name, f"{{{details}}}")
         if is_declared or setting.default is None:
             self.variables[setting.name] = {"Ref": name}
@@ -98,10 +105,24 @@ class Connections:
         return name if not name or self._is_arn(name) else arn("dynamodb", "table/%s", name)
 
     def _secret_arn(self, secret: Any) -> Any:
-        if self._kind(secret) == "AWS::SecretsManager::Secret" or self._is_arn(secret):
+        if self._kind(secret) in _SECRETS or self._is_arn(secret):
             return secret
         # Secrets Manager ends each ARN with six random characters.
         return arn("secretsmanager", "secret:%s-??????", secret)
+
+    def _user_arn(self, database: Postgres) -> Node:
+        """The database user that IAM lets the function log in as.
+
+        IAM knows a server by an id that its host name does not give. So unless the host is the endpoint of one of the
+        template's own servers, the grant is for that user on any server of the account and region.
+        """
+        logical_id, server = server_of(self._own, self._value(database.host))
+        server_id = "*"
+        if at(server, "Type") == "AWS::RDS::DBCluster":
+            server_id = f"${{{logical_id}.DBClusterResourceId}}"
+        elif at(server, "Type") == "AWS::RDS::DBInstance" and not at(server, "Properties", "DBClusterIdentifier"):
+            server_id = f"${{{logical_id}.DbiResourceId}}"
+        return arn("rds-db", f"dbuser:{server_id}/%s", self._value(database.user))
 
     def _is_arn(self, value: Any) -> bool:
         """Whether the value is an ARN. A parameter or an import is judged by its name and its default."""
@@ -109,6 +130,12 @@ class Connections:
             return value.startswith("arn:")
         default = at(self._own, "Parameters", at(value, "Ref"), "Default")
         return re.search(r'"arn:|(Arn|ARN|[-_:]arn)[}"]', json.dumps([value, default])) is not None
+
+
+def server_of(document: Node, host: Any) -> tuple[str | None, Node | None]:
+    """The logical id and the resource that `host` is a `!GetAtt` of, or None for each."""
+    logical_id = (at(host, "Fn::GetAtt") or [None])[0]
+    return logical_id, at(document, "Resources", logical_id)
 
 
 def grant(sid: str, actions: list[str], resources: list[Any]) -> Node:
@@ -184,6 +211,8 @@ class Sections:
         self.variables: Node = {"EACHTURN_APP": package} | engine["Variables"] | self._connections.variables
         if followers := followers_setting(jobs):
             self.variables["EACHTURN_FOLLOWERS"] = followers
+        if app.databases:
+            self.variables["EACHTURN_DATABASES"] = ",".join(app.databases)
         if app.keep_runs_days:
             _require_expiry(at(own, "Resources", "RunsTable"))
             self._properties("RunsTable")["TimeToLiveSpecification"] = {"AttributeName": "expires", "Enabled": True}

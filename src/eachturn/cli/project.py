@@ -73,7 +73,7 @@ def sync(template: Path, *, whole: bool = False) -> None:
         stale = list(plan.stale_files())
     try:
         _write(plan, stale)
-        bundle_changes = list(update_bundle(code, imported.jobs.values()))
+        bundle_changes = list(update_bundle(code, imported))
     except OSError as error:
         fail(f"{error.filename} cannot be written: {error.strerror}. Mend that, and run this again.")
     except UnicodeError as error:
