@@ -1,12 +1,15 @@
 """A new database that stands in for one of the app's. It is imported only for an app that has one."""
 
+import json
 import re
 import runpy
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
+from decimal import Decimal
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import psycopg
 import sqlalchemy
@@ -14,6 +17,7 @@ from psycopg import sql
 from sqlalchemy.pool import NullPool
 
 from eachturn.errors import SetupError
+from eachturn.testing.database_rows import Rows
 from eachturn.testing.postgres_server import GIVEN_URL, NoPostgresServer
 
 # Lines of pg_dump's that only psql understands, that name the roles of another server, or that an older server refuses.
@@ -40,7 +44,14 @@ class ScratchDatabase:
         # A `dbname` in the query would win over the one in the path.
         own = self._server.difference_update_query(["dbname"]).set(database=self._own_name)
         self.url = own.render_as_string(hide_password=False)
-        self.engine = sqlalchemy.create_engine(own.set(drivername="postgresql+psycopg"))
+        self.engine = sqlalchemy.create_engine(
+            own.set(drivername="postgresql+psycopg"),
+            # A test may restart the server, or end its connections.
+            pool_pre_ping=True,
+            json_deserializer=partial(json.loads, parse_float=Decimal),
+            # A test that waits for a lock of the function, which it has frozen, would otherwise hang.
+            connect_args={"options": "-c lock_timeout=10s", "prepare_threshold": None},
+        )
 
     def drop(self) -> None:
         self.engine.dispose()
@@ -80,6 +91,12 @@ class ScratchDatabase:
         engine = sqlalchemy.create_engine(self.engine.url, poolclass=NullPool, isolation_level="AUTOCOMMIT")
         with engine.connect() as connection:
             yield connection
+
+    @contextmanager
+    def rows(self) -> Iterator[Rows]:
+        """One transaction, which is committed unless the block raises."""
+        with self.engine.begin() as connection:
+            yield Rows(cast("psycopg.Connection[Any]", connection.connection.driver_connection))
 
     def execute(self, statement: Any, parameters: Any) -> list[dict[str, Any]]:
         with self.engine.begin() as connection:

@@ -145,9 +145,10 @@ class Deployment:
             self._stand_in_for(name)
         declared: dict[str, dict[str, Table]] = {}
         for name, table in self._app.tables.items():
-            actual = self._setting(table.name, f"{STACK_NAME}-{name}")
-            self._wire.table_names[actual] = name
-            declared.setdefault(actual, {})[name] = table
+            actual = self._setting(table.name, name if table.database else f"{STACK_NAME}-{name}")
+            if not table.database:
+                self._wire.table_names[actual] = name
+                declared.setdefault(actual, {})[name] = table
         self._wire.declared |= declared
         for name, email in self._app.email.items():
             self.verify(self._setting(email.sender, f"{name}@example.com"))

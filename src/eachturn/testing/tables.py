@@ -3,14 +3,17 @@
 import os
 import time
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from eachturn._model.app import Table
+from eachturn._model.app import Row, Table
 from eachturn._model.encoding import codec
 from eachturn._model.jobs import declaration_of, followers_setting
 from eachturn.testing.account import KeyShape
 from eachturn.testing.deployment import Deployment
 from eachturn.testing.invocation import Record, as_record, iso
+
+if TYPE_CHECKING:
+    from eachturn.testing.database_rows import Name, Rows, SqlTable
 
 AT_REST = frozenset({"paused", "stopped", "cancelled", "completed", "partial", "skipped"})
 
@@ -45,10 +48,14 @@ class Tables(Deployment):
         A key is its columns and their types, partition key first: `{"customer": "S", "number": "N"}`. The default is
         `{"uid": "S"}`. `projection` is "ALL" or "KEYS_ONLY", for every index.
         """
+        if database := self._declared(table).database:
+            raise ValueError(
+                f"The table {table!r} is in PostgreSQL. Make it with stack.create_schema({database!r}, ...)."
+            )
         self._account.create_table(self.table_name(table), key or {"uid": "S"}, indexes or {}, projection)
 
     def table_name(self, table: str) -> str:
-        """DynamoDB's name for a table of the App, or for a logical id such as "RunsTable"."""
+        """The real name of a table of the App, or of a logical id such as "RunsTable"."""
         if table in self._template.tables():
             return self._template.name(table)
         return self._setting(self._declared(table).name, table)
@@ -57,9 +64,41 @@ class Tables(Deployment):
         """Put rows in, and return them as stored.
 
         Each gets the table's fixed values and, where it lacks them, a `uid` and a creation time that rise in the
-        order given.
+        order given. In PostgreSQL the same goes for a key of one column that has no default, and sequences move past
+        the values that rows are given. "main.ledger" names any table of the database "main", declared or not.
         """
-        declared, name = self._declared(table), self.table_name(table)
+        declared = self._declared(table)
+        if declared.database:
+            with self._database(declared.database).rows() as held:
+                shape = self._sql_table(held, table)
+                return [as_record(self._put(held, shape, declared, row, replace=True)) for row in rows]
+        return self._fill_dynamodb(table, declared, rows)
+
+    def _next_filled(self) -> tuple[int, float]:
+        """Returns the number and the creation time of the next row to be filled."""
+        self._filled += 1
+        # A day back, so that rows which a job creates come after these.
+        self._first_created = self._first_created or int(time.time()) - 86_400
+        return self._filled, self._first_created + self._filled / 1000
+
+    def _sql_name(self, table: str) -> "Name":
+        return tuple(self.table_name(table).split(".", 1))
+
+    def _sql_table(self, held: "Rows", table: str) -> "SqlTable":
+        if shape := held.table(self._sql_name(table)):
+            return shape
+        database = self._declared(table).database
+        raise LookupError(
+            f"The database {database!r} has no table {self.table_name(table)!r}. Put its CREATE TABLE in "
+            f"schema/{database}.sql beside the template, or set `schema = Base.metadata` in schema/{database}.py."
+        )
+
+    def _put(self, held: "Rows", shape: "SqlTable", declared: Table, row: Mapping[str, Any], *, replace: bool) -> Row:
+        made_up = held.made_up(shape, declared.created, *self._next_filled())
+        return held.put(shape, {**made_up, **declared.fixed, **row}, replace=replace)
+
+    def _fill_dynamodb(self, table: str, declared: Table, rows: Iterable[Mapping[str, Any]]) -> list[Record]:
+        name = self.table_name(table)
         if (shape := self._account.shape(name)) is None:
             raise LookupError(
                 f"The template does not make the table {table!r} ({name}). "
@@ -68,13 +107,10 @@ class Tables(Deployment):
         kinds = shape.kinds
         items = []
         for row in rows:
-            self._filled += 1
-            # A day back, so that rows which a job creates come after these.
-            self._first_created = self._first_created or int(time.time()) - 86_400
-            created = self._first_created + self._filled / 1000
+            number, created = self._next_filled()
             given: dict[str, Any] = {}
             if "uid" in kinds:
-                given["uid"] = self._filled if kinds["uid"] == "N" else f"row-{self._filled:06d}"
+                given["uid"] = number if kinds["uid"] == "N" else f"row-{number:06d}"
             if declared.created:
                 given[declared.created] = round(created * 1000) if kinds.get(declared.created) == "N" else iso(created)
             items.append(codec.to_item({**given, **declared.fixed, **row}))
@@ -86,9 +122,14 @@ class Tables(Deployment):
     def rows(self, table: str) -> list[Record]:
         """Every row that has the table's fixed values, in creation order if the table has one."""
         declared = self._declared(table)
-        rows = [row for row in self._scan(table) if declared.fixed.items() <= row.items()]
+        if declared.database:
+            with self._database(declared.database).rows() as held:
+                found = held.read(self._sql_table(held, table), declared.fixed)
+            rows = [as_record(row) for row in found]
+        else:
+            rows = [row for row in self._scan(table) if declared.fixed.items() <= row.items()]
         if created := declared.created:
-            rows.sort(key=lambda row: (created not in row, row.get(created, 0)))
+            rows.sort(key=lambda row: (row.get(created) is None, row.get(created)))
         return rows
 
     def sql(self, database: str, statement: object, parameters: object = None) -> list[Record]:
@@ -139,9 +180,13 @@ class Tables(Deployment):
         return [item for item in self._scan("LogTable") if not item.pk.startswith("find#")]
 
     def _declared(self, table: str) -> Table:
-        if table not in self._app.tables:
-            raise LookupError(f"The App has no table {table!r}. Choose from: {', '.join(self._app.tables)}.")
-        return self._app.tables[table]
+        app, (database, _, name) = self._app, table.partition(".")
+        if table in app.tables:
+            return app.tables[table]
+        if database in app.databases and name:
+            return Table(name, database=database)
+        choices = [*app.tables, *(f"{database}.TABLE" for database in app.databases)]
+        raise LookupError(f"The App has no table {table!r}. Choose from: {', '.join(choices)}.")
 
     def _scan(self, table: str, **options: Any) -> list[Record]:
         return [as_record(codec.from_item(item)) for item in self._account.scan(self.table_name(table), **options)]
