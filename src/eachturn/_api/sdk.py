@@ -13,12 +13,11 @@ from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any, TypeVar
 
-import uuid6
-
 from eachturn._engine.deadlines import TurnControl
 from eachturn._engine.scope import RowScope, entered
 from eachturn._model.app import Attachment, Row, check_range, declared, resolve
 from eachturn._model.encoding.values import fingerprint
+from eachturn._model.entries import new_uid
 from eachturn._model.limits import KEEP_DAYS, MAX_PAGE_SIZE
 from eachturn._tables import committing, recorded_reads, writes
 from eachturn._tables.filters import Filters, Term
@@ -83,11 +82,15 @@ class Sdk:
         return recorded_reads.read_list(scope, chosen, batch=batch, descending=descending, live=live)
 
     def create(self, table: str, values: Mapping[str, Any]) -> Row:
-        """Adds a row and returns it, with its `uid` and creation time. A taken key raises `ConditionFailed`."""
+        """Adds a row and returns it, with its generated key and creation time. A taken key raises `ConditionFailed`.
+
+        On PostgreSQL the row comes back as it was stored, with its defaults. Inside a transaction or a block, nothing
+        has been stored yet, so the row has only the given values, its times and its key. That key is final: it has
+        been drawn from the column's sequence or default, so other rows of the transaction can refer to it.
+        """
         with entered(self._turn) as scope:
             write = writes.create(target(table), values, partial(_generated, scope, table))
-            committing.submit(write)
-            return dict(write.values)
+            return {**write.values, **committing.submit(write)}
 
     def update(
         self, table: str, key: Any, values: Mapping[str, Any], *, where: Filters | None = None, upsert: bool = False
@@ -138,7 +141,7 @@ class Sdk:
     def uuid(self) -> str:
         """A new time-ordered id. Code that runs again gets the same id again."""
         with entered(self._turn, acts=False) as scope:
-            return scope.history.generated("uuid", _new_uid)
+            return scope.history.generated("uuid", new_uid)
 
     def with_transaction(self, fn: Callable[[], T]) -> T:
         """Commits the writes that `fn` makes all together, or none. Reads inside it do not see them."""
@@ -237,10 +240,6 @@ class Sdk:
             return result
 
 
-def _new_uid() -> str:
-    return str(uuid6.uuid7())
-
-
-def _generated(scope: RowScope, table: str, row: Row) -> tuple[str, datetime]:
-    """Returns the uid and the time for a new row: those that it got before, if the function has come to it before."""
-    return scope.history.generated(f"create {table}", lambda: (_new_uid(), scope.runtime.now()), fingerprint(row))
+def _generated(scope: RowScope, table: str, row: Row, make: Callable[[], T]) -> T:
+    """Returns the id and the time for a new row: those that it got before, if the function has come to it before."""
+    return scope.history.generated(f"create {table}", make, fingerprint(row))

@@ -420,6 +420,12 @@ class History:
         self._update(act)
         return act
 
+    def correct(self, changes: tuple[Change, ...]) -> None:
+        """Replaces the last changes of the write under way with what its store says that they were."""
+        act = replace(self.met[-1], changes=self.met[-1].changes[: -len(changes)] + changes)
+        self._record(act)
+        self._update(act)
+
     def end(
         self,
         result: Result | None,

@@ -10,6 +10,7 @@ from enum import StrEnum
 from typing import Any
 
 import msgspec
+import uuid6
 
 from eachturn._model.journal import StoredRow
 from eachturn._model.limits import DAY, FORMAT
@@ -305,6 +306,11 @@ class LiveTry(msgspec.Struct, frozen=True, kw_only=True):
 
 def new_id() -> str:
     return uuid.uuid4().hex
+
+
+def new_uid() -> str:
+    """A time-ordered id for a row or for the job."""
+    return str(uuid6.uuid7())
 
 
 def log_expiry(run_expiry: datetime) -> int:

@@ -1,8 +1,9 @@
-"""Writes that are made together: one act in the journal, and the call to DynamoDB that makes it."""
+"""Writes that are made together: one act in the journal, and the commit in their store that makes it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, cast
@@ -18,16 +19,16 @@ from eachturn._engine.history import Course, named
 from eachturn._engine.scope import RowScope
 from eachturn._model.app import REMOVE, Add, Row
 from eachturn._model.encoding.values import fingerprint, pack, unpack
-from eachturn._model.entries import MARK, Entry, State, new_id
+from eachturn._model.entries import Entry, State, new_id
 from eachturn._model.journal import WRITE, Act, Result, added_to, created_in, value_digest
 from eachturn._model.run import PassedOver
-from eachturn._tables import sending
-from eachturn._tables.before_images import BeforeImages
-from eachturn._tables.dynamodb.calls import may_have_written
+from eachturn._tables import unmarked
+from eachturn._tables.before_images import BeforeImages, corrected
 from eachturn._tables.filters import Term, matches
 from eachturn._tables.paging import is_own_row, paged_table
 from eachturn._tables.recorded_reads import note_reads_elsewhere
-from eachturn._tables.writes import Write
+from eachturn._tables.target import LOG_STORE
+from eachturn._tables.writes import Committed, Correction, Write, WritingStore
 from eachturn.errors import ConditionFailed, InvalidTransaction, InvalidValue, PassOver, RowDiverged, Signal
 
 if TYPE_CHECKING:
@@ -36,7 +37,6 @@ if TYPE_CHECKING:
 _NOUNS = {"create": "a create in", "update": "an update of", "delete": "a delete from"}
 # More terms than this might not fit beside a write's own condition.
 _MOST_TERMS = 10
-_MAX_ACTIONS = 100
 
 
 class WriteBatch(Struct):
@@ -44,33 +44,39 @@ class WriteBatch(Struct):
     # The marks of its with_idempotency blocks.
     marks: list[Entry] = field(default_factory=list)
     outer: WriteBatch | None = None
+    # Once it is committed: for each write, the columns that its store filled in or changed.
+    stored: Sequence[Row] = ()
+
+    @property
+    def store(self) -> WritingStore:
+        return self.writes[0].store if self.writes else LOG_STORE
 
     def pending(self) -> dict[str, Entry]:
         """The marks that this transaction, or one around it, has yet to commit."""
         return (self.outer.pending() if self.outer else {}) | {mark.key: mark for mark in self.marks}
 
     def absorb(self, other: WriteBatch) -> None:
-        taken = {write.row for write in self.writes}
-        for write in other.writes:
-            if write.row in taken:
-                raise InvalidTransaction(
-                    f"The transaction writes {write.key!r:.150} in {write.target.subject} twice, and DynamoDB takes "
-                    "one write for each row. Put all the changes into one call."
-                )
+        if self.writes and other.writes and self.store != other.store:
+            raise InvalidTransaction(
+                f"The transaction writes to {self.writes[0].target.subject} in {self.store.label} and to "
+                f"{other.writes[0].target.subject} in {other.store.label}, which cannot commit together. Move one of "
+                "those writes out of it."
+            )
         if {mark.key for mark in self.marks} & {mark.key for mark in other.marks}:
             raise InvalidTransaction("with_idempotency was called inside itself with the same key. Give each its own.")
-        if len(self.writes) + len(self.marks) + len(other.writes) + len(other.marks) > _MAX_ACTIONS:
-            raise InvalidTransaction(
-                f"The transaction has more than DynamoDB's {_MAX_ACTIONS} writes, counting one for with_idempotency. "
-                "Split it, or loop over the rows with each."
-            )
+        (self if self.writes else other).store.check_together(self.writes, other.writes, len(self.marks + other.marks))
         self.writes += other.writes
         self.marks += other.marks
 
     @property
     def _is_single(self) -> bool:
-        """An Add is a transaction even alone, so that it can carry a token and a mark and is never added twice."""
+        """Whether it is a write by itself that does no harm if it is made twice."""
         return len(self.writes) == 1 and not self.marks and not self.writes[0].adds
+
+    @property
+    def _is_unmarked(self) -> bool:
+        """Whether no marker will say if it was made, so that this must be inferred from its row."""
+        return self._is_single and not self.store.marks_every_write
 
     def commit(self, scope: RowScope) -> bool:
         """Returns whether this call made the writes. If not, an earlier call did, or another run's mark won."""
@@ -78,17 +84,18 @@ class WriteBatch(Struct):
         EXECUTOR.get().before_act(scope)
         history, images = scope.history, BeforeImages.of(scope)
         act = self._act(scope, images)
-        if len(self.writes) == _MAX_ACTIONS and _is_journalled(scope):
+        if len(self.writes) == self.store.most_writes and _is_journalled(scope):
             self._note_tables(scope)
-            made = _UnmarkedTransaction(scope, act, partial(self._send_unless_taken, scope, []), self.writes).make()
+            made = _UnmarkedTransaction(scope, act, partial(self._send_unless_taken, scope, None), self).make()
         else:
-            refusal = None if history.is_replaying or not _is_journalled(scope) else self._refusal_in_advance(images)
+            reads_first = self._is_unmarked and _is_journalled(scope) and not history.is_replaying
+            refusal = unmarked.refusal_in_advance(self.writes[0], images) if reads_first else None
             if (course := scope.begin(act)) is Course.LEFT_OUT:
                 return True
             made = self._follow(scope, course, act, refusal)
-        for write in self.writes:
+        for number, write in enumerate(self.writes):
             if history.met[-1].detail == act.detail and history.recording:
-                images.wrote(write)
+                images.wrote(write, self.stored[number] if self.stored else {})
             else:
                 images.drop(write.row)
         return made
@@ -109,15 +116,8 @@ class WriteBatch(Struct):
             what=what,
             marks=marks,
             plain=self._is_single and writes[0].action == "update",
-            changes=tuple(images.change(write, may_read=not history.is_replaying) for write in writes),
+            changes=images.changes(writes, may_read=not history.is_replaying),
         )
-
-    def _refusal_in_advance(self, images: BeforeImages) -> ConditionFailed | None:
-        """Reads the row first if a crash would leave no way to tell that the write had been refused."""
-        if self._is_single and (write := self.writes[0]).hides_its_outcome and not images.allows(write):
-            # Read past the job's reach, since a key is taken whoever holds it. The job never sees this row.
-            return None if write.allowed_on(replace(write.target, pins={}).read_row(write.key)) else write.unmet()
-        return None
 
     def _note_tables(self, scope: RowScope) -> None:
         for write in self.writes:
@@ -125,6 +125,8 @@ class WriteBatch(Struct):
 
     def _follow(self, scope: RowScope, course: Course, asked: Act, refusal: ConditionFailed | None) -> bool:
         history, act = scope.history, scope.history.met[-1]
+        if act.outcome and act.may_be_made:
+            self.stored = unpack(act.outcome)
         if course is Course.RECORDED:
             if act.result is Result.REFUSED:
                 kind, message, code = unpack(act.outcome or "")
@@ -140,7 +142,7 @@ class WriteBatch(Struct):
         repeated = course is Course.UNKNOWN
         if repeated and act.plain and act.detail != asked.detail:
             # The update was cut off, and now has other values. The history must hold whichever the row may have.
-            if sending.was_applied(self.writes[0], act.changes[0]):
+            if self._was_made(scope, act):
                 history.end(Result.MADE)
                 _remake(scope, self.writes[0], asked, is_retry=False)
                 return True
@@ -149,40 +151,54 @@ class WriteBatch(Struct):
             if refusal and not repeated:
                 raise refusal
             _store_history(scope)
-            made = self._send(scope, act, repeated=repeated)
+            committed = self._send(scope, act, repeated=repeated)
         except (ConditionFailed, InvalidTransaction, InvalidValue) as error:
             history.end(Result.REFUSED, outcome=pack([type(error).__name__, str(error), error.code]))
             raise
         except (Signal, RowDiverged) as error:
-            if error is history.failure or (scope.halted and not (repeated or may_have_written())):
+            if error is history.failure or (scope.halted and not (repeated or self.store.may_have_written())):
                 history.end(Result.NOT_MADE)
             raise
-        history.end(Result.MADE)
-        return made
+        _correct(scope, committed.corrections)
+        self.stored = [correction.after for correction in committed.corrections]
+        history.end(Result.MADE, outcome=pack(self.stored) if self.stored else None)
+        return committed.is_new
 
-    def _send(self, scope: RowScope, act: Act, *, repeated: bool) -> bool:
-        if self._is_single and repeated:
-            write = sending.sparing_others(scope, self.writes[0], act.changes[0])
-            return write is None or WriteBatch([write])._send_unless_taken(scope, [], repeated=True)
-        is_marked = self._is_single or self.marks or not _is_journalled(scope)
-        own = [] if is_marked else [scope.new_entry(MARK, act.key, state=State.SENT, row=None)]
-        return self._send_unless_taken(scope, self.marks or own)
+    def _was_made(self, scope: RowScope, act: Act) -> bool:
+        """Whether an update that was cut off had been made."""
+        if self._is_unmarked:
+            return unmarked.was_applied(self.writes[0], act.changes[0])
+        return self.store.has_marker(scope, act.key)
 
-    def _send_unless_taken(self, scope: RowScope, marks: list[Entry], *, repeated: bool = False) -> bool:
+    def _send(self, scope: RowScope, act: Act, *, repeated: bool) -> Committed:
+        if not self._is_unmarked:
+            return self._send_unless_taken(scope, act.key if _is_journalled(scope) else None)
+        write = unmarked.sparing_others(scope, self.writes[0], act.changes[0]) if repeated else self.writes[0]
+        if write is None:
+            return Committed(is_new=True)
+        return WriteBatch([write])._send_unless_taken(scope, None, repeated=repeated)
+
+    def _send_unless_taken(self, scope: RowScope, marker: str | None, *, repeated: bool = False) -> Committed:
         """Sends the writes. One that sets a filter's column of the loop's own row needs the row still in the filter."""
-        own = next((write for write in self.writes if _filter_columns(scope, write)), None)
-        if own is None or (table := paged_table(scope)) is None or scope.turn.info.is_dry:
-            return self._transmit(scope, self.writes, marks, repeated=repeated)
+        own_row = next((write.row for write in self.writes if _filter_columns(scope, write)), None)
+        if own_row is None or (table := paged_table(scope)) is None or scope.turn.info.is_dry:
+            return self._transmit(scope, self.writes, marker, repeated=repeated)
+        # The first write to the row carries the condition, since a later one sees what the first has changed.
+        own = next(write for write in self.writes if write.row == own_row)
+
+        def send_if(terms: list[Term]) -> Committed:
+            writes = [own.only_if(terms) if write is own else write for write in self.writes]
+            return self._transmit(scope, writes, marker, repeated=repeated)
+
         terms = [term for term in table.plan.terms if term not in own.target.reach]
         # A first try that assumes the row to be in the filter saves a read.
         condition = terms if all(term.fits_expression for term in terms) and len(terms) <= _MOST_TERMS else None
         while True:
             if condition is not None:
-                checked = replace(own.only(own.values, [*own.where, *condition]), where=own.where)
                 with suppress(ConditionFailed):
-                    writes = [checked if write is own else write for write in self.writes]
-                    return self._transmit(scope, writes, marks, repeated=repeated)
-                repeated = repeated or may_have_written()
+                    return send_if(condition)
+                # Where there is always a marker, a refusal proves that no earlier try was made.
+                repeated = repeated or (not self.store.marks_every_write and self.store.may_have_written())
             row, history = own.target.read_row(own.key), scope.history
             if not own.allowed_on(row):
                 raise own.unmet()
@@ -195,29 +211,27 @@ class WriteBatch(Struct):
             unchanged = _as_they_are(row, (term.column for term in terms))
             if condition is not None and matches(condition, row):
                 # Another of the transaction's writes may have been refused, and then its error is the one to raise.
-                checked = replace(own.only(own.values, [*own.where, *unchanged]), where=own.where)
-                writes = [checked if write is own else write for write in self.writes]
-                return self._transmit(scope, writes, marks, repeated=repeated)
+                return send_if(unchanged)
             condition = unchanged
 
-    def _transmit(self, scope: RowScope, writes: list[Write], marks: list[Entry], *, repeated: bool = False) -> bool:
+    def _transmit(
+        self, scope: RowScope, writes: list[Write], marker: str | None = None, *, repeated: bool = False
+    ) -> Committed:
         if (executor := EXECUTOR.get()).is_dry:
-            self._list(cast("DryExecutor", executor))
-        elif self._is_single:
-            sending.send_one(writes[0], repeated=repeated)
-        else:
-            return sending.send_together(scope, writes, marks)
-        return True
+            return self._list(cast("DryExecutor", executor))
+        return self.store.commit(scope, writes, self.marks, marker=marker, repeated=repeated)
 
-    def _list(self, dry: DryExecutor) -> None:
-        after = {}
+    def _list(self, dry: DryExecutor) -> Committed:
+        after: dict[str, Row | None] = {}
+        corrections, known = [], ChainMap(after, dry.rows)
         for write in self.writes:
             # Read past the job's reach, since a key is taken whoever holds it. The job never sees this row.
-            whole = replace(write.target, pins={})
-            row = dry.rows[write.row] if write.row in dry.rows else whole.read_row(write.key)
+            row = known[write.row] if write.row in known else self.store.get(write.target, write.key)
             if not write.allowed_on(row):
                 raise write.unmet()
-            after[write.row] = write.applied_to(row)
+            defaults = {} if row else self.store.defaults(write.target, {**write.key, **write.values})
+            after[write.row] = write.applied_to(row or defaults)
+            corrections.append(Correction(after=defaults))
         dry.rows |= after
         for write in self.writes:
             values = {
@@ -226,6 +240,13 @@ class WriteBatch(Struct):
             }
             dry.note("writes", {"action": write.action, "table": write.target.name, "key": write.key, "values": values})
         dry.entries |= {mark.key: mark for mark in self.marks}
+        return Committed(True, corrections if any(one.after for one in corrections) else ())
+
+
+def _correct(scope: RowScope, corrections: Sequence[Correction]) -> None:
+    if corrections:
+        changes = scope.history.met[-1].changes[-len(corrections) :]
+        scope.history.correct(tuple(map(corrected, changes, corrections)))
 
 
 def _is_made_call(act: Act) -> bool:
@@ -249,7 +270,7 @@ def _store_history(scope: RowScope) -> None:
 
 def _has_generated_key(scope: RowScope, write: Write) -> bool:
     is_given = not scope.history.given_ids.isdisjoint(write.key.values())
-    return write.action == "create" and ("uid" in write.generated or is_given)
+    return write.action == "create" and (write.has_new_id or is_given)
 
 
 def _filter_columns(scope: RowScope, write: Write) -> set[str]:
@@ -272,7 +293,7 @@ def _remake(scope: RowScope, write: Write, asked: Act, *, is_retry: bool) -> Non
     if write.action == "delete" and is_own_row(scope, write.target, write.key):
         # An operator may have put the row back.
         with suppress(ConditionFailed):
-            WriteBatch([write])._transmit(scope, [write], [])
+            WriteBatch([write])._transmit(scope, [write])
     columns = list(write.values) if act.plain else sorted(filtered)
     if not columns or (act.detail == asked.detail and not filtered and own_writes.is_last_on(act, write.row)):
         return
@@ -306,10 +327,10 @@ def _remake(scope: RowScope, write: Write, asked: Act, *, is_retry: bool) -> Non
             break
         again, images = write.only(allowed, _as_they_are(row, allowed)), BeforeImages()
         images.saw(write.row, row)
-        history.remake(images.change(again), asked.detail if act.plain and allowed == changed else act.detail)
+        history.remake(images.changes([again])[0], asked.detail if act.plain and allowed == changed else act.detail)
         _store_history(scope)
         with suppress(ConditionFailed):
-            WriteBatch([again])._transmit(scope, [again], [])
+            _correct(scope, WriteBatch([again])._transmit(scope, [again]).corrections)
             break
     if history.met[-1].result is Result.REMAKING:
         history.end(Result.DUPLICATE)
@@ -328,7 +349,8 @@ def _may_count_twice(act: Act, column: str) -> RowDiverged:
 class _UnmarkedTransaction(Transaction):
     """A transaction of 100 writes has no room for a mark, so it is claimed first, like an effect."""
 
-    def __init__(self, scope: RowScope, act: Act, send: Callable[[], object], writes: list[Write]) -> None:
+    def __init__(self, scope: RowScope, act: Act, send: Callable[[], object], batch: WriteBatch) -> None:
+        writes, self._store = batch.writes, batch.store
         tables = ", ".join(dict.fromkeys(write.target.name for write in writes))
         super().__init__(scope, f"{len(writes)} writes to {tables}")
         self._as_write, self._send = act, send
@@ -352,5 +374,6 @@ class _UnmarkedTransaction(Transaction):
             self._refusal = error
             return Verdict(replace(claim, state=State.FAILED, error="A write in the transaction was refused."))
         except Signal as signal:
-            return Verdict(replace(claim, state=State.IN_DOUBT if may_have_written() else State.FAILED), 1, signal)
+            state = State.IN_DOUBT if self._store.may_have_written() else State.FAILED
+            return Verdict(replace(claim, state=state), 1, signal)
         return Verdict(replace(claim, state=State.SENT))

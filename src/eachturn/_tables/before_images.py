@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from decimal import Decimal
+from collections.abc import Sequence
 from itertools import islice
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from eachturn._engine.scope import RowScope
 from eachturn._model.app import REMOVE, Add, Row
-from eachturn._model.encoding.codec import added_exactly
-from eachturn._model.encoding.values import copied, pack
+from eachturn._model.encoding.values import copied, pack, unpack
 from eachturn._model.journal import UNKNOWN, Change, value_digest
 from eachturn._tables.filters import matches
 from eachturn._tables.paging import paged_table
-from eachturn._tables.writes import Write
+from eachturn._tables.writes import Correction, Write
 
 _MAX_ROWS = 1_000
 
@@ -33,12 +33,16 @@ class _Image(Struct, frozen=True):
             return _Image(None, None)
         values, known = dict(self.values or {}), set()
         for column, new in write.values.items():
-            old = values.pop(column, 0)
-            if isinstance(new, Add) and not (self.knows(column) and type(old) in (int, Decimal)):
-                continue
+            if new is REMOVE:
+                write.store.remove(values, column)
+            elif not isinstance(new, Add):
+                values[column] = new
+            else:
+                total = write.store.added(write.target, column, values.pop(column, 0), new.n)
+                if total is None or not self.knows(column):
+                    continue
+                values[column] = total
             known.add(column)
-            if new is not REMOVE:
-                values[column] = added_exactly(old, new.n) if isinstance(new, Add) else new
         return _Image(values, None if self.columns is None or write.action == "create" else self.columns | known)
 
 
@@ -75,17 +79,26 @@ class BeforeImages:
         if self._images.pop(row, None):
             self._dropped.add(row)
 
-    def change(self, write: Write, *, may_read: bool = True) -> Change:
-        row = write.row
-        if may_read and row in self._dropped and row not in self._images and write.action != "create":
-            self.saw(row, write.target.read_row(write.key))
-        image, where = self._images.get(row, _UNSEEN), (write.target.physical, pack(write.key))
+    def changes(self, writes: Sequence[Write], *, may_read: bool = True) -> tuple[Change, ...]:
+        """What each write will do. A later write to a row replaces what an earlier one left there."""
+        changes, left = [], dict[str, _Image]()
+        for write in writes:
+            row = write.row
+            if may_read and row in self._dropped and row not in self._images and write.action != "create":
+                self.saw(row, write.target.read_row(write.key))
+            image = left.get(row) or self._images.get(row, _UNSEEN)
+            left[row] = image.after(write)
+            changes.append(self._change(write, image, left[row]))
+        return tuple(changes)
+
+    @staticmethod
+    def _change(write: Write, image: _Image, after: _Image) -> Change:
+        row, where = write.row, (write.target.physical, pack(write.key))
         if write.action == "create":
             return Change(row, "create", *where)
         if write.action == "delete":
             known = None if image.columns is None else tuple(sorted(image.columns))
             return Change(row, "delete", *where, before=pack(image.values or {}), known=known)
-        after = image.after(write)
         digests = {n: value_digest(after.values or {}, n) if after.knows(n) else UNKNOWN for n in write.values}
         if image.values is None:
             return Change(row, "create", *where, after=digests)
@@ -102,7 +115,18 @@ class BeforeImages:
             return write.allowed_on(None)
         return write.action != "create" and matches(write.where, image.values)
 
-    def wrote(self, write: Write) -> None:
+    def wrote(self, write: Write, corrected: Row) -> None:
         if write.row in self._images or write.row not in self._dropped:
             after = self._images.pop(write.row, _UNSEEN).after(write)
             self.saw(write.row, after.values, after.columns)
+            if corrected:
+                self.saw(write.row, corrected, frozenset(corrected))
+
+
+def corrected(change: Change, correction: Correction) -> Change:
+    """The change that a write really made. Hiding a row's own writes depends on the exact values."""
+    after = change.after | {name: value_digest(correction.after, name) for name in correction.after}
+    if change.action != "update":
+        return replace(change, after=after) if change.after else change
+    known = tuple(dict.fromkeys([*(change.known or ()), *correction.before]))
+    return replace(change, before=pack(unpack(change.before) | correction.before), known=known, after=after)

@@ -15,20 +15,20 @@ from eachturn._engine.guards import Guard
 from eachturn._engine.job_errors import refuse_deferred
 from eachturn._engine.scope import Block, RowScope, current
 from eachturn._engine.tape import checked_with_log, parse
-from eachturn._model.app import check_range
+from eachturn._model.app import Row, check_range
 from eachturn._model.encoding.codec import digest, from_json, is_packed, key_text, result_json
 from eachturn._model.encoding.sets import with_sorted_sets
+from eachturn._model.encoding.values import copied
 from eachturn._model.entries import MARK, Entry, State
 from eachturn._model.limits import DAY, MARK_RESULT_BYTES
 from eachturn._tables.batch import WriteBatch
 from eachturn._tables.before_images import BeforeImages
 from eachturn._tables.paging import refuse_reordering
+from eachturn._tables.target import store_named
 from eachturn._tables.writes import Write
 from eachturn.errors import InvalidTransaction, InvalidValue, OutOfReach, SetupError
 
 T = TypeVar("T")
-
-_MAX_BYTES = 4 * 2**20
 
 
 class _Open:
@@ -41,11 +41,13 @@ def in_transaction(scope: RowScope) -> bool:
     return scope.state(_Open).batch is not None
 
 
-def submit(write: Write) -> None:
+def submit(write: Write) -> Row:
+    """Returns the columns that the store filled in or changed. In a transaction there are none yet."""
     scope = current()
     if write.action == "update":
         refuse_reordering(scope, write.target, write.key, write.values)
-    _commit_or_defer(scope, WriteBatch([write]))
+    _commit_or_defer(scope, batch := WriteBatch([write]))
+    return copied(batch.stored[0]) if batch.stored else {}
 
 
 def with_transaction(fn: Callable[[], T]) -> T:
@@ -94,7 +96,8 @@ def _opened(scope: RowScope, key: str, hashed: str, seen: Entry | None, keep_day
         scope.history.continue_block(checked_with_log(scope.runtime, parse(seen.answer or "")[1]))
     elif seen and not _has_committed(scope, seen):
         generation += 1
-    mark = scope.new_entry(MARK, hashed, state=State.OPEN, generation=generation, row=None)
+    database = seen.connection if seen and seen.state is State.OPEN else None
+    mark = scope.new_entry(MARK, hashed, state=State.OPEN, generation=generation, row=None, connection=database)
     return Block(
         key, replace(mark, expires=max(mark.expires, until), until=until if until < mark.expires else None), seen
     )
@@ -174,6 +177,9 @@ def _beaten_inside() -> InvalidTransaction:
 def _read_mark(scope: RowScope, hashed: str) -> Entry | None:
     batch = scope.state(_Open).batch
     mark = (batch.pending() if batch else {}).get(hashed) or EXECUTOR.get().read_mark(scope, hashed)
+    if mark is not None and mark.state is State.OPEN and mark.connection:
+        # The block went on to commit in a database, and may have been cut off before it could tell the log.
+        mark = store_named(mark.connection).committed_mark(scope, mark) or mark
     if mark is not None and mark.expires > scope.control.clock() and mark.belongs_to_another(scope.turn.info.org):
         raise OutOfReach("Another organisation has used this with_idempotency key. Put the organisation in the key.")
     return mark
@@ -196,6 +202,4 @@ def _commit_or_defer(scope: RowScope, batch: WriteBatch) -> bool:
     if (outer := scope.state(_Open).batch) is not None:
         outer.absorb(batch)
         return True
-    if sum(write.size for write in batch.writes) > _MAX_BYTES:
-        raise InvalidTransaction("The transaction holds more than DynamoDB's 4 MB. Split it, or keep large data in S3.")
     return not (batch.writes or batch.marks) or batch.commit(scope)

@@ -5,10 +5,14 @@ from __future__ import annotations
 from msgspec.structs import replace
 
 from eachturn._engine.scope import current
-from eachturn._model.app import Table, declared
+from eachturn._model.app import declared
 from eachturn._tables.dynamodb.store import DynamoDB
-from eachturn._tables.interface import Store, Target
+from eachturn._tables.interface import Target
+from eachturn._tables.writes import WritingStore
 from eachturn.errors import InvalidValue, SetupError
+
+# The store that holds eachturn's own log, where a block that writes no row commits its mark.
+LOG_STORE: WritingStore = DynamoDB()
 
 
 def target(name: str) -> Target:
@@ -20,7 +24,7 @@ def target(name: str) -> Target:
             f"This job acts for one organisation, and the table {name!r} does not say whose each row is. "
             "Give the Table an org_column, or run the job without org."
         )
-    store = _store_of(table)
+    store = store_named(table.database)
     physical, shape = store.describe(name, table)
     whole = Target(name, physical, table, shape, {}, store)
     if org is None and not table.fixed:
@@ -34,5 +38,5 @@ def target(name: str) -> Target:
     return replace(whole, pins=pins)
 
 
-def _store_of(table: Table) -> Store:
-    return DynamoDB()
+def store_named(database: str | None) -> WritingStore:
+    return LOG_STORE

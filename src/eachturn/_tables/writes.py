@@ -1,4 +1,4 @@
-"""What a create, update or delete asks of DynamoDB, with the job's reach in its condition. No I/O."""
+"""A create, update or delete as plain data, and the half of a store's interface that commits it."""
 
 from __future__ import annotations
 
@@ -6,20 +6,21 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
 from decimal import Decimal
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, Protocol, cast
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from eachturn._engine.scope import RowScope
 from eachturn._model.app import REMOVE, Add, Row
-from eachturn._model.encoding.codec import added_exactly, cut, iso, plain, to_item
-from eachturn._model.encoding.sets import with_sorted_sets
-from eachturn._tables.dynamodb.expressions import Expression
-from eachturn._tables.filters import MAX_IN, Term, matches
-from eachturn._tables.interface import Target
+from eachturn._model.encoding.codec import cut, plain
+from eachturn._model.entries import Entry
+from eachturn._tables.filters import Term, matches
+from eachturn._tables.interface import Store, Target
 from eachturn.errors import ConditionFailed, InvalidValue, OutOfReach, SetupError
 
-_MAX_EXPRESSION = 4_096
-_MAX_ROW_BYTES = 400 * 2**10
+# Returns what its argument made when the function came to this create before, or else calls it and records that.
+Recall = Callable[[Callable[[], Any]], Any]
 
 
 class Write(Struct, frozen=True, dict=True):
@@ -27,31 +28,23 @@ class Write(Struct, frozen=True, dict=True):
     target: Target
     key: Row
     values: Mapping[str, Any]
-    request: dict[str, Any]
     where: Sequence[Term] = ()
     upsert: bool = False
-    # The columns that eachturn filled in.
+    # The creation time of the row that an upsert adds.
+    now: datetime | None = None
+    # The columns that eachturn filled in, and whether one of them is a new id, which no other row can have.
     generated: tuple[str, ...] = ()
+    has_new_id: bool = False
+    # What eachturn requires of the row besides the job's `where`, so that another writer is not overwritten.
+    provided: Sequence[Term] = ()
 
-    def __post_init__(self) -> None:
-        """DynamoDB would refuse these too. Refused here, they show in a dry try."""
-        if any(
-            len(self.request.get(part, "")) > _MAX_EXPRESSION for part in ("UpdateExpression", "ConditionExpression")
-        ):
-            raise InvalidValue(
-                f"The {self.action} in {self.target.subject} names too many columns or values for DynamoDB's 4 KB "
-                "expressions. Split it, or keep the columns in one dict."
-            )
-        if self.size > _MAX_ROW_BYTES:
-            raise InvalidValue(
-                f"The values for {self.target.subject} take {self.size:,} bytes, and a DynamoDB row holds 400 KB. "
-                "Keep large data in S3."
-            )
+    @property
+    def store(self) -> WritingStore:
+        return store_of(self.target)
 
-    @cached_property
-    def size(self) -> int:
-        """Never more than DynamoDB counts, so that nothing it would take is refused."""
-        return _size({**self.key, **self.values})
+    @property
+    def conditions(self) -> list[Term]:
+        return [*self.where, *self.provided]
 
     @property
     def adds(self) -> bool:
@@ -79,6 +72,10 @@ class Write(Struct, frozen=True, dict=True):
             self.target, self.key, {name: self.values[name] for name in columns}, where, upsert=False, now=None
         )
 
+    def only_if(self, terms: Sequence[Term]) -> Write:
+        """This write, made only if its row exists and also meets `terms`."""
+        return _accepted(replace(self, provided=terms, upsert=False))
+
     def allowed_on(self, row: Row | None) -> bool:
         """The write's condition, for a dry try."""
         if row is None:
@@ -91,11 +88,11 @@ class Write(Struct, frozen=True, dict=True):
         after = (row or {}) | self.key
         for column, value in self.values.items():
             if value is REMOVE:
-                after.pop(column, None)
+                self.store.remove(after, column)
             elif not isinstance(value, Add):
                 after[column] = value
-            elif type(old := after.get(column, 0)) in (int, Decimal):
-                after[column] = added_exactly(old, value.n)
+            elif (total := self.store.added(self.target, column, old := after.get(column, 0), value.n)) is not None:
+                after[column] = total
             else:
                 raise InvalidValue(
                     f"Add needs a number in {column!r} of {self.target.subject}, and the row holds a "
@@ -103,18 +100,11 @@ class Write(Struct, frozen=True, dict=True):
                 )
         return after
 
-    @property
-    def hides_its_outcome(self) -> bool:
-        """Whether the row could look the same after this write was refused as after it was made."""
-        if self.action == "update":
-            return any(term.column in self.values for term in self.where)
-        return not self.generated
-
     def could_have_left(self, row: Row | None) -> bool:
         """Whether `row` looks as it would after this write. An equal write by someone else cannot be told apart."""
         if row is None or self.action == "delete":
             return row is None and self.action == "delete"
-        if "uid" in self.generated:
+        if self.has_new_id:
             return True
         untouched = [term for term in [*self.target.reach, *self.where] if term.column not in self.values]
         return self.applied_to(row) == row and matches(untouched, row)
@@ -129,26 +119,88 @@ class Write(Struct, frozen=True, dict=True):
         return ConditionFailed(f"Could not {self.action} {self.key!r:.150} in {self.target.subject}: {cause}.")
 
 
-def create(target: Target, values: Mapping[str, Any], generate: Callable[[Row], tuple[str, datetime]]) -> Write:
-    """`generate` is given the row, and returns the uid and the time to fill in where it lacks them."""
-    row = _checked(target, values) | dict(target.pins)
-    if any(value is REMOVE or isinstance(value, Add) for value in row.values()):
+class Correction(Struct, frozen=True, array_like=True):
+    """The columns that a write left otherwise than it asked: through a default, a trigger or rounding."""
+
+    # What they held before. It is empty for a new row.
+    before: Row = {}
+    after: Row = {}
+
+
+class Committed(Struct, frozen=True):
+    # False if the marker or one of the marks was there already, so that nothing was written now.
+    is_new: bool
+    # One for each write, or none at all.
+    corrections: Sequence[Correction] = ()
+
+
+class WritingStore(Store, Protocol):
+    """The half of a store that writes. Every store has it."""
+
+    @property
+    def label(self) -> str:
+        """Names the store in a message."""
+
+    @property
+    def marks_every_write(self) -> bool:
+        """Whether even a write by itself commits with a marker. If not, `unmarked.py` says what became of one."""
+
+    @property
+    def most_writes(self) -> int | None:
+        """How many writes and marks a transaction holds."""
+
+    def written(self, target: Target, column: str, given: Any) -> Any:
+        """Like `value`, for what a write gives a column. That may be an `Add` or `REMOVE`."""
+
+    def added(self, target: Target, column: str, old: Any, n: Any) -> Any:
+        """What `Add(n)` makes of a column's value, or None if that is not a number."""
+
+    def remove(self, row: Row, column: str) -> None:
+        """Does to a row in memory what `REMOVE` does to a stored one."""
+
+    def generated(self, target: Target, row: Row, recall: Recall) -> tuple[Row, bool]:
+        """Returns the key and the times that a new row lacks, and whether there is a new id among them."""
+
+    def defaults(self, target: Target, row: Row) -> Row:
+        """For a dry try: what the store itself would put in the other columns of a new row."""
+
+    def check(self, write: Write) -> None:
+        """Raises `InvalidValue` for a write that the store would refuse, so that a dry try shows it too."""
+
+    def check_together(self, writes: Sequence[Write], more: Sequence[Write], marks: int) -> None:
+        """Raises `InvalidTransaction` if a transaction of `writes` cannot also hold `more`, and that many marks."""
+
+    def commit(
+        self, scope: RowScope, writes: Sequence[Write], marks: Sequence[Entry], *, marker: str | None, repeated: bool
+    ) -> Committed:
+        """Makes all of the writes or none, unless they were made before. Raises the row's error if one is refused.
+
+        `marks` are those of the with_idempotency blocks that end with these writes. Without any, `marker` is the key
+        that proves the commit, if it must be known again. `repeated` says that a write with neither may have been made.
+        """
+
+    def has_marker(self, scope: RowScope, marker: str) -> bool:
+        """Whether the commit with this marker was made."""
+
+    def may_have_written(self) -> bool:
+        """Whether this thread's last `commit`, which raised, may have taken effect."""
+
+    def committed_mark(self, scope: RowScope, opened: Entry) -> Entry | None:
+        """Given a block's open mark from the log, returns the mark that the block has committed here, if it has."""
+
+
+def store_of(target: Target) -> WritingStore:
+    return cast(WritingStore, target.store)
+
+
+def create(target: Target, values: Mapping[str, Any], recall: Callable[[Row, Callable[[], Any]], Any]) -> Write:
+    """`recall` is a `Recall` that first takes the row as the job gave it."""
+    given = _checked(target, values) | dict(target.pins)
+    if any(value is REMOVE or isinstance(value, Add) for value in given.values()):
         raise SetupError("create was given REMOVE or Add, which change a row that exists. Use update(upsert=True).")
-    # Refuses what DynamoDB cannot hold, before anything is generated for it.
-    to_item(row)
-    given, (uid, now) = set(row), generate(row)
-    if "uid" in target.keys and "uid" not in row and target.shape.types["uid"] == "S":
-        row["uid"] = uid
-    created = target.table.created
-    if created and created not in row:
-        if target.shape.types.get(created, "S") != "S":
-            raise SetupError(f"The column {created!r} of {target.subject} is not text, so give it in the values.")
-        row[created] = iso(now)
-    key = target.key_of(row)
-    expression = Expression()
-    absent = expression.all_of([Term(target.keys[0], "exists", False)])
-    request = expression.request(TableName=target.physical, Item=to_item(row), ConditionExpression=absent)
-    return Write("create", target, key, row, request, generated=tuple(row.keys() - given))
+    generated, has_new_id = store_of(target).generated(target, given, lambda make: recall(given, make))
+    row = given | generated
+    return _accepted(Write("create", target, target.key_of(row), row, generated=(*generated,), has_new_id=has_new_id))
 
 
 def update(
@@ -162,86 +214,34 @@ def update(
         changes |= {column: value for column, value in target.pins.items() if column not in key}
     elif not changes:
         raise InvalidValue(f"The update of {target.subject} has no values. Give at least one column to change.")
-    expression = Expression()
-    clauses: dict[str, list[str]] = {"SET": [], "ADD": [], "REMOVE": []}
-    for column, value in changes.items():
-        name = expression.name(column)
-        if value is REMOVE:
-            clauses["REMOVE"].append(name)
-        elif isinstance(value, Add):
-            clauses["ADD"].append(f"{name} {expression.value(value.n)}")
-        else:
-            clauses["SET"].append(f"{name} = {expression.value(value)}")
-    created = target.table.created
-    if upsert and created and created not in changes | key and target.shape.types.get(created, "S") == "S":
-        name = expression.name(created)
-        clauses["SET"].append(f"{name} = if_not_exists({name}, {expression.value(now)})")
-    request = expression.request(
-        TableName=target.physical,
-        Key=to_item(key),
-        UpdateExpression=" ".join(f"{verb} {', '.join(parts)}" for verb, parts in clauses.items() if parts),
-        ConditionExpression=_condition(expression, target, key, where, upsert=upsert),
-    )
-    return Write("update", target, key, changes, request, where, upsert)
+    _refuse_other_pins(target, key)
+    return _accepted(Write("update", target, key, changes, where, upsert, now))
 
 
 def delete(target: Target, key: Row, where: Sequence[Term]) -> Write:
-    expression = Expression()
-    condition = _condition(expression, target, key, where, upsert=False)
-    request = expression.request(TableName=target.physical, Key=to_item(key), ConditionExpression=condition)
-    return Write("delete", target, key, {}, request, where)
-
-
-def _condition(expression: Expression, target: Target, key: Row, where: Sequence[Term], *, upsert: bool) -> str:
     _refuse_other_pins(target, key)
-    if not all(term.fits_expression for term in where):
-        raise InvalidValue(f"`where` lists more than {MAX_IN} values for one column. Test them in the job instead.")
-    if not upsert:
-        return expression.all_of([Term(target.keys[0], "exists", True), *target.reach, *where])
-    ours = ""
-    if target.reach:
-        ours = f"attribute_not_exists({expression.name(target.keys[0])}) OR {expression.all_of(target.reach)}"
-    # DynamoDB refuses parentheses that are not needed.
-    return f"({ours}) AND {expression.all_of(where)}" if ours and where else ours or expression.all_of(where)
+    return _accepted(Write("delete", target, key, {}, where))
+
+
+def _accepted(write: Write) -> Write:
+    write.store.check(write)
+    return write
 
 
 def _checked(target: Target, values: Mapping[str, Any]) -> Row:
     if not isinstance(values, Mapping):
         raise SetupError(f"The values are a {type(values).__name__}. Give a dict of columns.")
-    row: Row = with_sorted_sets(plain(values))
-    for column, value in row.items():
+    row = {}
+    for column, value in values.items():
+        if not (column and isinstance(column, str)):
+            raise InvalidValue(f"The column name {column!r:.80} is not non-empty text. Convert the keys with str().")
         if cut(column) != column:
             raise InvalidValue(f"The column name {column!r:.80} holds half a character. Mend its text.")
-        if isinstance(value, Add):
-            if type(plain(value.n)) not in (int, Decimal):
-                raise InvalidValue(f"Add was given a {type(value.n).__name__} for {column!r}. Give it a number.")
-            row[column] = Add(plain(value.n))
-        elif _holds_empty_set(value):
-            raise InvalidValue(f"{column!r} holds an empty set, which DynamoDB cannot store. Use a list, or REMOVE.")
+        if isinstance(value, Add) and type(plain(value.n)) not in (int, Decimal):
+            raise InvalidValue(f"Add was given a {type(value.n).__name__} for {column!r}. Give it a number.")
+        row[column] = store_of(target).written(target, column, value)
     _refuse_other_pins(target, row)
-    for column, value in row.items():
-        if column in target.shape.types and value is not REMOVE:
-            target.store.key(target, column, value.n if isinstance(value, Add) else value)
     return row
-
-
-def _holds_empty_set(value: Any) -> bool:
-    if isinstance(value, dict | list):
-        return any(map(_holds_empty_set, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, set) and not value
-
-
-def _size(value: Any) -> int:
-    match value:
-        case str():
-            return len(value.encode(errors="replace"))
-        case bytes() | bytearray():
-            return len(value)
-        case dict():
-            return sum(_size(name) + _size(inner) for name, inner in value.items())
-        case list() | set():
-            return sum(map(_size, value))
-    return 1
 
 
 def _refuse_other_pins(target: Target, values: Row) -> None:

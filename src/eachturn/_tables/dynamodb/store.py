@@ -7,8 +7,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from decimal import Decimal
 from typing import Any, cast
 
-from msgspec import Struct
-
 from eachturn._engine.scope import current
 from eachturn._model.app import Row, Table, resolve
 from eachturn._model.encoding.codec import Item, from_item, plain, to_item, to_wire
@@ -16,6 +14,7 @@ from eachturn._model.sources import Gauge
 from eachturn._tables.dynamodb import reading
 from eachturn._tables.dynamodb.calls import call
 from eachturn._tables.dynamodb.query import Query, check_key_types
+from eachturn._tables.dynamodb.writing import DynamoDBWrites
 from eachturn._tables.filters import Filters, Term, parse
 from eachturn._tables.interface import Index, Plan, Shape, Span, Target
 from eachturn.errors import InvalidValue
@@ -25,7 +24,7 @@ _FROM_TEXT: dict[str, Callable[[str], object]] = {"S": str, "N": Decimal, "B": b
 _SCAN_REMEDY = "Filter on a key, or add an index to the Table's indexes."
 
 
-class DynamoDB(Struct, frozen=True):
+class DynamoDB(DynamoDBWrites, frozen=True):
     """See `Store` for what each method does."""
 
     @property
