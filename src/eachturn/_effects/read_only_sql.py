@@ -110,7 +110,7 @@ class ReadOnlySql:
                 self._sqlite.remove(connection)
 
     def _protect_postgres(self, connection: Any) -> None:
-        if connection.closed:
+        if connection.closed or getattr(connection, "is_managed_by_eachturn", False):
             return
         try:
             # A rollback would undo a setting that was made inside a transaction, so end that first.

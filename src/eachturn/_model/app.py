@@ -73,9 +73,12 @@ class Postgres:
 
     `host`, `port` (5432), `database` and `user` take the place of what the secret or the URL says.
 
-    The server's certificate and name are verified, unless the host is this machine. `ca_file` is a PEM file of roots
-    to trust besides the public ones. RDS needs its bundle there, and RDS Proxy needs none. Only `sslmode`, such as
-    "require" or "disable", turns the check off: a URL's own sslmode cannot.
+    The server's certificate and name are verified, unless the host is this machine. `ca_file` is a PEM file, relative
+    to the app's package, with the roots to trust in place of the public ones. RDS and Aurora need AWS's bundle there,
+    and RDS Proxy needs none. Only `sslmode`, such as "require" or "disable", weakens the check: a URL's own cannot.
+
+    Each write is recorded in the table `eachturn_markers`, in the schema `markers_schema`. It is created on first use
+    if the role may, and `eachturn markers-sql` prints its SQL for a migration.
     """
 
     secret_id: str | Env | None = None
@@ -87,6 +90,7 @@ class Postgres:
     user: str | Env | None = None
     ca_file: str | Env | None = None
     sslmode: str | None = None
+    markers_schema: str = "public"
 
     def __post_init__(self) -> None:
         if (self.secret_id is not None) + (self.url is not None) + bool(self.iam) != 1:

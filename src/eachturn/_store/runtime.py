@@ -149,6 +149,14 @@ class Transport:
     def send_http(self, deliver: Callable[[Any, Any], T], request: Any, route: Any) -> T:
         return deliver(request, route)
 
+    def database_url(self, name: str) -> str | None:
+        """Returns the URL of a server that stands in for one of the app's databases, as the harness's does."""
+        return None
+
+    def call_database(self, name: str, action: str, call: Callable[[], T]) -> T:
+        """Makes one try of a "read" or a "write" or, inside a write, sends its "commit"."""
+        return call()
+
     def call_once(self, name: str, function: Callable[[], Any], dry: Any) -> Any:
         """Calls the function of an `sdk.once`. `eachturn dev` returns `dry` instead."""
         return function()

@@ -1,0 +1,134 @@
+"""The table of markers, and the statements on it. A marker commits with a write, and so proves that it was made.
+
+A marker is known by its stack and its key, so apps and stages can share a database. One that has expired counts as
+absent, whether or not the sweep has pruned it. `job`, `org` and `row_hash` are filled in with a result, so that
+`forget` can find it. The table is stored data: later releases must work with it as it is made here.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+from msgspec import Struct
+from psycopg import sql
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    Delete,
+    Executable,
+    Insert,
+    MetaData,
+    Table,
+    Text,
+    Update,
+    bindparam,
+    exists,
+    literal_column,
+    select,
+)
+
+from eachturn._model.encoding.codec import digest
+
+TABLE = "eachturn_markers"
+
+_DDL = """\
+CREATE TABLE IF NOT EXISTS {table} (
+    stack text COLLATE "C" NOT NULL,
+    key text COLLATE "C" NOT NULL,
+    claim text NOT NULL,
+    expires bigint NOT NULL,
+    result text,
+    forgotten boolean NOT NULL DEFAULT false,
+    job text,
+    org text,
+    row_hash text,
+    PRIMARY KEY (stack, key)
+);
+CREATE INDEX IF NOT EXISTS eachturn_markers_expires ON {table} (stack, expires);
+"""
+_INSERT = """\
+INSERT INTO {table} AS old (stack, key, claim, expires) VALUES {rows} ON CONFLICT (stack, key) DO UPDATE
+SET claim = excluded.claim, expires = excluded.expires, result = NULL, forgotten = false, job = NULL, org = NULL,
+row_hash = NULL WHERE old.expires <= {now} RETURNING key"""
+_WRITTEN = ("stack", "key", "claim", "expires", "result", "job", "org", "row_hash")
+
+
+class Marker(Struct, frozen=True):
+    """`key` is a digest, and `expires` is in seconds since 1970. The last three are set on a marker that was read."""
+
+    key: str
+    expires: int
+    result: str | None = None
+    # `forget` has erased the result.
+    forgotten: bool = False
+    org: str | None = None
+    # Differs for each call that writes, so that a call which lost its answer knows its own marker.
+    claim: str = ""
+
+
+def markers_ddl(schema: str) -> str:
+    return sql.SQL(_DDL).format(table=sql.Identifier(schema, TABLE)).as_string()
+
+
+def row_hash(uid: str) -> str:
+    """What a marker holds in place of its row's uid."""
+    return digest("marker row", uid)
+
+
+class Markers:
+    """The statements on one stack's markers."""
+
+    def __init__(self, schema: str, stack: str) -> None:
+        self.schema = schema
+        self.stack = stack
+        self.table = Table(
+            TABLE,
+            MetaData(schema=schema),
+            *(Column(name, BigInteger if name == "expires" else Text) for name in _WRITTEN),
+            Column("forgotten", Boolean),
+        )
+        self.with_marker = lru_cache(maxsize=256)(self._with_marker)
+
+    def insert(self, markers: Sequence[Marker], claim: str, now: int) -> sql.Composed:
+        """Inserts the markers that are absent. It waits for a transaction in flight that has inserted one of them.
+
+        It has no parameters, so that it can share a round trip with BEGIN. It holds nothing of a row.
+        """
+        # Always in one order, so that two transactions cannot wait for each other.
+        ordered = sorted(markers, key=lambda marker: marker.key)
+        rows = (sql.SQL("({}, {}, {}, {})").format(self.stack, one.key, claim, one.expires) for one in ordered)
+        return sql.SQL(_INSERT).format(table=sql.Identifier(self.schema, TABLE), rows=sql.SQL(", ").join(rows), now=now)
+
+    def select(self, keys: Sequence[str], now: int) -> Executable:
+        """Selects the fields of `Marker`, in their order."""
+        c = self.table.c
+        fields = select(c.key, c.expires, c.result, c.forgotten, c.org, c.claim)
+        return fields.where(c.stack == self.stack, c.key.in_(keys), c.expires > now)
+
+    def store(self, key: str, **values: Any) -> Executable:
+        return self.table.update().where(self.table.c.stack == self.stack, self.table.c.key == key).values(values)
+
+    def prune(self, now: int, limit: int) -> Executable:
+        c, due = self.table.c, self.table.alias("due")
+        keys = select(due.c.key).where(due.c.stack == self.stack, due.c.expires <= now).limit(limit)
+        # The expiry is tested again, because a write may renew a marker between the two.
+        return self.table.delete().where(c.stack == self.stack, c.key.in_(keys), c.expires <= now)
+
+    def _with_marker(self, write: Insert | Update | Delete) -> Executable:
+        """One statement that makes the write and, if that changed a row, inserts a marker and returns one row.
+
+        A marker that is already there breaks the primary key, which undoes the write.
+        """
+        written = write.returning(literal_column("1")).cte("eachturn_written")
+        values = select(*(bindparam(f"marker_{name}", type_=self.table.c[name].type) for name in _WRITTEN))
+        marking = self.table.insert().from_select(_WRITTEN, values.where(exists(written.select())))
+        return marking.returning(self.table.c.key).cte("eachturn_marked").select()
+
+    def parameters(self, marker: Marker, claim: str, owner: dict[str, str | None]) -> dict[str, Any]:
+        """The parameters that `with_marker` adds to the write's own."""
+        values = {"stack": self.stack, "key": marker.key, "claim": claim, "expires": marker.expires}
+        given = values | {"result": marker.result} | owner
+        return {f"marker_{name}": given.get(name) for name in _WRITTEN}
