@@ -69,7 +69,10 @@ class Meter:
         elif gauge.table_size and (self._before.basis is Basis.TABLE or not self._rows_before):
             measure = replace(measure, basis=Basis.TABLE, size=gauge.table_size)
             passed = self._before.passed + gauge.scanned
-        elif measure.basis in (Basis.BYTES, Basis.TABLE):
+        elif measure.basis is Basis.TABLE:
+            # A source may estimate its size only in its first turn.
+            passed = self._before.passed + gauge.scanned
+        elif measure.basis is Basis.BYTES:
             passed = measure.passed
         total = replace(measure, passed=passed).total(rows)
         if total and loop.options.limit is not None and total > loop.options.limit:

@@ -19,7 +19,7 @@ Filters = Mapping[str, Any]
 OPERATORS = ("eq", "ne", "lt", "lte", "gt", "gte", "in", "not_in", "between", "begins_with", "contains", "exists")
 MAX_IN = 100
 MISSING: Any = object()
-_ORDERED = (str, Decimal, bytes, float, datetime, date, time, timedelta, UUID)
+_ORDERED = (str, Decimal, bytes, datetime, date, time, timedelta, UUID)
 ORDERS = {"lt": ("<", operator.lt), "lte": ("<=", operator.le), "gt": (">", operator.gt), "gte": (">=", operator.ge)}
 
 
@@ -60,13 +60,22 @@ class Term(Struct, frozen=True, dict=True):
 
 
 def _kind(value: Any) -> type:
-    return Decimal if type(value) is int else type(value)
+    """Values compare only with others of their kind. All numbers are of one kind, and NaN is of none."""
+    kind = type(value)
+    if kind is int or kind is float or kind is Decimal:
+        return Decimal if value == value else object
+    return kind
 
 
 def _equal(found: Any, value: Any) -> bool:
     if value is None:
         return found is None or found is MISSING
-    return _kind(found) is _kind(value) and bool(found == value)
+    if _kind(found) is not _kind(value) or found != value:
+        return False
+    # Python takes True for 1, also inside a list or a dict.
+    if isinstance(value, dict):
+        return all(_equal(found[name], inner) for name, inner in value.items())
+    return not isinstance(value, list) or all(map(_equal, found, value))
 
 
 def matches(terms: Iterable[Term], row: Mapping[str, Any]) -> bool:

@@ -179,7 +179,7 @@ class Store(Protocol):
     def plan(self, wanted: Plan, *, named: bool, ordered: bool, split: bool) -> Plan:
         """Completes a plan whose index and pin are chosen. `named` says that the job gave `index=`."""
 
-    def begin(self, plan: Plan, *, lanes: int) -> dict[str, Any]:
+    def begin(self, plan: Plan, *, lanes: int, descending: bool) -> dict[str, Any]:
         """Returns what a step fixes as it begins. Either entry may be left out.
 
         "seal" is for `Span.seal`, and None if there are no rows. "splits" are the places where one lane ends and the

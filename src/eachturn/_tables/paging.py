@@ -85,7 +85,7 @@ class TableRows:
         return digest(self.plan.target.physical, terms)[:12]
 
     def begin(self) -> str | None:
-        fixed = {} if self._descending else self._store.begin(self.plan, lanes=self._lanes)
+        fixed = self._store.begin(self.plan, lanes=self._lanes, descending=self._descending)
         return _pack(fixed) if fixed else None
 
     def entries(self, cursor: str | None) -> Generator[tuple[str | None, Any, str], None, None]:
@@ -221,8 +221,9 @@ def refuse_reordering(scope: RowScope, target: Target, key: Row, values: Mapping
     moved = {name: new for name, new in values.items() if name in place and new != place[name]}
     leaves = (plan.index.sparse and REMOVE in moved.values()) or (plan.pin is not None and plan.pin.column in moved)
     if moved and not (leaves or _leaves_filter(plan, values)):
+        order = f"a key of the index {plan.index.name!r}" if plan.index.name else "which sets the order"
         raise SetupError(
-            f"The function changes {', '.join(moved)} on its row, a key of the index {plan.index.name!r} that the "
+            f"The function changes {', '.join(moved)} on its row, {order} that the "
             "loop is paging, so the row would come round again. Page by another index, or write another column."
         )
 

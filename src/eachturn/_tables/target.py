@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import cast
+
 from msgspec.structs import replace
 
 from eachturn._engine.scope import current
@@ -39,4 +41,13 @@ def target(name: str) -> Target:
 
 
 def store_named(database: str | None) -> WritingStore:
-    return LOG_STORE
+    if database is None:
+        return LOG_STORE
+    return current().runtime.once(("postgres store", database), lambda: _postgres(database))
+
+
+def _postgres(database: str) -> WritingStore:
+    # A time limit in mid-import would leave a module half loaded for as long as the function is warm.
+    with current().shielded():
+        from eachturn._tables.postgres.store import PostgresStore
+    return cast(WritingStore, PostgresStore(database))

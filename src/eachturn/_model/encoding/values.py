@@ -13,7 +13,7 @@ from contextlib import suppress
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import MAX_PREC, Context, Decimal
 from enum import Enum
-from ipaddress import IPv4Address, IPv6Address
+from ipaddress import IPv4Address, IPv4Interface, IPv4Network, IPv6Address, IPv6Interface, IPv6Network
 from pathlib import PosixPath
 from typing import Any, NamedTuple, cast
 from uuid import UUID
@@ -41,6 +41,10 @@ _SIMPLE: dict[type, tuple[str, Callable[[Any], Any], Callable[[Any], Any]]] = {
     bytes: ("bytes", bytes.hex, bytes.fromhex),
     IPv4Address: ("ipv4", str, IPv4Address),
     IPv6Address: ("ipv6", str, IPv6Address),
+    IPv4Interface: ("ipv4_interface", str, IPv4Interface),
+    IPv6Interface: ("ipv6_interface", str, IPv6Interface),
+    IPv4Network: ("ipv4_network", str, IPv4Network),
+    IPv6Network: ("ipv6_network", str, IPv6Network),
     PosixPath: ("path", str, PosixPath),
     bytearray: ("bytearray", bytearray.hex, bytearray.fromhex),
     UnstoredSecret: ("secret", lambda secret: secret.field, UnstoredSecret),

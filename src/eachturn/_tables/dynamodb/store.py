@@ -77,8 +77,8 @@ class DynamoDB(DynamoDBWrites, frozen=True):
         remedy = None if wanted.pin else _SCAN_REMEDY
         return Query(wanted.target, wanted.index, wanted.terms, wanted.pin, wanted.columns, wanted.sort, remedy)
 
-    def begin(self, plan: Plan, *, lanes: int) -> dict[str, Any]:
-        return {"seal": reading.newest(plan)} if plan.in_creation_order else {}
+    def begin(self, plan: Plan, *, lanes: int, descending: bool) -> dict[str, Any]:
+        return {"seal": reading.newest(plan)} if plan.in_creation_order and not descending else {}
 
     def walk(self, plan: Plan, span: Span, *, batch: int, gauge: Gauge | None) -> Iterator[tuple[Row | None, Item]]:
         return reading.walk(cast(Query, plan), span, batch, gauge or Gauge())

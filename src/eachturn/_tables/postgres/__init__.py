@@ -1,0 +1,1 @@
+"""Tables in PostgreSQL. Nothing here is imported until a job uses such a table."""

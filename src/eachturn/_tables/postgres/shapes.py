@@ -1,0 +1,205 @@
+"""A table's columns, key and indexes, read from the catalog in one round trip and kept while the function is warm.
+
+A shape is read again when it proves to be out of date: a job names a column that it lacks, a row has other columns, or
+a read fails. So a migration needs no new deploy.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import sqlalchemy as sa
+from msgspec import Struct
+
+from eachturn._databases.database import database
+from eachturn._engine.scope import current
+from eachturn._model.app import Row, Table, resolve
+from eachturn._store.runtime import Runtime
+from eachturn._tables.interface import Index, Shape, Target
+from eachturn._tables.postgres.columns import Column
+from eachturn.errors import FailTurn, SetupError
+
+_PART = r'"(?:[^"\0]|"")+"|[^".\0]+'
+_NAME = re.compile(rf"(?:({_PART})\.)?({_PART})")
+_KIND_OF = {
+    **dict.fromkeys(("text", "varchar", "name"), "text"),
+    **dict.fromkeys(("int2", "int4", "int8", "oid"), "integer"),
+    **dict.fromkeys(("json", "jsonb"), "json"),
+    **{name: name for name in ("citext", "numeric", "uuid", "timestamptz", "timestamp", "date", "time", "interval")},
+    "bpchar": "char",
+    "float4": "real",
+    "float8": "float",
+    "bool": "boolean",
+    "bytea": "bytes",
+    "inet": "inet",
+    "cidr": "cidr",
+    "timetz": "opaque",
+}
+_CATEGORIES = {"E": "enum", "R": "opaque"}
+_NOT_TABLES = {"v": "a view", "m": "a materialized view", "f": "a foreign table"}
+
+# `types` follows each column's type through its domains and its array, to the type of one value.
+# The row count is the planner's own estimate: the last known rows for each page, times the pages that there are now.
+_CATALOG = sa.text("""
+WITH RECURSIVE types AS (
+    SELECT attnum, atttypid AS id, atttypmod AS modifier, false AS is_array, 0 AS depth
+    FROM pg_attribute WHERE attrelid = to_regclass(:name) AND attnum > 0 AND NOT attisdropped
+  UNION ALL
+    SELECT attnum, CASE typtype WHEN 'd' THEN typbasetype ELSE typelem END, greatest(modifier, typtypmod),
+        is_array OR typtype <> 'd', depth + 1
+    FROM types JOIN pg_type ON oid = id WHERE typtype = 'd' OR typcategory = 'A'
+)
+SELECT nspname::text AS schema, relname::text AS name, relkind::text AS kind,
+    (SELECT sum(pg_relation_size(part.oid) / current_setting('block_size')::float8
+            * CASE WHEN part.relpages > 0 AND part.reltuples > 0 THEN part.reltuples / part.relpages ELSE 50 END)
+        FROM pg_class part
+        WHERE part.oid = ANY (c.oid || ARRAY(SELECT relid::oid FROM pg_partition_tree(c.oid)))) AS size,
+    (SELECT json_agg(json_build_object(
+            'name', attname, 'type', format_type(atttypid, atttypmod), 'base', typname, 'category', typcategory,
+            'modifier', modifier, 'is_array', is_array, 'nullable', NOT attnotnull,
+            'has_default', atthasdef OR attidentity <> '', 'is_visible', pg_type_is_visible(id),
+            'labels', ARRAY(SELECT enumlabel FROM pg_enum WHERE enumtypid = id)) ORDER BY attnum)
+        FROM (SELECT DISTINCT ON (attnum) * FROM types ORDER BY attnum, depth DESC) base
+        JOIN pg_attribute USING (attnum) JOIN pg_type t ON t.oid = id WHERE attrelid = c.oid) AS columns,
+    (SELECT json_agg(json_build_object(
+            'name', i.relname, 'is_primary', indisprimary, 'predicate', pg_get_expr(indpred, indrelid),
+            'is_ordered', amname = 'btree' AND indoption[0] IN (0, 3)
+                AND (SELECT opcdefault FROM pg_opclass WHERE oid = indclass[0]),
+            'columns', ARRAY(SELECT attname FROM generate_series(0, indnkeyatts - 1) n
+                LEFT JOIN pg_attribute ON attrelid = indrelid AND attnum = indkey[n] ORDER BY n)))
+        FROM pg_index JOIN pg_class i ON i.oid = indexrelid JOIN pg_am am ON am.oid = i.relam
+        WHERE indrelid = c.oid AND indisvalid) AS indexes
+FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE c.oid = to_regclass(:name)
+""")
+
+
+class ServerIndex(Struct, frozen=True):
+    # None stands for an expression.
+    columns: Sequence[str | None]
+    # Whether it can give rows in the order of its columns.
+    is_ordered: bool
+    # The WHERE of a partial index.
+    predicate: str | None
+
+
+class TableShape(Shape, frozen=True, dict=True):
+    table: sa.TableClause
+    columns: Mapping[str, Column]
+    server_indexes: Sequence[ServerIndex]
+
+    @cached_property
+    def _to_read(self) -> list[Column]:
+        return [column for column in self.columns.values() if column.needs_reading]
+
+    def row(self, found: Mapping[str, Any]) -> Row:
+        """Returns what the driver read as a job's row."""
+        row = dict(found)
+        for column in self._to_read:
+            if column.name in row:
+                row[column.name] = column.read(row[column.name])
+        return row
+
+
+def _known() -> dict[tuple[str | None, str], TableShape]:
+    return current().runtime.once("postgres shapes", dict)
+
+
+def described(name: str, table: Table, *, again: bool = False) -> TableShape:
+    known, which = _known(), (table.database, resolve(table.name))
+    if again or (shape := known.get(which)) is None:
+        scope = current()
+        if (shape := reflect(scope.runtime, name, table)) is None:
+            raise scope.end_turn(FailTurn(no_such_table(table), code="TABLE_UNAVAILABLE"))
+        known[which] = shape
+    return shape
+
+
+def shape_of(target: Target, *, again: bool = False) -> TableShape:
+    return described(target.name, target.table, again=again)
+
+
+def column_of(target: Target, name: str) -> Column:
+    column = shape_of(target).columns.get(name) or shape_of(target, again=True).columns.get(name)
+    if column is None:
+        has = ", ".join(shape_of(target).columns)
+        raise SetupError(f"The table {target.name!r} has no column {name!r:.80}. Name one that it has: {has:.500}.")
+    return column
+
+
+def fetch(target: Target, query: sa.Executable) -> list[Row]:
+    """Runs a query, and returns its rows as the driver read them."""
+
+    def run(connection: sa.Connection) -> list[Row]:
+        result = connection.execute(query)
+        names = [str(name) for name in result.keys()]  # noqa: SIM118
+        return [dict(zip(names, row, strict=True)) for row in result.all()]
+
+    try:
+        return database(current().runtime, str(target.table.database)).read(run, trusted=True)
+    except BaseException:
+        _known().pop((target.table.database, resolve(target.table.name)), None)
+        raise
+
+
+def as_rows(target: Target, found: Sequence[Row], *, whole: bool) -> list[Row]:
+    """Converts what `fetch` gave. `whole` says that the query asked for every column."""
+    shape = shape_of(target)
+    if whole and found and found[0].keys() != shape.columns.keys():
+        shape = shape_of(target, again=True)
+    return [shape.row(row) for row in found]
+
+
+def no_such_table(table: Table) -> str:
+    return f"The database {table.database!r} has no table {resolve(table.name)!r}. Check its name, schema and case."
+
+
+def reflect(runtime: Runtime, name: str, table: Table) -> TableShape | None:
+    """Returns None if there is no such table."""
+    physical = resolve(table.name)
+    if not (parts := _NAME.fullmatch(physical)):
+        raise SetupError(f"The table {name!r} is named {physical!r}. Write it as table or schema.table.")
+    # Each part is taken as it is written, so "Invoice" needs no quotes to keep its capital.
+    quoted = ".".join(part if part.startswith('"') else f'"{part}"' for part in parts.groups() if part)
+    server = database(runtime, str(table.database))
+    found = server.read(lambda connection: connection.execute(_CATALOG, {"name": quoted}).first(), trusted=True)
+    if found is None:
+        return None
+    keys = next((tuple(index["columns"]) for index in found.indexes or () if index["is_primary"]), None)
+    if keys is None:
+        what = f"is {_NOT_TABLES[found.kind]}" if found.kind in _NOT_TABLES else "has no primary key"
+        raise SetupError(
+            f"The table {name!r} ({physical}) {what}, so its rows cannot be told apart. "
+            "Use a table that has a primary key, or loop over it with sql_rows and a key of your own."
+        )
+    columns = {column["name"]: _column(column) for column in found.columns}
+
+    def index(name: str | None, own: Sequence[str]) -> Index:
+        every, sort = tuple(dict.fromkeys([*own, *keys])), own[1] if len(own) > 1 else None
+        return Index(name, every, own[0], sort, None, consistent=True, items=int(found.size), sparse=False)
+
+    ordered = [one for one in found.indexes if one["is_ordered"] and all(one["columns"])]
+    return TableShape(
+        primary=index(None, keys),
+        indexes={one["name"]: index(one["name"], one["columns"]) for one in ordered},
+        types={column.name: column.type for column in columns.values()},
+        table=sa.table(
+            sa.quoted_name(found.name, quote=True),
+            *(sa.column(column.sql.name) for column in columns.values()),
+            schema=sa.quoted_name(found.schema, quote=True),
+        ),
+        columns=columns,
+        server_indexes=[ServerIndex(one["columns"], one["is_ordered"], one["predicate"]) for one in found.indexes],
+    )
+
+
+def _column(found: Mapping[str, Any]) -> Column:
+    kind = _CATEGORIES.get(found["category"]) or _KIND_OF.get(found["base"], "other")
+    # A numeric's modifier, less 4, holds its scale as a signed number in the low 11 bits.
+    scale = ((found["modifier"] - 4) % 2048 ^ 1024) - 1024 if kind == "numeric" and found["modifier"] > 0 else None
+    shared = {part: found[part] for part in ("name", "type", "nullable", "has_default")}
+    is_visible = found["is_visible"] or kind not in ("citext", "other")
+    one = Column(**shared, kind=kind, scale=scale, labels=frozenset(found["labels"]), is_visible=is_visible)
+    return Column(**shared, kind="array", element=one) if found["is_array"] else one
