@@ -12,20 +12,23 @@ from datetime import UTC, datetime
 from decimal import Decimal
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from botocore.exceptions import BotoCoreError, ClientError
 
 from eachturn._api import loader
 from eachturn._deploy.template import Template
 from eachturn._deploy.template_file import load
-from eachturn._dev.seed import SEED_NAME, Seed, SeedRun, SeedTable, read_seed
+from eachturn._dev.seed import SEED_NAME, BadSeed, Seed, SeedRun, SeedTable, read_seed
 from eachturn._dev.stack import DevStack, Worker
 from eachturn._engine.job_errors import explain
 from eachturn._model.app import App
 from eachturn._model.encoding import codec
 from eachturn._model.jobs import Declaration, followers_setting
 from eachturn.errors import InvalidValue, RequestError, SetupError, suggestion
+
+if TYPE_CHECKING:
+    from eachturn.testing.database_rows import Rows
 
 _NOT_THE_APPS = ("eachturn", "__pycache__", "node_modules")
 
@@ -152,12 +155,27 @@ _MAX_ROW_BYTES = 400_000
 
 def _load_seed(stack: DevStack, seed: Seed) -> None:
     """Replaces the rows of all the app's tables with the seed's. A bad row leaves every table's rows as they were."""
-    for name, table in seed.tables.items():
-        _make_table(stack, name, table)
-        _check_rows(stack, name, table)
-    _put_files(stack, seed)
-    stack.empty_tables()
-    for name, table in seed.tables.items():
+    known, for_dynamodb = stack.tables(), {}
+    with stack.emptied_databases() as databases:
+        for name, table in seed.tables.items():
+            if name not in known:
+                choices = f"Use one of {', '.join(known)}, or add" if known else "Add"
+                reason = f"The app has no table {name!r:.60}.{suggestion(name, known)}"
+                table.at.refuse(f"{reason} {choices} it to App(tables=...).")
+            if database := stack._declared(name).database:
+                _insert_rows(stack, databases[database], name, table)
+            else:
+                _make_table(stack, name, table)
+                _check_rows(stack, name, table)
+                for_dynamodb[name] = table
+        for database, rows in databases.items():
+            try:
+                rows.check_deferred()
+            except InvalidValue as error:
+                raise BadSeed(f"The seed's rows do not fit the database {database!r}. {error}") from None
+        _put_files(stack, seed)
+    stack.empty_dynamodb_tables()
+    for name, table in for_dynamodb.items():
         stack.fill(name, [row for _, row in table.rows])
     for resource, objects in seed.stripe.items():
         for fields in objects:
@@ -174,10 +192,21 @@ def _start_runs(stack: DevStack, runs: list[SeedRun]) -> None:
             run.at.refuse(f"The job {run.job!r:.60} cannot be started. {error}")
 
 
+def _insert_rows(stack: DevStack, held: "Rows", name: str, table: SeedTable) -> None:
+    if table.key or table.indexes:
+        table.at.refuse(f"The table {name!r} is in PostgreSQL, so its schema makes it. Remove `key` and `indexes`.")
+    try:
+        shape = stack._sql_table(held, name)
+    except LookupError as error:
+        table.at.refuse(str(error))
+    for at, row in table.rows:
+        try:
+            stack._put(held, shape, stack._declared(name), row, replace=False)
+        except InvalidValue as error:
+            at.refuse(str(error))
+
+
 def _make_table(stack: DevStack, name: str, table: SeedTable) -> None:
-    if name not in (known := list(stack.app.tables)):
-        choices = f"Use one of {', '.join(known)}, or add" if known else "Add"
-        table.at.refuse(f"The app has no table {name!r:.60}.{suggestion(name, known)} {choices} it to App(tables=...).")
     if stack.shape(name):
         return
     if not table.key:
@@ -247,6 +276,8 @@ class LocalApp:
         self.stack = DevStack(template, parameters=parameters, env=env, now=now or datetime.now(UTC))
         self._seed_settings = _settings(self._seed)
         self._has_new_template = False
+        self._schema_texts: dict[str, list[bytes]] = {}
+        self._new_schema: str | None = None
 
     def __enter__(self) -> Self:
         with ExitStack() as undo:
@@ -257,6 +288,7 @@ class LocalApp:
                     raise SetupError(f"{str(problem).rstrip('.')}. Mend that, and start again.") from error
                 raise
             self.code = Code(self.stack, self._folder)
+            self._look_at_schemas()
             _load_seed(self.stack, self._seed)
             # A job that cannot be loaded is shown on the pages, where it can be started once it is mended.
             broken = {problem.job for problem in self.code.problems}
@@ -278,6 +310,8 @@ class LocalApp:
         """What has changed that only a restart takes up."""
         if self._has_new_template:
             return f"The resources or settings in {self._template.name} have changed."
+        if self._new_schema:
+            return f"The schema of the database {self._new_schema!r} has changed."
         if self._seed_settings != _settings(self._seed):
             return f"The parameters or the environment in {self.seed_path.name} have changed."
         return None
@@ -285,6 +319,15 @@ class LocalApp:
     def _look_at_files(self) -> None:
         self.code.reload_if_changed()
         self._has_new_template = self._read_template() != self._template_text
+        self._look_at_schemas()
+
+    def _look_at_schemas(self) -> None:
+        # An editor may remove a file while it saves.
+        with suppress(FileNotFoundError):
+            stack = self.stack
+            texts = {name: [path.read_bytes() for path in stack._schema_files(name)] for name in stack.app.databases}
+            self._schema_texts = texts | self._schema_texts
+            self._new_schema = next((name for name in texts if texts[name] != self._schema_texts[name]), None)
 
     def _read_template(self) -> bytes | None:
         with suppress(FileNotFoundError):

@@ -4,7 +4,6 @@ import signal
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from decimal import Decimal
 from email.header import decode_header, make_header
 from math import ceil
 from pathlib import Path
@@ -92,18 +91,18 @@ class Pages:
         return visit.render("calls.html", paged=_paged(visit, found), services={one: SERVICES[one] for one in OUTSIDE})
 
     def table(self, visit: Visit, name: str | None = None) -> Response:
-        names, term = list(self._stack.app.tables), _term(visit)
+        names, term = self._stack.tables(), _term(visit)
         if name is not None and name not in names:
             raise HTTPException(404, f"The app has no table {name!r:.60}. Add it to App(tables=...).")
         name = name or next(iter(names), None)
-        shape = self._stack.shape(name) if name else None
-        rows = self._stack.rows(name) if name and shape else []
+        key = self._stack.key(name) if name else None
+        rows = self._stack.rows(name) if name and key is not None else []
         texts = [{column: _cell(value) for column, value in row.items()} for row in rows]
         paged = _paged(visit, [row for row in texts if term in " ".join(row.values()).casefold()])
-        key = shape.key if shape else []
-        columns = list(dict.fromkeys([*key, *(column for row in paged.shown for column in row)]))
-        seed = self._local.seed_path.name
-        return visit.render("tables.html", paged=paged, names=names, name=name, key=key, columns=columns, seed=seed)
+        columns = list(dict.fromkeys([*(key or ()), *(column for row in paged.shown for column in row)]))
+        seed, database = self._local.seed_path.name, name and self._stack._declared(name).database
+        table: dict[str, Any] = {"name": name, "key": key, "columns": columns, "database": database}
+        return visit.render("tables.html", paged=paged, names=names, seed=seed, **table)
 
     def _email(self, message_id: str) -> AcceptedEmail:
         for email in (*self._stack.emails, *self._stack.notices):
@@ -133,14 +132,14 @@ def _cell(value: Any, *, is_inner: bool = False) -> str:
             return f'"{value}"' if is_inner else value
         case bool() | None:
             return {True: "true", False: "false", None: "null"}[value]
-        case int() | Decimal():
-            return str(value)
+        case bytes():
+            return "(binary)"
         case dict():
             return f"{{{', '.join(f'{name}: {_cell(inner, is_inner=True)}' for name, inner in value.items())}}}"
         case list() | set():
             members = [_cell(inner, is_inner=True) for inner in value]
             return f"[{', '.join(sorted(members) if isinstance(value, set) else members)}]"
-    return "(binary)"
+    return str(value)
 
 
 class Controls:
@@ -166,7 +165,7 @@ class Controls:
             error=error,
             local=self._local,
             steps=_STEPS,
-            services=SERVICES,
+            services=self._stack.services,
             coming=self._stack.coming()[:_DUE_SHOWN],
             failures=dict.fromkeys(map(explain, reversed(self._stack.errors.copy()))),
         )

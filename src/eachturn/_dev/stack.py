@@ -9,16 +9,16 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import CancelledError, Future
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from queue import Empty, SimpleQueue
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from eachturn._engine.scope import CURRENT
-from eachturn._model.app import App
+from eachturn._model.app import App, Table
 from eachturn._model.encoding.codec import to_item
 from eachturn.errors import SetupError
 from eachturn.testing.account import Account, TableShape
@@ -26,7 +26,11 @@ from eachturn.testing.driver import SWEEP_SECONDS, watch_at
 from eachturn.testing.faults import Call, is_effect
 from eachturn.testing.invocation import INVOCATION, Invocation, MovableClock, run_timers
 from eachturn.testing.stack import Stack
+from eachturn.testing.tables import declared_in
 from eachturn.testing.wire import Wire
+
+if TYPE_CHECKING:
+    from eachturn.testing.database_rows import Contents, Rows
 
 T = TypeVar("T")
 
@@ -38,6 +42,7 @@ SERVICES = {
     "once": "sdk.once",
     "dynamodb": "DynamoDB",
     "sqs": "SQS",
+    "postgres": "PostgreSQL",
 }
 OUTSIDE = ("stripe", "http", "once")
 _CALLS_KEPT = 5_000
@@ -182,6 +187,7 @@ class DevStack(Stack):
         self.turn: Invocation | None = None
         """The main thread's invocation, if it is in one that can run job code."""
         self.next_sweep_at = 0.0
+        self._unseeded: dict[str, Contents] = {}
 
     @property
     def wire(self) -> DevWire:
@@ -228,9 +234,45 @@ class DevStack(Stack):
         super().deploy_app(package)
         # Pages read this while the modules are being replaced.
         self.app = self._app
+        for name in self.app.databases.keys() - self._unseeded.keys():
+            self._unseeded[name] = self._database(name).save()
 
-    def _declared(self, table: str) -> Any:
-        return self.app.tables[table]
+    def _declared(self, table: str) -> Table:
+        return declared_in(self.app, table)
+
+    @property
+    def services(self) -> dict[str, str]:
+        """The services that this app's stack can have down."""
+        return {name: label for name, label in SERVICES.items() if name != "postgres" or self.app.databases}
+
+    def tables(self) -> list[str]:
+        """The app's tables, and then the other tables of its databases, as "main.ledger"."""
+        declared = {f"{table.database}.{self.table_name(name)}" for name, table in self.app.tables.items()}
+        names = list(self.app.tables)
+        for database in self.app.databases:
+            with self._database(database).rows() as held:
+                names += [f"{database}.{name}" for name in held.tables() if f"{database}.{name}" not in declared]
+        return names
+
+    def key(self, table: str) -> list[str] | None:
+        """The columns of a table's key, or None if nothing has made the table."""
+        if database := self._declared(table).database:
+            with self._database(database).rows() as held:
+                return found.key if (found := held.table(self._sql_name(table))) else None
+        return shape.key if (shape := self.shape(table)) else None
+
+    @contextmanager
+    def emptied_databases(self) -> Iterator[dict[str, "Rows"]]:
+        """Gives each database as its schema left it. If the block raises, each keeps the rows that it had."""
+        self._filled = 0
+        with ExitStack() as transactions:
+            held = {name: transactions.enter_context(self._database(name).rows()) for name in self.app.databases}
+            for name, rows in held.items():
+                rows.restore(self._unseeded[name])
+            yield held
+        if held:
+            # The function must find out that its markers' table has gone.
+            self.cold_start()
 
     def jump_to(self, when: float) -> None:
         with self.between_events:
@@ -259,13 +301,12 @@ class DevStack(Stack):
         """Returns None for a table that neither the template nor the seed has made."""
         return self._account.shape(self.table_name(table))
 
-    def empty_tables(self) -> None:
-        for table in self.app.tables:
-            if shape := self.shape(table):
+    def empty_dynamodb_tables(self) -> None:
+        for table, declared in self.app.tables.items():
+            if not declared.database and (shape := self.shape(table)):
                 for row in self._scan(table):
                     key = to_item({column: row[column] for column in shape.key})
                     self._account.dynamodb("DeleteItem", TableName=self.table_name(table), Key=key)
-        self._filled = 0
 
     def bucket_name(self, bucket: str) -> str:
         return self._template.name(bucket) if bucket in self._template.ids("AWS::S3::Bucket") else bucket

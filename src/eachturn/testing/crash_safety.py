@@ -40,6 +40,8 @@ _MESSAGES = ("Send", "Publish", "PutEvents", "PutRecord")
 _EMAIL_FIELDS = ("to", "cc", "bcc", "subject", "text", "html", "sender", "reply_to", "headers", "attachments")
 # How much later the second clean run starts. It outlasts any lease, and is uneven so that every part of a time differs.
 _LATER = 3_600 + 1_261.5
+# How many values of each PostgreSQL sequence the second clean run skips, as a transaction that is killed skips some.
+_SKIPPED = 1_013
 _SHOWN = 10
 _REMEDY = (
     "After a crash the rows in flight run again, and only what they did through ctx.sdk is not repeated. Make the call "
@@ -126,17 +128,26 @@ class CrashCheck:
             self._connections.setdefault(call.line, call.destination)
 
     def _compare(self, clean: _Outcome, *, compare_pages: bool) -> str | None:
-        again = self._play(late=_LATER)
+        again = self._play(shifted=True)
         columns = generated(clean.traces, again.traces)
         if lines := differences(masked(clean.traces, columns), masked(again.traces, columns)):
             return (
                 f"Two runs of {self._job!r} with no crash differ, so a crash cannot be judged:\n{_listed(lines)}\n"
                 "Take the time from ctx.job.window_start, and pass `reset` for whatever it keeps outside the stack."
             )
-        return (self._compare_pages(columns) if compare_pages else None) or self._compare_kills(clean, columns)
+        return (self._compare_pages(clean, columns) if compare_pages else None) or self._compare_kills(clean, columns)
 
-    def _compare_pages(self, columns: set[Column]) -> str | None:
+    def _from_server_clock(self, clean: _Outcome) -> set[Column]:
+        """Returns the fields that a database's own clock has changed since the first run.
+
+        That clock cannot be moved, so a time in whole seconds may agree in two clean runs and differ in a later one.
+        It only goes forward, so whatever it changed in some run also differs in a clean run that comes after them all.
+        """
+        return generated(clean.traces, self._play().traces) if self._stack._wire.databases else set()
+
+    def _compare_pages(self, clean: _Outcome, columns: set[Column]) -> str | None:
         whole, paged = self._play(page_size=MAX_PAGE_SIZE), self._play(page_size=1)
+        columns = columns | self._from_server_clock(clean)
         if not (lines := differences(masked(whole.traces, columns), masked(paged.traces, columns))):
             return None
         said = f"{self._job!r} depends on the size of its pages. On pages of one row, compared with one page:"
@@ -148,38 +159,44 @@ class CrashCheck:
         return f"The rows change the {'variable' if len(names) == 1 else 'variables'} {', '.join(names)}. {_VARIABLES}"
 
     def _compare_kills(self, clean: _Outcome, columns: set[Column]) -> str | None:
+        crashes: list[tuple[str, _Outcome]] = []
+        while (outcome := self._play(kill_at=len(crashes) + 1)).killed:
+            crashes.append((outcome.killed, outcome))
+        columns = columns | self._from_server_clock(clean)
         expected = masked(clean.traces, columns)
         findings: dict[str, str] = {}
-        unsafe = kills = 0
-        for nth in itertools.count(1):
-            crashed = self._play(kill_at=nth)
-            if crashed.killed is None:
-                break
+        unsafe = 0
+        for moment, crashed in crashes:
             diverged = _diverged(crashed.run).items() - _diverged(clean.run).items()
             for (step, uid), cause in sorted(diverged):
                 self._watcher.differences.setdefault((step, cause), f"step {step}, row {uid}: ROW_DIVERGED. {cause}")
             # Either of these fails its row and leaves the rest of it undone, so only repeats can be judged.
             cut_short = bool(diverged) or crashed.transaction_in_doubt
             lines = differences(expected, masked(crashed.traces, columns), only_repeats=cut_short)
-            kills, unsafe = kills + 1, unsafe + bool(lines)
+            unsafe += bool(lines)
             for line in lines:
-                findings.setdefault(line, crashed.killed)
+                findings.setdefault(line, moment)
         if not findings:
             return None
-        parts = [f"{self._job!r} is not crash safe: {unsafe} of {kills} kills changed what it leaves behind."]
+        parts = [f"{self._job!r} is not crash safe: {unsafe} of {len(crashes)} kills changed what it leaves behind."]
         for moment, group in itertools.groupby(list(findings)[:_SHOWN], findings.get):
             parts.append(f"Killed {moment}:\n{_listed(list(group))}")
         if len(findings) > _SHOWN:
             parts.append(f"And {len(findings) - _SHOWN} more differences.")
         return "\n\n".join(filter(None, [*parts, _REMEDY, self._changed_variables()]))
 
-    def _play(self, *, kill_at: int | None = None, late: float = 0, page_size: int | None = None) -> _Outcome:
+    def _play(self, *, kill_at: int | None = None, shifted: bool = False, page_size: int | None = None) -> _Outcome:
+        """Runs the job, and puts the stack back. A `shifted` run meets other times and other serial ids."""
         stack = self._stack
         try:
             self._watcher.first_acts.clear()
             stack._page_size = page_size
             stack.cold_start()
-            stack.advance(late)
+            if shifted:
+                stack.advance(_LATER)
+                for database in stack._wire.databases.values():
+                    with database.rows() as held:
+                        held.skip_sequence_values(_SKIPPED)
             hits = stack.faults.kill_before(kill_at, where=_is_kill_point).hits if kill_at else []
             answer = stack.fire(self._job, **self._event)
             if answer is None:
@@ -236,6 +253,7 @@ class CrashCheck:
         for failure in run.failures:
             yield Trace.of("failed row", {"uid": failure.uid, "code": failure.code})
         yield from self._rows()
+        yield from self._sql_rows()
         for email in stack.emails[start.emails :]:
             whole = asdict(email)
             fields = tuple((name, repr(whole[name])) for name in _EMAIL_FIELDS if whole[name])
@@ -274,6 +292,12 @@ class CrashCheck:
                     name="/".join(str(value) for _, value in key) if known else "",
                 )
 
+    def _sql_rows(self) -> Iterator[Trace]:
+        for table, rows in self._start.sql_rows_now().items():
+            known = {key for key, _ in self._start.sql_rows.get(table, ())}
+            for key, row in rows:
+                yield Trace.of(f"{table} row", row, name=key) if key in known else Trace.of(f"new {table} row", row)
+
 
 def _is_kill_point(call: Call) -> bool:
     """Whether to kill before this call. A claimed call is skipped: a kill before its claim has the same result."""
@@ -304,6 +328,8 @@ def _in_words(call: Call) -> str | None:
     tables = ", ".join(table for table in call.tables if table not in _OWN_TABLES)
     if not is_effect(call) or (call.tables and not tables) or (call.service == "sqs" and not call.uid):
         return None
+    if call.service == "postgres":
+        tables = f"the database {call.params['database']}"
     what = f"a write to {tables}" if tables else "an email" if call.service == "sesv2" else None
     return f"{what or f'{call.service} {call.operation}'}, {f'for row {call.uid}' if call.uid else 'outside any row'}"
 

@@ -1,11 +1,13 @@
 """A new database that stands in for one of the app's. It is imported only for an app that has one."""
 
+import atexit
 import json
+import os
 import re
 import runpy
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from decimal import Decimal
 from functools import partial
 from pathlib import Path
@@ -17,8 +19,8 @@ from psycopg import sql
 from sqlalchemy.pool import NullPool
 
 from eachturn.errors import SetupError
-from eachturn.testing.database_rows import Rows
-from eachturn.testing.postgres_server import GIVEN_URL, NoPostgresServer
+from eachturn.testing.database_rows import Contents, Rows
+from eachturn.testing.postgres_server import GIVEN_URL
 
 # Lines of pg_dump's that only psql understands, that name the roles of another server, or that an older server refuses.
 _NOT_SCHEMA = re.compile(
@@ -37,7 +39,7 @@ class ScratchDatabase:
             self._server = sqlalchemy.make_url(server_url).set(drivername="postgresql")
             self._on_server("CREATE DATABASE {} TEMPLATE template0", self._own_name)
         except (psycopg.Error, sqlalchemy.exc.ArgumentError, ValueError) as error:
-            raise NoPostgresServer(
+            raise SetupError(
                 f"No database could be made for the tests: {error}\n{GIVEN_URL}, if it is set, must be the "
                 "postgresql:// URL of a running server, with a user who may create databases."
             ) from None
@@ -52,10 +54,15 @@ class ScratchDatabase:
             # A test that waits for a lock of the function, which it has frozen, would otherwise hang.
             connect_args={"options": "-c lock_timeout=10s", "prepare_threshold": None},
         )
+        # `eachturn dev` never closes its stack.
+        atexit.register(self.drop)
 
     def drop(self) -> None:
+        atexit.unregister(self.drop)
         self.engine.dispose()
-        self._on_server("DROP DATABASE IF EXISTS {} WITH (FORCE)", self._own_name)
+        # A test may have stopped the server.
+        with suppress(psycopg.OperationalError):
+            self._on_server("DROP DATABASE IF EXISTS {} WITH (FORCE)", self._own_name)
 
     def _on_server(self, statement: str, *names: str) -> None:
         with psycopg.connect(self._server.render_as_string(hide_password=False), autocommit=True) as connection:
@@ -98,11 +105,30 @@ class ScratchDatabase:
         with self.engine.begin() as connection:
             yield Rows(cast("psycopg.Connection[Any]", connection.connection.driver_connection))
 
+    def save(self) -> Contents:
+        with self.rows() as held:
+            return held.save()
+
     def execute(self, statement: Any, parameters: Any) -> list[dict[str, Any]]:
         with self.engine.begin() as connection:
             statement = sqlalchemy.text(statement) if isinstance(statement, str) else statement
             result = connection.execute(statement, parameters)
             return [dict(row) for row in result.mappings()] if result.returns_rows else []
+
+
+def error_with(sqlstate: str, message: str) -> psycopg.Error:
+    """Returns the error that psycopg raises for a SQLSTATE. A code that is none gives an internal error."""
+    try:
+        return psycopg.errors.lookup(sqlstate)(message)
+    except KeyError:
+        return psycopg.errors.InternalError_(message)
+
+
+def unset_libpq_variables() -> None:
+    """Removes all but the passwords. PGHOSTADDR or PGSERVICE would win over a URL's host, and lead to a real server."""
+    for option in psycopg.pq.Conninfo.get_defaults():
+        if option.envvar and option.keyword not in (b"password", b"passfile"):
+            os.environ.pop(option.envvar.decode(), None)
 
 
 def _schema_in_module(path: Path) -> Any:

@@ -10,6 +10,7 @@ import msgspec
 import psycopg
 from psycopg.sql import SQL, Composable, Identifier
 
+from eachturn._databases import markers
 from eachturn._model.app import Row
 from eachturn.errors import InvalidValue, SetupError, suggestion
 from eachturn.testing.invocation import iso
@@ -70,8 +71,10 @@ class Rows:
     def __init__(self, connection: psycopg.Connection[Any]) -> None:
         self._connection, self._execute = connection, connection.execute
 
-    def table_names(self) -> list[Name]:
-        return self._execute(_RELATIONS, ["r"]).fetchall()
+    def tables(self) -> dict[str, SqlTable]:
+        """Returns every table but eachturn's own, by the name that a `Table` would give it."""
+        names = [name for name in self._execute(_RELATIONS, ["r"]).fetchall() if name[1] != markers.TABLE]
+        return {".".join(name).removeprefix("public."): table for name in names if (table := self.table(name))}
 
     def table(self, name: Name) -> SqlTable | None:
         found = self._execute(_COLUMNS, [Identifier(*name).as_string()]).fetchall()
@@ -123,11 +126,18 @@ class Rows:
             self._execute(behind, {"of": table.columns[name].sequence, "to": made[name]})
         return made
 
+    def check_deferred(self) -> None:
+        """Tests now the constraints that would wait for the commit, as Django's foreign keys do."""
+        try:
+            self._execute("SET CONSTRAINTS ALL IMMEDIATE")
+        except psycopg.IntegrityError as error:
+            raise InvalidValue(str(error)) from None
+
     def save(self) -> Contents:
         place = SQL("SELECT last_value, is_called FROM {}")
         sequences = self._execute(_RELATIONS, ["S"]).fetchall()
         return Contents(
-            {name: self._copy_of(name) for name in self.table_names()},
+            {name: self._copy_of(name) for name in self._execute(_RELATIONS, ["r"]).fetchall()},
             {name: self._execute(place.format(Identifier(*name))).fetchall()[0] for name in sequences},
         )
 
@@ -178,7 +188,7 @@ def _sent(column: Column, value: Any) -> Any:
     """Turns numbers and JSON into text, which the server reads as the column's type. It does the same with dates."""
     if value is not None and column.type.startswith("json") and not column.type.endswith("[]"):
         return _JSON.encode(value).decode()
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | set):
         return [_sent(column, member) for member in value]
     if isinstance(value, Mapping):
         return _JSON.encode(value).decode()

@@ -22,6 +22,7 @@ from eachturn._deploy.template import REGION, STACK_NAME, Template, as_text
 from eachturn._model.app import App, Env, Http, Table
 from eachturn._model.jobs import declaration_of
 from eachturn._store.runtime import Observer, Runtime
+from eachturn.errors import SetupError
 from eachturn.settings import read_settings
 from eachturn.testing.account import Account
 from eachturn.testing.event_sources import Scheduler, TurnQueue
@@ -121,7 +122,11 @@ class Deployment:
 
     def cold_start(self) -> None:
         """The next invocation reads its settings, secrets and jobs again, and keeps nothing from earlier ones."""
-        self._warm = None
+        ended, self._warm = self._warm, None
+        if ended:
+            for name in self._wire.databases:
+                if database := ended._made.get(("database", name)):
+                    database.close()
         if parameters := sys.modules.get("aws_lambda_powertools.utilities.parameters"):
             parameters.clear_caches()
 
@@ -163,9 +168,16 @@ class Deployment:
 
     def _stand_in_for(self, name: str) -> None:
         """Makes a new database for one of the app's, with its schema. It lasts until the stack closes."""
-        from eachturn.testing.database import ScratchDatabase
+        try:
+            from eachturn.testing.database import ScratchDatabase, unset_libpq_variables
+        except ModuleNotFoundError as error:
+            raise SetupError(
+                f"The app has a database, which needs {error.name!r}. Install `eachturn[postgres]`."
+            ) from None
 
-        databases = self._wire.databases
+        unset_libpq_variables()
+        databases, tables = self._wire.databases, self._app.tables
+        self._wire.database_tables[name] = tuple(table for table in tables if tables[table].database == name)
         if name not in databases:
             databases[name] = ScratchDatabase(name, self._given_server or own_server().url)
             for path in self._schema_files(name):

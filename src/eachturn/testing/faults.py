@@ -17,13 +17,16 @@ class Call:
     """One request on the wire. A request that an SDK retries is a call each time it is sent."""
 
     service: str
-    """As boto3 names it ("dynamodb", "sesv2", "sqs"), or "stripe", "http" or "once"."""
+    """As boto3 names it ("dynamodb", "sesv2", "sqs"), or "postgres", "stripe", "http" or "once"."""
     operation: str
-    """Such as "UpdateItem", "POST /v1/payment_intents", "POST https://api.example.com/sms", or a `once`'s name."""
+    """Such as "UpdateItem", "POST /v1/payment_intents", "POST https://api.example.com/sms", or a `once`'s name.
+
+    PostgreSQL has "read", "write" for a whole transaction and, inside that, "commit".
+    """
     tables: tuple[str, ...] = ()
     """By their names in the App, else by logical id ("RunsTable", "LogTable").
 
-    Where declared tables share a DynamoDB table, these are all that the request may be about.
+    Where declared tables share a DynamoDB table or a database, these are all that the request may be about.
     """
     uid: str | None = None
     """The row for which the call was made."""
@@ -44,6 +47,8 @@ def table_parts(params: Mapping[str, Any]) -> list[tuple[str, Any]]:
 
 
 def is_effect(call: Call) -> bool:
+    if call.service == "postgres":
+        return call.operation == "commit"
     return call.service == "once" or not call.operation.startswith(_READS)
 
 
@@ -164,7 +169,10 @@ class Faults:
         fields: Mapping[str, Any] | None = None,
         **match: Unpack[Match],
     ) -> Fault:
-        """The call has no effect and is answered with this error. `fields` join the error's body."""
+        """The call has no effect and is answered with this error. `fields` join the error's body.
+
+        For PostgreSQL, `code` is a SQLSTATE, such as "40P01" for a deadlock.
+        """
         return self._arm(Armed(Kind.REFUSE, nth, refusal=ErrorAnswer(code, status, message, fields or {}), **match))
 
     def leave_unprocessed(self, nth: int = 1, **match: Unpack[Match]) -> Fault:

@@ -3,7 +3,6 @@
 import atexit
 import functools
 import os
-import pwd
 import secrets
 import shutil
 import socket
@@ -11,6 +10,8 @@ import subprocess
 import tempfile
 from pathlib import Path
 from typing import Any, Self
+
+from eachturn.errors import SetupError
 
 GIVEN_URL = "EACHTURN_TEST_POSTGRES_URL"
 
@@ -27,10 +28,6 @@ timezone = 'UTC'
 """
 # Waits for its input to close, which happens however this process ends, and then removes the server.
 _JANITOR = 'read _; "$0" stop --silent -D data -m immediate; cd / && rm -rf "$1"'
-
-
-class NoPostgresServer(RuntimeError):
-    """The app has a database, and there is no PostgreSQL server to stand in for it."""
 
 
 def find_pg_ctl() -> str | None:
@@ -55,12 +52,15 @@ class PostgresServer:
 
     def __enter__(self) -> Self:
         pg_ctl = find_pg_ctl()
-        if pg_ctl is None:
-            raise NoPostgresServer(
+        if pg_ctl is None or os.name != "posix":
+            raise SetupError(
                 "This app has a database, and no PostgreSQL server was found to stand in for it. Install one "
                 "(`apt-get install postgresql` or `brew install postgresql`) so that pg_ctl is on PATH, or set "
                 f"{GIVEN_URL} to the URL of a server for tests, whose user may create databases."
             )
+        # Windows has no such module, and can still use a server that is given.
+        import pwd
+
         self._pg_ctl, password = pg_ctl, secrets.token_hex()
         # PostgreSQL refuses to run as root, and the user that it runs as instead may be unable to enter TMPDIR.
         nobody = pwd.getpwnam("nobody") if os.geteuid() == 0 else None
@@ -105,7 +105,7 @@ class PostgresServer:
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, **self._process)
         if done.returncode:
             log = self._home / "log"
-            raise NoPostgresServer(
+            raise SetupError(
                 f"`{self._pg_ctl} {arguments[0]}` failed. Mend that, or set {GIVEN_URL} to the URL of a server for "
                 f"tests. It said:\n{done.stderr}{log.read_text(errors='replace') if log.exists() else ''}"
             )

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from eachturn._model.app import Row
 from eachturn._model.encoding import codec
 from eachturn.testing.account import Account
 from eachturn.testing.deployment import Deployment
@@ -16,7 +17,7 @@ Key = tuple[tuple[str, Any], ...]
 
 
 class Snapshot:
-    """The stack's tables, files, mail, queue, Stripe objects and time, as they were when this was made."""
+    """The stack's tables, databases, files, mail, queue, Stripe objects and time, as they were when this was made."""
 
     def __init__(self, stack: Deployment) -> None:
         self._stack = stack
@@ -25,6 +26,8 @@ class Snapshot:
         self.tables: dict[str, dict[Key, codec.Item]] = {}
         self.tables = self.tables_now()
         self.files = _read_files(stack._account.client("s3")) if self._writes["s3"] else {}
+        self._databases = {database: database.save() for database in stack._wire.databases.values()}
+        self.sql_rows = self.sql_rows_now()
         mailbox, queue, stripe = stack._mailbox, stack._queue, stack.stripe
         self.emails, self.calls = len(mailbox.emails), len(stack._wire.calls)
         lists = (mailbox.emails, mailbox.notices, queue.sent, queue.dead_letters, stack._wire.calls, stripe.calls)
@@ -48,6 +51,16 @@ class Snapshot:
             for table in account.dynamodb("ListTables", Limit=2_500)["TableNames"]
         }
 
+    def sql_rows_now(self) -> dict[str, list[tuple[str, Row]]]:
+        """Every row of every table of the databases, after its key as text. That is empty in a table with no key."""
+        found = {}
+        for database in self._databases:
+            with database.rows() as held:
+                for name, table in held.tables().items():
+                    rows = [("/".join(str(row[part]) for part in table.key), row) for row in held.read(table, {})]
+                    found[f"{database.name}.{name}"] = rows
+        return found
+
     def files_now(self) -> dict[tuple[str, str], bytes]:
         return (
             _read_files(self._stack._account.client("s3"))
@@ -60,6 +73,9 @@ class Snapshot:
         stack, stripe = self._stack, self._stack.stripe
         self._restore_tables()
         self._restore_files()
+        for database, saved in self._databases.items():
+            with database.rows() as held:
+                held.restore(saved)
         self._writes = stack._account.writes.copy()
         for grown, length in self._lengths:
             del grown[length:]

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from eachturn._model.app import Row, Table
+from eachturn._model.app import App, Row, Table
 from eachturn._model.encoding import codec
 from eachturn._model.jobs import declaration_of, followers_setting
 from eachturn.testing.account import KeyShape
@@ -180,13 +180,18 @@ class Tables(Deployment):
         return [item for item in self._scan("LogTable") if not item.pk.startswith("find#")]
 
     def _declared(self, table: str) -> Table:
-        app, (database, _, name) = self._app, table.partition(".")
-        if table in app.tables:
-            return app.tables[table]
-        if database in app.databases and name:
-            return Table(name, database=database)
-        choices = [*app.tables, *(f"{database}.TABLE" for database in app.databases)]
-        raise LookupError(f"The App has no table {table!r}. Choose from: {', '.join(choices)}.")
+        return declared_in(self._app, table)
 
     def _scan(self, table: str, **options: Any) -> list[Record]:
         return [as_record(codec.from_item(item)) for item in self._account.scan(self.table_name(table), **options)]
+
+
+def declared_in(app: App, table: str) -> Table:
+    """Returns one of the App's tables, or for "main.ledger" the table ledger of the database "main"."""
+    database, _, name = table.partition(".")
+    if table in app.tables:
+        return app.tables[table]
+    if database in app.databases and name:
+        return Table(name, database=database)
+    choices = [*app.tables, *(f"{database}.TABLE" for database in app.databases)]
+    raise LookupError(f"The App has no table {table!r}. Choose from: {', '.join(choices)}.")

@@ -8,7 +8,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 from unittest.mock import patch
 from urllib.parse import urlsplit
 
@@ -26,7 +26,7 @@ from eachturn._engine import scope as scope
 from eachturn._model.app import Table
 from eachturn._model.encoding.codec import to_wire
 from eachturn._store.runtime import Transport
-from eachturn.errors import NotMade
+from eachturn.errors import NotMade, SetupError
 from eachturn.testing.account import OWN_CLIENT, Account, error_response, shared_session
 from eachturn.testing.faults import Armed, Call, ErrorAnswer, Faults, Kind, table_parts
 from eachturn.testing.http_services import HttpCall, HttpServices
@@ -57,6 +57,8 @@ class Wire(Transport):
         """The App's tables that are kept in each DynamoDB table."""
         self.databases: dict[str, ScratchDatabase] = {}
         """What stands in for each of the App's databases."""
+        self.database_tables: dict[str, tuple[str, ...]] = {}
+        """The App's tables that are kept in each database."""
         self.answers_to_client: dict[str, Callable[[Any], Any]] = {}
         """What answers each operation that `Client` asks of Lambda and CloudFormation."""
         self._account = account
@@ -190,6 +192,29 @@ class Wire(Transport):
             )
         except _Unanswered as fault:
             return fault.args[0]
+
+    def database_url(self, name: str) -> str:
+        """Never returns None, which would send the function to the database that the app names."""
+        if name not in self.databases:
+            raise SetupError(
+                f"The database {name!r} was added to the App after its deploy. Call stack.deploy_app again."
+            )
+        return self.databases[name].url
+
+    def call_database(self, name: str, action: str, call: Callable[[], T]) -> T:
+        from eachturn.testing.database import error_with
+
+        def refuse(refusal: ErrorAnswer) -> NoReturn:
+            raise error_with(refusal.code, refusal.message)
+
+        return self._cross(
+            self.invocation,
+            _call("postgres", action, {"database": name}, self.database_tables.get(name, ())),
+            deliver=call,
+            refuse=refuse,
+            unreachable=error_with("08001", "Could not connect to the server."),
+            unanswered=error_with("08006", "The connection was lost before the server's answer came."),
+        )
 
     def call_once(self, name: str, function: Callable[[], Any], dry: Any) -> Any:
         def refuse(refusal: ErrorAnswer) -> None:
