@@ -179,8 +179,8 @@ class CrashCheck:
         if not findings:
             return None
         parts = [f"{self._job!r} is not crash safe: {unsafe} of {len(crashes)} kills changed what it leaves behind."]
-        for moment, group in itertools.groupby(list(findings)[:_SHOWN], findings.get):
-            parts.append(f"Killed {moment}:\n{_listed(list(group))}")
+        for killed, group in itertools.groupby(list(findings)[:_SHOWN], findings.get):
+            parts.append(f"Killed {killed}:\n{_listed(list(group))}")
         if len(findings) > _SHOWN:
             parts.append(f"And {len(findings) - _SHOWN} more differences.")
         return "\n\n".join(filter(None, [*parts, _REMEDY, self._changed_variables()]))
