@@ -125,20 +125,22 @@ def test_values_keep_their_types_in_a_replay(stack):
     columns["range"] = ("int4range", "'[1,5)'", "[1, 5)")
     stack.deploy_app(App(databases={"main": Postgres(secret_id="shop/db")}, tables={"t": Table("t", database="main")}))
     made = ", ".join(f"{name} {kind} DEFAULT {sql}" for name, (kind, sql, _) in columns.items())
-    stack.create_schema("main", f"{PRELUDE} CREATE TABLE t (id int PRIMARY KEY, {made}); INSERT INTO t VALUES (1), (2)")
+    stack.create_schema("main", f"{PRELUDE} CREATE TABLE t (id int PRIMARY KEY, {made}); INSERT INTO t VALUES (1)")
     seen = []
 
     @stack.define
     def look(data, ctx):
-        seen.extend([ctx.sdk.read("t", 1), *ctx.sdk.read_list("t", {"id": 1})])
-        ctx.sdk.once("report", lambda: None)
-        ctx.job.each("t", None, lambda row: None, page_size=1)
+        def read_then_die(row):
+            seen.extend([row, ctx.sdk.read("t", 1), *ctx.sdk.read_list("t", {"id": 1})])
+            ctx.sdk.once("report", lambda: None)
+            if stack.sql("main", "DELETE FROM t RETURNING id"):
+                stack.kill()
 
-    stack.fire("look")
-    stack.sql("main", "DELETE FROM t WHERE id = 1")
-    stack.settle()
+        ctx.job.each("t", None, read_then_die)
+
+    assert stack.run_to_end("look").summary == "1 done, 0 failed"
     expected = {"id": 1} | {name: value for name, (_, _, value) in columns.items()}
-    assert list(map(repr, seen)) == [repr(expected)] * 4
+    assert list(map(repr, seen)) == [repr(expected)] * 6
 
 
 @pytest.mark.parametrize(

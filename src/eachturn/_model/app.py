@@ -47,7 +47,19 @@ def resolve(setting: str | Env) -> str:
 class Table:
     """An existing table, whose keys are read from the table itself.
 
-    It is in DynamoDB, unless `database` names one of `App(databases=...)`.
+    It is in DynamoDB, unless `database` names one of `App(databases=...)`. There, `name` is `table` or `schema.table`
+    in its exact case, and the table needs a primary key.
+
+    - `created` is the column that holds a row's creation time. On PostgreSQL, loops and lists come in its order, with
+      NULL last, so give a large table an index on it. Without it they come in the order of the key.
+    - `indexes` are those that a read may choose, when its filters pin an index's first column. It then has that order.
+    - `fixed` and `org_column` limit the rows that a job can reach.
+
+    On PostgreSQL, a value in a filter is converted to its column's type, and refused if it has no such form. A date, a
+    time or a UUID may be given as text, and a `timestamp` with no time zone is taken to hold UTC. NULL counts as
+    missing. Text is compared by code point, whatever the collation: `citext` with its case, and `char(n)` without its
+    padding. An enum takes no `lt`, `gt` or `between`. A float that is not finite is read as a `Decimal`, and a range or
+    a type that the driver does not know as text.
     """
 
     name: str | Env

@@ -125,7 +125,8 @@ def _as_read(column: Column) -> Sql:
     if column.kind in TEXTS:
         return sa.cast(column.sql, sa.Text).collate("C").self_group()
     if column.element and column.element.kind in TEXTS:
-        return sa.cast(column.sql, sa.ARRAY(sa.Text)).collate("C").self_group()
+        # SQLAlchemy offers COLLATE only on what it takes for text.
+        return sa.type_coerce(sa.cast(column.sql, sa.ARRAY(sa.Text)), sa.Text).collate("C").self_group()
     match column.kind:
         case "json":
             return sa.cast(column.sql, JSONB)
