@@ -8,8 +8,6 @@ from decimal import Decimal
 
 import pytest
 
-from eachturn import App, Table
-
 TEXTS = ["a", "ab", "abc", "b", "ba", "é", "a\U0010ffff\U0010ffff\U0010ffffz", "#n0 = :v0"]
 NUMBERS = [-3, 0, 1, 2, Decimal("2.5"), 10]
 COLUMNS = {"name": TEXTS[:3], "size": NUMBERS, "status": TEXTS, "data": TEXTS, "a.b": TEXTS, "count": NUMBERS}
@@ -55,17 +53,6 @@ def assert_dynamodb_would_take(request):
         assert not keys & {names[alias] for alias in re.findall(r"#\w+", parts[1])}
         bounds = [values[alias].get("S", "0") for alias in re.findall(r":\w+", parts[0])]
         assert all(0 < len(bound.encode()) <= 1024 for bound in bounds)
-
-
-@pytest.fixture
-def things(stack):
-    def make(rows, projection="ALL"):
-        stack.deploy_app(App(tables={"things": Table("things", indexes=["by-status"])}))
-        index = {"by-status": {"status": "S", "data": "S"}}
-        stack.create_table("things", {"name": "S", "size": "N"}, indexes=index, projection=projection)
-        stack.fill("things", rows)
-
-    return make
 
 
 @pytest.fixture
@@ -144,7 +131,7 @@ def test_dates_floats_none_and_members_can_be_filtered_on(things, found):
     assert found(*cases, {"day": None}, {"tags": {"contains": "y"}}) == [[("a", 1)]] * 6 + [[("a", 2)]] * 2
 
 
-def test_a_mistake_in_a_loop_names_its_value_and_fails_the_turn_even_if_swallowed(stack, things):
+def test_a_mistake_in_a_loop_names_its_value_and_fails_the_turn_even_if_swallowed(stack, things, kind):
     things([{"name": "a", "size": 1}])
     mistakes = [
         ({"table": "thing"}, "no table 'thing'. Use one of things"),
@@ -154,8 +141,8 @@ def test_a_mistake_in_a_loop_names_its_value_and_fails_the_turn_even_if_swallowe
         ({"page_size": 0}, "page_size is 0"),
         ({"columns": "size"}, "Give a list of column names"),
         ({"columns": 5}, "Give a list of column names"),
-        ({"filters": {"size": "1"}}, "DynamoDB type N"),
-        ({"filters": {"name": "a", "size": True}}, "DynamoDB type N"),
+        ({"filters": {"size": "1"}}, kind.number_type),
+        ({"filters": {"name": "a", "size": True}}, kind.number_type),
         ({"filters": {"count": {"between": [2, 1]}}}, "[low, high]"),
         ({"filters": {"count": {"between": [1, float("nan")]}}}, "a finite number"),
         ({"filters": {"status": {"in": "ab"}}}, "a list of values"),

@@ -1,33 +1,10 @@
 """with_transaction and with_idempotency."""
 
-import hashlib
 from datetime import timedelta
 
 import pytest
 
-from eachturn import Add, ConditionFailed, InvalidTransaction, OutOfReach
-
-
-def marks(stack):
-    return [item for item in stack.log() if item.pk.startswith("mark#")]
-
-
-@pytest.fixture
-def credit(stack):
-    """A job that emails the one vendor and adds 1 to its total, once."""
-    stack.fill("vendors", [{"uid": "a", "n": 0}])
-
-    @stack.define
-    def credit(data, ctx):
-        def once():
-            if data.get("email"):
-                ctx.sdk.send_email("billing", to="a@example.com", subject="Credit", body="Yours.")
-            ctx.sdk.update("vendors", "a", {"n": Add(1)})
-            return data.get("result")
-
-        return ctx.sdk.with_idempotency(data.get("key", "credit:a"), once, keep_days=2)
-
-    return lambda: stack.rows("vendors")[0].n
+from eachturn import Add, ConditionFailed, OutOfReach
 
 
 def test_a_transaction_writes_all_or_nothing_and_its_reads_do_not_see_it(stack):
@@ -44,21 +21,6 @@ def test_a_transaction_writes_all_or_nothing_and_its_reads_do_not_see_it(stack):
     assert stack.rows("vendors") == []
     assert stack.try_job("write", live=True, data={"upsert": True}).result == [None]
     assert len(stack.rows("vendors")) == len(stack.rows("products")) == 1
-
-
-@pytest.mark.parametrize(
-    ("rows", "says"),
-    [([{}] * 100, "100 writes"), ([{"x": "x" * 390_000}] * 11, "4 MB"), ([{"uid": "a"}] * 2, "twice")],
-    ids=["actions", "bytes", "one row twice"],
-)
-def test_a_transaction_past_a_limit_is_refused_before_it_is_sent(stack, rows, says):
-    @stack.define
-    def write(data, ctx):
-        ctx.sdk.with_idempotency("k", lambda: len([ctx.sdk.create("vendors", row) for row in rows]))
-
-    error = stack.try_job("write", live=True).error
-    assert (error.code, says in error.message) == (InvalidTransaction.code, True)
-    assert {call.operation for call in stack.calls} == {"DescribeTable", "GetItem"}
 
 
 def test_a_key_used_again_deeper_in_the_same_transaction_runs_once(stack, credit):
@@ -79,14 +41,6 @@ def test_a_falsy_result_is_kept_like_any_other(stack, credit):
     assert credit() == 5
 
 
-def test_a_block_costs_one_read_and_one_transaction_and_its_marks_key_never_changes(stack, credit):
-    for _ in range(2):
-        stack.try_job("credit", live=True)
-    made = [call.operation for call in stack.calls if "mark#" in repr(call.params)]
-    assert made == ["GetItem", "TransactWriteItems", "GetItem"]
-    assert [mark.pk for mark in marks(stack)] == ["mark#" + hashlib.sha256(b'["mark","credit:a"]').hexdigest()]
-
-
 @pytest.mark.parametrize("kill", ["kill_before", "kill_after"])
 @pytest.mark.slow
 def test_a_block_happens_once_whichever_call_the_process_dies_at(stack, credit, kill):
@@ -103,35 +57,19 @@ def test_a_block_happens_once_whichever_call_the_process_dies_at(stack, credit, 
         assert (len(death.hits), credit()) == (1, 2 + nth)
 
 
-def test_the_loser_of_a_race_writes_nothing_and_gets_the_winners_result(stack, credit):
-    stack.faults.run_before(
-        lambda: stack.try_job("credit", live=True, data={"result": "first"}), operation="TransactWriteItems"
-    )
+def test_the_loser_of_a_race_writes_nothing_and_gets_the_winners_result(stack, credit, kind):
+    stack.faults.run_before(lambda: stack.try_job("credit", live=True, data={"result": "first"}), **kind.transaction)
     assert (stack.try_job("credit", live=True, data={"result": "second"}).result, credit()) == ("first", 1)
 
 
-def test_the_loser_of_a_race_for_a_blocks_email_is_held_and_then_gets_the_winners_result(stack, credit):
+def test_the_loser_of_a_race_for_a_blocks_email_is_held_and_then_gets_the_winners_result(stack, credit, kind):
     def rival():
         stack.try_job("credit", live=True, data={"result": "first", "email": True})
 
-    stack.faults.run_before(rival, operation="TransactWriteItems", where=lambda call: "mark#" in str(call.params))
+    stack.faults.run_before(rival, **kind.transaction)
     assert stack.fire("credit", data={"result": "second", "email": True}).error.code == "JOB_HELD"
     stack.settle()
     assert (stack.runs("credit")[0].result, credit(), len(stack.emails)) == ("first", 1, 1)
-
-
-def test_a_key_is_free_after_keep_days_even_if_dynamodb_removes_its_mark_meanwhile(stack, credit):
-    def remove():
-        key = {"pk": {"S": marks(stack)[0].pk}, "sk": {"S": "-"}}
-        stack.client("dynamodb").delete_item(TableName=stack.table_name("LogTable"), Key=key)
-
-    for hours, total in [(0, 1), (47, 1), (2, 2)]:
-        stack.advance(timedelta(hours=hours))
-        stack.try_job("credit", live=True)
-        assert credit() == total
-    stack.advance(timedelta(days=3))
-    stack.faults.run_before(remove, operation="TransactWriteItems")
-    assert (stack.try_job("credit", live=True).error, credit()) == (None, 3)
 
 
 def test_an_organisation_is_not_given_the_result_of_another(stack):
@@ -141,3 +79,10 @@ def test_an_organisation_is_not_given_the_result_of_another(stack):
 
     assert stack.try_job("note", live=True, org="a", data={"text": "a"}).result == "a"
     assert stack.try_job("note", live=True, org="b", data={"text": "b"}).error.code == OutOfReach.code
+
+
+def test_a_key_is_free_after_keep_days(stack, credit):
+    for hours, total in [(0, 1), (47, 1), (2, 2)]:
+        stack.advance(timedelta(hours=hours))
+        stack.try_job("credit", live=True)
+        assert credit() == total

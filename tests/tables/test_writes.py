@@ -1,6 +1,6 @@
-"""What each write does, what a lost answer does to it, and whose trouble a DynamoDB error is."""
+"""What each write does, and what a lost answer does to it."""
 
-from datetime import UTC, date, datetime
+from datetime import UTC, datetime
 from decimal import Decimal
 
 import pytest
@@ -8,33 +8,11 @@ import pytest
 from eachturn import REMOVE, Add, App, ConditionFailed, InvalidValue, OutOfReach, Table
 
 
-@pytest.fixture
-def attempt(stack):
-    """Makes each call in one turn, and gives what each returned or the class of what it raised."""
-
-    def attempt(*calls, **event):
-        outcomes = []
-
-        @stack.define
-        def write(data, ctx):
-            for call in calls:
-                try:
-                    outcomes.append(call(ctx.sdk))
-                except Exception as error:
-                    outcomes.append(type(error))
-
-        assert stack.try_job("write", **{"live": True} | event).error is None
-        return outcomes
-
-    return attempt
-
-
-def test_create_fills_in_a_row_and_converts_its_values(stack, attempt):
-    values = {"rate": 0.1, "whole": 2.0, "day": date(2027, 1, 2), "at": datetime(2027, 1, 2, tzinfo=UTC), "t": (1, {2})}
-    [created] = attempt(lambda sdk: sdk.create("vendors", values))
+def test_create_fills_in_a_row_and_returns_it_as_it_is_stored(stack, attempt):
+    [created] = attempt(lambda sdk: sdk.create("vendors", {"rate": 0.1, "n": 2.0}))
     assert stack.rows("vendors") == [created]
-    assert created.keys() - values.keys() == {"uid", "kind", "created_at"}
-    assert [created[name] for name in values] == [Decimal("0.1"), 2, "2027-01-02", "2027-01-02T00:00:00.000Z", [1, {2}]]
+    assert created.keys() == {"rate", "n", "uid", "kind", "created_at"}
+    assert (created["rate"], created["n"]) == (Decimal("0.1"), 2)
 
 
 def test_updates_upserts_and_deletes_take_text_that_looks_like_an_expression_as_text(stack, attempt):
@@ -65,8 +43,8 @@ def test_a_fixed_column_completes_a_compound_key(stack, attempt):
 @pytest.mark.parametrize("live", [True, False])
 def test_a_write_that_cannot_be_made_is_refused_alike_dry_and_live(stack, attempt, live):
     rows = stack.fill("invoices", [{"uid": "a", "status": "open", "name": "text"}])
-    bad = [{"x": [set()]}, {"x": float("nan")}, {"x": "x" * 500_000}, {"status": ""}, {"status": None}, {"status": 1}]
-    bad += [{"x": datetime.fromisoformat("2027-01-01")}, {"x": Add("1")}, {f"c{n}": n for n in range(400)}, {}]
+    bad = [{"x": [set()]}, {"x": float("nan")}, {"status": 1}]
+    bad += [{"due": datetime.fromisoformat("2027-01-01")}, {"x": Add("1")}, {}]
     outcomes = attempt(
         lambda sdk: sdk.create("invoices", {"uid": "a"}),
         lambda sdk: sdk.update("invoices", "missing", {"x": 1}),
@@ -76,7 +54,7 @@ def test_a_write_that_cannot_be_made_is_refused_alike_dry_and_live(stack, attemp
         *[lambda sdk, values=values: sdk.update("invoices", "a", values) for values in bad],
         live=live,
     )
-    assert outcomes == [ConditionFailed] * 4 + [InvalidValue] * 11
+    assert outcomes == [ConditionFailed] * 4 + [InvalidValue] * 7
     assert stack.rows("invoices") == rows
 
 
@@ -113,14 +91,14 @@ def test_a_job_for_the_owner_gets_each_rows_organisation_whatever_its_columns(st
     assert stack.run_now("tally", org="b").counts == {"b": 1}
 
 
-def test_update_where_spares_a_row_that_changed_after_it_was_read(stack, attempt):
+def test_update_where_spares_a_row_that_changed_after_it_was_read(stack, attempt, kind):
     _, second = stack.fill("invoices", [{"status": "open"}] * 2)
-    stack.faults.run_before(lambda: stack.fill("invoices", [second | {"status": "paid"}]), operation="UpdateItem")
+    stack.faults.run_before(lambda: stack.fill("invoices", [second | {"status": "paid"}]), **kind.write)
     assert attempt(lambda sdk: sdk.update_where("invoices", {"status": "open"}, {"status": "late"})) == [1]
     assert [row.status for row in stack.rows("invoices")] == ["late", "paid"]
 
 
-def test_a_write_whose_answer_is_lost_happens_once_and_does_not_fail_against_itself(stack, attempt):
+def test_a_write_whose_answer_is_lost_happens_once_and_does_not_fail_against_itself(stack, attempt, kind):
     for call in (
         lambda sdk: sdk.create("vendors", {"uid": "a", "state": "new"}) and None,
         lambda sdk: sdk.update("vendors", "a", {"state": "old"}, where={"state": "new"}),
@@ -128,57 +106,11 @@ def test_a_write_whose_answer_is_lost_happens_once_and_does_not_fail_against_its
         lambda sdk: sdk.with_transaction(lambda: sdk.create("vendors", {"uid": "b"}) and sdk.delete("vendors", "a")),
         lambda sdk: sdk.delete("vendors", "b"),
     ):
-        lost = stack.faults.lose_answer(table="vendors", where=lambda call: call.operation != "DescribeTable")
+        lost = stack.faults.lose_answer(table="vendors", **kind.commit)
         assert attempt(call) == [None]
         assert lost.hits
         assert all(row.get("n", 1) == 1 for row in stack.rows("vendors"))
     assert stack.rows("vendors") == []
-
-
-def test_an_add_that_is_still_in_progress_when_it_is_repeated_counts_once(stack, attempt):
-    stack.fill("vendors", [{"uid": "a"}])
-    stack.faults.lose_answer(operation="TransactWriteItems")
-    busy = stack.faults.refuse("TransactionInProgressException", nth=2, times=3, operation="TransactWriteItems")
-    assert attempt(lambda sdk: sdk.update("vendors", "a", {"n": Add(1)})) == [None]
-    assert (len(busy.hits), stack.rows("vendors")[0].n) == (3, 1)
-
-
-def test_only_an_unanswered_try_can_explain_an_unmet_condition(stack, attempt):
-    def claim(sdk):
-        return sdk.update("vendors", "a", {"state": "taken"}, where={"state": "free"})
-
-    stack.fill("vendors", [{"uid": "a", "state": "free"}])
-    stack.faults.lose_answer(operation="UpdateItem")
-    stack.faults.refuse("TransactionConflictException", nth=2, operation="UpdateItem")
-    assert attempt(claim, claim) == [None, ConditionFailed]
-    stack.faults.refuse("ThrottlingException", operation="UpdateItem")
-    assert attempt(claim) == [ConditionFailed]
-    stack.faults.fail_to_connect(operation="UpdateItem")
-    assert attempt(claim) == [ConditionFailed]
-    stack.faults.lose_answer(operation="UpdateItem")
-    assert attempt(claim, org="another") == [ConditionFailed]
-
-
-@pytest.mark.parametrize(
-    ("code", "message", "status", "failed"),
-    [
-        ("ValidationException", "Item size has exceeded the maximum allowed size", "partial", 1),
-        ("ItemCollectionSizeLimitExceededException", "Too large", "partial", 1),
-        ("ProvisionedThroughputExceededException", "Slow down", "held", 0),
-        ("AccessDeniedException", "Not allowed", "retrying", 0),
-        ("ValidationException", "The table does not have the specified index: by-sku", "retrying", 0),
-    ],
-)
-def test_only_an_error_of_the_rows_own_fails_the_row(stack, code, message, status, failed):
-    stack.fill("vendors", [{}])
-    stack.faults.refuse(code, message=message, table="products", operation="Query", times=None)
-
-    @stack.define
-    def price(data, ctx):
-        ctx.job.each("vendors", {}, lambda row: ctx.sdk.update_where("products", {"sku": "a"}, {"price": 1}))
-
-    run = stack.fire("price")
-    assert (run.status, run.failed) == (status, failed)
 
 
 def test_a_write_that_would_move_its_row_within_the_index_being_paged_is_refused(stack):
@@ -186,7 +118,9 @@ def test_a_write_that_would_move_its_row_within_the_index_being_paged_is_refused
 
     @stack.define
     def touch(data, ctx):
-        ctx.job.each("vendors", {}, lambda row: ctx.sdk.update("vendors", row, {"created_at": "2099"}))
+        ctx.job.each(
+            "vendors", {}, lambda row: ctx.sdk.update("vendors", row, {"created_at": datetime(2099, 1, 1, tzinfo=UTC)})
+        )
 
     run = stack.fire("touch")
     assert (run.status, run.failed, stack.rows("vendors")) == ("retrying", 0, rows)

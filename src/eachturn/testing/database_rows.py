@@ -192,4 +192,6 @@ def _sent(column: Column, value: Any) -> Any:
         return [_sent(column, member) for member in value]
     if isinstance(value, Mapping):
         return _JSON.encode(value).decode()
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
     return str(value) if type(value) in (int, float, Decimal) else value
