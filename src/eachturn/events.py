@@ -191,6 +191,10 @@ class Sweep(Action, frozen=True, kw_only=True, tag="sweep"):
     pass
 
 
+class CheckDatabases(Action, frozen=True, kw_only=True, tag="check_databases"):
+    pass
+
+
 class _Message(msgspec.Struct, frozen=True, rename="camel"):
     message_id: str
     body: str
@@ -223,7 +227,8 @@ class _SesDetail(msgspec.Struct, rename="camel"):
 
 _KINDS = Fire, RunNow, Try, Resume, Pause, Cancel, StatusQuery, RetryFailed, Settle, Sweep, Describe, Backfill
 _ACTIONS = {
-    str(kind.__struct_config__.tag): kind for kind in (*_KINDS, CancelBackfill, Dismiss, Jobs, Unsettled, Find, Forget)
+    str(kind.__struct_config__.tag): kind
+    for kind in (*_KINDS, CancelBackfill, Dismiss, Jobs, Unsettled, Find, Forget, CheckDatabases)
 }
 
 

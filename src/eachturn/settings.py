@@ -33,6 +33,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, rename=lambda name: f"
     keep_runs_days: Annotated[int, msgspec.Meta(ge=0)] = 0
     version: str | None = None
 
+    @property
+    def database_names(self) -> list[str]:
+        return [name.strip() for name in self.databases.split(",") if name.strip()]
+
     def followers_of(self, job: str) -> list[str]:
         pairs = (pair.partition(">") for pair in self.followers.split(","))
         return [follower.strip() for leader, _, follower in pairs if leader.strip() == job and follower.strip()]

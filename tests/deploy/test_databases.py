@@ -47,7 +47,7 @@ def add_server():
     edit(TEMPLATE, "\nResources:\n", f"\nResources:{SERVER}")
     variables = "DB_HOST: !GetAtt Db.Endpoint.Address\n          DB_SECRET: !GetAtt Db.MasterUserSecret.SecretArn"
     edit(TEMPLATE, "        Variables:\n", f"        Variables:\n          {variables}\n")
-    Path("src/rds.pem").write_text("-----BEGIN CERTIFICATE-----\n")
+    Path("src/shop/rds.pem").write_text("-----BEGIN CERTIFICATE-----\n")
 
 
 def join_vpc():
@@ -94,7 +94,7 @@ def test_the_templates_own_server_is_granted_by_its_ids_and_needs_the_function_i
     add_server()
     declare(
         main="secret_id=Env('DB_SECRET'), host=Env('DB_HOST'), ca_file='rds.pem'",
-        iam="iam=True, host=Env('DB_HOST'), user='jobs', database='shop', ca_file='/var/task/rds.pem'",
+        iam="iam=True, host=Env('DB_HOST'), user='jobs', database='shop', ca_file='/var/task/shop/rds.pem'",
         far="iam=True, host='db.example.com', user=Env('DB_USER'), database='shop'",
     )
     assert synced() == {
@@ -119,7 +119,7 @@ def test_the_templates_own_server_is_granted_by_its_ids_and_needs_the_function_i
         ("url='postgresql://shop:hunter2@db.example.com/shop'", "has a password in its url"),
         ("url=Env('DB_URL', default='postgresql://db.example.com/shop?password=hunter2')", "has a password in its url"),
         ("url='mysql://shop:hunter2@db.example.com/shop'", "has a url that cannot be read"),
-        ("secret_id='db', ca_file='roots.pem'", "no PEM certificate at src/roots.pem"),
+        ("secret_id='db', ca_file='roots.pem'", "no PEM certificate at src/shop/roots.pem"),
         ("secret_id='db', host='shop.c1.us-east-1.rds.amazonaws.com'", "is on RDS, whose roots are not public"),
         ("secret_id='db', host='shop.proxy-c1.us-east-1.rds.amazonaws.com'", "only from inside its VPC"),
         ("url='postgresql://10.0.0.7/shop'", "only from inside its VPC"),

@@ -220,7 +220,7 @@ class Connection:
         If no answer comes, it is sent again only if it does the same however often it arrives.
         """
         event = {"action": action} | {name: value for name, value in fields.items() if value is not None}
-        only_reads = action == "describe" or event.get("dry_run") or event.get("dry")
+        only_reads = action in ("describe", "check_databases") or event.get("dry_run") or event.get("dry")
         repeatable = only_reads or action == "backfill" or (action == "run_now" and "key" in event)
         payload, waits = json.dumps(event), list(_REPEAT_WAITS if repeatable else ())
         lost: NoAnswer | None = None

@@ -23,7 +23,7 @@ from eachturn._store.aws_errors import AWS_ERRORS, aws_code
 from eachturn.errors import Refused, RequestError, counted
 
 # Each is the method of `_Checks` with that name.
-_CHECKS = ("SES account", "SES quota", "senders", "sweep", "dead letters", "stopped runs", "alarms")
+_CHECKS = ("SES account", "SES quota", "senders", "sweep", "dead letters", "stopped runs", "alarms", "databases")
 _SILENT = timedelta(minutes=5)
 _NEARLY_SPENT = 0.8
 _POLL_SECONDS = 2
@@ -58,7 +58,7 @@ def _verdicts(check: Callable[[], Iterator[Verdict]]) -> Iterator[Verdict]:
 class _Checks:
     def __init__(self, connection: Connection, senders: Sequence[str]) -> None:
         self._outputs = connection.outputs("FunctionName", "DeadLetterQueueUrl")
-        self._runtime = connection.runtime
+        self._connection, self._runtime = connection, connection.runtime
         # The runtime's client for SES is made for sending, and so does not retry a throttle.
         self._ses = connection.aws("sesv2")
         self._region = self._ses.meta.region_name
@@ -159,6 +159,17 @@ class _Checks:
             yield "ok", f"They reach {counted(len(confirmed), 'subscriber')}."
         else:
             yield "problem", "They reach nobody. Follow the link in SNS's confirmation email, or subscribe again."
+
+    def databases(self) -> Iterator[Verdict]:
+        """The function does the checking, since only it has the role and the network that its jobs have."""
+        if not self._environment.get("EACHTURN_DATABASES"):
+            return
+        try:
+            answer = self._connection.send("check_databases")
+        except RequestError as error:
+            yield "unknown", str(error)
+        else:
+            yield from ((one["status"], one["detail"]) for one in answer["checks"])
 
 
 class _LiveCheck:

@@ -5,7 +5,7 @@ from typing import Any
 from msgspec.structs import asdict
 
 from eachturn import events
-from eachturn._commands import backfill, control, erase, retry, settle, try_run
+from eachturn._commands import backfill, check_databases, control, erase, retry, settle, try_run
 from eachturn._engine.deadlines import Time
 from eachturn._model.encoding.codec import attributes
 from eachturn._queries import effects, overview, runs
@@ -43,4 +43,6 @@ def answer(runtime: Runtime, time: Time, event: events.Action) -> Any:
             return overview.unsettled_answer(runtime, **fields)
         case events.Jobs():
             return overview.jobs_answer(runtime, **fields)
+        case events.CheckDatabases():
+            return check_databases.check_databases(runtime, time)
     raise AssertionError(f"Nothing handles {type(event).__name__}.")

@@ -9,6 +9,7 @@ from itertools import chain
 from msgspec.structs import replace
 
 from eachturn import events
+from eachturn._commands.erase_results import StoredResults
 from eachturn._commands.leftovers import Leftovers
 from eachturn._commands.retry import recount
 from eachturn._effects.email.send import EmailSend
@@ -63,6 +64,7 @@ class _Eraser:
         self._followed: set[LedTo] = set()
         self._scrubbed: set[tuple[str, str, str | None]] = set()
         self._rows: dict[str, None] = {}
+        self._results = StoredResults(runtime, self._keep, self._check_time, dry=dry)
 
     def erase(self, job: str | None, org: str | None) -> Erasure:
         more = False
@@ -71,6 +73,7 @@ class _Eraser:
                 if org in (None, run.org) and self._is_in_journal(folded.journal):
                     self._has_come_to_rest(run.job, run.run)
             self._erase_under(None)
+            self._erase_results(self._search.term, job, org)
             for run in legacy.runs_without_references(self._runtime, job, org) if job else ():
                 self._scrub_listed(run, [self._search.term, *self._rows])
             if self._search.passed_runs_for_all:
@@ -100,6 +103,8 @@ class _Eraser:
             # After a dry run the log still holds all that would be erased, so a search would name that too.
             for why in chain(rest.in_runs(), () if self._dry else rest.in_log()):
                 self._keep(why)
+            if not self._dry:
+                self._results.name_mentions(self._search.term, quotes, job, org)
         except _OutOfTime:
             self._keep("The tables were too large to search in time, so other rows' records may still name them.")
 
@@ -158,7 +163,7 @@ class _Eraser:
         is_their_row = search.is_term(entry.row) or (row in search.rows and not self._wrote_to_others(row))
         if is_their_row and row in search.rows and row not in self._followed:
             self._followed.add(row)
-            if not self._erase_under(row):
+            if not (self._erase_under(row) and self._erase_results_of(row)):
                 return False
         is_to_them = [one.lower() for one in entry.recipients[:1]] == [search.address]
         self._effects += 1
@@ -175,6 +180,25 @@ class _Eraser:
             if seen and seen.unsettled:
                 return self._keep(f"A call of {entry.job} began just now. Send forget again once its run has ended.")
         return True
+
+    def _erase_results_of(self, row: LedTo) -> bool:
+        """A marker does not say which firing made it, so the results under a number are only named."""
+        if row.firing is None:
+            return self._erase_results(row.uid, row.job, row.org)
+        return self._results.name_row(row.uid, row.job, row.org)
+
+    def _erase_results(self, uid: str, job: str | None, org: str | None) -> bool:
+        """Erases a row's results in the app's databases. Returns False if some had to be kept."""
+
+        def may_erase(held_by: str) -> bool:
+            # A marker does not name its run, so any unfinished run of its job may still need it.
+            runs = [run for run, _ in self._search.journals if run.job == held_by and org in (None, run.org)]
+            return all(self._has_come_to_rest(run.job, run.run) for run in runs) and self._is_unguarded(held_by, uid)
+
+        erased, all_gone = self._results.erase(uid, job, org, may_erase)
+        self._effects += erased
+        self._rows |= dict.fromkeys([uid] if erased else [])
+        return all_gone
 
     def _writes_to_others(self, row: LedTo) -> bool:
         """Whether the row also emailed other people. If so it may be someone else's row, and is kept."""

@@ -17,6 +17,7 @@ from sqlalchemy import (
     BigInteger,
     Boolean,
     Column,
+    ColumnElement,
     Delete,
     Executable,
     Insert,
@@ -26,6 +27,7 @@ from sqlalchemy import (
     Update,
     bindparam,
     exists,
+    func,
     literal_column,
     select,
 )
@@ -73,6 +75,11 @@ def markers_ddl(schema: str) -> str:
     return sql.SQL(_DDL).format(table=sql.Identifier(schema, TABLE)).as_string()
 
 
+def markers_grant(schema: str, role: str) -> str:
+    grant = sql.SQL("GRANT SELECT, INSERT, UPDATE, DELETE ON {} TO {};")
+    return grant.format(sql.Identifier(schema, TABLE), sql.Identifier(role)).as_string()
+
+
 def row_hash(uid: str) -> str:
     """What a marker holds in place of its row's uid."""
     return digest("marker row", uid)
@@ -116,6 +123,30 @@ class Markers:
         keys = select(due.c.key).where(due.c.stack == self.stack, due.c.expires <= now).limit(limit)
         # The expiry is tested again, because a write may renew a marker between the two.
         return self.table.delete().where(c.stack == self.stack, c.key.in_(keys), c.expires <= now)
+
+    def count_results(self, uid: str, job: str | None, org: str | None) -> Executable:
+        """Selects each job that has stored results of this row, with their number."""
+        holder = self.table.c.job
+        return select(holder, func.count()).where(self._is_of_row(uid), *self._results(job, org)).group_by(holder)
+
+    def erase_results(self, uid: str, job: str, org: str | None) -> Executable:
+        erasure = self.table.update().where(self._is_of_row(uid), *self._results(job, org))
+        return erasure.values(result=None, row_hash=None, forgotten=True).returning(self.table.c.key)
+
+    def mentioning(self, term: str, job: str | None, org: str | None) -> Executable:
+        """Selects the job and the text of up to 1,000 results that hold the term, in any case."""
+        c = self.table.c
+        has_term = c.result.icontains(term, autoescape=True)
+        return select(c.job, c.result).where(has_term, *self._results(job, org)).limit(1_000)
+
+    def _is_of_row(self, uid: str) -> ColumnElement[bool]:
+        return self.table.c.row_hash.in_({row_hash(uid), row_hash(uid.lower() if "@" in uid else uid)})
+
+    def _results(self, job: str | None, org: str | None) -> list[ColumnElement[bool]]:
+        """The conditions for a marker with a result. One of None tells nothing, and so is never erased."""
+        c, given = self.table.c, {"job": job, "org": org}
+        narrowed = (c[name] == value for name, value in given.items() if value is not None)
+        return [c.stack == self.stack, c.result != "null", *narrowed]
 
     def _with_marker(self, write: Insert | Update | Delete) -> Executable:
         """One statement that makes the write and, if that changed a row, inserts a marker and returns one row.

@@ -18,7 +18,7 @@ from eachturn._deploy.template import Template
 from eachturn._deploy.template_file import Node, as_text, at, long_form, of_function
 from eachturn._model.app import App, Env, Postgres
 
-# Where Lambda puts the function's code, and its working directory.
+# Where Lambda puts the function's code.
 _TASK_ROOT = PurePosixPath("/var/task")
 _RDS_ROOTS = "https://truststore.pki.rds.amazonaws.com/global/global-bundle.pem"
 _RDS_SERVERS = ("AWS::RDS::DBInstance", "AWS::RDS::DBCluster")
@@ -27,11 +27,11 @@ _RDS_PROXIES = ("AWS::RDS::DBProxy", "AWS::RDS::DBProxyEndpoint")
 
 def check_databases(template: Template, document: Node, app: App, report: AppReport) -> None:
     for name, database in app.databases.items():
-        problems = _Checks(template, long_form(document), database).problems()
+        problems = _DeclaredDatabase(template, long_form(document), database).problems()
         report.problems += [f"The database {name!r} {problem}" for problem in problems]
 
 
-class _Checks:
+class _DeclaredDatabase:
     def __init__(self, template: Template, document: Node, database: Postgres) -> None:
         self._template, self._document, self._database = template, document, database
 
@@ -53,7 +53,7 @@ class _Checks:
         is_proxy = at(server, "Type") in _RDS_PROXIES or bool(re.search(r"\.proxy-.*\.rds\.amazonaws\.com$", host))
         is_rds = at(server, "Type") in _RDS_SERVERS or (host.endswith(".rds.amazonaws.com") and not is_proxy)
         if is_rds and self._database.ca_file is None and self._database.sslmode not in ("require", "disable"):
-            yield f"is on RDS, whose roots are not public. Save {_RDS_ROOTS} with the code, and name it in ca_file."
+            yield f"is on RDS, whose roots are not public. Save {_RDS_ROOTS} in the package, and name it in ca_file."
         is_closed = at(server, "Type") == "AWS::RDS::DBInstance" and (
             as_text(at(server, "Properties", "PubliclyAccessible")).lower() == "false"
         )
@@ -62,7 +62,8 @@ class _Checks:
 
     def _ca_file_problems(self) -> Iterator[str]:
         """A file outside the function's code may come from a layer or an image, and so is not looked for."""
-        path = _TASK_ROOT / (given := self._text(self._database.ca_file))
+        given, package = self._text(self._database.ca_file), self._template.variables()["EACHTURN_APP"]
+        path = _TASK_ROOT.joinpath(*package.split("."), given)
         if given and path.is_relative_to(_TASK_ROOT):
             file = self._template.code() / path.relative_to(_TASK_ROOT)
             if not (file.is_file() and b"-----BEGIN CERTIFICATE-----" in file.read_bytes()):

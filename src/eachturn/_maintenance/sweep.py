@@ -1,6 +1,11 @@
-"""The sweep: runs every minute, recovers runs after a crash, summarises the jobs, and scans for missed firings."""
+"""The sweep: runs every minute, recovers runs after a crash, summarises the jobs, and scans for missed firings.
+
+Once a day it also prunes the expired markers in the app's databases.
+"""
 
 from datetime import datetime, timedelta
+
+from msgspec.structs import replace
 
 from eachturn._engine.deadlines import Time
 from eachturn._engine.job_errors import explain
@@ -18,6 +23,11 @@ from eachturn.errors import JournalDamaged, LeaseLost, StoreUnavailable
 _LONGEST_SWEEP = 50
 # Summaries only make listings quicker, so they leave time for the missed-firing scan.
 _SUMMARY_SECONDS = 20
+# Each batch is a transaction of its own. Pruning is seldom, so that a serverless database can stay paused.
+_PRUNE_BATCH = 5_000
+_PRUNE_SECONDS = 15
+_PRUNE_EVERY = timedelta(days=1)
+_PRUNE_RETRY = timedelta(hours=1)
 
 
 def sweep(runtime: Runtime, time: Time) -> dict[str, int]:
@@ -39,10 +49,39 @@ def sweep(runtime: Runtime, time: Time) -> dict[str, int]:
         summarised_until = summaries.refresh(runtime, summarised_until, min(until, runtime.clock() + _SUMMARY_SECONDS))
     except StoreUnavailable as error:
         runtime.log.error("summary.failed", code=explain(error)[0])
-    runtime.stores.log.beat(Beat(at=runtime.now(), told_at=told_at, summarised_until=summarised_until))
+    prune_at = last.prune_at if last else None
+    beat = Beat(at=runtime.now(), told_at=told_at, summarised_until=summarised_until, prune_at=prune_at)
+    runtime.stores.log.beat(beat)
     scanned = missed_firings.scan(runtime, until)
     runtime.measure(Sweeps=1, SweepErrors=len(failed) + (not scanned))
+    if runtime.settings.database_names and (prune_at or beat.at) <= beat.at and runtime.clock() < until:
+        _prune_markers(runtime, beat, min(until, runtime.clock() + _PRUNE_SECONDS))
     return {"looked_at": looked, "errors": len(failed)}
+
+
+def _prune_markers(runtime: Runtime, beat: Beat, until: float) -> None:
+    """Deletes expired markers until none is left or the time is up. An error is only logged.
+
+    It comes last in a sweep, and stores its next time first, so a database that hangs holds up nothing else.
+    """
+    log, waits = runtime.stores.log, []
+    log.beat(replace(beat, prune_at=beat.at + _PRUNE_RETRY))
+    for name in runtime.settings.database_names:
+        try:
+            from eachturn._databases.database import database
+
+            has_more = True
+            while has_more:
+                has_more = database(runtime, name).prune(_PRUNE_BATCH) == _PRUNE_BATCH
+                if runtime.clock() >= until:
+                    break
+        except Exception as error:
+            runtime.log.error("prune.failed", database=name, code=explain(error)[0])
+            waits.append(_PRUNE_RETRY)
+        else:
+            waits.append(timedelta(0) if has_more else _PRUNE_EVERY)
+    # The beat is read again, since the next sweep may have stored its own by now.
+    log.beat(replace(log.last_beat() or beat, prune_at=beat.at + min(waits)))
 
 
 def _tell_of_failures(runtime: Runtime, failed: dict[tuple[str, str], str], beat: Beat | None) -> datetime | None:

@@ -293,6 +293,8 @@ class Beat(msgspec.Struct, frozen=True, kw_only=True):
     told_at: datetime | None = None
     # The jobs' summaries hold every change to a run up to this time.
     summarised_until: datetime | None = None
+    # When the databases' expired markers are next pruned.
+    prune_at: datetime | None = None
 
 
 class LiveTry(msgspec.Struct, frozen=True, kw_only=True):

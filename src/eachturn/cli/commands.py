@@ -135,6 +135,8 @@ Seed = Annotated[Path | None, Option(metavar="FILE", help="Rows and files to beg
 Port = Annotated[int | None, Option(min=0, max=65_535, metavar="N", help="By default 8321, or any that is free.")]
 Open = Annotated[bool, Option("--open/--no-open", help="Open the console in a browser.")]
 ReadOnly = Annotated[bool, Option("--read-only", help="Refuse every change.")]
+Schema = Annotated[str, Option(metavar="NAME", help="The database's markers_schema.")]
+Role = Annotated[str | None, Option(metavar="NAME", help="Also grant the table to the role that jobs log in as.")]
 Whole = Annotated[
     bool, Option("--print", help="Write nothing, and print the whole template with its includes in place.")
 ]
@@ -237,6 +239,12 @@ def check(template: Template = Path("template.yaml"), parameter: Pairs = None, a
 def sync(template: Template = Path("template.yaml"), whole: Whole = False) -> None:
     """Write the schedules, grants and resources that follow from the app and its jobs."""
     _load("project.sync")(template, whole=whole)
+
+
+@app.command()
+def markers_sql(schema: Schema = "public", role: Role = None) -> None:
+    """Print the SQL that creates eachturn's table in PostgreSQL, for a migration."""
+    _load("project.markers_sql")(schema, role)
 
 
 @app.command()

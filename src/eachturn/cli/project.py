@@ -1,4 +1,4 @@
-"""`check`, `sync` and `init`: the commands that work on an app's files, and need no deployed stack."""
+"""`check`, `sync`, `markers-sql` and `init`: the commands that need no deployed stack."""
 
 import json
 import keyword
@@ -108,6 +108,19 @@ def _with_lint_rules_on(document: Node) -> Node:
     if ignored := at(document, *place, "ignore_checks"):
         return put(document, place, {"ignore_checks": [rule for rule in ignored if rule not in _FROM_INCLUDES]})
     return document
+
+
+def markers_sql(schema: str, role: str | None) -> None:
+    for option, name in {"--schema": schema, "--role": role}.items():
+        if name is not None and not (name and name.isprintable()):
+            fail(f"{option} is {name!r:.80}. Give the name as PostgreSQL lists it, without quotes.")
+    try:
+        from eachturn._databases.markers import markers_ddl, markers_grant
+    except ImportError:
+        fail("This needs SQLAlchemy and psycopg. Install eachturn again, as eachturn[postgres].")
+    print(markers_ddl(schema), end="")
+    if role:
+        print(markers_grant(schema, role))
 
 
 _STARTER = Path(__file__).with_name("starter")

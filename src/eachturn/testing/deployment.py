@@ -146,6 +146,7 @@ class Deployment:
         if package == _INLINE_APP or package != os.environ.get("EACHTURN_APP"):
             self._schedules.forget_declared()
         os.environ["EACHTURN_APP"] = package
+        os.environ["EACHTURN_DATABASES"] = ",".join(self._app.databases)
         for name in self._app.databases:
             self._stand_in_for(name)
         declared: dict[str, dict[str, Table]] = {}
