@@ -58,6 +58,8 @@ class Column(Struct, frozen=True, dict=True):
     element: Column | None = None
     # False if the type's operators are not on the search path, so that `>` and ORDER BY could disagree.
     is_visible: bool = True
+    # True for a numeric key with no scale. It is read without trailing zeros, so that 1.0 and 1 name one row.
+    trims_zeros: bool = False
 
     @cached_property
     def sql(self) -> sa.ColumnClause[Any]:
@@ -96,7 +98,7 @@ class Column(Struct, frozen=True, dict=True):
 
     @property
     def needs_reading(self) -> bool:
-        return self.kind in ("array", "char", "float", "real", "timestamptz", "opaque")
+        return self.trims_zeros or self.kind in ("array", "char", "float", "real", "timestamptz", "opaque")
 
     def read(self, value: Any) -> Any:
         """Returns what the driver read as a value that the journal can keep, whatever the session's settings."""
@@ -112,6 +114,8 @@ class Column(Struct, frozen=True, dict=True):
                 return value.rstrip(" ")
             case "timestamptz":
                 return value.astimezone(UTC)
+            case "numeric":
+                return Decimal(as_text(value))
             case "opaque":
                 return str(value)
         return value if math.isfinite(value) else Decimal(value)

@@ -105,10 +105,9 @@ def _sample(target: Target, size: int) -> tuple[sa.FromClause, float]:
 def walk(plan: Keyset, span: Span, batch: int, gauge: Gauge | None) -> Iterator[tuple[Row | None, Item]]:
     target, batch = plan.target, min(batch, _MAX_READ)
     after = from_place(target, span.after) if span.after else None
-    is_large = plan.index.items > SMALL
-    sifted = plan.sifted if is_large else ()
-    reads_all = (len(sifted) == len(plan.terms) and is_large) or not plan.terms
-    if gauge and reads_all:
+    sifted = plan.sifted if plan.index.items > SMALL else ()
+    if gauge and len(sifted) == len(plan.terms):
+        # Every row of the table is read, by this loop or by its lanes together.
         gauge.table_size = plan.index.items
     is_first = after is None and span.lane is None
     while True:
@@ -117,10 +116,10 @@ def walk(plan: Keyset, span: Span, batch: int, gauge: Gauge | None) -> Iterator[
         rows = as_rows(target, found, whole=plan.columns is None)
         was_cut = bool(sifted) and numbers[-1:] == [_SIFTED]
         has_more = was_cut or len(rows) == batch
-        if gauge and is_first and not has_more:
+        if gauge and is_first and has_more:
+            _measure(plan, span, gauge, sifted)
+        elif gauge and is_first:
             gauge.left = len(rows)
-        elif gauge and is_first and not (is_large and (sifted or reads_all)):
-            _measure(plan, span, gauge)
         before, is_first = gauge.scanned if gauge else 0, False
         for number, row in zip(numbers, rows, strict=True):
             after = {name: row[name] for name in plan.index.keys}
@@ -132,14 +131,15 @@ def walk(plan: Keyset, span: Span, batch: int, gauge: Gauge | None) -> Iterator[
             return
 
 
-def _measure(plan: Keyset, span: Span, gauge: Gauge) -> None:
-    """Gives the loop its total: a count if that is cheap, or else an estimate from a sample."""
-    target, wanted = plan.target, condition(plan.target, plan.terms)
+def _measure(plan: Keyset, span: Span, gauge: Gauge, sifted: Sequence[Term]) -> None:
+    """Gives the loop its total: a count if that is cheap, or else an estimate of the rows that it will read."""
+    target = plan.target
+    wanted = condition(target, [term for term in plan.terms if term not in sifted])
     sample, share = _sample(target, plan.index.items)
-    if share < 1:
+    if share < 1 or sifted:
         sampled = fetch(target, sa.select(sa.func.count().label("n")).select_from(sample).where(wanted))[0]["n"]
-        if sampled / share > _COUNTED:
-            gauge.table_size = round(sampled / share)
+        if sifted or sampled / share > _COUNTED:
+            gauge.table_size = gauge.table_size or round(sampled / share)
             return
     rows = sa.select(sa.true()).select_from(shape_of(target).table).where(wanted, *_ends(plan, span))
     count = fetch(target, sa.select(sa.func.count().label("n")).select_from(rows.limit(2 * _COUNTED).subquery()))[0]

@@ -13,6 +13,7 @@ from typing import Any
 
 import sqlalchemy as sa
 from msgspec import Struct
+from msgspec.structs import replace
 
 from eachturn._databases.database import database
 from eachturn._engine.scope import current
@@ -174,7 +175,7 @@ def reflect(runtime: Runtime, name: str, table: Table) -> TableShape | None:
             f"The table {name!r} ({physical}) {what}, so its rows cannot be told apart. "
             "Use a table that has a primary key, or loop over it with sql_rows and a key of your own."
         )
-    columns = {column["name"]: _column(column) for column in found.columns}
+    columns = {column["name"]: _column(column, is_key=column["name"] in keys) for column in found.columns}
 
     def index(name: str | None, own: Sequence[str]) -> Index:
         every, sort = tuple(dict.fromkeys([*own, *keys])), own[1] if len(own) > 1 else None
@@ -195,11 +196,13 @@ def reflect(runtime: Runtime, name: str, table: Table) -> TableShape | None:
     )
 
 
-def _column(found: Mapping[str, Any]) -> Column:
+def _column(found: Mapping[str, Any], *, is_key: bool) -> Column:
     kind = _CATEGORIES.get(found["category"]) or _KIND_OF.get(found["base"], "other")
     # A numeric's modifier, less 4, holds its scale as a signed number in the low 11 bits.
     scale = ((found["modifier"] - 4) % 2048 ^ 1024) - 1024 if kind == "numeric" and found["modifier"] > 0 else None
     shared = {part: found[part] for part in ("name", "type", "nullable", "has_default")}
     is_visible = found["is_visible"] or kind not in ("citext", "other")
     one = Column(**shared, kind=kind, scale=scale, labels=frozenset(found["labels"]), is_visible=is_visible)
+    if is_key and kind == "numeric" and scale is None:
+        one = replace(one, trims_zeros=True)
     return Column(**shared, kind="array", element=one) if found["is_array"] else one
