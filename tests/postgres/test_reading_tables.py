@@ -105,6 +105,7 @@ KEYS = {
     "text": ('id text COLLATE "en-x-icu" PRIMARY KEY', "(ARRAY['a', 'B', 'é', '#'])[n % 4 + 1] || n"),
     "char": ("id char(6) PRIMARY KEY", "n::text"),
     "numeric": ("id numeric(8, 2) PRIMARY KEY", "n / 4.0"),
+    "long numeric": ("id numeric PRIMARY KEY", "n * 1e50 + 0.10"),
     "bytes": ("id bytea PRIMARY KEY", "decode(md5(n::text), 'hex')"),
     "three columns": (
         "a text, b date, id timestamptz, PRIMARY KEY (a, b, id)",
@@ -119,7 +120,7 @@ def keyed(request, table):
     table(f"CREATE TABLE t ({columns}); INSERT INTO t SELECT {values} FROM generate_series(1, 12) n")
 
 
-def test_lanes_share_the_rows_evenly_whatever_the_key(stack, keyed, loop):
+def test_lanes_meet_each_row_once_whatever_the_key(stack, keyed, loop):
     met = loop(lanes=3, page_size=3)
     assert stack.run_to_end("walk").summary == "12 done, 0 failed"
     assert len(set(ids(met))) == len(met) == 12
@@ -197,6 +198,7 @@ def test_names_are_never_read_as_sql(stack, table, loop, name):
     ("sql", "said"),
     [
         ("CREATE VIEW t AS SELECT 1 AS id", "is a view"),
+        (numbered(1) + "ALTER TABLE t ADD due date DEFAULT 'infinity'", "Leave its column out with columns="),
         ("CREATE TABLE t (id int UNIQUE)", "has no primary key"),
         ('CREATE TABLE "T" (id int PRIMARY KEY)', "has no table 't'"),
         ("CREATE TABLE t (id int PRIMARY KEY)", "has no column 'status'. Name one that it has: id."),
@@ -281,3 +283,12 @@ def test_threads_read_side_by_side(stack, table, loop):
     loop(then=lambda ctx, row: read.append(ctx.sdk.read("t", row)), concurrency=4)
     stack.run_to_end("walk")
     assert sorted(ids(read)) == list(range(1, 21))
+
+
+def test_a_table_is_reflected_once_and_a_page_takes_one_query(stack, table, loop):
+    table(numbered(6))
+    loop(page_size=2)
+    stack.fire("walk")
+    before = len(stack.calls)
+    stack.settle()
+    assert len([call for call in stack.calls[before:] if call.service == "postgres"]) == 2

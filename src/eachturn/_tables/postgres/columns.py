@@ -193,7 +193,9 @@ def _moment(value: Any) -> datetime:
 
 def _aware(value: Any) -> datetime:
     moment = _moment(value)
-    return _refuse(value) if moment.utcoffset() is None else moment.astimezone(UTC)
+    if moment.utcoffset() is None:
+        raise InvalidValue(f"The time {moment} has no time zone. Give it one, as datetime.now(UTC) does.")
+    return moment.astimezone(UTC)
 
 
 def _naive(value: Any) -> datetime:

@@ -75,7 +75,7 @@ def _compared_value(target: Target, column: Column, given: Any) -> Any:
         return Decimal(str(given))
     value = column.typed(given)
     if column.kind in _FRACTIONS and value is not None and math.isnan(value):
-        raise InvalidValue(f"The filter on {column.name!r} was given NaN, which equals nothing. Give it a number.")
+        raise InvalidValue(f"The filter on {column.name!r} was given NaN, which equals nothing. Give a finite number.")
     if column.kind == "enum" and value is not None and value not in column.labels:
         # A migration may have added the label.
         latest = shape_of(target, again=True).columns.get(column.name, column)

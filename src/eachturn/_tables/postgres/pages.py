@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
+from decimal import Decimal
 from itertools import takewhile
 from typing import Any
 
@@ -34,13 +35,16 @@ _ALL = sa.literal_column("*", sa.types.NullType())
 
 
 def to_place(values: Row) -> Item:
-    """Text, whole numbers and bytes have the form that they have on DynamoDB. Any other value is kept as its text."""
+    """Text, numbers and bytes have the form that they have on DynamoDB. Any other value is kept as its text."""
     return {name: _stored(value) for name, value in values.items()}
 
 
 def _stored(value: Any) -> dict[str, Any]:
     if type(value) is int:
         return {"N": str(value)}
+    # A failed row's key is stored in DynamoDB, whose numbers have at most 38 digits.
+    if isinstance(value, Decimal) and value.is_finite() and len(as_text(value)) <= 38:
+        return {"N": as_text(value)}
     return {"NULL": True} if value is None else {"B": value} if isinstance(value, bytes) else {"S": as_text(value)}
 
 

@@ -14,6 +14,7 @@ from typing import Any
 import sqlalchemy as sa
 from msgspec import Struct
 from msgspec.structs import replace
+from sqlalchemy.exc import DataError
 
 from eachturn._databases.database import database
 from eachturn._engine.scope import current
@@ -21,7 +22,7 @@ from eachturn._model.app import Row, Table, resolve
 from eachturn._store.runtime import Runtime
 from eachturn._tables.interface import Index, Shape, Target
 from eachturn._tables.postgres.columns import Column
-from eachturn.errors import FailTurn, SetupError
+from eachturn.errors import FailTurn, InvalidValue, SetupError
 
 _PART = r'"(?:[^"\0]|"")+"|[^".\0]+'
 _NAME = re.compile(rf"(?:({_PART})\.)?({_PART})")
@@ -136,7 +137,13 @@ def fetch(target: Target, query: sa.Executable) -> list[Row]:
     def run(connection: sa.Connection) -> list[Row]:
         result = connection.execute(query)
         names = [str(name) for name in result.keys()]  # noqa: SIM118
-        return [dict(zip(names, row, strict=True)) for row in result.all()]
+        try:
+            return [dict(zip(names, row, strict=True)) for row in result.all()]
+        except DataError:
+            raise InvalidValue(
+                f"A row of {target.subject} has a value that Python cannot hold, such as the date 'infinity'. "
+                "Leave its column out with columns=, or leave the row out with a filter."
+            ) from None
 
     try:
         return database(current().runtime, str(target.table.database)).read(run, trusted=True)
