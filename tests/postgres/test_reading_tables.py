@@ -223,14 +223,28 @@ def test_a_warm_function_follows_a_migration(stack, table, loop):
     stack.settle()
     assert met[-1] == {"id": 4, "moods": ["ok"]}
 
-    stack.create_schema("main", "ALTER TYPE mood ADD VALUE 'sad'")
-    stack.create_schema(
-        "main", "ALTER TABLE t ADD due date; UPDATE t SET due = '2030-01-01', moods = '{sad}' WHERE id = 2"
-    )
-    filters |= {"moods": {"contains": "sad"}, "due": {"gt": "2029-12-31"}}
+    stack.create_schema("main", "ALTER TABLE t ADD due date; UPDATE t SET due = '2030-01-01' WHERE id < 3")
+    filters["due"] = {"gt": "2029-12-31"}
     stack.advance(60)
-    stack.run_to_end("walk")
-    assert ids(met[4:]) == [2]
+    assert stack.run_to_end("walk").done == 2
+
+    stack.create_schema("main", "ALTER TYPE mood ADD VALUE 'sad'")
+    stack.sql("main", "UPDATE t SET moods = '{sad}' WHERE id = 2")
+    filters["moods"] = {"contains": "sad"}
+    stack.advance(60)
+    assert stack.run_to_end("walk").done == 1
+
+
+def test_a_try_and_a_retry_of_a_loop_with_lanes_see_every_range(stack, table, loop):
+    table(numbered(6))
+    broken = {1, 6}
+    met = loop(then=lambda ctx, row: 1 / (row["id"] not in broken), lanes=3)
+    assert stack.run_to_end("walk").failed == 2
+    broken.clear()
+    stack.retry_failed("walk")
+    stack.settle()
+    stack.try_job("walk")
+    assert (sorted(ids(met[6:8])), ids(met[8:])) == ([1, 6], [1, 2, 3, 4, 5, 6])
 
 
 def test_a_partitioned_table_is_read_as_one(stack, table, loop):

@@ -90,9 +90,9 @@ class TableRows:
 
     def entries(self, cursor: str | None) -> Generator[tuple[str | None, Any, str], None, None]:
         stored = _unpack(cursor) if cursor else {}
-        if "splits" in stored:
+        if "splits" in stored and self._lane is not None:
             # A lane keeps only its own range. A table with few rows has fewer ranges than lanes.
-            edges, lane = [None, *stored["splits"], None], self._lane or 0
+            edges, lane = [None, *stored["splits"], None], self._lane
             if lane + 1 >= len(edges):
                 return
             stored |= {"after": edges[lane], "until": edges[lane + 1]}
