@@ -133,6 +133,58 @@ class Sdk:
                     updated += 1
             return updated
 
+    def read_sql(
+        self,
+        database: str,
+        query: Any,
+        params: Mapping[str, Any] | None = None,
+        *,
+        live: bool = False,
+        unscoped: bool = False,
+    ) -> list[Row]:
+        """Returns all the rows of one query as plain dicts. It runs read-only, so it cannot write.
+
+        `query` is text with `:name` parameters, or a SQLAlchemy `select()`. `select(Model)` gives the model's columns.
+        Code that runs again after a break gets the same rows again, and so does a retry of a row that went on to
+        write to this database. With `live`, it is always read now, and shows the run's own writes.
+
+        SQL is not limited to an organisation, nor by a Table's `fixed`. So a job that acts for one organisation is
+        refused, unless it limits the query itself and says so with `unscoped=True`.
+        """
+        with entered(self._turn) as scope:
+            with scope.shielded():
+                from eachturn._tables.sql.reading import read_sql
+
+            return read_sql(scope, database, query, params, live=live, unscoped=unscoped)
+
+    def write_sql(
+        self,
+        database: str,
+        fn: Callable[[Any], Any] | Any,
+        params: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
+        *,
+        name: str | None = None,
+        key: object = None,
+        unscoped: bool = False,
+    ) -> Any:
+        """Commits `fn(session)` exactly once for this row and run, and returns its result. With `key`, for any run.
+
+        `session` is a SQLAlchemy Session. All that `fn` does is one transaction, which commits when `fn` returns: its
+        own `commit()` and `rollback()` act on a savepoint. `fn` may be called again after a deadlock, and may not use
+        `ctx`. Its result is stored, so it must be plain data of at most 300 KB, and no ORM object.
+
+        In place of `fn`, give one statement, as text or from SQLAlchemy, with a dict or a list of dicts as `params`.
+        The result is its RETURNING rows as dicts, or else the number of rows that it changed.
+
+        A write is known by its `name` and its order, so name any that a retry may skip. A dry try rolls it back and
+        lists it. It is refused inside `with_transaction` and `with_idempotency`. `unscoped` is as in `read_sql`.
+        """
+        with entered(self._turn) as scope:
+            with scope.shielded():
+                from eachturn._tables.sql.writing import SqlWrite
+
+            return SqlWrite(scope, database, fn, params, name=name, key=key, unscoped=unscoped).run()
+
     def now(self) -> datetime:
         """The time in UTC. Code that runs again gets the same time again."""
         with entered(self._turn, acts=False) as scope:

@@ -147,7 +147,8 @@ def admit(effect: Effect) -> None:
         if scope.turn.info.stores_guards_at_once and not checked.guards and _sets_guard(scope, scope.history.met[-1]):
             # Before the re-read, which then sees the writes of a run that has finished the row and lifted its guard.
             Guard.of(scope).refuse_if_another_run_is_at_it()
-        if not checked.filter:
+        # After a write_sql, it may be the row itself that has left the filter.
+        if not (checked.filter or scope.history.has_written_sql):
             require_in_filter(scope)
             checked.filter = True
         if effect.guarded and not checked.guards:

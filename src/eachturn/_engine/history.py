@@ -69,6 +69,8 @@ class History:
             self.subject, self.command = "The function given to every_turn", "resume"
         self.start: Start | None = None
         self.uid: str | None = None
+        # The row came from a query on one of the app's databases, so it cannot be read again by its key.
+        self.is_from_query = False
         self.tape = Tape(events)
         # The open with_idempotency blocks and `once` functions, outermost first.
         self.blocks: tuple[str, ...] = ()
@@ -524,6 +526,17 @@ class History:
         """All that the function has made or tried, in this call and in earlier ones."""
         return [event for event in self._events.values() if isinstance(event, Act)]
 
+    @property
+    def has_written_sql(self) -> bool:
+        """Whether a `write_sql` may have committed. It may then be the row itself that took the row out of its loop."""
+        return any(act.is_sql and act.may_be_made for act in self.acts())
+
+    @property
+    def must_be_finished(self) -> bool:
+        """Whether a retry is to run the row as it was first read, if the row can no longer be found."""
+        has_begun = any(act.may_be_made and (act.is_call or act.shows_in) for act in self.acts())
+        return self.has_written_sql or (self.is_from_query and has_begun)
+
     def ask_again_after_wait(self) -> None:
         """The job has ended the turn itself after a refusal, to wait. So its replay asks again."""
         for act in reversed(self.met):
@@ -556,10 +569,14 @@ def for_replay(events: list[Event]) -> list[Event] | None:
 
 
 def for_retry(events: list[Event]) -> list[Event]:
-    """The events that a retry gets: the acts, the ids and times that went into them, and what hides its own writes."""
+    """The events that a retry gets: the acts, the ids and times that went into them, and what hides its own writes.
+
+    A read that would now show a later write of the function's own, as a `read_sql` does, keeps its first answer.
+    """
     acts = [event for event in events if isinstance(event, Act) and event.may_be_made]
     paths = {f"{act.to.partition(' ')[2]}/" for act in acts if act.is_call}
     tables = {change.table for act in acts for change in act.changes}
+    last_shown = {table: act.number for act in sorted(acts, key=lambda act: act.number) for table in act.shows_in}
     early = {event.number for event in _up_to_last_act(events)}
     kept: list[Event] = []
     for event in events:
@@ -567,6 +584,8 @@ def for_retry(events: list[Event]) -> list[Event]:
             kept.append(replace(event, earlier=True))
         elif isinstance(event, Note):
             kept += [event] if event.lasts and event.number in early else []
+        elif event.value and event.number < last_shown.get(event.table, 0):
+            kept.append(event)
         elif event.row and event.table in tables:
             # Only the row's place in its list is kept, to put it back there if one of the writes took it out.
             kept.append(replace(event, value=None, digest=None))

@@ -208,11 +208,15 @@ class TurnJournal:
                 self._dropped.append(mark)
 
     def set_aside(self, history: History, events: list[Event]) -> StoredRow | None:
-        """Returns a row's history as it is kept for a retry: these events, and nothing of the row but its key."""
+        """Returns a row's history as it is kept for a retry: these events, and the row's key.
+
+        The row itself is kept only if the retry must finish it even where it cannot be read again.
+        """
         if not (self.is_stored and history.start and events):
             return None
+        start = replace(history.start, value=history.start.value if history.must_be_finished else None, digest=None)
         with self.lock:
-            return self._stored(Tape([replace(history.start, value=None, digest=None), *events]), history.uid)
+            return self._stored(Tape([start, *events]), history.uid)
 
     def keep_for_retry(self, history: History, key: str, events: list[Event]) -> None:
         """Leaves a row in flight, to be re-read and retried by a later turn."""

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from eachturn._engine.history import History, for_retry
 from eachturn._engine.loop import Loop
-from eachturn._engine.recovery import Resumed, digest_of, has_acted, reread
+from eachturn._engine.recovery import Resumed, as_first_read, digest_of, has_acted, reread
 from eachturn._engine.row_notes import BatchMembers, CountedRows
 from eachturn._engine.sources import BadItem, Entry, Items, LeftFailed, Narrowed, Source, place_key
 from eachturn._engine.tape import load
@@ -22,7 +22,8 @@ from eachturn._model.batches import KnownBatches
 from eachturn._model.children import position_to_retry
 from eachturn._model.encoding.codec import mark_of
 from eachturn._model.entries import StoredFailure
-from eachturn._model.run import Run, Step, Trigger
+from eachturn._model.journal import Act, Read, Start
+from eachturn._model.run import PassedOver, Run, Step, Trigger
 from eachturn._model.transitions import More
 from eachturn._store import failures, legacy
 from eachturn.errors import StepChanged
@@ -57,7 +58,7 @@ def _to_failed_rows(turn: Turn, loop: Loop) -> Loop:
     step = next((step for step in parent.steps if step.name == loop.name), None)
     if step is None:
         turn.scope.warn(f"Run {parent.run} had no step {loop.name!r}, so the retry has no rows for it.")
-    source = _FailedRows(turn, parent, step, loop.source, 1 if loop.options.fresh else _READ_TOGETHER)
+    source = _FailedRows(turn, parent, step, loop)
     return replace(
         loop,
         source=source,
@@ -145,9 +146,10 @@ class _Wanted(Struct):
 class _FailedRows(Narrowed):
     """A table's rows are read by their keys. Other items are found by walking their source."""
 
-    def __init__(self, turn: Turn, parent: Run, step: Step | None, whole: Source, read_together: int) -> None:
-        super().__init__(whole, "the failed rows")
-        self._read_together = read_together
+    def __init__(self, turn: Turn, parent: Run, step: Step | None, loop: Loop) -> None:
+        super().__init__(whole := loop.source, "the failed rows")
+        self._read_together = 1 if loop.options.fresh else _READ_TOGETHER
+        self._revive = loop.revive
         self._turn = turn
         self._parent = parent
         self._step = step
@@ -185,7 +187,7 @@ class _FailedRows(Narrowed):
         if at_start and is_noting:
             self._counted.add(_WALK)
         yield from self._walk(chain(first, items) if wanted.places else iter(()), wanted.places)
-        if is_noting and _WALK in self._counted:
+        if (is_noting and _WALK in self._counted) or self._turn.is_dry:
             yield from self._not_found(json.loads(_START))
 
     def _walk(self, items: Iterator[Entry], places: dict[str, Place]) -> Iterator[Entry]:
@@ -210,19 +212,27 @@ class _FailedRows(Narrowed):
         return True
 
     def _not_found(self, after: Place) -> Iterator[Entry]:
-        """Yields each failed item that the walk did not meet, if it must stay failed. The step passes over the rest."""
+        """Yields each failed item that the walk did not meet, if it is finished from its history or must stay failed.
+
+        The step passes over the rest.
+        """
         for place, row in self._listed(after):
             if not self._is_watched(row.row) or self._is_met_in_this_turn(row.row):
                 continue
             cursor = _AFTER_WALK + json.dumps(place)
-            if row.row not in self._counted and (why := self._why_still_failed(row)):
+            if row.row in self._counted:
+                yield None, None, cursor
+            elif not (kept := as_first_read(self._turn, *self._stored(row), self._revive)).failure:
+                self._given.add(row.row)
+                yield row.row, kept, cursor
+            elif not self._turn.is_dry and (why := self._why_still_failed(row, kept.history)):
                 self._turn.scope.warn(why)
                 yield row.row, LeftFailed(row), cursor
             else:
                 yield None, None, cursor
 
-    def _why_still_failed(self, row: StoredFailure) -> str | None:
-        if has_acted(self._history(row)):
+    def _why_still_failed(self, row: StoredFailure, history: History) -> str | None:
+        if has_acted(history):
             return (
                 f"Failed items of {row.failure.step!r} had acted, and their source no longer gives them, so they stay "
                 "failed. Put them back in the source and send retry_failed, or finish them by hand and dismiss them."
@@ -301,11 +311,23 @@ class _FailedRows(Narrowed):
             return LeftFailed(row)
         if row.journal is None or type(item) is BadItem:
             return item
-        return Resumed(item, self._history(row))
+        return Resumed(item, self._stored(row)[1])
 
-    def _history(self, row: StoredFailure) -> History:
-        events = for_retry(load(self._turn.runtime, row.journal)[1]) if row.journal else []
-        return self._turn.journal.new_history(events)
+    def _stored(self, row: StoredFailure) -> tuple[Start | None, History]:
+        """Returns what was kept of a failed row, and the history that its retry gets."""
+        start, events = load(self._turn.runtime, row.journal) if row.journal else (None, [])
+        events = for_retry(events)
+        if any(isinstance(one, Read) and one.table and one.value for one in events):
+            self._turn.scope.warn(
+                "Retried rows had written to a database after reading it, so those reads gave their first answers. "
+                "If one must see what was mended, give it live=True, deploy, and send retry_failed."
+            )
+        if any(isinstance(one, Act) and one.is_sql and one.may_be_made for one in events):
+            self._turn.scope.warn(
+                "Retried rows had committed a write_sql. It was not made again, and what it wrote is not hidden: a row "
+                "that was found again was run as it is now."
+            )
+        return start, self._turn.journal.new_history(events)
 
     def _by_key(self, listed: Iterator[tuple[Place, StoredFailure]], prefix: str) -> Iterator[Entry]:
         for is_chosen, rows in groupby(listed, lambda one: one[1].is_in(self._turn.run.only)):
@@ -325,8 +347,10 @@ class _FailedRows(Narrowed):
                 for key, stored in zip(keys, table.current(keys), strict=True)
             }
             for (place, row), home, table in zip(some, homes, tables, strict=True):
-                history = self._history(row)
+                start, history = self._stored(row)
                 value = reread(table, home, history, found[table, home[1]]) if table else LeftFailed(row)
+                if value is PassedOver.DELETED and history.has_written_sql:
+                    value = as_first_read(self._turn, start, history, self._revive)
                 if isinstance(value, Resumed) and value.failure:
                     self._turn.scope.warn(f"A failed row stays failed. {value.failure}")
                     value = LeftFailed(row)

@@ -39,7 +39,7 @@ def with_unfinished(
     """Yields the rows that an earlier turn left in flight, and then the source's own entries."""
     # The source is started first, since a job's generator may set up what its function uses.
     first = list(islice(entries, 1))
-    waiting: dict[str, History] = {}
+    waiting: dict[str, tuple[Start, History]] = {}
     for stored in list(turn.journal.unfinished.values()):
         start, events = load(turn.runtime, stored)
         assert start is not None
@@ -50,20 +50,35 @@ def with_unfinished(
                 yield start.key, Resumed(revive(start.value or ""), history), None
                 continue
         if (table := rows.table_at(start.home)) and start.home:
-            yield start.key, _from_table(table, start, history), None
+            found = _from_table(table, start, history)
+            is_gone = found is PassedOver.DELETED and history.has_written_sql
+            yield start.key, as_first_read(turn, start, history, revive) if is_gone else found, None
         else:
-            waiting[start.key] = history
+            waiting[start.key] = start, history
     for key, value, cursor in chain(first, entries):
         if key in waiting:
-            history = waiting.pop(key)
+            _, history = waiting.pop(key)
             if type(value) is LeftFailed:
                 # The older history that the failed row holds lacks what this run has made since.
                 value = Resumed(None, history, failure=_lost())
             else:
                 value = _met_again(value.value if type(value) is Resumed else value, history)
         yield key, value, cursor
-    for key, history in waiting.items():
-        yield key, Resumed(None, history, failure=_lost()) if has_acted(history) else PassedOver.NOT_IN_SOURCE, None
+    for key, (start, history) in waiting.items():
+        yield key, as_first_read(turn, start, history, revive) if has_acted(history) else PassedOver.NOT_IN_SOURCE, None
+
+
+def as_first_read(turn: Turn, start: Start | None, history: History, revive: Callable[[str], Any]) -> Resumed:
+    """Returns a row that has acted and can no longer be found, as its history kept it. It fails if that kept none."""
+    if start is not None and start.value is not None:
+        with suppress(ValueError):
+            row = Resumed(revive(start.value), history, start.home, start.cursor)
+            turn.scope.warn(
+                "Rows that had written or made a call are no longer in their source, so they were run as they were "
+                "first read. Anything that was mended in them since was not seen."
+            )
+            return row
+    return Resumed(None, history, failure=_lost())
 
 
 def has_acted(history: History) -> bool:
@@ -110,7 +125,8 @@ def reread(table: LoopTable, home: tuple[str, str], history: History, stored: Ro
         said = "The row's function deleted the row, and too little of it was kept to run it again."
         return Resumed(None, history, home, failure=RowDiverged(f"{said} Finish it by hand, and dismiss it."))
     # A row that has made a call is still run, since the webhook of its own payment may have taken it out of the filter.
-    if not (table.in_filter(hidden) or any(act.is_call and act.may_be_made for act in history.acts())):
+    has_called = any(act.is_call and act.may_be_made for act in history.acts())
+    if not (table.in_filter(hidden) or has_called or history.has_written_sql):
         return PassedOver.NO_LONGER_MATCHES
     return Resumed(table.trim(hidden.row), history, home)
 

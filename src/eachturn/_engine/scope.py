@@ -87,6 +87,8 @@ class TurnScope(_Holder):
         self.unanswered = unanswered
         # A row that the turn left in flight has a doubt or a guard.
         self.left_something_open = False
+        # The source of the open step has run a query on one of the app's databases.
+        self.source_is_query = False
         # For the run's progress: the recipients emailed, and the seconds spent waiting for each rate.
         self.emails = 0
         self.waited: dict[str, float] = defaultdict(float)
@@ -185,6 +187,8 @@ class RowScope(TimeLimits, _Holder):
     listed_row = ""
     # The claimed call of sdk.once or sdk.http that is being made.
     call_in_flight: str | None = None
+    # The function of sdk.write_sql is running, so a transaction is open.
+    in_write_sql = False
     # The guarded calls that this run has made for the row.
     own_calls: tuple[Act, ...] = ()
     counts: dict[str, int | Decimal] | None = None
@@ -265,6 +269,7 @@ class RowScope(TimeLimits, _Holder):
 
     def take_up(self, history: History, home: tuple[str, str] | None) -> None:
         self._history, history.uid = history, self.logged_uid
+        history.is_from_query = self.turn.source_is_query and home is None
         if self.step:
             self.step.keep_members(self.key)
         if history.start is None:
@@ -373,6 +378,13 @@ def current(*, acts: bool = True, owner: TurnControl | None = None) -> RowScope:
         elif owner is not None:
             owner.end_turn(error)
             owner.lost_a_call = True
+        raise error
+    if scope.in_write_sql:
+        error = SetupError(
+            "The function of write_sql called ctx.sdk or ctx.job while its transaction was open, so it was rolled "
+            "back. Use only the session in there. Make the call before or after, and pass in values such as sdk.now()."
+        )
+        scope.end_turn(error)
         raise error
     scope.check(acts=acts)
     return scope

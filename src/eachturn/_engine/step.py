@@ -59,6 +59,7 @@ def _run_step(turn: Turn, loop: Loop) -> LoopResult:
             raise LaneEnd
         return _result(record, progress.first_of(record), skipped=not turn.journal.handler.continues_after(loop.name))
     step = progress.begin(record or progress.new_step(loop))
+    turn.scope.source_is_query = False
     turn.keep_counts()
     if not step.record.joined:
         if step.record.lanes > 1:

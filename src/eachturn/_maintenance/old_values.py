@@ -59,9 +59,11 @@ def _erase_in(runtime: Runtime, run: Run, is_closed: Callable[[StoredFailure], b
 
 def _has_old_values(runtime: Runtime, row: StoredFailure) -> bool:
     try:
-        events = as_stored(runtime, row.journal)[1] if row.journal else []
+        start, events = as_stored(runtime, row.journal) if row.journal else (None, [])
     except JournalDamaged:
         # Its parts are gone: an erasure was cut short, or has reached another copy.
+        return True
+    if start and start.value:
         return True
     changes = (change for event in events if isinstance(event, Act) for change in event.changes)
     return any(one.before != "{}" for one in changes) or any(isinstance(one, Read) and one.value for one in events)

@@ -121,6 +121,10 @@ class Act(Struct, frozen=True, tag="A", omit_defaults=True):
     # An update by itself, with no `Add`. Making it twice does no harm.
     plain: bool = False
     changes: tuple[Change, ...] = ()
+    # It is a `write_sql`, so nobody knows which rows it changed.
+    is_sql: bool = False
+    # The tables, as a `Read` names them, whose reads show what it wrote, since that cannot be hidden from them.
+    shows_in: tuple[str, ...] = ()
     result: Result | None = None
     # What the function was given or raised, packed, if the log cannot say.
     outcome: str | None = None
@@ -230,6 +234,11 @@ def added_to(row: str, column: str) -> str:
 def created_in(table: str) -> str:
     """Names the series of the `create`s with generated keys in one table."""
     return fingerprint(["create", table])
+
+
+def sql_reads(database: str) -> str:
+    """Stands for the table of a `read_sql`, which may read any table of its database."""
+    return f"{database}/"
 
 
 def named_once(name: str) -> str:

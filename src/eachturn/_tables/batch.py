@@ -20,7 +20,7 @@ from eachturn._engine.scope import RowScope
 from eachturn._model.app import REMOVE, Add, Row
 from eachturn._model.encoding.values import fingerprint, pack, unpack
 from eachturn._model.entries import Entry, State, new_id
-from eachturn._model.journal import WRITE, Act, Result, added_to, created_in, value_digest
+from eachturn._model.journal import WRITE, Act, Result, added_to, created_in, sql_reads, value_digest
 from eachturn._model.run import PassedOver
 from eachturn._tables import unmarked
 from eachturn._tables.before_images import BeforeImages, corrected
@@ -117,11 +117,18 @@ class WriteBatch(Struct):
             marks=marks,
             plain=self._is_single and writes[0].action == "update",
             changes=images.changes(writes, may_read=not history.is_replaying),
+            shows_in=self._sql_reads,
         )
 
+    @property
+    def _sql_reads(self) -> tuple[str, ...]:
+        """A write is hidden from the reads of its table, but cannot be from a `read_sql` of its database."""
+        database = self.writes[0].target.table.database if self.writes else None
+        return (sql_reads(database),) if database else ()
+
     def _note_tables(self, scope: RowScope) -> None:
-        for write in self.writes:
-            scope.turn.journal.note_write(write.target.physical, scope.new_entry)
+        for table in (*(write.target.physical for write in self.writes), *self._sql_reads):
+            scope.turn.journal.note_write(table, scope.new_entry)
 
     def _follow(self, scope: RowScope, course: Course, asked: Act, refusal: ConditionFailed | None) -> bool:
         history, act = scope.history, scope.history.met[-1]
@@ -182,6 +189,9 @@ class WriteBatch(Struct):
         """Sends the writes. One that sets a filter's column of the loop's own row needs the row still in the filter."""
         own_row = next((write.row for write in self.writes if _filter_columns(scope, write)), None)
         if own_row is None or (table := paged_table(scope)) is None or scope.turn.info.is_dry:
+            return self._transmit(scope, self.writes, marker, repeated=repeated)
+        if scope.history.has_written_sql:
+            # It may be the row itself that has left the filter.
             return self._transmit(scope, self.writes, marker, repeated=repeated)
         # The first write to the row carries the condition, since a later one sees what the first has changed.
         own = next(write for write in self.writes if write.row == own_row)

@@ -75,6 +75,10 @@ class BeforeImages:
             values, columns = others | values, None if earlier.columns is None else columns | earlier.columns
         self._images[row] = _Image(copied(values), columns)
 
+    def drop_all(self) -> None:
+        for row in list(self._images):
+            self.drop(row)
+
     def drop(self, row: str) -> None:
         if self._images.pop(row, None):
             self._dropped.add(row)

@@ -1,4 +1,4 @@
-"""A SQL query over a DB-API connection, paged by key."""
+"""A SQL query, paged by key, on one of the app's databases or over a DB-API connection."""
 
 from __future__ import annotations
 
@@ -8,12 +8,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from itertools import islice
 from operator import index
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 from uuid import UUID
 
+from eachturn._engine.scope import entered
 from eachturn._model.sources import ID, gauge_of, report_named_items, report_order
+from eachturn._tables.sql.text import bare, check_query
 from eachturn.enumerators.cursors import pack, reading_cursor, require_count, require_same_direction, unpack
-from eachturn.enumerators.sql_text import bare, check_query
 from eachturn.errors import InvalidCursor, SetupError
 
 Params = Sequence[Any] | Mapping[str, Any] | None
@@ -45,13 +46,14 @@ class _Bound(NamedTuple):
 
 def sql_rows(
     connection: Any,
-    query: str,
+    query: Any,
     params: Params = None,
     *,
     key: str | Sequence[str],
     descending: bool = False,
     page_size: int = 250,
     paramstyle: str | None = None,
+    unscoped: bool = False,
     cursor: Any,
 ) -> Iterator[tuple[dict[str, Any], Any]]:
     """Yields the rows of a SELECT as dicts, ordered by `key`.
@@ -59,13 +61,27 @@ def sql_rows(
     `key` names one or more columns of the result, which must be unique together and never NULL. Unless it is an id
     alone, the loop goes no further than the key that was last when it began.
 
-    It commits whatever is open on the connection before each read, and leaves no transaction open after it.
+    `connection` is the name of one of the app's `databases`. The query is then text with `:name` parameters and a
+    dict of `params`, or a SQLAlchemy `select()`; `select(Model)` gives the model's columns. It cannot write. A job
+    that acts for one organisation must limit the query itself, and say so with `unscoped=True`.
+
+    `connection` may also be a DB-API connection, with text and `params` in its driver's style, or in `paramstyle`.
+    Whatever is open on it is committed before each read, and no transaction is left open after it.
     """
     require_count(page_size, "The page_size of sql_rows")
     require_same_direction(cursor, descending, "sql_rows")
     report_named_items(sql_rows)
     report_order(sql_rows)
-    reader = _Reader(connection, query, params, key, descending, paramstyle)
+    columns = _key_columns(key)
+    # A URL, a DSN or a file's name is no database's name, and may hold a password that an error must not quote.
+    if isinstance(connection, str) and not re.search(r"[:/=.]", connection):
+        with entered() as scope:
+            with scope.shielded():
+                from eachturn._tables.sql.reading import DatabaseQuery
+            opened: _Query = DatabaseQuery(scope, connection, query, params, columns, descending, unscoped=unscoped)
+    else:
+        opened = _ConnectionQuery(connection, query, params, columns, descending, paramstyle)
+    reader = _Reader(opened, columns, descending)
     after, bound = (None, _new_bound(reader)) if cursor is None else _read_cursor(cursor, len(reader.key))
     if bound is None:
         return
@@ -138,15 +154,38 @@ def _read_cursor(cursor: Any, width: int) -> tuple[RowKey, _Bound]:
         return after, bound
 
 
-class _Reader:
-    """Runs the statements that `sql_rows` wraps around the job's query, in the placeholder style of its driver."""
+class _Query(Protocol):
+    """The job's query, and the way to run a statement that selects from it."""
+
+    source: str
+    """What stands for the query after FROM."""
+    key: list[str]
+    """The key's columns, as SQL."""
+    has_inner_limit: bool
+    converts_values: bool
+    """A row may hold another value than the driver gave, such as a member of an Enum, which cannot be sent back."""
+
+    def bind(self, values: list[Any]) -> tuple[list[str], Any]:
+        """Returns a placeholder for each value, and all the params of a statement that has them."""
+
+    def read(self, statement: str, params: Any) -> tuple[list[str], list[Any]]:
+        """Returns the names of a statement's columns, and its rows."""
+
+
+class _ConnectionQuery:
+    """A query on the job's own DB-API connection, in the placeholder style of its driver."""
+
+    converts_values = False
 
     def __init__(
-        self, connection: Any, query: str, params: Params, key: Any, descending: bool, paramstyle: str | None
+        self, connection: Any, query: str, params: Params, key: list[str], descending: bool, paramstyle: str | None
     ) -> None:
-        self.key = _key_columns(key)
+        self.key = key
         if not all(hasattr(connection, name) for name in ("cursor", "commit", "rollback")):
-            raise SetupError(f"sql_rows was given a {type(connection).__name__}. Give it a DB-API connection.")
+            raise SetupError(
+                f"sql_rows was given a {type(connection).__name__}. Give it a DB-API connection, or the name of one "
+                "of the app's databases."
+            )
         if not isinstance(query, str) or not query.strip():
             raise SetupError(f"sql_rows was given the query {query!r}. Give it the text of one SELECT.")
         if isinstance(params, str | bytes) or not isinstance(params, Sequence | Mapping | None):
@@ -165,8 +204,36 @@ class _Reader:
         self._connection = connection
         self._style = style
         self._params = params or ()
-        self._source = f"(\n{query}\n) eachturn_rows"
-        self._columns = [f"eachturn_rows.{column}" for column in self.key]
+        self.source = f"(\n{query}\n)"
+
+    def bind(self, values: list[Any]) -> tuple[list[str], Any]:
+        numbered = dict(enumerate(values, len(self._params) + 1))
+        markers = [_MARKERS[self._style].format(n=n) for n in numbered]
+        if self._style in ("named", "pyformat"):
+            return markers, dict(self._params) | {f"eachturn_{n}": value for n, value in numbered.items()}
+        return markers, (*self._params, *values)
+
+    def read(self, statement: str, params: Any) -> tuple[list[str], list[Any]]:
+        # End any open transaction, which may be reading an old snapshot. Commit it, as it may hold the job's writes.
+        self._connection.commit()
+        try:
+            with closing(self._connection.cursor()) as reading:
+                reading.execute(statement, params)
+                return [column[0] for column in reading.description], list(reading.fetchall())
+        finally:
+            self._connection.rollback()
+
+
+class _Reader:
+    """Runs the statements that `sql_rows` wraps around the job's query."""
+
+    def __init__(self, query: _Query, key: list[str], descending: bool) -> None:
+        self.key, self.has_inner_limit = key, query.has_inner_limit
+        self._query = query
+        self._source = f"{query.source} eachturn_rows"
+        self._columns = [f"eachturn_rows.{column}" for column in query.key]
+        # For each of the key's columns that a row may hold converted, the name of a copy that stays as it was read.
+        self._copies = {f"eachturn_key_{n}": column for n, column in enumerate(self._columns) if query.converts_values}
         self._key = ", ".join(self._columns)
         rising, falling = self._key, ", ".join(f"{column} DESC" for column in self._columns)
         self._forwards, self._backwards = (falling, rising) if descending else (rising, falling)
@@ -226,15 +293,15 @@ class _Reader:
             unsent = iter(values)
             while sent := set(islice(unsent, _MOST_VALUES_BOUND)):
                 page, markers, params = self._select(terms, order, limit, [values[one] for one in sent])
-                unmatched = f"SELECT {column} FROM {page} WHERE {column} NOT IN ({', '.join(markers)})"
+                unmatched = f"SELECT {column} AS eachturn_key FROM {page} WHERE {column} NOT IN ({', '.join(markers)})"
                 # A row that has arrived since the page was read is unmatched too, but its value was not sent.
-                if any(_stored(_values(row)[0]) in sent for row in self._read(unmatched, params)[1]):
+                if any(_stored(_values(row)[0]) in sent for row in self._query.read(unmatched, params)[1]):
                     raise self._inexact()
         return rows
 
     def _select(self, terms: Terms, order: str, limit: int, more: Sequence[Any] = ()) -> tuple[str, list[str], Any]:
         """Returns a subquery of the rows that meet each term with a value, placeholders for `more`, and the params."""
-        markers, params = self._bind([*(part for _, _, key in terms for part in key or ()), limit, *more])
+        markers, params = self._query.bind([*(part for _, _, key in terms for part in key or ()), limit, *more])
         unused = iter(markers)
         tests = [f"({left}) {sign} ({', '.join(islice(unused, len(key)))})" for left, sign, key in terms if key]
         where = f"WHERE {' AND '.join(tests)}" if tests else ""
@@ -246,14 +313,16 @@ class _Reader:
         selected, _, params = self._select(terms, order, limit)
         # The database counts repeated keys, because its collation may treat keys as equal where Python does not.
         twins = f"COUNT(*) OVER (PARTITION BY {self._key}) AS {_TWINS}"
-        names, rows = self._read(f"SELECT eachturn_rows.*, {twins} FROM {selected} ORDER BY {order}", params)
+        copies = "".join(f"{column} AS {name}, " for name, column in self._copies.items())
+        statement = f"SELECT eachturn_rows.*, {copies}{twins} FROM {selected} ORDER BY {order}"
+        names, rows = self._query.read(statement, params)
         if repeated := [name for name in names if names.count(name) > 1]:
             raise SetupError(f"The query has two columns named {repeated[0]!r}. Rename one with AS.")
-        key_names = [_name_in_result(column, names) for column in self.key]
+        key_names = list(self._copies) or [_name_in_result(column, names) for column in self.key]
         page = []
         for values in rows:
             row = dict(values if isinstance(values, Mapping) else zip(names, values, strict=True))
-            key = tuple(row[name] for name in key_names)
+            key = tuple(row.pop(name) if self._copies else row[name] for name in key_names)
             if any(part is None for part in key):
                 raise self._null_key()
             if row.pop(names[-1]) > 1:
@@ -265,27 +334,10 @@ class _Reader:
 
     def _first(self, statement: str) -> tuple[Any, ...]:
         """Returns the values of the statement's first row, or none if it has no rows."""
-        (most,), params = self._bind([1])
-        for values in self._read(f"{statement} LIMIT {most}", params)[1]:
+        (most,), params = self._query.bind([1])
+        for values in self._query.read(f"{statement} LIMIT {most}", params)[1]:
             return _values(values)
         return ()
-
-    def _bind(self, values: list[Any]) -> tuple[list[str], Any]:
-        numbered = dict(enumerate(values, len(self._params) + 1))
-        markers = [_MARKERS[self._style].format(n=n) for n in numbered]
-        if self._style in ("named", "pyformat"):
-            return markers, dict(self._params) | {f"eachturn_{n}": value for n, value in numbered.items()}
-        return markers, (*self._params, *values)
-
-    def _read(self, statement: str, params: Any) -> tuple[list[str], list[Any]]:
-        # End any open transaction, which may be reading an old snapshot. Commit it, as it may hold the job's writes.
-        self._connection.commit()
-        try:
-            with closing(self._connection.cursor()) as reading:
-                reading.execute(statement, params)
-                return [column[0] for column in reading.description], list(reading.fetchall())
-        finally:
-            self._connection.rollback()
 
     def _null_key(self) -> InvalidCursor:
         return self._unfit("is NULL in a row", "Leave such rows out of the query, or choose another key")

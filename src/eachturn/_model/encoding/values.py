@@ -229,7 +229,7 @@ def unpack(text: str, make_stripe: StripeMaker | None = None, *, classes: Mappin
         if tag not in _BUILDERS:
             return (_COLLECTIONS.get(tag) or _READERS[tag])(held)
         module, name = more
-        return _BUILDERS[tag]((classes or {}).get(name.rpartition(".")[2]) or _loaded_class(module, name), held)
+        return _BUILDERS[tag]((classes or {}).get(name.rpartition(".")[2]) or loaded_class(module, name), held)
 
     return json.loads(text, object_hook=read)
 
@@ -260,7 +260,7 @@ _BUILDERS: dict[str, Callable[[type, Any], Any]] = {
 }
 
 
-def _loaded_class(module: str, name: str) -> Any:
+def loaded_class(module: str, name: str) -> Any:
     """Finds a stored value's class. Stored text can cause an import only within a package that is already loaded."""
     # A vendor's SDK may import a model's module only in the call that returns it, which a replay does not make.
     if module not in sys.modules and module.partition(".")[0] in sys.modules and "__main__" not in module:

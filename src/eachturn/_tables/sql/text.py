@@ -1,4 +1,4 @@
-"""Checks the text of the query that `sql_rows` is given, for clauses that paging would break or override."""
+"""Checks the text of a job's SQL: for clauses that paging would break, and for the end of a transaction."""
 
 import re
 from collections.abc import Iterator
@@ -21,6 +21,33 @@ _ALIASED = re.compile(rf"(.+?)\s+AS\s+({_NAME})", re.IGNORECASE | re.DOTALL)
 _SELECT_LIST = re.compile(r"\bSELECT\s+(?:(?:DISTINCT|ALL)\s+)?(.+?)\bFROM\b", re.IGNORECASE | re.DOTALL)
 # A key is never NULL, so it does not matter where NULLs would be sorted.
 _SORT_TERM = re.compile(r"(.*?)(?:\s+(ASC|DESC))?(?:\s+NULLS\s+(?:FIRST|LAST))?", re.IGNORECASE | re.DOTALL)
+_ENDS_TRANSACTION = re.compile(
+    r"(?:^|;)\s*(?:COMMIT|END|ABORT|PREPARE\s+TRANSACTION|ROLLBACK(?!(?:\s+WORK|\s+TRANSACTION)?\s+TO\b))\b",
+    re.IGNORECASE,
+)
+
+
+def _masked(query: str) -> tuple[str, str]:
+    """Returns the query with its comments masked, and that again with its quoted text masked and no final semicolon.
+
+    Each mask has as many characters as it hides, so that offsets still match the query.
+    """
+    uncommented = _NOT_CODE.sub(lambda found: " " * len(found[0]) if found["comment"] else found[0], query)
+    return uncommented, _NOT_CODE.sub(lambda found: "_" * len(found[0]), uncommented).rstrip("; \t\r\n")
+
+
+def without_end(query: str) -> str:
+    """The query without the semicolon and the comments at its end."""
+    return query[: len(_masked(query)[1])]
+
+
+def has_several_statements(query: str) -> bool:
+    return ";" in _masked(query)[1]
+
+
+def ends_transaction(query: str) -> bool:
+    """Whether one of the statements is a COMMIT, a ROLLBACK or the like. Going back to a savepoint is not."""
+    return _ENDS_TRANSACTION.search(_masked(query)[1]) is not None
 
 
 def check_query(query: str, key: list[str], descending: bool) -> tuple[str, bool]:
@@ -28,9 +55,7 @@ def check_query(query: str, key: list[str], descending: bool) -> tuple[str, bool
 
     Raises if the query has a limit of its own, or an order other than the key's.
     """
-    # Comments and quoted text are masked with as many characters, so that offsets still match the query.
-    uncommented = _NOT_CODE.sub(lambda found: " " * len(found[0]) if found["comment"] else found[0], query)
-    code = _NOT_CODE.sub(lambda found: "_" * len(found[0]), uncommented).rstrip("; \t\r\n")
+    uncommented, code = _masked(query)
     depth, order, has_inner_limit = 0, None, False
     for found in _CLAUSE.finditer(code):
         depth += (found[0] == "(") - (found[0] == ")")

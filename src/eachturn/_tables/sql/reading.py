@@ -1,0 +1,80 @@
+"""A job's own queries: `sdk.read_sql`, which goes through its history, and the query that `sql_rows` pages."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from sqlalchemy import Connection, SelectBase, TextClause, text
+
+from eachturn._engine.scope import RowScope, entered
+from eachturn._model.app import Row
+from eachturn._model.encoding.values import pack
+from eachturn._model.journal import sql_reads
+from eachturn._tables.sql.statements import Statement, as_dicts, reachable
+from eachturn._tables.sql.text import check_query, without_end
+from eachturn.errors import SetupError
+
+
+def read_sql(scope: RowScope, name: str, query: Any, params: Any, *, live: bool, unscoped: bool) -> list[Row]:
+    database, statement = reachable(scope, name, "read_sql", unscoped=unscoped), Statement(query, params, "read_sql")
+
+    def run(connection: Connection) -> list[Row]:
+        result = connection.execute(statement.clause, statement.params)
+        if not result.returns_rows:
+            raise SetupError("read_sql was given a statement that is no query. Give it a SELECT, or use write_sql.")
+        return as_dicts(result)
+
+    history = scope.history
+    read = "" if live else history.name("sql", name, statement.digest)
+    return history.read(read, lambda: _recordable(database.read(run)), table=sql_reads(name), live=live)
+
+
+def _recordable(rows: list[Row]) -> list[Row]:
+    """Raises if a history could not give one of the values again."""
+    try:
+        pack(rows)
+    except ValueError as error:
+        raise SetupError(
+            f"The answer of read_sql cannot be recorded: {error}. Cast that column in the query, as to text."
+        ) from None
+    return rows
+
+
+class DatabaseQuery:
+    """The query of `sql_rows` on one of the app's databases.
+
+    Each statement has it as a WITH query, which PostgreSQL inlines. So SQLAlchemy still binds the values of a
+    `select()`, and converts its columns, by their types.
+    """
+
+    source = "eachturn_source"
+
+    def __init__(
+        self, scope: RowScope, name: str, query: Any, params: Any, key: list[str], descending: bool, *, unscoped: bool
+    ) -> None:
+        self._database = reachable(scope, name, "sql_rows", unscoped=unscoped)
+        statement = Statement(without_end(query) if isinstance(query, str) else query, params, "sql_rows")
+        _, self.has_inner_limit = check_query(statement.text, key, descending)
+        selected = statement.clause.columns() if isinstance(statement.clause, TextClause) else statement.clause
+        if not isinstance(selected, SelectBase):
+            raise SetupError(f"sql_rows was given a {type(query).__name__}. Give it a select(), or the text of one.")
+        self._with = selected.cte(self.source)
+        self._params = statement.params
+        self._types = {name: column.type for name, column in self._with.columns.items() if name == column.name}
+        self.key = [f'"{column}"' if column in self._types else column for column in key]
+        self.converts_values = bool(self._types)
+        scope.turn.source_is_query = True
+
+    def bind(self, values: list[Any]) -> tuple[list[str], Any]:
+        named = {f"eachturn_{n}": value for n, value in enumerate(values)}
+        return [f":{name}" for name in named], self._params | named
+
+    def read(self, statement: str, params: Any) -> tuple[list[str], list[Any]]:
+        whole = text(statement).columns(**self._types).add_cte(self._with)
+
+        def run(connection: Connection) -> tuple[list[str], list[Any]]:
+            result = connection.execute(whole, params)
+            return list(result.keys()), list(result)
+
+        with entered():
+            return self._database.read(run)
