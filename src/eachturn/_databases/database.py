@@ -23,7 +23,7 @@ from msgspec import Struct
 from psycopg import sql
 from psycopg.pq import TransactionStatus
 from sqlalchemy import Connection, Delete, Insert, Update
-from sqlalchemy.exc import StatementError
+from sqlalchemy.exc import SQLAlchemyError, StatementError
 
 from eachturn._databases.errors import (
     CANCELLED,
@@ -35,8 +35,9 @@ from eachturn._databases.errors import (
     sqlstate,
     turn_error,
 )
+from eachturn._databases.lease import Lease, transaction_ended
 from eachturn._databases.markers import TABLE, Marker, Markers, markers_ddl, row_hash
-from eachturn._databases.pool import Lease, Pool, transaction_ended
+from eachturn._databases.pool import Pool
 from eachturn._engine.scope import CURRENT, RowScope
 from eachturn._model.app import declared
 from eachturn._model.entries import new_id
@@ -106,21 +107,22 @@ class _Call:
     def run(self, lease: Lease, fn: Callable[[Connection], T]) -> T:
         """Calls a function inside the open transaction, and raises unless the transaction can still commit."""
         driver = lease.driver
-        driver.must_stay_in_transaction = True
         # A Session that finds a transaction here joins it, and leaves the commit to its owner.
         if not lease.connection.in_transaction():
             lease.connection.begin()
+        driver.is_lent = True
         try:
             with self.scope.unshielded() if self.scope else nullcontext():
                 result = fn(lease.connection)
-        except Exception:
-            # An outage or a deadlock is not the row's fault, whatever error the function made of it.
-            caught = driver.last_error
-            if caught is None or driver.status == TransactionStatus.INTRANS or fault_of(caught) is Fault.ROW:
+        except Exception as error:
+            if (caught := driver.last_error) is None:
                 raise
-            raise caught from None
+            # The function may put its own error in place of a row's, but not of an outage or a deadlock.
+            if fault_of(caught) is Fault.ROW and not isinstance(error, SQLAlchemyError | psycopg.Error | SetupError):
+                raise
+            raise caught.with_traceback(error.__traceback__) from None
         finally:
-            driver.must_stay_in_transaction = False
+            driver.is_lent = False
         if driver.status != TransactionStatus.INTRANS:
             raise driver.last_error or transaction_ended()
         return result
@@ -203,8 +205,9 @@ class Database:
 
     def read_markers(self, keys: Sequence[str]) -> dict[str, Marker]:
         """Returns those of the markers that have committed. Only `write` can tell of one whose commit is in flight."""
-        found = self.on_markers(lambda connection: self._select_markers(connection, keys))
-        return {marker.key: marker for marker in found or ()}
+        statement = self.markers.select(keys, int(self._runtime.clock()))
+        rows = self.on_markers(lambda connection: connection.execute(statement).all())
+        return {row.key: Marker(*row) for row in rows or ()}
 
     def prune(self, limit: int) -> int:
         """Deletes up to `limit` of the stack's expired markers, and returns how many."""
@@ -232,24 +235,22 @@ class Database:
         owner = {} if marker.result is None else call.owner()
         parameters = {**shortcut.parameters, **self.markers.parameters(marker, claim, owner)}
         try:
-            return self._commit(call, lambda: lease.connection.execute(statement, parameters).first()) is not None
+            self._commit(call, lambda: lease.connection.execute(statement, parameters).close())
         except StatementError as error:
-            if call.is_in_doubt or fault_of(error) is Fault.CONFLICT or sqlstate(error) == CANCELLED:
+            if fault_of(error) is not Fault.ROW and sqlstate(error) not in _NO_TABLE:
                 raise
             return False
+        return True
 
-    def _commit(self, call: _Call, send: Callable[[], T]) -> T:
+    def _commit(self, call: _Call, send: Callable[[], None]) -> None:
         if call.scope:
             # A row that has been given up, or whose turn has lost its lease, must not commit.
             call.scope.check()
-        call.is_in_doubt = True
         try:
-            answer = self._runtime.transport.call_database(self.name, "commit", send)
+            self._runtime.transport.call_database(self.name, "commit", send)
         except Exception as error:
             call.is_in_doubt = fault_of(error) is Fault.CONNECTION and sqlstate(error) != READ_ONLY
             raise
-        call.is_in_doubt = False
-        return answer
 
     def _insert_markers(self, call: _Call, lease: Lease, markers: Sequence[Marker], claim: str) -> tuple[Marker, ...]:
         """Begins the transaction. Returns the markers that were there already, in the order given."""
@@ -269,9 +270,6 @@ class Database:
         # The insert has locked these, so neither the sweep nor another write can change them before they are read.
         found = {row.key: Marker(*row) for row in lease.connection.execute(self.markers.select(others, now))}
         return tuple(found[key] for key in others)
-
-    def _select_markers(self, connection: Connection, keys: Sequence[str]) -> list[Marker]:
-        return [Marker(*row) for row in connection.execute(self.markers.select(keys, int(self._runtime.clock())))]
 
     def _create_markers_table(self, lease: Lease) -> None:
         errors = psycopg.errors

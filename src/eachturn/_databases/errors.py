@@ -65,7 +65,7 @@ def sqlstate(error: BaseException) -> str:
 def fault_of(error: BaseException) -> Fault | None:
     """Returns None for an error that has nothing to do with the database."""
     cause = driver_error(error)
-    if not isinstance(cause, psycopg.Error) and not isinstance(error, StatementError):
+    if not isinstance(error, psycopg.Error | StatementError | UnicodeEncodeError):
         return None
     if state := sqlstate(cause):
         return _FAULTS.get(state) or _FAULTS.get(state[:2], Fault.TURN)

@@ -105,8 +105,8 @@ def _with_tls(runtime: Runtime, login: Login, declaration: Postgres, subject: st
 
 
 def _is_on_this_machine(login: Login) -> bool:
-    addresses = login.get("hostaddr") or os.environ.get("PGHOSTADDR") or login["host"]
-    return all(map(_is_loopback, addresses.split(",")))
+    places = filter(None, [login["host"], login.get("hostaddr") or os.environ.get("PGHOSTADDR")])
+    return all(map(_is_loopback, ",".join(places).split(",")))
 
 
 def _is_loopback(host: str) -> bool:

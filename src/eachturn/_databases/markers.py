@@ -26,7 +26,6 @@ from sqlalchemy import (
     Text,
     Update,
     bindparam,
-    exists,
     func,
     literal_column,
     select,
@@ -149,14 +148,17 @@ class Markers:
         return [c.stack == self.stack, c.result != "null", *narrowed]
 
     def _with_marker(self, write: Insert | Update | Delete) -> Executable:
-        """One statement that makes the write and, if that changed a row, inserts a marker and returns one row.
+        """One statement that inserts a marker and then makes the write, so that it needs no transaction around it.
 
-        A marker that is already there breaks the primary key, which undoes the write.
+        It fails, which undoes both, if the marker is already there or if the write changes no row. The second failure
+        is a division by zero, since plain SQL has no other way to raise.
         """
-        written = write.returning(literal_column("1")).cte("eachturn_written")
-        values = select(*(bindparam(f"marker_{name}", type_=self.table.c[name].type) for name in _WRITTEN))
-        marking = self.table.insert().from_select(_WRITTEN, values.where(exists(written.select())))
-        return marking.returning(self.table.c.key).cte("eachturn_marked").select()
+        values = {name: bindparam(f"marker_{name}", type_=self.table.c[name].type) for name in _WRITTEN}
+        marked, written = (
+            select(func.count()).select_from(part.returning(literal_column("1")).cte(name)).scalar_subquery()
+            for name, part in (("eachturn_marked", self.table.insert().values(values)), ("eachturn_written", write))
+        )
+        return select(marked.op("/")(written))
 
     def parameters(self, marker: Marker, claim: str, owner: dict[str, str | None]) -> dict[str, Any]:
         """The parameters that `with_marker` adds to the write's own."""
