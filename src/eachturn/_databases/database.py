@@ -29,8 +29,8 @@ from eachturn._databases.errors import (
     CANCELLED,
     READ_ONLY,
     DatabaseUnavailable,
-    Fault,
-    fault_of,
+    ErrorKind,
+    kind_of,
     row_error,
     sqlstate,
     turn_error,
@@ -87,13 +87,13 @@ class _Call:
         self.scope: RowScope | None = CURRENT.get(None)
         self.is_read = is_read
         scope = self.scope
-        self.deadline = time.monotonic() + (scope.deadline - scope.control.clock() if scope else _OUTSIDE_A_TURN)
+        self.until = time.monotonic() + (scope.deadline - scope.control.clock() if scope else _OUTSIDE_A_TURN)
         # A COMMIT has been sent, and nothing has yet shown whether it took effect.
         self.is_in_doubt = False
 
     @property
     def seconds_left(self) -> float:
-        return max(self.deadline - time.monotonic(), _LEAST_TIME)
+        return max(self.until - time.monotonic(), _LEAST_TIME)
 
     def begin(self, mode: str = "") -> sql.SQL:
         """BEGIN, with limits by which the server itself frees the locks of a function that is frozen or killed."""
@@ -118,7 +118,7 @@ class _Call:
             if (caught := driver.last_error) is None:
                 raise
             # The function may put its own error in place of a row's, but not of an outage or a deadlock.
-            if fault_of(caught) is Fault.ROW and not isinstance(error, SQLAlchemyError | psycopg.Error | SetupError):
+            if kind_of(caught) is ErrorKind.ROW and not isinstance(error, SQLAlchemyError | psycopg.Error | SetupError):
                 raise
             raise caught.with_traceback(error.__traceback__) from None
         finally:
@@ -237,7 +237,7 @@ class Database:
         try:
             self._commit(call, lambda: lease.connection.execute(statement, parameters).close())
         except StatementError as error:
-            if fault_of(error) is not Fault.ROW and sqlstate(error) not in _NO_TABLE:
+            if kind_of(error) is not ErrorKind.ROW and sqlstate(error) not in _NO_TABLE:
                 raise
             return False
         return True
@@ -249,7 +249,7 @@ class Database:
         try:
             self._runtime.transport.call_database(self.name, "commit", send)
         except Exception as error:
-            call.is_in_doubt = fault_of(error) is Fault.CONNECTION and sqlstate(error) != READ_ONLY
+            call.is_in_doubt = kind_of(error) is ErrorKind.CONNECTION and sqlstate(error) != READ_ONLY
             raise
 
     def _insert_markers(self, call: _Call, lease: Lease, markers: Sequence[Marker], claim: str) -> tuple[Marker, ...]:
@@ -300,14 +300,14 @@ class Database:
                 try:
                     return self._runtime.transport.call_database(self.name, action, leased)
                 except Exception as raised:
-                    if fault_of(raised) is None and not isinstance(raised, DatabaseUnavailable | SetupError):
+                    if kind_of(raised) is None and not isinstance(raised, DatabaseUnavailable | SetupError):
                         raise
                     error = raised
-                fault, is_late = fault_of(error), time.monotonic() >= call.deadline
-                if fault is Fault.CONFLICT and not is_late:
+                kind, is_late = kind_of(error), time.monotonic() >= call.until
+                if kind is ErrorKind.CONFLICT and not is_late:
                     pause(conflicts := min(conflicts + 1, 10))
                     continue
-                if fault is Fault.CONNECTION and not (call.is_read and sqlstate(error) == READ_ONLY):
+                if kind is ErrorKind.CONNECTION and not (call.is_read and sqlstate(error) == READ_ONLY):
                     # The others are as likely to be dead, or to lead to what is now a reader.
                     self._pool.close()
                     if (reconnects := reconnects + 1) <= _RECONNECTS and (call.is_in_doubt or not is_late):
@@ -317,10 +317,10 @@ class Database:
 
     def _failure(self, call: _Call, error: Exception, *, is_late: bool) -> BaseException:
         """Returns what to raise for an error that will not be tried again, and ends the turn unless it is the row's."""
-        scope, fault, state = call.scope, fault_of(error), sqlstate(error)
-        if scope and not call.is_in_doubt and is_late and (fault is Fault.CONFLICT or state in (CANCELLED, "25P03")):
+        scope, kind, state = call.scope, kind_of(error), sqlstate(error)
+        if scope and not call.is_in_doubt and is_late and (kind is ErrorKind.CONFLICT or state in (CANCELLED, "25P03")):
             return scope.expire()
-        if fault is Fault.ROW and not call.is_in_doubt:
+        if kind is ErrorKind.ROW and not call.is_in_doubt:
             return row_error(self.name, error)
         failure = error if isinstance(error, EachturnError) else turn_error(self.name, error)
         if call.is_read and state == READ_ONLY:

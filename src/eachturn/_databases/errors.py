@@ -20,7 +20,7 @@ CANCELLED = "57014"
 _RDS_BUNDLE = "https://truststore.pki.rds.amazonaws.com/global/global-bundle.pem"
 
 
-class Fault(Enum):
+class ErrorKind(Enum):
     # A constraint or a value. The row fails.
     ROW = auto()
     # Another transaction was in the way. This one is tried again within the row's time.
@@ -32,14 +32,14 @@ class Fault(Enum):
 
 
 # A whole SQLSTATE is looked up first, and then its class, which is its first two characters.
-_FAULTS = {
+_KINDS = {
     # Cardinality, data, constraint, a trigger's change, a view's check, a value too large, and PL/pgSQL's RAISE.
-    **dict.fromkeys(("21", "22", "23", "27", "44", "54000", "P0"), Fault.ROW),
+    **dict.fromkeys(("21", "22", "23", "27", "44", "54000", "P0"), ErrorKind.ROW),
     # Serialization failure, deadlock, and a lock that was not available.
-    **dict.fromkeys(("40001", "40P01", "55P03"), Fault.CONFLICT),
+    **dict.fromkeys(("40001", "40P01", "55P03"), ErrorKind.CONFLICT),
     # A lost connection, an unknown outcome, a reader, a session that timed out, and a server that is shutting down.
-    **dict.fromkeys(("08", "40003", READ_ONLY, "25P03", "25P04", "57"), Fault.CONNECTION),
-    CANCELLED: Fault.TURN,
+    **dict.fromkeys(("08", "40003", READ_ONLY, "25P03", "25P04", "57"), ErrorKind.CONNECTION),
+    CANCELLED: ErrorKind.TURN,
 }
 _TAKEN = ("23505", "23P01")
 # The classes whose messages quote names, and no values: SQL that does not fit the schema, and the server's own state.
@@ -62,17 +62,17 @@ def sqlstate(error: BaseException) -> str:
     return getattr(driver_error(error), "sqlstate", None) or ""
 
 
-def fault_of(error: BaseException) -> Fault | None:
+def kind_of(error: BaseException) -> ErrorKind | None:
     """Returns None for an error that has nothing to do with the database."""
     cause = driver_error(error)
     if not isinstance(error, psycopg.Error | StatementError | UnicodeEncodeError):
         return None
     if state := sqlstate(cause):
-        return _FAULTS.get(state) or _FAULTS.get(state[:2], Fault.TURN)
+        return _KINDS.get(state) or _KINDS.get(state[:2], ErrorKind.TURN)
     if isinstance(cause, psycopg.OperationalError | psycopg.InterfaceError):
-        return Fault.CONNECTION
+        return ErrorKind.CONNECTION
     # With no SQLSTATE, the statement was never sent: it lacks a parameter, or a value could not be converted.
-    return Fault.TURN if isinstance(cause, InvalidRequestError) else Fault.ROW
+    return ErrorKind.TURN if isinstance(cause, InvalidRequestError) else ErrorKind.ROW
 
 
 def row_error(name: str, error: BaseException) -> EachturnError:

@@ -36,7 +36,7 @@ def transaction_ended() -> SetupError:
     )
 
 
-class Driver(psycopg.Connection[Any]):
+class PooledConnection(psycopg.Connection[Any]):
     # A dry try leaves this connection writable: eachturn rolls back what the job writes through it.
     is_managed_by_eachturn = True
     # A duplicate of libpq's socket, which another thread can shut down with no risk that its number has been reused.
@@ -79,7 +79,7 @@ class Driver(psycopg.Connection[Any]):
 
 
 class Cursor(psycopg.Cursor[Any]):
-    connection: Driver
+    connection: PooledConnection
 
     def execute(self, query: Any, *arguments: Any, **options: Any) -> Self:
         with self.connection.running(query) if self.connection.is_lent else nullcontext():
@@ -94,22 +94,22 @@ class Lease:
     """One use of a connection, until a deadline in `time.monotonic()`. It begins before the connection is opened."""
 
     connection: Connection
-    driver: Driver
+    driver: PooledConnection
 
     def __init__(self, deadline: float) -> None:
-        self.deadline = deadline
+        self.until = deadline
         self.is_overdue = False
         self._is_over = False
         self._lock = threading.Lock()
 
     def check(self) -> None:
         """Raises the error of a lost connection, unless the server answers soon."""
-        deadline, self.deadline = self.deadline, time.monotonic() + ANSWER_TIMEOUT
+        deadline, self.until = self.until, time.monotonic() + ANSWER_TIMEOUT
         with suppress(psycopg.errors.QueryCanceled):
             self.driver.execute("SELECT 1")
         if self.is_overdue:
             raise psycopg.OperationalError("the server was too slow to answer")
-        self.deadline = deadline
+        self.until = deadline
 
     def interrupt(self) -> None:
         """Asks the server to cancel the statement that is running, and cuts the connection if that does not end it."""
@@ -166,7 +166,7 @@ class Watchdog:
                     self._is_running = False
                     return
                 now = time.monotonic()
-                for lease in (lease for lease in self._leases if now > lease.deadline):
+                for lease in (lease for lease in self._leases if now > lease.until):
                     # It is interrupted again if it goes on to another statement.
-                    lease.is_overdue, lease.deadline = True, now + ANSWER_TIMEOUT
+                    lease.is_overdue, lease.until = True, now + ANSWER_TIMEOUT
                     threading.Thread(target=lease.interrupt, daemon=True).start()

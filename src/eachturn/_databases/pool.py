@@ -19,7 +19,7 @@ import psycopg
 from sqlalchemy import create_engine, event
 
 from eachturn._databases.errors import connect_error
-from eachturn._databases.lease import ANSWER_TIMEOUT, Cursor, Driver, Lease, Watchdog
+from eachturn._databases.lease import ANSWER_TIMEOUT, Cursor, Lease, PooledConnection, Watchdog
 from eachturn._databases.login import Login, login_for
 from eachturn._model.app import Postgres
 from eachturn._model.limits import MAX_CONCURRENCY
@@ -57,7 +57,7 @@ class Pool:
         self._watchdog.add(lease)
         try:
             with self.engine.connect() as lease.connection:
-                lease.driver = cast(Driver, lease.connection.connection.driver_connection)
+                lease.driver = cast(PooledConnection, lease.connection.connection.driver_connection)
                 try:
                     if lease.driver.checked_in not in (None, turn):
                         lease.check()
@@ -72,7 +72,7 @@ class Pool:
         """Closes the idle connections. The pool opens new ones when it is next used."""
         self.engine.dispose()
 
-    def _connect(self, dialect: object, record: object, arguments: object, options: dict[str, Any]) -> Driver:
+    def _connect(self, dialect: object, record: object, arguments: object, options: dict[str, Any]) -> PooledConnection:
         """Tries once more if the secret has changed, which is how a rotation shows."""
         refused: Login | None = None
         while (login := self._login()) != refused:
@@ -95,11 +95,11 @@ class Pool:
             raise
 
 
-def _open(lease: Lease, login: Login, adapters: Any) -> Driver:
+def _open(lease: Lease, login: Login, adapters: Any) -> PooledConnection:
     """Gives the lease its driver at once, so that its time limit covers SQLAlchemy's first questions too."""
-    patience = max(ANSWER_TIMEOUT, min(_CONNECT_TIMEOUT, int(lease.deadline - time.monotonic())))
+    patience = max(ANSWER_TIMEOUT, min(_CONNECT_TIMEOUT, int(lease.until - time.monotonic())))
     settings: Login = _DEFAULTS | {"connect_timeout": patience} | login | {"client_encoding": "utf8"}
-    lease.driver = driver = Driver.connect(
+    lease.driver = driver = PooledConnection.connect(
         autocommit=True, prepare_threshold=None, context=adapters, cursor_factory=Cursor, **settings
     )
     driver.duplicate_socket = socket.socket(fileno=os.dup(driver.fileno()))
