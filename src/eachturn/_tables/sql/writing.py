@@ -16,7 +16,7 @@ from sqlalchemy import Connection, Result, event
 from sqlalchemy.exc import PendingRollbackError
 from sqlalchemy.orm import Session
 
-from eachturn._databases.errors import Fault, fault_of
+from eachturn._databases.errors import ErrorKind, kind_of
 from eachturn._databases.markers import Marker
 from eachturn._databases.pool import Driver, transaction_ended
 from eachturn._effects.keys import call_key, chosen_call_key
@@ -181,7 +181,7 @@ class SqlWrite:
             except Exception as error:
                 # An outage or a deadlock is not the row's fault, whatever error the function has made of it.
                 caught = driver.last_error
-                if caught and (isinstance(error, PendingRollbackError) or fault_of(caught) is not Fault.ROW):
+                if caught and (isinstance(error, PendingRollbackError) or kind_of(caught) is not ErrorKind.ROW):
                     raise caught from None
                 raise
         return result
