@@ -85,7 +85,7 @@ class Sdk:
         """Adds a row and returns it, with its generated key and creation time. A taken key raises `ConditionFailed`.
 
         On PostgreSQL the row comes back as it was stored, with its defaults. Inside a transaction or a block, nothing
-        has been stored yet, so the row has only the given values, its times and its key. That key is final: it has
+        has been stored yet, so the row lacks the other defaults, and has its key. That key is final: it has
         been drawn from the column's sequence or default, so other rows of the transaction can refer to it.
         """
         with entered(self._turn) as scope:

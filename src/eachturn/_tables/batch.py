@@ -6,6 +6,7 @@ from collections import ChainMap
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import zip_longest
 from typing import TYPE_CHECKING, cast
 
 from msgspec import Struct, field
@@ -143,8 +144,8 @@ class WriteBatch(Struct):
         if course is not Course.NEW:
             note_reads_elsewhere(scope, act)
         if course is Course.REMAKE:
-            for write in self.writes:
-                _remake(scope, write, asked, is_retry=True)
+            for write, stored in zip_longest(self.writes, self.stored if act.detail == asked.detail else ()):
+                _remake(scope, write, asked, is_retry=True, stored=stored)
             return False
         repeated = course is Course.UNKNOWN
         if repeated and act.plain and act.detail != asked.detail:
@@ -296,8 +297,11 @@ def _as_they_are(row: Row, columns: Iterable[str]) -> list[Term]:
     return [Term(column, "eq", row.get(column)) for column in dict.fromkeys(columns)]
 
 
-def _remake(scope: RowScope, write: Write, asked: Act, *, is_retry: bool) -> None:
-    """The function has met a write that was made. Gives its new values to the columns that may take them."""
+def _remake(scope: RowScope, write: Write, asked: Act, *, is_retry: bool, stored: Row | None = None) -> None:
+    """The function has met a write that was made. Gives its new values to the columns that may take them.
+
+    `stored` is what the store made of these same values, so that a row which still holds that is not written again.
+    """
     history, table, word = scope.history, paged_table(scope), scope.turn.info.changed
     act, own_writes, filtered = history.met[-1], history.own_writes, _filter_columns(scope, write)
     if write.action == "delete" and is_own_row(scope, write.target, write.key):
@@ -310,7 +314,7 @@ def _remake(scope: RowScope, write: Write, asked: Act, *, is_retry: bool) -> Non
     unsure: list[str] = []
     while row := write.target.read_row(write.key):
         is_in_filter = filtered and table is not None and table.in_filter(own_writes.hide_all(write.row, row))
-        after = write.only(columns, []).applied_to(row) or {}
+        after = (write.only(columns, []).applied_to(row) or {}) | (stored or {})
         changed = [name for name in columns if value_digest(after, name) != value_digest(row, name)]
         exempt = {name for name in changed if is_in_filter and name in filtered}
         tokens = {name for name in changed if own_writes.holds_new_token(write.values[name])}

@@ -132,5 +132,7 @@ def corrected(change: Change, correction: Correction) -> Change:
     after = change.after | {name: value_digest(correction.after, name) for name in correction.after}
     if change.action != "update":
         return replace(change, after=after) if change.after else change
+    if correction.before is None:
+        return Change(change.row, "create", change.table, change.key, change.number, after=after)
     known = tuple(dict.fromkeys([*(change.known or ()), *correction.before]))
     return replace(change, before=pack(unpack(change.before) | correction.before), known=known, after=after)

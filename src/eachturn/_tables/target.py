@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import cast
-
 from msgspec.structs import replace
 
 from eachturn._engine.scope import current
@@ -50,4 +48,4 @@ def _postgres(database: str) -> WritingStore:
     # A time limit in mid-import would leave a module half loaded for as long as the function is warm.
     with current().shielded():
         from eachturn._tables.postgres.store import PostgresStore
-    return cast(WritingStore, PostgresStore(database))
+    return PostgresStore(database)

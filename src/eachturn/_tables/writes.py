@@ -122,8 +122,8 @@ class Write(Struct, frozen=True, dict=True):
 class Correction(Struct, frozen=True, array_like=True):
     """The columns that a write left otherwise than it asked: through a default, a trigger or rounding."""
 
-    # What they held before. It is empty for a new row.
-    before: Row = {}
+    # What they held before. None if the write added the row.
+    before: Row | None = {}
     after: Row = {}
 
 

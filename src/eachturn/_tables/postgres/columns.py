@@ -28,6 +28,7 @@ from eachturn._model.encoding.codec import plain
 from eachturn.errors import InvalidValue
 
 _EXACT = Context(prec=MAX_PREC, rounding=ROUND_HALF_UP)
+_KEPT_EXACTLY = ("integer", "numeric", "float", "boolean", "enum", "citext", "uuid", "date", "bytes")
 
 
 class _Untyped(UserDefinedType[Any]):
@@ -52,6 +53,10 @@ class Column(Struct, frozen=True, dict=True):
     kind: str
     nullable: bool = True
     has_default: bool = False
+    # The SQL of its default, or of the next value of its identity.
+    default: str | None = None
+    # The type's modifier, such as the decimal places of a time, or -1.
+    modifier: int = -1
     # The decimal places that a numeric column keeps.
     scale: int | None = None
     labels: frozenset[str] = frozenset()
@@ -88,6 +93,16 @@ class Column(Struct, frozen=True, dict=True):
         if self.scale is not None and isinstance(value, Decimal) and value.is_finite():
             return value.quantize(Decimal(1).scaleb(-self.scale), context=_EXACT)
         return self.read(value)
+
+    def keeps(self, value: Any) -> bool:
+        """Whether the server is certain to store exactly what `stored` gave."""
+        match self.kind:
+            case "text":
+                # A varchar drops the spaces that do not fit.
+                return value is None or not value.endswith(" ")
+            case "timestamptz" | "timestamp" | "time":
+                return self.modifier in (-1, 6)
+        return value is None or self.kind in _KEPT_EXACTLY
 
     def from_text(self, text: str) -> Any:
         """The reverse of `as_text`."""

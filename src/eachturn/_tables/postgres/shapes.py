@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from sqlalchemy.exc import DataError
 
 from eachturn._databases.database import database
-from eachturn._engine.scope import current
+from eachturn._engine.scope import RowScope, current
 from eachturn._model.app import Row, Table, resolve
 from eachturn._store.runtime import Runtime
 from eachturn._tables.interface import Index, Shape, Target
@@ -45,6 +45,7 @@ _NOT_TABLES = {"v": "a view", "m": "a materialized view", "f": "a foreign table"
 
 # `types` follows each column's type through its domains and its array, to the type of one value.
 # The row count is the planner's own estimate: the last known rows for each page, times the pages that there are now.
+# In `tgtype`, 19 stands for BEFORE UPDATE, FOR EACH ROW.
 _CATALOG = sa.text("""
 WITH RECURSIVE types AS (
     SELECT attnum, atttypid AS id, atttypmod AS modifier, false AS is_array, 0 AS depth
@@ -59,10 +60,19 @@ SELECT nspname::text AS schema, relname::text AS name, relkind::text AS kind,
             * CASE WHEN part.relpages > 0 AND part.reltuples > 0 THEN part.reltuples / part.relpages ELSE 50 END)
         FROM pg_class part
         WHERE part.oid = ANY (c.oid || ARRAY(SELECT relid::oid FROM pg_partition_tree(c.oid)))) AS size,
+    EXISTS (SELECT FROM pg_trigger WHERE tgtype & 19 = 19
+        AND tgrelid = ANY (c.oid || ARRAY(SELECT relid::oid FROM pg_partition_tree(c.oid)))) AS has_triggers,
     (SELECT json_agg(json_build_object(
             'name', attname, 'type', format_type(atttypid, atttypmod), 'base', typname, 'category', typcategory,
             'modifier', modifier, 'is_array', is_array, 'nullable', NOT attnotnull,
             'has_default', atthasdef OR attidentity <> '', 'is_visible', pg_type_is_visible(id),
+            'is_computed', attgenerated <> '',
+            'default', CASE
+                WHEN attidentity <> ''
+                    THEN format('nextval(%L)', pg_get_serial_sequence(c.oid::regclass::text, attname))
+                WHEN attgenerated = '' THEN coalesce(
+                    (SELECT pg_get_expr(adbin, adrelid) FROM pg_attrdef WHERE adrelid = c.oid AND adnum = attnum),
+                    (SELECT pg_get_expr(typdefaultbin, 0) FROM pg_type WHERE oid = atttypid)) END,
             'labels', ARRAY(SELECT enumlabel FROM pg_enum WHERE enumtypid = id)) ORDER BY attnum)
         FROM (SELECT DISTINCT ON (attnum) * FROM types ORDER BY attnum, depth DESC) base
         JOIN pg_attribute USING (attnum) JOIN pg_type t ON t.oid = id WHERE attrelid = c.oid) AS columns,
@@ -91,6 +101,14 @@ class TableShape(Shape, frozen=True, dict=True):
     table: sa.TableClause
     columns: Mapping[str, Column]
     server_indexes: Sequence[ServerIndex]
+    # What can change a column that an update does not set: a trigger, or the column's being GENERATED from others.
+    has_triggers: bool
+    computed: Sequence[str]
+
+    @cached_property
+    def statements(self) -> dict[Any, Any]:
+        """The statements that have been built for its writes."""
+        return {}
 
     @cached_property
     def _to_read(self) -> list[Column]:
@@ -105,12 +123,12 @@ class TableShape(Shape, frozen=True, dict=True):
         return row
 
 
-def _known() -> dict[tuple[str | None, str], TableShape]:
-    return current().runtime.once("postgres shapes", dict)
+def _known(scope: RowScope) -> dict[tuple[str | None, str], TableShape]:
+    return scope.runtime.once("postgres shapes", dict)
 
 
 def described(name: str, table: Table, *, again: bool = False) -> TableShape:
-    known, which = _known(), (table.database, resolve(table.name))
+    known, which = _known(current()), (table.database, resolve(table.name))
     if again or (shape := known.get(which)) is None:
         scope = current()
         if (shape := reflect(scope.runtime, name, table)) is None:
@@ -121,6 +139,11 @@ def described(name: str, table: Table, *, again: bool = False) -> TableShape:
 
 def shape_of(target: Target, *, again: bool = False) -> TableShape:
     return described(target.name, target.table, again=again)
+
+
+def forget_shape(scope: RowScope, target: Target) -> None:
+    """Has the shape read again when it is next needed."""
+    _known(scope).pop((target.table.database, resolve(target.table.name)), None)
 
 
 def column_of(target: Target, name: str) -> Column:
@@ -145,10 +168,11 @@ def fetch(target: Target, query: sa.Executable) -> list[Row]:
                 "Leave its column out with columns=, or leave the row out with a filter."
             ) from None
 
+    scope = current()
     try:
-        return database(current().runtime, str(target.table.database)).read(run, trusted=True)
+        return database(scope.runtime, str(target.table.database)).read(run, trusted=True)
     except BaseException:
-        _known().pop((target.table.database, resolve(target.table.name)), None)
+        forget_shape(scope, target)
         raise
 
 
@@ -199,6 +223,8 @@ def reflect(runtime: Runtime, name: str, table: Table) -> TableShape | None:
             schema=sa.quoted_name(found.schema, quote=True),
         ),
         columns=columns,
+        has_triggers=found.has_triggers,
+        computed=[column["name"] for column in found.columns if column["is_computed"]],
         server_indexes=[ServerIndex(one["columns"], one["is_ordered"], one["predicate"]) for one in found.indexes],
     )
 
@@ -207,7 +233,7 @@ def _column(found: Mapping[str, Any], *, is_key: bool) -> Column:
     kind = _CATEGORIES.get(found["category"]) or _KIND_OF.get(found["base"], "other")
     # A numeric's modifier, less 4, holds its scale as a signed number in the low 11 bits.
     scale = ((found["modifier"] - 4) % 2048 ^ 1024) - 1024 if kind == "numeric" and found["modifier"] > 0 else None
-    shared = {part: found[part] for part in ("name", "type", "nullable", "has_default")}
+    shared = {part: found[part] for part in ("name", "type", "nullable", "has_default", "default", "modifier")}
     is_visible = found["is_visible"] or kind not in ("citext", "other")
     one = Column(**shared, kind=kind, scale=scale, labels=frozenset(found["labels"]), is_visible=is_visible)
     if is_key and kind == "numeric" and scale is None:

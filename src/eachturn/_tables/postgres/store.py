@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
-from msgspec import Struct
-
 from eachturn._model.app import Row, Table, resolve
 from eachturn._model.encoding.codec import Item
 from eachturn._model.sources import Gauge
@@ -15,13 +13,12 @@ from eachturn._tables.interface import Plan, Shape, Span, Target
 from eachturn._tables.postgres import conditions, pages
 from eachturn._tables.postgres.indexes import Keyset, keyset, warn_if_unserved
 from eachturn._tables.postgres.shapes import column_of, described
+from eachturn._tables.postgres.writing import PostgresWrites
 from eachturn.errors import InvalidValue
 
 
-class PostgresStore(Struct, frozen=True):
+class PostgresStore(PostgresWrites, frozen=True):
     """See `Store` for what each method does."""
-
-    database: str
 
     @property
     def order(self) -> str:

@@ -1,0 +1,225 @@
+"""The half of PostgreSQL's store that writes. Every commit holds a marker, so nothing is inferred from a row.
+
+One update or delete takes one round trip with its marker, unless the server may change what it writes. Then the
+values are read back, and those that differ are stored with the marker, so that a replay learns them too.
+
+A with_idempotency block commits its mark as a marker. A later run looks for a mark in the log, before it can know where
+the block writes. So the log first gets an open mark that names the database, and a copy of the mark follows the commit.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from decimal import MAX_PREC, Context, Decimal
+from typing import Any
+
+import msgspec
+import sqlalchemy as sa
+from msgspec import Struct
+from msgspec.structs import replace
+
+from eachturn._databases.database import Shortcut, database
+from eachturn._databases.markers import Marker
+from eachturn._engine.scope import RowScope
+from eachturn._model.app import REMOVE, Add, Row
+from eachturn._model.encoding.codec import attributes
+from eachturn._model.encoding.values import pack, unpack
+from eachturn._model.entries import MARK, Entry, State, log_expiry, new_id
+from eachturn._model.journal import value_digest
+from eachturn._tables.filters import matches
+from eachturn._tables.interface import Target
+from eachturn._tables.postgres import new_rows, statements
+from eachturn._tables.postgres.shapes import column_of, forget_shape, shape_of
+from eachturn._tables.writes import Committed, Correction, Recall, Write
+from eachturn.errors import InvalidValue, SetupError, Signal
+
+_NUMBERS = ("integer", "numeric", "float", "real")
+_EXACT = Context(prec=MAX_PREC)
+
+
+class PostgresWrites(Struct, frozen=True):
+    """See `WritingStore` for what each method does."""
+
+    database: str
+
+    marks_every_write = True
+    most_writes = None
+
+    @property
+    def label(self) -> str:
+        return f"the database {self.database!r}"
+
+    def written(self, target: Target, column: str, given: Any) -> Any:
+        found = column_of(target, column)
+        if not isinstance(given, Add):
+            return given if given is REMOVE else found.stored(given)
+        if found.kind not in _NUMBERS:
+            raise InvalidValue(
+                f"Add needs a number in {column!r} of {target.subject}, which has the type {found.type}. "
+                "Set the column instead."
+            )
+        return Add(found.typed(given.n))
+
+    def added(self, target: Target, column: str, old: Any, n: Any) -> Any:
+        total = float(old or 0) + n if isinstance(n, float) else _EXACT.add(Decimal(old or 0), n)
+        return column_of(target, column).stored(total)
+
+    def remove(self, row: Row, column: str) -> None:
+        row[column] = None
+
+    def generated(self, target: Target, row: Row, recall: Recall) -> tuple[Row, bool]:
+        return new_rows.generated(target, row, recall)
+
+    def defaults(self, target: Target, row: Row) -> Row:
+        return new_rows.dry_defaults(target, row)
+
+    def check(self, write: Write) -> None:
+        """The values have been checked by `written`. Only the server can judge a constraint."""
+
+    def check_together(self, writes: Sequence[Write], more: Sequence[Write], marks: int) -> None:
+        """A transaction has no limit, and may write a row twice."""
+
+    def commit(
+        self, scope: RowScope, writes: Sequence[Write], marks: Sequence[Entry], *, marker: str | None, repeated: bool
+    ) -> Committed:
+        marks = [replace(mark, connection=self.database) for mark in marks]
+        if not all(_announce(scope, mark) for mark in marks):
+            return Committed(is_new=False)
+        markers = [Marker(_key_of(mark), mark.expires, _result(mark, [])) for mark in marks]
+        # Even a write that no replay will look for needs a marker, since the answer to its COMMIT can be lost.
+        markers = markers or [Marker(marker or new_id(), log_expiry(scope.turn.info.expires_at))]
+
+        def make(connection: sa.Connection) -> str | None:
+            corrections = [_make(connection, write) for write in writes]
+            return _result(marks[0] if marks else None, corrections) if any(one.after for one in corrections) else None
+
+        try:
+            written = database(scope.runtime, self.database).write(markers, make, None if marks else _shortcut(writes))
+        except Signal:
+            # A migration may be the cause.
+            for write in writes:
+                forget_shape(scope, write.target)
+            raise
+        for mark in marks if written.made else ():
+            scope.turn.journal.writer.write_first(scope.runtime.stores.log.put_unless_committed(mark))
+        first, corrections = _from_result(written.result)
+        is_own = first is None or (first.origin, first.row) == (scope.turn.info.origin, scope.logged_uid)
+        return Committed(written.made, corrections if is_own and len(corrections) == len(writes) else ())
+
+    def has_marker(self, scope: RowScope, marker: str) -> bool:
+        def roll_back(connection: sa.Connection) -> None:
+            raise _Absent
+
+        # Only an insert waits for a COMMIT that is still in flight.
+        try:
+            database(scope.runtime, self.database).write([Marker(marker, 0)], roll_back)
+        except _Absent:
+            return False
+        return True
+
+    def may_have_written(self) -> bool:
+        """Saying yes costs nothing, since the replay asks the marker."""
+        return True
+
+    def committed_mark(self, scope: RowScope, opened: Entry) -> Entry | None:
+        found = database(scope.runtime, self.database).read_markers([key := _key_of(opened)])
+        if key not in found:
+            return None
+        mark = _from_result(found[key].result)[0] or replace(opened, state=State.SENT, answer=None, forgotten=True)
+        if not scope.turn.info.is_dry:
+            log = scope.runtime.stores.log
+            log.write([log.put_unless_committed(mark)])
+        return mark
+
+
+class _Absent(Exception):
+    pass
+
+
+def _key_of(mark: Entry) -> str:
+    """The key of a block's marker. It is stored data."""
+    return f"{mark.key}.{mark.generation}"
+
+
+def _result(mark: Entry | None, corrections: Sequence[Correction]) -> str:
+    """What a marker holds. It is stored data."""
+    return pack([mark and attributes(mark), [[one.before, one.after] for one in corrections]])
+
+
+def _from_result(result: str | None) -> tuple[Entry | None, list[Correction]]:
+    mark, corrections = unpack(result) if result else (None, [])
+    return mark and msgspec.convert(mark, Entry), [Correction(*one) for one in corrections]
+
+
+def _announce(scope: RowScope, mark: Entry) -> bool:
+    """Has the log say in which database a block is about to commit. Returns False if it has committed already."""
+    log, seen = scope.runtime.stores.log, None
+    opened = replace(mark, state=State.OPEN, answer=None, counts={}, row=None, names_row=False, token=new_id())
+    put = log.put_if_unchanged(opened, None)
+    while log.write([put]):
+        seen = log.read(MARK, mark.key)
+        if seen and seen.state is not State.OPEN and seen.generation >= mark.generation:
+            return False
+        # An open mark lists the calls that the block has made, which a later run must still find.
+        calls = seen.answer if seen and seen.state is State.OPEN else None
+        put = log.put_unless_taken_over(replace(opened, answer=calls), seen)
+    return True
+
+
+def _shortcut(writes: Sequence[Write]) -> Shortcut | None:
+    write, *others = writes
+    if others or write.action == "create":
+        return None
+    is_exact = write.action == "delete" or (write.values and not statements.may_differ(write))
+    return Shortcut(*statements.changing(write)) if is_exact else None
+
+
+def _make(connection: sa.Connection, write: Write) -> Correction:
+    if write.action == "create":
+        made = _insert(connection, write, dict(write.values))
+    else:
+        made = _change(connection, write)
+        # INSERT ... ON CONFLICT DO UPDATE would refuse a row that exists unless it were given every NOT NULL column.
+        if made is None and write.upsert and write.now and matches(write.conditions, {}):
+            row = write.applied_to(new_rows.times(write.target, {**write.key, **write.values}, write.now)) or {}
+            # If the key is taken, the row is out of reach, or another writer has just added it.
+            made = _insert(connection, write, row) or _change(connection, write)
+    if made is None:
+        raise write.unmet()
+    return made
+
+
+def _insert(connection: sa.Connection, write: Write, row: Row) -> Correction | None:
+    target, shape = write.target, shape_of(write.target)
+    found = connection.execute(*statements.inserting(target, row, has_new_id=write.has_new_id)).first()
+    if found is None:
+        return None
+    stored = shape.row(dict(zip(shape.columns, found, strict=True)))
+    asked = write.applied_to(None) or {}
+    after = {name: value for name, value in stored.items() if value_digest(asked, name) != value_digest(stored, name)}
+    return _with_same_key(write, Correction(None, after))
+
+
+def _change(connection: sa.Connection, write: Write) -> Correction | None:
+    if write.action == "update" and not write.values:
+        # An upsert with no values only makes sure of its row.
+        return Correction() if connection.execute(statements.locking(write)).first() else None
+    result = connection.execute(*statements.changing(write))
+    if not result.returns_rows:
+        return Correction() if result.rowcount else None
+    if (found := result.first()) is None:
+        return None
+    shape, names = shape_of(write.target), statements.may_differ(write)
+    old, new = (shape.row(dict(zip(names, half, strict=True))) for half in (found[: len(names)], found[len(names) :]))
+    asked = write.applied_to(old) or {}
+    differing = [name for name in names if value_digest(asked, name) != value_digest(new, name)]
+    return _with_same_key(write, Correction({n: old[n] for n in differing}, {n: new[n] for n in differing}))
+
+
+def _with_same_key(write: Write, correction: Correction) -> Correction:
+    if changed := [name for name in write.target.keys if name in correction.after]:
+        raise SetupError(
+            f"The database changes the key {changed[0]!r} of {write.target.subject} as a row is written, so eachturn "
+            "cannot tell which row that is. Give the key as it is stored, or write the row with write_sql."
+        )
+    return correction
