@@ -23,7 +23,7 @@ from msgspec import Struct
 from psycopg import sql
 from psycopg.pq import TransactionStatus
 from sqlalchemy import Connection, Delete, Insert, Update
-from sqlalchemy.exc import SQLAlchemyError, StatementError
+from sqlalchemy.exc import PendingRollbackError, StatementError
 
 from eachturn._databases.errors import (
     CANCELLED,
@@ -52,6 +52,7 @@ _OUTSIDE_A_TURN = 10
 _LEAST_TIME = 1
 # How many new connections one call may try after it has lost one.
 _RECONNECTS = 2
+_ABORTED = "25P02"
 _NO_TABLE = ("42P01", "3F000")
 
 
@@ -118,7 +119,8 @@ class _Call:
             if (caught := driver.last_error) is None:
                 raise
             # The function may put its own error in place of a row's, but not of an outage or a deadlock.
-            if kind_of(caught) is ErrorKind.ROW and not isinstance(error, SQLAlchemyError | psycopg.Error | SetupError):
+            only_follows = isinstance(error, PendingRollbackError) or sqlstate(error) == _ABORTED
+            if kind_of(caught) is ErrorKind.ROW and not only_follows:
                 raise
             raise caught.with_traceback(error.__traceback__) from None
         finally:

@@ -8,7 +8,6 @@ does not answer shows an outage.
 
 from __future__ import annotations
 
-import re
 import socket
 import threading
 import time
@@ -26,7 +25,6 @@ from eachturn.errors import SetupError
 # Seconds: for an answer to a check or a cancel request, and between looks at the time limits.
 ANSWER_TIMEOUT = 2
 _POLL = 0.1
-_ENDS_WITH_COMMIT = re.compile(r"(^|;)\s*COMMIT[\s;]*$", re.IGNORECASE)
 
 
 def transaction_ended() -> SetupError:
@@ -45,7 +43,7 @@ class PooledConnection(psycopg.Connection[Any]):
     checked_in: object = None
     # It is lent to a function that must stay inside the open transaction.
     is_lent = False
-    # Why that function's last statement failed. The function may have caught the error.
+    # The last error of that function's statements, which the function may have caught.
     last_error: psycopg.Error | None = None
 
     @property
@@ -53,19 +51,19 @@ class PooledConnection(psycopg.Connection[Any]):
         return self.pgconn.transaction_status
 
     @contextmanager
-    def running(self, statement: object) -> Iterator[None]:
+    def running(self) -> Iterator[None]:
         """Surrounds each statement of the function that it is lent to."""
         # After the transaction has ended, a statement would commit by itself, with no marker.
-        if self.status == TransactionStatus.IDLE or _ENDS_WITH_COMMIT.search(str(statement)):
+        if self.status == TransactionStatus.IDLE:
             raise transaction_ended()
         scope = CURRENT.get(None)
         try:
             with scope.shielded() if scope else nullcontext():
                 yield
         except psycopg.Error as error:
-            self.last_error = self.last_error or error
+            if not isinstance(error, psycopg.errors.InFailedSqlTransaction):
+                self.last_error = error
             raise
-        self.last_error = None
 
     def commit(self) -> None:
         if self.is_lent:
@@ -82,11 +80,11 @@ class Cursor(psycopg.Cursor[Any]):
     connection: PooledConnection
 
     def execute(self, query: Any, *arguments: Any, **options: Any) -> Self:
-        with self.connection.running(query) if self.connection.is_lent else nullcontext():
+        with self.connection.running() if self.connection.is_lent else nullcontext():
             return super().execute(query, *arguments, **options)
 
     def executemany(self, query: Any, *arguments: Any, **options: Any) -> None:
-        with self.connection.running(query) if self.connection.is_lent else nullcontext():
+        with self.connection.running() if self.connection.is_lent else nullcontext():
             super().executemany(query, *arguments, **options)
 
 

@@ -13,12 +13,10 @@ from typing import TYPE_CHECKING, Any, cast
 
 from psycopg.pq import TransactionStatus
 from sqlalchemy import Connection, Result, event
-from sqlalchemy.exc import PendingRollbackError
 from sqlalchemy.orm import Session
 
-from eachturn._databases.errors import ErrorKind, kind_of
+from eachturn._databases.lease import PooledConnection, transaction_ended
 from eachturn._databases.markers import Marker
-from eachturn._databases.pool import Driver, transaction_ended
 from eachturn._effects.keys import call_key, chosen_call_key
 from eachturn._effects.protocol import EXECUTOR
 from eachturn._engine.history import Course
@@ -170,20 +168,13 @@ class SqlWrite:
         return None if result == _NO_RESULT else result
 
     def _call_with_session(self, connection: Connection) -> str:
-        driver = cast(Driver, connection.connection.driver_connection)
+        driver = cast(PooledConnection, connection.connection.driver_connection)
         # With a savepoint, the session's own commit and rollback leave the marker and the transaction as they are.
         with Session(connection, join_transaction_mode="create_savepoint", expire_on_commit=False) as session:
-            try:
-                result = _kept_result(refuse_deferred(self._fn(session), "The function of write_sql"))
-                if driver.status != TransactionStatus.INTRANS:
-                    raise driver.last_error or transaction_ended()
-                session.commit()
-            except Exception as error:
-                # An outage or a deadlock is not the row's fault, whatever error the function has made of it.
-                caught = driver.last_error
-                if caught and (isinstance(error, PendingRollbackError) or kind_of(caught) is not ErrorKind.ROW):
-                    raise caught from None
-                raise
+            result = _kept_result(refuse_deferred(self._fn(session), "The function of write_sql"))
+            if driver.status != TransactionStatus.INTRANS:
+                raise driver.last_error or transaction_ended()
+            session.commit()
         return result
 
     @contextmanager
