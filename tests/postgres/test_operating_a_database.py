@@ -7,7 +7,7 @@ import psycopg
 import pytest
 
 from adopting import eachturn
-from eachturn import App, Email, Postgres, Table
+from eachturn import Add, App, Email, Postgres, Table
 
 SCHEMA = """
 CREATE TABLE invoices (id serial PRIMARY KEY, email text, status text, credit int DEFAULT 0, created timestamptz);
@@ -176,3 +176,116 @@ def test_an_unreachable_database_leaves_the_sweep_working_and_is_tried_again_in_
     stack.advance(3_600)
     stack.sweep()
     assert markers(stack) == []
+
+
+def credit(data, ctx):
+    """Credits each row once, ever. The write returns the row's address, which its marker then holds."""
+    table, key = data["table"], {"customers": "uid", "invoices": "id"}[data["table"]]
+
+    def one(row):
+        statement = f"UPDATE {table} SET credit = credit + 1 WHERE {key} = :{key} RETURNING email"
+        [written] = ctx.sdk.write_sql("main", statement, row, key=f"{table}:{row[key]}")
+        ctx.sdk.send_email("main", to=written["email"], subject="Credited", body="Thank you.")
+
+    ctx.job.each(table, None, one, page_size=1)
+
+
+@pytest.fixture
+def people(stack):
+    deploy(stack)
+    stack.define(credit, name="credit")
+    stack.fill("customers", [{"uid": name, "email": f"{name}@example.com"} for name in ("ana", "bo")])
+    stack.fill("invoices", [{"id": 7, "email": "ana@example.com"}])
+
+
+def stored(stack):
+    return sorted(re.findall(r"\w+(?=@example)", str(stack.sql("main", "SELECT result FROM eachturn_markers"))))
+
+
+@pytest.mark.usefixtures("people")
+@pytest.mark.parametrize("term", ["ana", "Ana@example.com"])
+def test_forget_erases_a_rows_results_and_its_write_is_still_not_made_again(stack, term):
+    stack.run_to_end("credit", data={"table": "customers"})
+    planned = stack.client.forget(term, dry=True)
+    assert stored(stack) == ["ana", "bo"]
+
+    erased = stack.client.forget(term)
+
+    assert (stored(stack), erased.kept, erased.effects, planned.effects) == (["bo"], (), 2, 2)
+    stack.advance(DAY)
+    again = stack.run_to_end("credit", data={"table": "customers"})
+    assert [(one.uid, one.code) for one in again.failures] == [("ana", "RESULT_FORGOTTEN")]
+    assert [row.credit for row in stack.rows("customers")] == [1, 1]
+
+
+@pytest.mark.usefixtures("people")
+def test_forget_keeps_the_results_that_an_unfinished_run_may_replay(stack):
+    stack.faults.kill_after(operation="commit")
+    stack.fire("credit", data={"table": "customers"})
+
+    assert "Let it end" in stack.client.forget("ana").kept[0]
+    assert stored(stack) == ["ana"]
+
+
+@pytest.mark.usefixtures("people")
+def test_forget_names_a_database_that_it_cannot_reach_and_finishes_when_sent_again(stack):
+    stack.run_to_end("credit", data={"table": "customers"})
+    stack.faults.fail_to_connect(service="postgres", times=3)
+
+    assert "database 'main' may still name them" in stack.client.forget("ana@example.com").kept[0]
+    assert stored(stack) == ["ana", "bo"]
+    assert (stack.client.forget("ana@example.com").kept, stored(stack)) == ((), ["bo"])
+
+
+@pytest.mark.usefixtures("people")
+def test_forget_only_names_a_numbered_row_that_an_address_led_to(stack):
+    stack.run_to_end("credit", data={"table": "invoices"})
+
+    row, mention = stack.client.forget("ana@example.com").kept
+    assert ("results of the row 7 of credit" in row, "A result that credit stored" in mention) == (True, True)
+    stack.client.forget("7", job="another")
+    assert stored(stack) == ["ana"]
+    assert (stack.client.forget("7", job="credit").rows, stored(stack)) == (("7",), [])
+
+
+def test_the_command_line_shows_a_try_and_a_failure_whose_values_are_not_dynamodbs(stack, cli):
+    def handler(data, ctx):
+        def one(row):
+            ctx.sdk.write_sql("main", "UPDATE fees SET fee = :fee - 10 WHERE id = :id AND due = :due", row, name="cut")
+
+        ctx.job.each("fees", None, one)
+
+    deploy(stack, fees=Table("fees", database="main"))
+    psql(stack, "CREATE TABLE fees (id uuid PRIMARY KEY, fee numeric CHECK (fee > 0), due date DEFAULT '2027-01-01')")
+    small, large = uuid.UUID(int=1), uuid.UUID(int=2)
+    stack.fill("fees", [{"id": small, "fee": 5}, {"id": large, "fee": "12.50"}])
+    stack.define(handler, name="cut")
+
+    [write] = cli.json("try", "cut")["writes"]
+    assert write["values"]["statements"][0]["params"]["id"] == str(large)
+    assert "UPDATE fees" in cli("try", "cut").stdout
+    stack.run_to_end("cut")
+    assert "fees_fee_check" in cli("show", "cut").stdout
+    assert [one["row"] for one in cli.json("find", str(small))["found"]] == [str(small)]
+
+
+@pytest.mark.usefixtures("people")
+def test_forget_erases_the_markers_copy_of_a_blocks_result(stack):
+    def handler(data, ctx):
+        def one(row):
+            def block():
+                ctx.sdk.update("customers", row["uid"], {"credit": Add(1)})
+                return row["email"]
+
+            ctx.sdk.with_idempotency(f"credit:{row['uid']}", block)
+
+        ctx.job.each("customers", None, one)
+
+    stack.define(handler, name="blocks")
+    stack.run_to_end("blocks")
+    assert stored(stack) == ["ana", "bo"]
+
+    assert (stack.client.forget("ana").kept, stored(stack)) == ((), ["bo"])
+    stack.advance(DAY)
+    assert [one.code for one in stack.run_to_end("blocks").failures] == ["RESULT_FORGOTTEN"]
+    assert [row.credit for row in stack.rows("customers")] == [1, 1]

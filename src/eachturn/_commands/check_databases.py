@@ -22,14 +22,14 @@ SELECT current_user::text AS role, quote_ident(current_user) AS quoted_role,
     pg_is_in_recovery() OR current_setting('default_transaction_read_only')::boolean AS is_read_only,
     EXISTS (SELECT FROM pg_namespace WHERE nspname = :schema AND has_schema_privilege(oid, 'CREATE')) AS may_create
 """
-# A serial column's default calls nextval(), which needs a grant of its own. An identity column does not.
+# `create` draws a key from its sequence before the insert, which needs a grant of its own even for an identity column.
 _TABLE = """
 SELECT format('%I.%I', nspname, relname) AS name, quote_ident(nspname) AS schema,
     has_schema_privilege(n.oid, 'USAGE') AS may_use_schema,
     ARRAY(SELECT one FROM unnest(ARRAY['SELECT', 'INSERT', 'UPDATE']) one WHERE has_any_column_privilege(c.oid, one))
         || ARRAY(SELECT 'DELETE' WHERE has_table_privilege(c.oid, 'DELETE')) AS privileges,
     ARRAY(SELECT seqrelid::regclass::text FROM pg_depend JOIN pg_sequence ON seqrelid = objid
-        WHERE refobjid = c.oid AND deptype = 'a' AND classid = 'pg_class'::regclass
+        WHERE refobjid = c.oid AND deptype IN ('a', 'i') AND classid = 'pg_class'::regclass
         AND NOT has_sequence_privilege(seqrelid, 'USAGE, UPDATE')) AS closed_sequences
 FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE nspname = :schema AND relname = :name
 """
