@@ -45,7 +45,7 @@ def parameter(value: Any) -> sa.BindParameter[Any]:
     return sa.bindparam(None, value, type_=_UNTYPED)
 
 
-class Column(Struct, frozen=True, dict=True):
+class TypedColumn(Struct, frozen=True, dict=True):
     name: str
     # The type as PostgreSQL names it, for messages.
     type: str
@@ -60,7 +60,7 @@ class Column(Struct, frozen=True, dict=True):
     # The decimal places that a numeric column keeps.
     scale: int | None = None
     labels: frozenset[str] = frozenset()
-    element: Column | None = None
+    element: TypedColumn | None = None
     # False if the type's operators are not on the search path, so that `>` and ORDER BY could disagree.
     is_visible: bool = True
     # True for a numeric key with no scale. It is read without trailing zeros, so that 1.0 and 1 name one row.

@@ -20,7 +20,7 @@ from sqlalchemy.dialects.postgresql import JSONB
 from eachturn._model.app import Row
 from eachturn._tables.filters import ORDERS, Filters, Term, parse
 from eachturn._tables.interface import Target
-from eachturn._tables.postgres.columns import Column, parameter
+from eachturn._tables.postgres.columns import TypedColumn, parameter
 from eachturn._tables.postgres.shapes import column_of, shape_of
 from eachturn.errors import InvalidValue
 
@@ -70,7 +70,7 @@ def _operand(target: Target, name: str, op: str, given: Any) -> Any:
     return _compared_value(target, column.element if column.element and op == "contains" else column, given)
 
 
-def _compared_value(target: Target, column: Column, given: Any) -> Any:
+def _compared_value(target: Target, column: TypedColumn, given: Any) -> Any:
     if column.kind == "integer" and type(given) in (float, Decimal) and math.isfinite(given) and given % 1:
         return Decimal(str(given))
     value = column.typed(given)
@@ -96,7 +96,7 @@ def has_key(target: Target, key: Row) -> Sql:
     return condition(target, [Term(name, "eq", key[name]) for name in target.keys])
 
 
-def _test(column: Column, op: str, value: Any) -> Sql:
+def _test(column: TypedColumn, op: str, value: Any) -> Sql:
     match op:
         case "eq" | "in":
             return _one_of(column, [value] if op == "eq" else value)
@@ -120,7 +120,7 @@ def _test(column: Column, op: str, value: Any) -> Sql:
     return test & (found != parameter("NaN")) if column.kind in _FRACTIONS else test
 
 
-def _as_read(column: Column) -> Sql:
+def _as_read(column: TypedColumn) -> Sql:
     """The column as the value that a job reads."""
     if column.kind in TEXTS:
         return sa.cast(column.sql, sa.Text).collate("C").self_group()
@@ -138,7 +138,7 @@ def _as_read(column: Column) -> Sql:
     return column.sql
 
 
-def _one_of(column: Column, choices: list[Any]) -> Sql:
+def _one_of(column: TypedColumn, choices: list[Any]) -> Sql:
     found, values = _as_read(column), [choice for choice in choices if choice is not None]
 
     def is_any(left: Sql) -> Sql:
@@ -167,7 +167,7 @@ def _search(found: Sql, op: str, value: str | bytes | None) -> Sql:
     return found.like(parameter(pattern if isinstance(value, str) else pattern.encode("latin-1")))
 
 
-def _json_test(found: Sql, column: Column, op: str, value: Any) -> Sql:
+def _json_test(found: Sql, column: TypedColumn, op: str, value: Any) -> Sql:
     """As on DynamoDB, a value of another type than the operand's does not match."""
     kind, test = sa.func.jsonb_typeof(found), sa.false().self_group()
     if isinstance(value, str):

@@ -17,7 +17,7 @@ from eachturn._store.runtime import Runtime
 from eachturn._tables.filters import Term
 from eachturn._tables.interface import Plan, Target
 from eachturn._tables.postgres.conditions import TEXTS
-from eachturn._tables.postgres.shapes import ServerIndex, TableShape, column_of, no_such_table, reflect, shape_of
+from eachturn._tables.postgres.shapes import ReflectedShape, ServerIndex, column_of, no_such_table, reflect, shape_of
 from eachturn.errors import SetupError
 
 # A table of up to this many rows is cheap to read whole. A larger one is sampled, and needs its indexes.
@@ -106,7 +106,7 @@ def _create_index(
     return f"Add an index: {_ddl(shape_of(target), names)}" if names else _NO_FILTER
 
 
-def _ddl(shape: TableShape, columns: Sequence[str]) -> str:
+def _ddl(shape: ReflectedShape, columns: Sequence[str]) -> str:
     def quoted(*names: str | None) -> list[str]:
         return ['"' + str(name).replace('"', '""') + '"' for name in names]
 

@@ -19,7 +19,7 @@ from eachturn._model.encoding.codec import Item
 from eachturn._model.sources import Gauge
 from eachturn._tables.filters import Term, matches
 from eachturn._tables.interface import Span, Target
-from eachturn._tables.postgres.columns import Column, as_text, parameter
+from eachturn._tables.postgres.columns import TypedColumn, as_text, parameter
 from eachturn._tables.postgres.conditions import Sql, condition, has_key
 from eachturn._tables.postgres.indexes import SMALL, Keyset
 from eachturn._tables.postgres.shapes import as_rows, column_of, fetch, shape_of
@@ -150,7 +150,7 @@ def _measure(plan: Keyset, span: Span, gauge: Gauge, sifted: Sequence[Term]) -> 
     gauge.left = count["n"] if count["n"] < 2 * _COUNTED else None
 
 
-def _order(plan: Keyset) -> list[Column]:
+def _order(plan: Keyset) -> list[TypedColumn]:
     return [column_of(plan.target, name) for name in plan.order]
 
 
@@ -188,7 +188,7 @@ def _ends(plan: Keyset, span: Span) -> Iterator[Sql]:
         yield within | columns[0].sql.is_(None) if columns[0].nullable else within
 
 
-def _beyond(order: Sequence[Column], place: Row, *, descending: bool) -> list[Sql]:
+def _beyond(order: Sequence[TypedColumn], place: Row, *, descending: bool) -> list[Sql]:
     """The ranges that together hold the rows after a place. There are several only if a column can be NULL."""
     past, (first, *rest) = operator.lt if descending else operator.gt, order
     is_null = place[first.name] is None
@@ -203,6 +203,6 @@ def _beyond(order: Sequence[Column], place: Row, *, descending: bool) -> list[Sq
     return ranges
 
 
-def _compare(how: Callable[[Any, Any], Sql], columns: Sequence[Column], place: Row) -> Sql:
+def _compare(how: Callable[[Any, Any], Sql], columns: Sequence[TypedColumn], place: Row) -> Sql:
     values = [column.bound(place[column.name]) for column in columns]
     return how(sa.tuple_(*(column.sql for column in columns)), sa.tuple_(*values))

@@ -21,7 +21,7 @@ from eachturn._engine.scope import RowScope, current
 from eachturn._model.app import Row, Table, resolve
 from eachturn._store.runtime import Runtime
 from eachturn._tables.interface import Index, Shape, Target
-from eachturn._tables.postgres.columns import Column
+from eachturn._tables.postgres.columns import TypedColumn
 from eachturn.errors import FailTurn, InvalidValue, SetupError
 
 _PART = r'"(?:[^"\0]|"")+"|[^".\0]+'
@@ -97,9 +97,9 @@ class ServerIndex(Struct, frozen=True):
     predicate: str | None
 
 
-class TableShape(Shape, frozen=True, dict=True):
+class ReflectedShape(Shape, frozen=True, dict=True):
     table: sa.TableClause
-    columns: Mapping[str, Column]
+    columns: Mapping[str, TypedColumn]
     server_indexes: Sequence[ServerIndex]
     # What can change a column that an update does not set: a trigger, or the column's being GENERATED from others.
     has_triggers: bool
@@ -111,7 +111,7 @@ class TableShape(Shape, frozen=True, dict=True):
         return {}
 
     @cached_property
-    def _to_read(self) -> list[Column]:
+    def _to_read(self) -> list[TypedColumn]:
         return [column for column in self.columns.values() if column.needs_reading]
 
     def row(self, found: Mapping[str, Any]) -> Row:
@@ -123,11 +123,11 @@ class TableShape(Shape, frozen=True, dict=True):
         return row
 
 
-def _known(scope: RowScope) -> dict[tuple[str | None, str], TableShape]:
+def _known(scope: RowScope) -> dict[tuple[str | None, str], ReflectedShape]:
     return scope.runtime.once("postgres shapes", dict)
 
 
-def described(name: str, table: Table, *, again: bool = False) -> TableShape:
+def described(name: str, table: Table, *, again: bool = False) -> ReflectedShape:
     known, which = _known(current()), (table.database, resolve(table.name))
     if again or (shape := known.get(which)) is None:
         scope = current()
@@ -137,7 +137,7 @@ def described(name: str, table: Table, *, again: bool = False) -> TableShape:
     return shape
 
 
-def shape_of(target: Target, *, again: bool = False) -> TableShape:
+def shape_of(target: Target, *, again: bool = False) -> ReflectedShape:
     return described(target.name, target.table, again=again)
 
 
@@ -146,7 +146,7 @@ def forget_shape(scope: RowScope, target: Target) -> None:
     _known(scope).pop((target.table.database, resolve(target.table.name)), None)
 
 
-def column_of(target: Target, name: str) -> Column:
+def column_of(target: Target, name: str) -> TypedColumn:
     column = shape_of(target).columns.get(name) or shape_of(target, again=True).columns.get(name)
     if column is None:
         has = ", ".join(shape_of(target).columns)
@@ -188,7 +188,7 @@ def no_such_table(table: Table) -> str:
     return f"The database {table.database!r} has no table {resolve(table.name)!r}. Check its name, schema and case."
 
 
-def reflect(runtime: Runtime, name: str, table: Table) -> TableShape | None:
+def reflect(runtime: Runtime, name: str, table: Table) -> ReflectedShape | None:
     """Returns None if there is no such table."""
     physical = resolve(table.name)
     if not (parts := _NAME.fullmatch(physical)):
@@ -213,7 +213,7 @@ def reflect(runtime: Runtime, name: str, table: Table) -> TableShape | None:
         return Index(name, every, own[0], sort, None, consistent=True, items=int(found.size), sparse=False)
 
     ordered = [one for one in found.indexes if one["is_ordered"] and all(one["columns"])]
-    return TableShape(
+    return ReflectedShape(
         primary=index(None, keys),
         indexes={one["name"]: index(one["name"], one["columns"]) for one in ordered},
         types={column.name: column.type for column in columns.values()},
@@ -229,13 +229,13 @@ def reflect(runtime: Runtime, name: str, table: Table) -> TableShape | None:
     )
 
 
-def _column(found: Mapping[str, Any], *, is_key: bool) -> Column:
+def _column(found: Mapping[str, Any], *, is_key: bool) -> TypedColumn:
     kind = _CATEGORIES.get(found["category"]) or _KIND_OF.get(found["base"], "other")
     # A numeric's modifier, less 4, holds its scale as a signed number in the low 11 bits.
     scale = ((found["modifier"] - 4) % 2048 ^ 1024) - 1024 if kind == "numeric" and found["modifier"] > 0 else None
     shared = {part: found[part] for part in ("name", "type", "nullable", "has_default", "default", "modifier")}
     is_visible = found["is_visible"] or kind not in ("citext", "other")
-    one = Column(**shared, kind=kind, scale=scale, labels=frozenset(found["labels"]), is_visible=is_visible)
+    one = TypedColumn(**shared, kind=kind, scale=scale, labels=frozenset(found["labels"]), is_visible=is_visible)
     if is_key and kind == "numeric" and scale is None:
         one = replace(one, trims_zeros=True)
-    return Column(**shared, kind="array", element=one) if found["is_array"] else one
+    return TypedColumn(**shared, kind="array", element=one) if found["is_array"] else one

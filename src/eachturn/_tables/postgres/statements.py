@@ -16,7 +16,7 @@ from eachturn._model.app import REMOVE, Add, Row
 from eachturn._tables.filters import Term
 from eachturn._tables.interface import Target
 from eachturn._tables.postgres.conditions import condition, has_key
-from eachturn._tables.postgres.shapes import TableShape, shape_of
+from eachturn._tables.postgres.shapes import ReflectedShape, shape_of
 from eachturn._tables.writes import Write
 
 S = TypeVar("S")
@@ -90,13 +90,13 @@ def inserting(target: Target, row: Row, *, has_new_id: bool) -> tuple[sa.Executa
     return _kept(shape, ("create", (*row,), has_new_id), build), _values(shape, row)
 
 
-def evaluating_defaults(shape: TableShape, names: list[str]) -> sa.Executable:
+def evaluating_defaults(shape: ReflectedShape, names: list[str]) -> sa.Executable:
     """Selects what the server would put in these columns. The SQL of each default and type is the catalog's own."""
     columns = (shape.columns[name] for name in names)
     return sa.select(*(sa.literal_column(f"CAST(({one.default}) AS {one.type})").label(None) for one in columns))
 
 
-def _assignments(shape: TableShape, write: Write) -> dict[Any, Any]:
+def _assignments(shape: ReflectedShape, write: Write) -> dict[Any, Any]:
     assigned: dict[Any, Any] = {}
     for n, (name, value) in enumerate(write.values.items()):
         column, given = shape.table.c[name], _parameter(f"value_{n}")
@@ -113,11 +113,11 @@ def _parameter(name: str) -> sa.BindParameter[Any]:
     return sa.bindparam(f"eachturn_{name}", type_=NullType())
 
 
-def _values(shape: TableShape, row: Row) -> dict[str, Any]:
+def _values(shape: ReflectedShape, row: Row) -> dict[str, Any]:
     return {f"eachturn_value_{n}": shape.columns[name].sent(value) for n, (name, value) in enumerate(row.items())}
 
 
-def _kept(shape: TableShape, which: Hashable, build: Callable[[], S]) -> S:
+def _kept(shape: ReflectedShape, which: Hashable, build: Callable[[], S]) -> S:
     if (statement := shape.statements.get(which)) is None:
         if len(shape.statements) >= _MOST_KEPT:
             shape.statements.clear()
