@@ -51,6 +51,9 @@ class PostgresWrites(Struct, frozen=True):
 
     def written(self, target: Target, column: str, given: Any) -> Any:
         found = column_of(target, column)
+        number = given.n if isinstance(given, Add) else given
+        if isinstance(number, float | Decimal) and Decimal(number).is_nan():
+            raise InvalidValue(f"The value for {column!r} of {target.subject} is NaN. Give a number, or None.")
         if not isinstance(given, Add):
             return given if given is REMOVE else found.stored(given)
         if found.kind not in _NUMBERS:
