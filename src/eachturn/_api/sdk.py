@@ -144,7 +144,9 @@ class Sdk:
     ) -> list[Row]:
         """Returns all the rows of one query as plain dicts. It runs read-only, so it cannot write.
 
-        `query` is text with `:name` parameters, or a SQLAlchemy `select()`. `select(Model)` gives the model's columns.
+        `query` is text with `:name` parameters, or a SQLAlchemy `select()`. `select(Model)` gives the model's columns,
+        by their attributes' names. Values keep their types, but a range comes as text, and a NaN as a Decimal.
+
         Code that runs again after a break gets the same rows again, and so does a retry of a row that went on to
         write to this database. With `live`, it is always read now, and shows the run's own writes.
 

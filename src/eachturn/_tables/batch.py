@@ -158,7 +158,7 @@ class WriteBatch(Struct):
         try:
             if refusal and not repeated:
                 raise refusal
-            _store_history(scope)
+            store_history(scope)
             committed = self._send(scope, act, repeated=repeated)
         except (ConditionFailed, InvalidTransaction, InvalidValue) as error:
             history.end(Result.REFUSED, outcome=pack([type(error).__name__, str(error), error.code]))
@@ -270,7 +270,7 @@ def _is_journalled(scope: RowScope) -> bool:
     return scope.turn.journal.is_stored and scope.history.recording and not (is_repeatable or scope.turn.info.is_dry)
 
 
-def _store_history(scope: RowScope) -> None:
+def store_history(scope: RowScope) -> None:
     with scope.shielded():
         scope.check()
         if _is_journalled(scope):
@@ -342,7 +342,7 @@ def _remake(scope: RowScope, write: Write, asked: Act, *, is_retry: bool, stored
         again, images = write.only(allowed, _as_they_are(row, allowed)), BeforeImages()
         images.saw(write.row, row)
         history.remake(images.changes([again])[0], asked.detail if act.plain and allowed == changed else act.detail)
-        _store_history(scope)
+        store_history(scope)
         with suppress(ConditionFailed):
             _correct(scope, WriteBatch([again])._transmit(scope, [again]).corrections)
             break

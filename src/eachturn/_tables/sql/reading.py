@@ -10,7 +10,7 @@ from eachturn._engine.scope import RowScope, entered
 from eachturn._model.app import Row
 from eachturn._model.encoding.values import pack
 from eachturn._model.journal import sql_reads
-from eachturn._tables.sql.statements import Statement, as_dicts, reachable
+from eachturn._tables.sql.statements import Statement, as_dicts, reachable, recordable
 from eachturn._tables.sql.text import check_query, without_end
 from eachturn.errors import SetupError
 
@@ -26,11 +26,11 @@ def read_sql(scope: RowScope, name: str, query: Any, params: Any, *, live: bool,
 
     history = scope.history
     read = "" if live else history.name("sql", name, statement.digest)
-    return history.read(read, lambda: _recordable(database.read(run)), table=sql_reads(name), live=live)
+    return history.read(read, lambda: _checked(database.read(run)), table=sql_reads(name), live=live)
 
 
-def _recordable(rows: list[Row]) -> list[Row]:
-    """Raises if a history could not give one of the values again."""
+def _checked(rows: list[Row]) -> list[Row]:
+    """Raises if a history cannot hold one of the values, such as an object that a TypeDecorator has made."""
     try:
         pack(rows)
     except ValueError as error:
@@ -74,7 +74,7 @@ class DatabaseQuery:
 
         def run(connection: Connection) -> tuple[list[str], list[Any]]:
             result = connection.execute(whole, params)
-            return list(result.keys()), list(result)
+            return list(result.keys()), [list(map(recordable, row)) for row in result]
 
         with entered():
             return self._database.read(run)

@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import math
+import re
 from collections.abc import Mapping
+from decimal import Decimal
 from typing import Any
 
+from psycopg.types.multirange import Multirange
+from psycopg.types.range import Range
 from sqlalchemy import ClauseElement, Executable, Label, Result, Select, inspect, text
 from sqlalchemy.dialects.postgresql import psycopg
 
@@ -17,6 +22,8 @@ from eachturn.errors import SetupError
 
 # Compiles a statement to look at its text and its values. A connection compiles the one that is sent.
 _DIALECT = psycopg.dialect(paramstyle="named")  # type: ignore[no-untyped-call]
+# SQLAlchemy would take `:id::uuid` for a parameter named i, so such a parameter is put in parentheses.
+_CAST_PARAMETER = re.compile(r"(?<![:\w\\]):[^\W\d]\w*(?=::\w)")
 
 
 def reachable(scope: RowScope, name: str, caller: str, *, unscoped: bool) -> Database:
@@ -34,7 +41,7 @@ class Statement:
 
     def __init__(self, given: Any, params: Any, caller: str, *, may_repeat: bool = False) -> None:
         """With `may_repeat`, `params` may be a list of dicts, and the statement is run for each."""
-        clause = text(given) if isinstance(given, str) and given.strip() else given
+        clause = text(_CAST_PARAMETER.sub(r"(\g<0>)", given)) if isinstance(given, str) and given.strip() else given
         if not (isinstance(clause, Executable) and isinstance(clause, ClauseElement)):
             raise SetupError(f"{caller} was given {given!r:.80}. Give it SQL text, or a statement from SQLAlchemy.")
         each = params if may_repeat and isinstance(params, list | tuple) else [params or {}]
@@ -86,4 +93,15 @@ def as_dicts(result: Result[Any]) -> list[Row]:
     names = list(result.keys())
     if repeated := [name for name in names if names.count(name) > 1]:
         raise SetupError(f"The query has two columns named {repeated[0]!r}. Rename one with AS.")
-    return [dict(zip(names, row, strict=True)) for row in result]
+    return [dict(zip(names, map(recordable, row), strict=True)) for row in result]
+
+
+def recordable(value: Any) -> Any:
+    """Gives the values that a history cannot hold as a table does: a range as text, and NaN or infinity as Decimal."""
+    if type(value) in (str, int):
+        return value
+    if isinstance(value, float) and not math.isfinite(value):
+        return Decimal(value)
+    if isinstance(value, list):
+        return list(map(recordable, value))
+    return str(value) if isinstance(value, Range | Multirange) else value

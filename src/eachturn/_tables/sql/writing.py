@@ -30,6 +30,7 @@ from eachturn._model.encoding.values import fingerprint, loaded_class, pack, unp
 from eachturn._model.entries import log_expiry
 from eachturn._model.journal import WRITE, Act, sql_reads
 from eachturn._model.limits import DAY, KEEP_DAYS, MARK_RESULT_BYTES, MESSAGE_BYTES, NAME_BYTES
+from eachturn._tables.batch import store_history
 from eachturn._tables.before_images import BeforeImages
 from eachturn._tables.committing import in_transaction
 from eachturn._tables.sql.statements import Statement, as_dicts, reachable
@@ -129,12 +130,7 @@ class SqlWrite:
         scope, turn = self._scope, self._scope.turn
         for table in act.shows_in:
             turn.journal.note_write(table, scope.new_entry)
-        with scope.shielded():
-            scope.check()
-            if turn.journal.is_stored and scope.history.recording:
-                turn.journal.commit(scope.history)
-            else:
-                turn.journal.writer.store_first()
+        store_history(scope)
         expires = int(scope.runtime.clock()) + KEEP_DAYS * DAY if act.keyed else log_expiry(turn.info.expires_at)
         written = self._database.write([Marker(act.key, expires)], self._call)
         is_erased = any(marker.forgotten for marker in written.found)
