@@ -150,6 +150,8 @@ class Database:
         self.markers = Markers(declaration.markers_schema, runtime.settings.stack)
         self._runtime = runtime
         self._pool = Pool(runtime, name, declaration)
+        # A shortcut cannot create the table of markers, so the first write does not take one.
+        self._has_seen_markers = False
         self.dialect = self._pool.engine.dialect
 
     def read(self, fn: Callable[[Connection], T], *, trusted: bool = False) -> T:
@@ -187,7 +189,7 @@ class Database:
         call, claim = _Call(), new_id()
 
         def attempt(lease: Lease) -> Written:
-            may_take_shortcut = len(markers) == 1 and not call.is_in_doubt
+            may_take_shortcut = len(markers) == 1 and self._has_seen_markers and not call.is_in_doubt
             if shortcut and may_take_shortcut and self._took_shortcut(call, lease, markers[0], claim, shortcut):
                 return Written(True, markers[0].result)
             found = self._insert_markers(call, lease, markers, claim)
@@ -264,6 +266,7 @@ class Database:
             driver.rollback()
             self._create_markers_table(lease)
             cursor = driver.execute(statements)
+        self._has_seen_markers = True
         while cursor.nextset():
             pass
         inserted = {key for (key,) in cursor}

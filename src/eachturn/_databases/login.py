@@ -117,7 +117,8 @@ def _is_loopback(host: str) -> bool:
 
 
 def _ca_path(runtime: Runtime, given: str, subject: str) -> str:
-    path = Path(import_module(runtime.settings.app).__file__ or "").parent / given
+    folders = getattr(import_module(runtime.settings.app), "__path__", ())
+    path = Path(next(iter(folders), ""), given)
     if not path.is_file():
         raise SetupError(
             f"The ca_file of {subject} is not at {path}. Put it in the app's package, so that it is deployed.",
