@@ -1,4 +1,4 @@
-"""Measures eachturn beside a bare loop and its peers. A whole run, at full size, rewrites docs/performance.md."""
+"""Measures eachturn beside a bare loop and its peers. Each section run in full is rewritten in docs/performance.md."""
 
 import argparse
 import os
@@ -10,27 +10,29 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median, quantiles
 
-from benchmarks import chart, cold_start, cost, flat, kills, peers, reading, speed
+from benchmarks import chart, cold_start, cost, flat, kills, peers, reading, speed, sql
 from benchmarks.arena import ROOT, opened
 from benchmarks.findings import figure, markdown, spread, verdicts
 from benchmarks.servers import postgres
 
 DOC = ROOT / "docs" / "performance.md"
-BEGIN, END = "<!-- begin make bench -->", "<!-- end make bench -->"
 CHART = "![Rows a second for eachturn, a bare loop and the peers. The first table has the figures.](performance.svg)"
-MEASUREMENTS = speed.WORKLOADS | {
-    measurement.__name__: measurement
-    for measurement in (
-        kills.kills,
-        cost.cost,
-        cold_start.cold,
-        speed.plain,
-        speed.lanes,
-        flat.long,
-        flat.failing,
-        reading.reading,
-    )
+
+
+def _named(*measurements):
+    return {measurement.__name__: measurement for measurement in measurements}
+
+
+# The sections of the page, each with the measurements that fill its tables.
+SECTIONS = {
+    "speed": speed.WORKLOADS,
+    "kills": _named(kills.kills),
+    "cost": _named(cost.cost),
+    "other": _named(cold_start.cold, speed.plain, speed.lanes, flat.long, flat.failing),
+    "reading": _named(reading.reading),
+    "postgres": _named(sql.sql_updates, sql.sql_long),
 }
+NAMES = list(dict.fromkeys(name for section, measurements in SECTIONS.items() for name in (section, *measurements)))
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ class Size:
     plain: int
     long: int
     failing: int
+    sql_long: int
     cold_starts: int
     jobs: int
     runs: int
@@ -63,6 +66,7 @@ FULL = Size(
     plain=10_000,
     long=100_000,
     failing=20_000,
+    sql_long=10_000_000,
     cold_starts=5,
     jobs=200,
     runs=10_000,
@@ -78,6 +82,7 @@ QUICK = Size(
     plain=2_000,
     long=10_000,
     failing=4_000,
+    sql_long=200_000,
     cold_starts=1,
     jobs=10,
     runs=100,
@@ -85,40 +90,58 @@ QUICK = Size(
 )
 
 
-def lateness(arena):
+def lateness(reports):
     """How much later than they meant to the servers answered."""
-    late = [delay * 1000 for run in arena.reports for report in run.values() for delay in report["delays"]]
+    late = [delay * 1000 for run in reports for report in run.values() for delay in report["delays"]]
     if len(late) < 2:
         return ""
     middle, worst = figure(median(late)), figure(quantiles(late, n=100)[-1])
-    return f"The servers answered {middle} ms late, and {worst} ms at the 99th percentile."
+    return f" The servers answered {middle} ms late, and {worst} ms at the 99th percentile."
 
 
-def machine(size, loads, seconds):
+def machine(size, loads):
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     libraries = ", ".join(f"{name} {version}" for name, version in peers.versions().items())
     return (
-        f"Rounds: {size.serial_rounds} on one thread and {size.rounds} on many, in {seconds / 60:.1f} minutes, "
-        f"on {os.cpu_count()} cores "
-        f"({model[1] if model else platform.machine()}) under a load of {spread(loads)}.\n"
+        f"Rounds: {size.serial_rounds} on one thread and {size.rounds} on many, on {os.cpu_count()} cores "
+        f"({model[1] if model else platform.machine()}) under a load of {spread(loads)}. "
         f"Python {platform.python_version()}, {libraries}."
     )
 
 
-def publish(text, findings):
-    before, _, rest = DOC.read_text().partition(BEGIN)
-    _, end, after = rest.partition(END)
-    if not end:
-        raise SystemExit(f"{DOC} has no place for the figures above. Put back its lines {BEGIN} and {END}.")
-    DOC.write_text(f"{before}{BEGIN}\n\n{CHART}\n\n{text}\n\n{END}{after}")
-    DOC.with_suffix(".svg").write_text(chart.svg(findings))
+def publish(section, text, findings):
+    begin, end = (f"<!-- {edge} make bench: {section} -->" for edge in ("begin", "end"))
+    before, _, rest = DOC.read_text().partition(begin)
+    _, found, after = rest.partition(end)
+    if not found:
+        raise SystemExit(f"{DOC} has no place for the figures above. Put back its lines {begin} and {end}.")
+    if section == "speed":
+        text = f"{CHART}\n\n{text}"
+        DOC.with_suffix(".svg").write_text(chart.svg(findings))
+    DOC.write_text(f"{before}{begin}\n\n{text}\n\n{end}{after}")
+
+
+def measure(arena, size, measurements):
+    """Returns the findings, their text for the page, and the names of the measurements that failed."""
+    findings, loads, failures, earlier = [], [], [], len(arena.reports)
+    for name, measurement in measurements.items():
+        print(f"{time.strftime('%X')}  {name}", file=sys.stderr)
+        try:
+            findings += measurement(arena, size)
+        except SystemExit as failure:
+            # The other measurements are still worth having.
+            print(failure, file=sys.stderr)
+            failures.append(name)
+        loads.append(os.getloadavg()[0])
+    conditions = f"<sub>{machine(size, loads)}{lateness(arena.reports[earlier:])}</sub>"
+    return findings, f"{markdown(findings)}\n\n{conditions}", failures
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    names = ", ".join(MEASUREMENTS)
-    parser.add_argument("--only", nargs="+", choices=MEASUREMENTS, metavar="NAME", help=f"some of: {names}")
-    parser.add_argument("--quick", action="store_true", help="one round, of fewer rows, with one peer")
+    names = "; ".join(f"{section} ({', '.join(measurements)})" for section, measurements in SECTIONS.items())
+    parser.add_argument("--only", nargs="+", choices=NAMES, metavar="NAME", help=f"sections, or their parts: {names}")
+    parser.add_argument("--quick", action="store_true", help="one round, of fewer rows, with one peer; prints only")
     parser.add_argument("--all-peers", action="store_true", help="with --quick: every peer")
     parser.add_argument("--rounds", type=int, help="how often to measure each side of a workload")
     given = parser.parse_args()
@@ -129,26 +152,23 @@ def main():
         size = replace(size, rounds=given.rounds, serial_rounds=given.rounds)
     if given.all_peers:
         size = replace(size, peers=speed.PEERS)
-    findings, loads, failures, began = [], [], [], time.monotonic()
+    wanted, findings, failures = given.only or NAMES, [], []
     if speed.DBOS in size.peers and not given.only:
         postgres.programs()
     with opened() as arena:
-        for name in given.only or MEASUREMENTS:
-            print(f"{time.monotonic() - began:4.0f} s  {name}", file=sys.stderr)
-            try:
-                findings += MEASUREMENTS[name](arena, size)
-            except SystemExit as failure:
-                # The other measurements are still worth having.
-                print(failure, file=sys.stderr)
-                failures.append(name)
-            loads.append(os.getloadavg()[0])
-        late = lateness(arena)
-    text = f"{markdown(findings)}\n\n{machine(size, loads, time.monotonic() - began)}\n{late}"
-    print(f"{text}\n\n{verdicts(findings)}")
+        for section, measurements in SECTIONS.items():
+            chosen = {name: one for name, one in measurements.items() if section in wanted or name in wanted}
+            if not chosen:
+                continue
+            found, text, failed = measure(arena, size, chosen)
+            print(f"{text}\n")
+            if chosen == measurements and not (given.quick or failed):
+                publish(section, text, found)
+            findings += found
+            failures += failed
+    print(verdicts(findings))
     if failures:
-        raise SystemExit(f"These failed, for the reasons above, so nothing was published: {', '.join(failures)}.")
-    if not (given.only or given.quick):
-        publish(text, findings)
+        raise SystemExit(f"These failed, for the reasons above, so their sections were kept: {', '.join(failures)}.")
 
 
 if __name__ == "__main__":

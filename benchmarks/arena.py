@@ -24,6 +24,7 @@ _MADE = {
     "bill": (0, 2, 1, 0),
     "post": (0, 0, 0, 1),
 }
+_NEED_POSTGRES = ("dbos_workflow", "dbos_transactions", "bare_sql", "ours_sql")
 _SETTINGS = {
     "PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'src'}",
     "AWS_ACCESS_KEY_ID": "test",
@@ -62,13 +63,16 @@ class Arena:
     def started(self, contender, mode, home, flags=(), **options):
         """Yields the process, and a function that waits for its result. A contender keeps its own files in `home`."""
         output, log = (home / f"{mode}-{options.get('worker', 0)}.{kind}" for kind in ("json", "log"))
-        if contender == "dbos_workflow" and "POSTGRES_URL" not in self.environment:
+        if contender in _NEED_POSTGRES and "POSTGRES_URL" not in self.environment:
             self.environment["POSTGRES_URL"] = self._stack.enter_context(postgres.started(self.environment))
         python = peers.python() if contender in peers.MODULES else sys.executable
         command = [python, *flags, "-m", f"benchmarks.contenders.{contender}", mode, json.dumps(options), output]
 
-        # Only the durable SDK's calls to Lambda are checkpoints.
-        own = {variable("lambda"): self.environment[variable("durable")]} if contender == "durable" else {}
+        own = {
+            # Only the durable SDK's calls to Lambda are checkpoints.
+            "durable": {variable("lambda"): self.environment[variable("durable")]},
+            "ours_sql": {"EACHTURN_APP": "benchmarks.sql_app"},
+        }.get(contender, {})
 
         def result():
             if process.wait(_PATIENCE):

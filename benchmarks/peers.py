@@ -10,7 +10,7 @@ from proofs.tools import TOOLS, UV
 
 _PINS = Path(__file__).with_name("peers.txt")
 _SHARED = ("boto3", "botocore", "aws-lambda-powertools", "stripe", "requests")
-MODULES = ("powertools", "dbos_workflow", "durable")
+MODULES = ("powertools", "dbos_workflow", "dbos_transactions", "durable")
 
 
 @cache

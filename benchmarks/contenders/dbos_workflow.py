@@ -1,6 +1,7 @@
 """DBOS on PostgreSQL: a workflow for each thread, and a step for each act."""
 
 import os
+from contextlib import contextmanager
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -43,13 +44,19 @@ def recover(work, rows):
     DBOS.retrieve_workflow(workflow_id(0, 0)).get_result(polling_interval_sec=0.1)
 
 
-if __name__ == "__main__":
+@contextmanager
+def launched():
     database = {"system_database_url": os.environ["POSTGRES_URL"], "sys_db_pool_size": MOST_THREADS + 8}
     # By default DBOS pings before each statement, which would double its round trips.
     database["db_engine_kwargs"] = {"pool_pre_ping": False}
     DBOS(config={"name": "benchmark", "enable_otlp": False, **database})
     DBOS.launch()
     try:
-        main(measure=partial(measure, run), start=run, recover=recover)
+        yield
     finally:
         DBOS.destroy()
+
+
+if __name__ == "__main__":
+    with launched():
+        main(measure=partial(measure, run), start=run, recover=recover)

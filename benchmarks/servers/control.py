@@ -8,7 +8,16 @@ from urllib.parse import urlsplit
 HOST = "127.0.0.1"
 # Seconds. A put's is the median measured from Lambda, and the others are assumed.
 PUT = 0.0076
-LATENCY = {"dynamodb": PUT, "sesv2": 0.050, "sqs": PUT, "stripe": 0.300, "api": 0.050, "aws": PUT, "durable": PUT}
+LATENCY = {
+    "dynamodb": PUT,
+    "sesv2": 0.050,
+    "sqs": PUT,
+    "stripe": 0.300,
+    "api": 0.050,
+    "aws": PUT,
+    "durable": PUT,
+    "postgres": PUT,
+}
 
 
 def variable(service):

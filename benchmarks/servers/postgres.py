@@ -1,22 +1,22 @@
-"""A real PostgreSQL server for DBOS, behind a relay that makes each round trip last as long as a put."""
+"""A real PostgreSQL server, behind a relay that makes each round trip last as long as a put."""
 
 import asyncio
 import os
 import secrets
-import selectors
 import shutil
 import signal
 import socket
 import subprocess
-import sys
 import tempfile
 import time
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from proofs.processes import process_group
 
-from benchmarks.servers.control import HOST, PUT
+from benchmarks.servers.control import HOST, Control
+from benchmarks.servers.serving import Service
 
 _PATIENCE = 60
 
@@ -27,7 +27,7 @@ def programs():
     if found := shutil.which("initdb") or next(reversed(installed), None):
         return Path(found).resolve().parent
     raise SystemExit(
-        "DBOS needs PostgreSQL's initdb. Install the server (apt-get install postgresql), or put it on PATH."
+        "The benchmark needs PostgreSQL's initdb. Install the server (apt-get install postgresql), or put it on PATH."
     )
 
 
@@ -58,43 +58,49 @@ def started(environment):
             if server.poll() is not None or time.monotonic() > deadline:
                 raise SystemExit(f"PostgreSQL did not start. To see why, run: {' '.join(map(str, command))}")
             time.sleep(0.05)
-        with socket.create_server((HOST, 0), backlog=128) as listener:
-            relay = [sys.executable, "-m", __name__, str(listener.fileno()), home / ".s.PGSQL.5432"]
-            stack.enter_context(process_group(relay, env=environment, pass_fds=[listener.fileno()]))
-            port = listener.getsockname()[1]
+        port = Control("postgres", environment)("open", path=str(home / ".s.PGSQL.5432"))["port"]
         yield f"postgresql://bench:{password}@{HOST}:{port}/postgres"
 
 
-async def _relay(listener, path):
-    """Passes a request on at once, and holds its answer until a put's time after the request arrived."""
+class Relay(Service):
+    """Passes a request on at once, and holds its answer until one latency after the request arrived.
 
-    async def connect(from_client, to_client):
+    A round trip is counted when an answer follows a request, so statements that are sent together count as one.
+    """
+
+    def empty(self):
+        """The relay stores nothing."""
+
+    def control_open(self, path):
+        """Starts to relay from a new port to the server's socket."""
+
+        async def listen():
+            self._listener = await asyncio.start_server(partial(self._relay, path), HOST, 0, backlog=128)
+            return {"port": self._listener.sockets[0].getsockname()[1]}
+
+        return asyncio.ensure_future(listen())
+
+    async def _relay(self, path, from_client, to_client):
         to_client.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         from_server, to_server = await asyncio.open_unix_connection(path)
-        due = 0
+        due, asked = 0, False
 
         async def requests():
-            nonlocal due
+            nonlocal due, asked
             with suppress(ConnectionError):
                 while data := await from_client.read(1 << 16):
-                    due = time.monotonic() + PUT
+                    due, asked = time.monotonic() + self.latency, True
                     to_server.write(data)
             to_server.close()
 
         async def answers():
+            nonlocal asked
             with suppress(ConnectionError):
                 while data := await from_server.read(1 << 16):
                     await asyncio.sleep(due - time.monotonic())
+                    self.requests["round trip"] += asked
+                    asked = False
                     to_client.write(data)
             to_client.close()
 
         await asyncio.gather(requests(), answers())
-
-    await (await asyncio.start_server(connect, sock=listener)).serve_forever()
-
-
-if __name__ == "__main__":
-    descriptor, path = sys.argv[1:]
-    # epoll rounds every wait up to a millisecond, and select does not.
-    loop = asyncio.SelectorEventLoop(selectors.SelectSelector())
-    loop.run_until_complete(_relay(socket.socket(fileno=int(descriptor)), path))
