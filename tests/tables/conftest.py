@@ -20,7 +20,7 @@ KINDS = {
         order="dynamodb",
         number_type="DynamoDB type N",
         write={"operation": "UpdateItem"},
-        transaction={"operation": "TransactWriteItems", "where": lambda call: "mark#" in str(call.params)},
+        transaction={"operation": "TransactWriteItems"},
         commit={"where": lambda call: call.operation != "DescribeTable"},
         shown=lambda value: value,
     ),

@@ -62,11 +62,11 @@ def test_the_loser_of_a_race_writes_nothing_and_gets_the_winners_result(stack, c
     assert (stack.try_job("credit", live=True, data={"result": "second"}).result, credit()) == ("first", 1)
 
 
-def test_the_loser_of_a_race_for_a_blocks_email_is_held_and_then_gets_the_winners_result(stack, credit, kind):
+def test_the_loser_of_a_race_for_a_blocks_email_is_held_and_then_gets_the_winners_result(stack, credit):
     def rival():
         stack.try_job("credit", live=True, data={"result": "first", "email": True})
 
-    stack.faults.run_before(rival, **kind.transaction)
+    stack.faults.run_before(rival, operation="TransactWriteItems", where=lambda call: "email#" in str(call.params))
     assert stack.fire("credit", data={"result": "second", "email": True}).error.code == "JOB_HELD"
     stack.settle()
     assert (stack.runs("credit")[0].result, credit(), len(stack.emails)) == ("first", 1, 1)

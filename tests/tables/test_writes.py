@@ -43,7 +43,7 @@ def test_a_fixed_column_completes_a_compound_key(stack, attempt):
 @pytest.mark.parametrize("live", [True, False])
 def test_a_write_that_cannot_be_made_is_refused_alike_dry_and_live(stack, attempt, live):
     rows = stack.fill("invoices", [{"uid": "a", "status": "open", "name": "text"}])
-    bad = [{"x": [set()]}, {"x": float("nan")}, {"status": 1}]
+    bad = [{"x": [set()]}, {"amount": float("nan")}, {"status": 1}]
     bad += [{"due": datetime.fromisoformat("2027-01-01")}, {"x": Add("1")}, {}]
     outcomes = attempt(
         lambda sdk: sdk.create("invoices", {"uid": "a"}),

@@ -28,7 +28,7 @@ from eachturn._model.jobs import Declaration, followers_setting
 from eachturn.errors import InvalidValue, RequestError, SetupError, suggestion
 
 if TYPE_CHECKING:
-    from eachturn.testing.database_rows import Rows
+    from eachturn.testing.database_rows import DatabaseRows
 
 _NOT_THE_APPS = ("eachturn", "__pycache__", "node_modules")
 
@@ -192,7 +192,7 @@ def _start_runs(stack: DevStack, runs: list[SeedRun]) -> None:
             run.at.refuse(f"The job {run.job!r:.60} cannot be started. {error}")
 
 
-def _insert_rows(stack: DevStack, held: "Rows", name: str, table: SeedTable) -> None:
+def _insert_rows(stack: DevStack, held: "DatabaseRows", name: str, table: SeedTable) -> None:
     if table.key or table.indexes:
         table.at.refuse(f"The table {name!r} is in PostgreSQL, so its schema makes it. Remove `key` and `indexes`.")
     try:

@@ -30,7 +30,7 @@ from eachturn.testing.tables import declared_in
 from eachturn.testing.wire import Wire
 
 if TYPE_CHECKING:
-    from eachturn.testing.database_rows import Contents, Rows
+    from eachturn.testing.database_rows import Contents, DatabaseRows
 
 T = TypeVar("T")
 
@@ -247,32 +247,31 @@ class DevStack(Stack):
 
     def tables(self) -> list[str]:
         """The app's tables, and then the other tables of its databases, as "main.ledger"."""
-        declared = {f"{table.database}.{self.table_name(name)}" for name, table in self.app.tables.items()}
+        declared = {
+            (table.database, self.table_name(name).removeprefix("public.")) for name, table in self.app.tables.items()
+        }
         names = list(self.app.tables)
         for database in self.app.databases:
             with self._database(database).rows() as held:
-                names += [f"{database}.{name}" for name in held.tables() if f"{database}.{name}" not in declared]
+                names += [f"{database}.{name}" for name in held.tables() if (database, name) not in declared]
         return names
 
     def key(self, table: str) -> list[str] | None:
         """The columns of a table's key, or None if nothing has made the table."""
         if database := self._declared(table).database:
             with self._database(database).rows() as held:
-                return found.key if (found := held.table(self._sql_name(table))) else None
+                return found.key if (found := held.named(self.table_name(table))) else None
         return shape.key if (shape := self.shape(table)) else None
 
     @contextmanager
-    def emptied_databases(self) -> Iterator[dict[str, "Rows"]]:
+    def emptied_databases(self) -> Iterator[dict[str, "DatabaseRows"]]:
         """Gives each database as its schema left it. If the block raises, each keeps the rows that it had."""
         self._filled = 0
         with ExitStack() as transactions:
             held = {name: transactions.enter_context(self._database(name).rows()) for name in self.app.databases}
             for name, rows in held.items():
-                rows.restore(self._unseeded[name])
+                rows.restore(self._unseeded[name], keep_markers=True)
             yield held
-        if held:
-            # The function must find out that its markers' table has gone.
-            self.cold_start()
 
     def jump_to(self, when: float) -> None:
         with self.between_events:

@@ -19,12 +19,13 @@ from psycopg import sql
 from sqlalchemy.pool import NullPool
 
 from eachturn.errors import SetupError
-from eachturn.testing.database_rows import Contents, Rows
+from eachturn.testing.database_rows import Contents, DatabaseRows
 from eachturn.testing.postgres_server import GIVEN_URL
 
 # Lines of pg_dump's that only psql understands, that name the roles of another server, or that an older server refuses.
 _NOT_SCHEMA = re.compile(
-    r"^(\\(un)?restrict .*|(ALTER .* OWNER TO|ALTER DEFAULT PRIVILEGES|GRANT|REVOKE|SET transaction_timeout) .*;)\r?$",
+    r"^(\\(un)?restrict .*"
+    r"|(ALTER [^;\n]* OWNER TO|ALTER DEFAULT PRIVILEGES|GRANT|REVOKE|SET transaction_timeout) [^;\n]*;)\r?$",
     re.MULTILINE,
 )
 
@@ -54,7 +55,7 @@ class ScratchDatabase:
             # A test that waits for a lock of the function, which it has frozen, would otherwise hang.
             connect_args={"options": "-c lock_timeout=10s", "prepare_threshold": None},
         )
-        # `eachturn dev` never closes its stack.
+        # `eachturn dev` never closes its stack, and a stack forgets a database whose schema failed to load.
         atexit.register(self.drop)
 
     def drop(self) -> None:
@@ -85,7 +86,7 @@ class ScratchDatabase:
                         f"The schema of the database {self.name!r} is a {type(schema).__name__}. Give SQL text, the "
                         "Path of a .sql file, or SQLAlchemy's MetaData or declarative Base."
                     )
-        except (psycopg.Error, sqlalchemy.exc.DBAPIError) as error:
+        except (psycopg.Error, sqlalchemy.exc.DBAPIError, OSError, UnicodeError) as error:
             given = schema if isinstance(schema, Path) else "Its schema"
             raise SetupError(
                 f"{given} cannot be loaded into the database {self.name!r}: {getattr(error, 'orig', error)}\n"
@@ -100,10 +101,10 @@ class ScratchDatabase:
             yield connection
 
     @contextmanager
-    def rows(self) -> Iterator[Rows]:
+    def rows(self) -> Iterator[DatabaseRows]:
         """One transaction, which is committed unless the block raises."""
         with self.engine.begin() as connection:
-            yield Rows(cast("psycopg.Connection[Any]", connection.connection.driver_connection))
+            yield DatabaseRows(cast("psycopg.Connection[Any]", connection.connection.driver_connection))
 
     def save(self) -> Contents:
         with self.rows() as held:

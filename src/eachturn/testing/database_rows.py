@@ -12,16 +12,21 @@ from psycopg.sql import SQL, Composable, Identifier
 
 from eachturn._databases import markers
 from eachturn._model.app import Row
+from eachturn._tables.postgres.shapes import name_parts
 from eachturn.errors import InvalidValue, SetupError, suggestion
 from eachturn.testing.invocation import iso
 
 # The user's own tables, or sequences. An extension's are left out.
 _RELATIONS = """
 SELECT nspname, relname FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
-WHERE relkind = %s AND nspname !~ '^(pg_|information_schema$)'
+WHERE {} AND nspname !~ '^(pg_|information_schema$)'
   AND NOT EXISTS (SELECT FROM pg_depend WHERE classid = c.tableoid AND objid = c.oid AND deptype = 'e')
 ORDER BY 1, 2
 """
+# A partitioned table is read as one, and saved by its partitions.
+_WHOLE_TABLES = "relkind IN ('r', 'p') AND NOT relispartition"
+_STORED_TABLES = "relkind = 'r'"
+_SEQUENCES = "relkind = 'S'"
 _COLUMNS = """
 SELECT attname, coalesce(nullif(typbasetype, 0), t.oid)::regtype::text, typcategory = 'N',
   atthasdef OR attidentity <> '', attgenerated <> '' OR attidentity = 'a',
@@ -36,7 +41,7 @@ Name = tuple[str, ...]
 
 
 @dataclass(frozen=True)
-class Column:
+class SqlColumn:
     name: str
     type: str
     is_number: bool
@@ -49,7 +54,7 @@ class Column:
 @dataclass(frozen=True)
 class SqlTable:
     name: Name
-    columns: Mapping[str, Column]
+    columns: Mapping[str, SqlColumn]
 
     @property
     def key(self) -> list[str]:
@@ -65,7 +70,7 @@ class Contents:
     sequences: Mapping[Name, tuple[int, bool]]
 
 
-class Rows:
+class DatabaseRows:
     """A database's rows, as one transaction sees them."""
 
     def __init__(self, connection: psycopg.Connection[Any]) -> None:
@@ -73,12 +78,19 @@ class Rows:
 
     def tables(self) -> dict[str, SqlTable]:
         """Returns every table but eachturn's own, by the name that a `Table` would give it."""
-        names = [name for name in self._execute(_RELATIONS, ["r"]).fetchall() if name[1] != markers.TABLE]
-        return {".".join(name).removeprefix("public."): table for name in names if (table := self.table(name))}
+        names = [name for name in self._names(_WHOLE_TABLES) if name[1] != markers.TABLE]
+        return {_written(name): table for name in names if (table := self.table(name))}
+
+    def named(self, written: str) -> SqlTable | None:
+        """Returns the table that a `Table` with this name means, or None if there is none."""
+        return self.table(name) if (name := name_parts(written)) else None
+
+    def _names(self, which: str) -> list[Name]:
+        return self._execute(_RELATIONS.format(which)).fetchall()
 
     def table(self, name: Name) -> SqlTable | None:
         found = self._execute(_COLUMNS, [Identifier(*name).as_string()]).fetchall()
-        return SqlTable(name, {column[0]: Column(*column) for column in found}) if found else None
+        return SqlTable(name, {column[0]: SqlColumn(*column) for column in found}) if found else None
 
     def read(self, table: SqlTable, fixed: Mapping[str, Any]) -> list[Row]:
         """Returns the rows that have the fixed values, in the order of the primary key."""
@@ -135,13 +147,12 @@ class Rows:
 
     def save(self) -> Contents:
         place = SQL("SELECT last_value, is_called FROM {}")
-        sequences = self._execute(_RELATIONS, ["S"]).fetchall()
         return Contents(
-            {name: self._copy_of(name) for name in self._execute(_RELATIONS, ["r"]).fetchall()},
-            {name: self._execute(place.format(Identifier(*name))).fetchall()[0] for name in sequences},
+            {name: self._copy_of(name) for name in self._names(_STORED_TABLES)},
+            {name: self._execute(place.format(Identifier(*name))).fetchall()[0] for name in self._names(_SEQUENCES)},
         )
 
-    def restore(self, saved: Contents) -> None:
+    def restore(self, saved: Contents, *, keep_markers: bool = False) -> None:
         """Puts back the rows and the sequences, and drops the tables that were made since. Connections stay open."""
         try:
             # Turns off triggers and foreign keys, so that each table gets exactly its rows, in any order.
@@ -153,6 +164,8 @@ class Rows:
             ) from None
         found = self.save()
         for name, rows in found.tables.items():
+            if keep_markers and name[1] == markers.TABLE:
+                continue
             if name not in saved.tables:
                 self._execute(SQL("DROP TABLE IF EXISTS {} CASCADE").format(Identifier(*name)))
             elif rows != saved.tables[name]:
@@ -180,11 +193,16 @@ class Rows:
             return b"".join(copy)
 
 
+def _written(name: Name) -> str:
+    parts = (Identifier(part).as_string() if {".", '"'} & set(part) else part for part in name)
+    return ".".join(parts).removeprefix("public.")
+
+
 def _listed(columns: list[str]) -> Composable:
     return SQL(", ").join(map(Identifier, columns))
 
 
-def _sent(column: Column, value: Any) -> Any:
+def _sent(column: SqlColumn, value: Any) -> Any:
     """Turns numbers and JSON into text, which the server reads as the column's type. It does the same with dates."""
     if value is not None and column.type.startswith("json") and not column.type.endswith("[]"):
         return _JSON.encode(value).decode()

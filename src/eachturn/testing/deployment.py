@@ -179,13 +179,14 @@ class Deployment:
         unset_libpq_variables()
         databases, tables = self._wire.databases, self._app.tables
         self._wire.database_tables[name] = tuple(table for table in tables if tables[table].database == name)
-        if name not in databases:
-            databases[name] = ScratchDatabase(name, self._given_server or own_server().url)
-            for path in self._schema_files(name):
-                databases[name].create_schema(path)
-        # So that an engine which the app's own code makes from this variable comes here too.
+        database = databases.get(name) or ScratchDatabase(name, self._given_server or own_server().url)
+        # So that an engine which the app's own code makes from this variable comes here too, also as its models load.
         if isinstance(url := self._app.databases[name].url, Env):
-            os.environ[url.name] = databases[name].url
+            os.environ[url.name] = database.url
+        if name not in databases:
+            for path in self._schema_files(name):
+                database.create_schema(path)
+            databases[name] = database
 
     def _schema_files(self, name: str) -> list[Path]:
         return [path for kind in ("sql", "py") if (path := self._schemas / f"{name}.{kind}").exists()]

@@ -107,7 +107,7 @@ class Armed:
     refusal: ErrorAnswer | None = None
     callback: Callable[[], object] | None = None
     hits: list[Call] = field(default_factory=list)
-    _matched: int = 0
+    _matched: list[Call] = field(default_factory=list)
 
     def __str__(self) -> str:
         given = {"code": self.refusal and self.refusal.code, "nth": self.nth}
@@ -125,10 +125,10 @@ class Armed:
             or (self.where is not None and not self.where(call))
         ):
             return False
-        self._matched += 1
-        if self._matched >= self.nth:
+        self._matched.append(call)
+        if len(self._matched) >= self.nth:
             self.hits.append(call)
-        return self._matched >= self.nth
+        return len(self._matched) >= self.nth
 
 
 class Faults:
@@ -204,10 +204,18 @@ class Faults:
     def _unstruck(self) -> Iterator[str]:
         for fault in self._expected:
             if not fault.hits:
+                matched = len(fault._matched)
                 yield (
-                    f"The fault {fault}, armed at {fault.armed_at}, never struck: {fault._matched} calls matched it. "
+                    f"The fault {fault}, armed at {fault.armed_at}, never struck: {matched} calls matched it. "
                     "Compare it with `stack.calls`, or pass optional=True if it need not strike."
                 )
 
     def _striking(self, call: Call) -> list[Armed]:
         return [fault for fault in self._armed if fault._strikes(call)]
+
+    def _discount(self, call: Call) -> None:
+        """Makes a call that has failed by itself count for no fault, except one that has already run its callback."""
+        for fault in self._armed:
+            if fault.kind is not Kind.RUN_BEFORE or not any(hit is call for hit in fault.hits):
+                for counted in (fault._matched, fault.hits):
+                    counted[:] = [other for other in counted if other is not call]

@@ -16,6 +16,10 @@ from eachturn.errors import SetupError
 GIVEN_URL = "EACHTURN_TEST_POSTGRES_URL"
 
 _DEBIAN = Path("/usr/lib/postgresql")
+# SCRAM would add some milliseconds to each connection, and the password never leaves loopback.
+_INITDB = "-U tests --pwfile=password --auth=password -E UTF8 --locale=C --no-sync"
+# Sorts text as RDS does by default, with "a" before "B", whichever locales this machine has.
+_ENGLISH = "--locale-provider=icu --icu-locale=en-US"
 # Nothing here has to survive a power cut. A commit still survives a crash of the server itself.
 _SETTINGS = """
 listen_addresses = '127.0.0.1'
@@ -76,8 +80,11 @@ class PostgresServer:
         janitor, quiet = ["sh", "-c", _JANITOR, pg_ctl, str(self._home)], subprocess.DEVNULL
         self._janitor = subprocess.Popen(janitor, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, **self._process)
         try:
-            # SCRAM would add some milliseconds to each connection, and the password never leaves loopback.
-            self._control("initdb", "-o", "-U tests --pwfile=password --auth=password -E UTF8 --locale=C --no-sync")
+            try:
+                self._control("initdb", "-o", f"{_INITDB} {_ENGLISH}")
+            except SetupError:
+                # The server is older than version 15, or was built without ICU.
+                self._control("initdb", "-o", _INITDB)
             with socket.create_server(("127.0.0.1", 0)) as free:
                 self.port: int = free.getsockname()[1]
             with (self._home / "data/postgresql.conf").open("a") as settings:

@@ -13,7 +13,7 @@ from eachturn.testing.deployment import Deployment
 from eachturn.testing.invocation import Record, as_record, iso
 
 if TYPE_CHECKING:
-    from eachturn.testing.database_rows import Name, Rows, SqlTable
+    from eachturn.testing.database_rows import DatabaseRows, SqlTable
 
 AT_REST = frozenset({"paused", "stopped", "cancelled", "completed", "partial", "skipped"})
 
@@ -81,11 +81,8 @@ class Tables(Deployment):
         self._first_created = self._first_created or int(time.time()) - 86_400
         return self._filled, self._first_created + self._filled / 1000
 
-    def _sql_name(self, table: str) -> "Name":
-        return tuple(self.table_name(table).split(".", 1))
-
-    def _sql_table(self, held: "Rows", table: str) -> "SqlTable":
-        if shape := held.table(self._sql_name(table)):
+    def _sql_table(self, held: "DatabaseRows", table: str) -> "SqlTable":
+        if shape := held.named(self.table_name(table)):
             return shape
         database = self._declared(table).database
         raise LookupError(
@@ -93,7 +90,9 @@ class Tables(Deployment):
             f"schema/{database}.sql beside the template, or set `schema = Base.metadata` in schema/{database}.py."
         )
 
-    def _put(self, held: "Rows", shape: "SqlTable", declared: Table, row: Mapping[str, Any], *, replace: bool) -> Row:
+    def _put(
+        self, held: "DatabaseRows", shape: "SqlTable", declared: Table, row: Mapping[str, Any], *, replace: bool
+    ) -> Row:
         made_up = held.made_up(shape, declared.created, *self._next_filled())
         return held.put(shape, {**made_up, **declared.fixed, **row}, replace=replace)
 

@@ -207,10 +207,21 @@ class Wire(Transport):
         def refuse(refusal: ErrorAnswer) -> NoReturn:
             raise error_with(refusal.code, refusal.message)
 
+        def deliver() -> T:
+            try:
+                return call()
+            except Exception:
+                # A commit that fails, as the first does for lack of the markers' table, must not use up a fault.
+                if action == "commit":
+                    with self._lock:
+                        self.faults._discount(made)
+                raise
+
+        made = _call("postgres", action, {"database": name}, self.database_tables.get(name, ()))
         return self._cross(
             self.invocation,
-            _call("postgres", action, {"database": name}, self.database_tables.get(name, ())),
-            deliver=call,
+            made,
+            deliver=deliver,
             refuse=refuse,
             unreachable=error_with("08001", "Could not connect to the server."),
             unanswered=error_with("08006", "The connection was lost before the server's answer came."),

@@ -14,6 +14,7 @@ from typing import Any
 import sqlalchemy as sa
 from msgspec import Struct
 from msgspec.structs import replace
+from psycopg.sql import Identifier
 from sqlalchemy.exc import DataError
 
 from eachturn._databases.database import database
@@ -188,13 +189,18 @@ def no_such_table(table: Table) -> str:
     return f"The database {table.database!r} has no table {resolve(table.name)!r}. Check its name, schema and case."
 
 
+def name_parts(written: str) -> tuple[str, ...]:
+    """Splits "table" or "schema.table", or returns nothing. "Invoice" needs no quotes to keep its capital."""
+    parts = [part for part in found.groups() if part] if (found := _NAME.fullmatch(written)) else []
+    return tuple(part[1:-1].replace('""', '"') if part.startswith('"') else part for part in parts)
+
+
 def reflect(runtime: Runtime, name: str, table: Table) -> ReflectedShape | None:
     """Returns None if there is no such table."""
     physical = resolve(table.name)
-    if not (parts := _NAME.fullmatch(physical)):
+    if not (parts := name_parts(physical)):
         raise SetupError(f"The table {name!r} is named {physical!r}. Write it as table or schema.table.")
-    # Each part is taken as it is written, so "Invoice" needs no quotes to keep its capital.
-    quoted = ".".join(part if part.startswith('"') else f'"{part}"' for part in parts.groups() if part)
+    quoted = Identifier(*parts).as_string()
     server = database(runtime, str(table.database))
     found = server.read(lambda connection: connection.execute(_CATALOG, {"name": quoted}).first(), trusted=True)
     if found is None:
