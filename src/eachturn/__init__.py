@@ -24,6 +24,7 @@ from eachturn._model.app import (
 from eachturn._model.jobs import job
 from eachturn._model.limits import CANCELLATION_PERIOD, STATE_FLUSH_INTERVAL, STATE_TTL
 from eachturn._model.schedules import Cron, Every
+from eachturn._model.usage import Limits
 from eachturn.errors import (
     BadEvent,
     ConditionFailed,
@@ -129,6 +130,7 @@ __all__ = [
     "IterableJob",
     "JobOverview",
     "JobReport",
+    "Limits",
     "LogLine",
     "LoopResult",
     "Need",

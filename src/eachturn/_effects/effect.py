@@ -20,6 +20,7 @@ from eachturn._model.encoding.codec import cut, key_text
 from eachturn._model.entries import Entry, State
 from eachturn._model.journal import Act
 from eachturn._model.limits import DAY, KEEP_DAYS, MESSAGE_BYTES
+from eachturn._model.usage import Usage
 from eachturn._store.models import Put
 from eachturn._store.runtime import Runtime
 from eachturn.errors import EachturnError, EffectInDoubt, Interrupted, InvalidValue, RowDiverged, Signal
@@ -129,6 +130,10 @@ class Effect:
 
     def prepare(self) -> None:
         """Does whatever can be slow or can fail before the claim, where it leaves nothing in doubt."""
+
+    def spends(self) -> Usage:
+        """Returns the emails and money that the call would use. It is asked once, after `prepare`, before any claim."""
+        return Usage()
 
     def not_called(self) -> None:
         """Undoes `prepare`, when the log has answered in the service's place."""

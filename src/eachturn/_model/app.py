@@ -12,6 +12,7 @@ from inspect import iscoroutinefunction
 from typing import Any, TypeVar
 
 from eachturn._model.limits import DAY, KEEP_DAYS, MIN_KEEP_RUNS_DAYS
+from eachturn._model.usage import Limits, check_limits
 from eachturn.errors import SetupError
 
 Row = dict[str, Any]
@@ -172,6 +173,8 @@ class App:
     With `publish_notices`, the owner's notices also go to the stack's SNS topic. With `keep_runs_days`, a run's record
     is deleted that long after the run ended or stopped. `eachturn sync` carries both into the template.
 
+    `limits` is the default for every job. A job's own take its place, field by field.
+
     The four hooks are for error reporting and tracing. An error in one is logged, and changes nothing in the run.
     """
 
@@ -180,6 +183,7 @@ class App:
     email: Mapping[str, Email] = field(default_factory=dict)
     stripe: Mapping[str, Stripe] = field(default_factory=dict)
     http: Mapping[str, Http | Webhooks] = field(default_factory=dict)
+    limits: Limits | None = None
     publish_notices: bool = False
     keep_runs_days: int | None = None
     on_row_failed: Callable[[FailureReport], object] | None = None
@@ -188,6 +192,7 @@ class App:
     around_turn: Callable[[HookPlace], AbstractContextManager[object]] | None = None
 
     def __post_init__(self) -> None:
+        check_limits(self.limits)
         for name in ("on_row_failed", "on_turn_failed", "around_row", "around_turn"):
             if (hook := getattr(self, name)) is not None and (not callable(hook) or iscoroutinefunction(hook)):
                 raise SetupError(f"{name} is {hook!r}. Give a plain function that takes one argument.")

@@ -12,6 +12,7 @@ from typing import Any, Literal, Never, TypeVar, cast, get_args
 from eachturn._model.app import check_range
 from eachturn._model.limits import MAX_TIMEOUT, RUN_LIFETIME
 from eachturn._model.schedules import Schedule
+from eachturn._model.usage import Limits, check_limits
 from eachturn.errors import SetupError
 
 Overlap = Literal["skip", "queue", "allow"]
@@ -32,6 +33,10 @@ class Policy:
     notify: tuple[Occasion, ...] = ("stopped", "skipped", "all_failed")
     expect_within: float | None = None
     has_overlap_key: bool = False
+    # In a run, these are the job's own over the App's.
+    limits: Limits | None = None
+    approval: bool = False
+    canary: int | None = None
 
     @property
     def lets_runs_share_rows(self) -> bool:
@@ -63,6 +68,9 @@ def job(
     max_turns: int = 10_000,
     notify: Sequence[Occasion] = Policy.notify,
     expect_within: float | timedelta | None = None,
+    limits: Limits | None = None,
+    approval: bool = False,
+    canary: int | None = None,
 ) -> Callable[[T], T]:
     """Declares how a handler or an `IterableJob` is started, and sets its policy.
 
@@ -70,6 +78,9 @@ def job(
     `overlap_key(params, org)` says which runs count as overlapping: those with equal keys, and one whose key is None
     with every other. By default the key is the organisation. Times are in seconds, and `timeout` is for each turn.
     The owner is told of a run that takes longer than `expect_within`.
+
+    `limits` bounds the job's rows, emails and money: see `Limits`. With `approval=True`, each run plans first and waits
+    for a person. `canary=50` pauses each firing before its 51st row, until it is approved.
     """
     if misused:
         raise SetupError(
@@ -81,6 +92,11 @@ def job(
     within = expect_within.total_seconds() if isinstance(expect_within, timedelta) else expect_within
     if within is not None:
         check_range("expect_within, in seconds,", within, 1, RUN_LIFETIME, whole=False)
+    check_limits(limits)
+    if not isinstance(approval, bool):
+        raise SetupError(f"approval is {approval!r:.80}. Give True or False.")
+    if canary is not None:
+        check_range("canary", canary, 1, 1_000_000_000)
     if overlap not in get_args(Overlap):
         raise SetupError(f"overlap is {overlap!r}. Use one of {', '.join(get_args(Overlap))}.")
     if not isinstance(notify, Collection) or any(occasion not in get_args(Occasion) for occasion in notify):
@@ -102,6 +118,9 @@ def job(
         notify=tuple(notify),
         expect_within=within,
         has_overlap_key=overlap_key is not None,
+        limits=limits,
+        approval=approval,
+        canary=canary,
     )
     declaration = Declaration(
         schedules=tuple(schedule) if isinstance(schedule, list | tuple) else (schedule,),  # type: ignore[arg-type]

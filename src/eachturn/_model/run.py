@@ -23,6 +23,7 @@ from eachturn._model.limits import (
     NAME_BYTES,
     STATE_TTL,
 )
+from eachturn._model.usage import Bounds, Breach, Limits, Usage, total
 
 # A fractional max_failures is measured against at least this many rows.
 _SAMPLE = 50
@@ -196,6 +197,8 @@ class Step(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     # Until then, the lanes that have told the parent of their end.
     lanes_ended: tuple[int, ...] = ()
     measure: measures.Measure | None = None
+    # What its lanes have used.
+    lanes_usage: Usage | None = None
 
     @property
     def whole(self) -> Carried:
@@ -327,6 +330,8 @@ class Progress(msgspec.Struct, frozen=True, kw_only=True):
     # The steps that have missed rows: later ones than those in which a retry finished rows, any that never ran, and,
     # if other jobs follow this one, any that `limit` cut short.
     missed_steps: tuple[str, ...] = ()
+    # The emails and money of the run's own acts, without its lanes'. People read `Run.usage`.
+    spent: Usage = Usage()
 
 
 class Run(Progress, frozen=True, kw_only=True):
@@ -435,6 +440,35 @@ class Run(Progress, frozen=True, kw_only=True):
     stuck: Error | None = None
     # When the caller of `run_now` got its answer. Until it has, the invocation's deadline.
     answered_at: datetime | None = None
+
+    # The limit at which it is paused.
+    breach: Breach | None = None
+    # The median of the job's recent firings, which `growth` reads once. It stays None if there were none.
+    usual: Usage | None = None
+    has_read_usual: bool = False
+    # What people have approved for its firing: higher limits, a plan's totals with their margin, and going on past the
+    # canary. A retry takes these from the run that it retries, and a lane reads its parent's.
+    raised: Limits | None = None
+    planned: Usage | None = None
+    canary_passed: bool = False
+
+    @property
+    def usage(self) -> Usage:
+        """What the run and its lanes have used. Rows in flight count if they have acted, and retried rows do not."""
+        steps = [step for step in self.own_steps if step.carried is None]
+        in_flight = len(self.in_hand) if any(not step.finished for step in steps) else 0
+        rows = sum(step.done + step.failed for step in steps if step.lanes_usage is None) + in_flight
+        return self.spent + Usage(rows) + total(step.lanes_usage for step in steps if step.lanes_usage)
+
+    @property
+    def bounds(self) -> Bounds:
+        return Bounds(
+            limits=self.policy.limits or Limits(),
+            canary=None if self.canary_passed or self.trigger is Trigger.RETRY_FAILED else self.policy.canary,
+            usual=self.usual,
+            planned=self.planned,
+            raised=self.raised,
+        )
 
     @property
     def inputs(self) -> tuple[Any, ...]:
@@ -610,6 +644,7 @@ class Run(Progress, frozen=True, kw_only=True):
             "counts": added(self.counts_outside_rows, *(step.counts for step in self.own_steps)),
             "failures_truncated": self.failed > len(self.failures),
             "progress": attributes(self.progress),
+            "usage": msgspec.structs.asdict(self.usage),
         }
 
 

@@ -29,6 +29,7 @@ from eachturn._model.run import (
     Run,
     Status,
 )
+from eachturn._model.usage import Breach, Limits
 
 RETRY_WAITS = (60, 300, 900)
 LONGEST_NUDGE = 900
@@ -77,7 +78,14 @@ class Failed(Struct, frozen=True):
     at: str | None = None
 
 
-Outcome = Returned | More | Split | Held | Failed
+class AtLimit(Struct, frozen=True):
+    """The next act would pass a limit. `error` says so in words."""
+
+    breach: Breach
+    error: Error
+
+
+Outcome = Returned | More | Split | Held | Failed | AtLimit
 
 
 def ready(run: Run, status: Status, now: datetime, wait: float = 0) -> Run:
@@ -133,6 +141,26 @@ def with_notice(run: Run, notice_id: int, error: Error | None, now: datetime) ->
 
 def stopped(run: Run, error: Error, now: datetime) -> Run:
     return at_rest(replace(run, error=error), Status.STOPPED, now)
+
+
+def paused_at_limit(run: Run, breach: Breach | None, error: Error, now: datetime) -> Run:
+    """Pauses the run and tells the owner, whatever the job's `notify` says. A lane leaves that to its parent."""
+    paused = at_rest(replace(run, breach=breach, error=error), Status.PAUSED, now)
+    return paused if run.lane is not None else with_notice(paused, paused.seq, error, now)
+
+
+def approved(run: Run, raised: Limits | None, now: datetime) -> Run:
+    """Carries a paused run on under higher limits, which hold for the rest of its firing. It also ends a canary.
+
+    `raised` is added to earlier approvals, currency by currency. It lowers no limit of the job's, and its `per` is
+    not used. If it is too low for the next act, the run pauses again.
+    """
+    earlier, raised = run.raised or Limits(), raised or Limits()
+    for name in ("money", "money_per_row"):
+        if isinstance(old := getattr(earlier, name), dict) and isinstance(new := getattr(raised, name), dict):
+            raised = Limits(**vars(raised) | {name: old | new})
+    is_past_canary = run.canary_passed or (run.breach is not None and run.breach.limit == "canary")
+    return resumed(replace(run, raised=raised.over(earlier), canary_passed=is_past_canary), now)
 
 
 def is_due(run: Run, seq: int, now: datetime) -> bool:
@@ -207,6 +235,8 @@ def _after(run: Run, outcome: Outcome, now: datetime) -> Run:
             return ready(good, Status.QUEUED, now, delay)
         case Split():
             return waiting(good, now)
+        case AtLimit(breach, error):
+            return paused_at_limit(good, breach, error, now)
         case Held(seconds, reason, progressed):
             since = now if progressed else run.held_since or now
             if now - since >= _LONGEST_HOLD:
@@ -291,6 +321,7 @@ def resumed(
         attempt=0,
         setbacks=0,
         error=None,
+        breach=None,
         behind=None,
         ended_at=None,
         held_since=None,

@@ -25,12 +25,16 @@ from eachturn._model.limits import FORMAT
 from eachturn._model.run import FINISHED, READY, Run, Status, Trigger, run_key
 from eachturn._model.starts import deferred, new_run, set_apart
 from eachturn._model.transitions import LONGEST_NUDGE
+from eachturn._model.usage import Usage, median
 from eachturn._store import legacy
 from eachturn._store.aws_errors import AWS_ERRORS
 from eachturn._store.models import Put
 from eachturn._store.runtime import Runtime
 from eachturn.errors import BadEvent, NewerFormat
 
+# The usual figures are those of this many firings, found among this many runs.
+_USUAL_FIRINGS, _SEARCHED_FOR_USUAL = 7, 100
+_FIRINGS = frozenset({Trigger.SCHEDULE, Trigger.RUN_NOW, Trigger.JOB, Trigger.AFTER, Trigger.BACKFILL})
 _LOOK_BACK = 15
 
 
@@ -146,6 +150,24 @@ def earlier_firings(runtime: Runtime, run: Run) -> Iterator[Run]:
     """The finished runs with the same inputs among the last few before this one, newest first, without retries."""
     earlier = islice(newest_first(runtime, run.job, run.org, before=run_key(run.window_start)), _LOOK_BACK)
     return (one for one in earlier if one.status in FINISHED and one.parent is None and one.inputs == run.inputs)
+
+
+def usual_usage(runtime: Runtime, run: Run) -> Usage | None:
+    """The median usage of the job's last finished firings for the run's organisation, or None if it has had none.
+
+    Plans and runs for some rows are left out, and so are the runs of earlier releases, which recorded no usage.
+    """
+    firings: list[Usage] = []
+    retries: dict[str, Usage] = {}
+    for one in islice(newest_first(runtime, run.job, run.org), _SEARCHED_FOR_USUAL):
+        is_whole = one.status in FINISHED and one.trigger in _FIRINGS and not one.only
+        if one.parent:
+            retries[one.first_run] = retries.get(one.first_run, Usage()) + one.usage
+        elif is_whole and one.origin != run.origin and one.format > 1 and not one.converted:
+            firings.append(one.usage + retries.get(one.run, Usage()))
+            if len(firings) == _USUAL_FIRINGS:
+                break
+    return median(firings) if firings else None
 
 
 def _with_retries(runtime: Runtime, job: str, keys: Iterator[str]) -> Iterator[Run]:

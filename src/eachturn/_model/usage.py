@@ -1,0 +1,228 @@
+"""What a run uses, the `Limits` on that, and what a run stores when it reaches one. This is stored data.
+
+Limits are compared figure by figure. A figure is "rows", "emails", or a currency's code such as "usd".
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Literal, get_args
+
+from msgspec import Struct
+
+from eachturn.errors import SetupError
+
+ROWS, EMAILS = "rows", "emails"
+UNLIMITED = "unlimited"
+Unlimited = Literal["unlimited"]
+Per = Literal["firing", "day", "month"]
+# The option that a ceiling comes from. "plan" is the totals of an approved plan.
+LimitName = Literal["rows", "emails", "money", "growth", "canary", "plan"]
+
+# `growth` never pauses a run at or below these: rows or emails, and money in a currency's smallest unit.
+GROWTH_FLOOR = 100
+GROWTH_FLOOR_MONEY = 100_000
+_MOST = 10**18
+
+
+class Usage(Struct, frozen=True, omit_defaults=True):
+    """Rows begun, recipients emailed, and money by lower-case currency code, in the currency's smallest unit."""
+
+    rows: int = 0
+    emails: int = 0
+    money: dict[str, int] = {}
+
+    @classmethod
+    def of(cls, figures: Mapping[str, int]) -> Usage:
+        money = {name: n for name, n in figures.items() if n and name not in (ROWS, EMAILS)}
+        return cls(figures.get(ROWS, 0), figures.get(EMAILS, 0), money)
+
+    @property
+    def figures(self) -> dict[str, int]:
+        """The figures that are not zero."""
+        return {name: n for name, n in ((ROWS, self.rows), (EMAILS, self.emails), *self.money.items()) if n}
+
+    def __getitem__(self, figure: str) -> int:
+        return self.rows if figure == ROWS else self.emails if figure == EMAILS else self.money.get(figure, 0)
+
+    def __bool__(self) -> bool:
+        return bool(self.rows or self.emails or self.money)
+
+    def __add__(self, other: Usage) -> Usage:
+        return self._plus(other, 1)
+
+    def __sub__(self, other: Usage) -> Usage:
+        return self._plus(other, -1)
+
+    def _plus(self, other: Usage, sign: int) -> Usage:
+        money = self.money
+        if other.money:
+            summed = money | {name: money.get(name, 0) + sign * n for name, n in other.money.items()}
+            money = {name: n for name, n in summed.items() if n}
+        return Usage(self.rows + sign * other.rows, self.emails + sign * other.emails, money)
+
+
+def total(usages: Iterable[Usage]) -> Usage:
+    return sum(usages, Usage())
+
+
+def median(usages: Sequence[Usage]) -> Usage:
+    """The median of each figure, rounded down. There must be at least one usage."""
+
+    def middle(figure: str) -> int:
+        ordered = sorted(usage[figure] for usage in usages)
+        return (ordered[len(ordered) // 2] + ordered[(len(ordered) - 1) // 2]) // 2
+
+    return Usage.of({figure: middle(figure) for usage in usages for figure in usage.figures})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """The most that a job may do. Each limit is checked before the act, and the run pauses rather than pass it.
+
+    - `rows` counts the rows that each step begins, failed ones too. A retry of a failed row does not count again.
+    - `emails` counts recipients.
+    - `money` gives an amount for each currency, in its smallest unit: `{"usd": 500_00}`. A currency that it does not
+      name has a limit of 0. A call in doubt counts, a refused one does not, and one that was made before counts once.
+    - `money_per_row` has the same form. A row that would pass it fails before the call, and the run goes on. It does
+      not apply to calls outside the loops.
+    - `growth=3` allows three times the usual rows, emails and money: the median of the job's last 7 finished firings
+      for the same organisation. It always allows 100 rows, 100 emails and 100,000 of a currency's smallest unit, and
+      does not apply until one firing has finished.
+    - `per` says what `rows`, `emails` and `money` cover. By default that is a "firing": a run with its lanes and
+      retries. With "day" or "month" it is all the job's runs and live tries, for every organisation, in a calendar
+      day or month in UTC, counted from when that limit was deployed.
+
+    A job's limits take the place of the App's, field by field. "unlimited" lifts a field, or one currency.
+
+    A deploy's limits apply to a run from its next turn, and count what the firing has used so far. A paused run stays
+    paused until it is approved or resumed. A resume lifts nothing, so it gets further only if the limit now has room.
+    """
+
+    rows: int | Unlimited | None = None
+    emails: int | Unlimited | None = None
+    money: Mapping[str, int | Unlimited] | Unlimited | None = None
+    money_per_row: Mapping[str, int | Unlimited] | Unlimited | None = None
+    growth: float | Unlimited | None = None
+    per: Per | None = None
+
+    def __post_init__(self) -> None:
+        for name in (ROWS, EMAILS):
+            if getattr(self, name) is not None:
+                _check_amount(name, getattr(self, name))
+        for name in ("money", "money_per_row"):
+            if getattr(self, name) not in (None, UNLIMITED):
+                object.__setattr__(self, name, _by_currency(name, getattr(self, name)))
+        growth = self.growth
+        if growth not in (None, UNLIMITED) and not (type(growth) in (int, float) and 1 <= float(growth) <= 1e6):
+            raise SetupError(f"Limits has growth={growth!r:.80}. Give a factor from 1 to 1,000,000, such as 3.")
+        if self.per is not None and self.per not in get_args(Per):
+            raise SetupError(f"Limits has per={self.per!r:.80}. Use one of {', '.join(get_args(Per))}.")
+
+    def over(self, default: Limits | None) -> Limits:
+        """These limits, with the default's for each field that is not given."""
+        given = {one.name: value for one in fields(self) if (value := getattr(self, one.name)) is not None}
+        return replace(default, **given) if default else self
+
+
+def _check_amount(name: str, value: object) -> None:
+    if value != UNLIMITED and not (type(value) is int and 0 <= value <= _MOST):
+        raise SetupError(f'Limits has {name}={value!r:.80}. Give a whole number that is 0 or more, or "unlimited".')
+
+
+def _by_currency(name: str, given: object) -> dict[str, int | Unlimited]:
+    example = 'Give an amount for each currency, in its smallest unit, such as {"usd": 500_00} for 500 dollars.'
+    if not isinstance(given, Mapping):
+        raise SetupError(f"Limits has {name}={given!r:.80}. {example}")
+    amounts = {}
+    for currency, amount in given.items():
+        if not (isinstance(currency, str) and re.fullmatch("[A-Za-z]{3}", currency)) or currency.lower() in amounts:
+            raise SetupError(f"Limits has {currency!r:.80} in {name}: not a currency's code, or one twice. {example}")
+        _check_amount(f"{name}[{currency!r}]", amount)
+        amounts[currency.lower()] = amount
+    return amounts
+
+
+def check_limits(limits: object) -> None:
+    if limits is not None and not isinstance(limits, Limits):
+        raise SetupError(f"limits is {limits!r:.80}. Give a Limits, such as Limits(emails=1_000).")
+
+
+def amount_in(limit: Mapping[str, int | Unlimited] | int | Unlimited | None, figure: str) -> float | None:
+    """One field of `Limits` as a number. None if it gives none for this figure."""
+    amount = limit.get(figure) if isinstance(limit, Mapping) else limit
+    return math.inf if isinstance(amount, str) else amount
+
+
+class Ceiling(Struct, frozen=True):
+    """The most of one figure that one limit allows."""
+
+    limit: LimitName
+    figure: str
+    value: int
+    per: Per = "firing"
+
+
+class Breach(Ceiling, frozen=True, kw_only=True):
+    """The ceiling that the next act would have passed.
+
+    `so_far` is what had been used in the firing, day or month that it covers, and `needed` what the act would add.
+    """
+
+    so_far: Usage
+    needed: Usage
+    usual: Usage | None = None
+
+    @property
+    def least(self) -> int:
+        """The lowest limit under which the act could be made."""
+        return self.so_far[self.figure] + self.needed[self.figure]
+
+
+class Bounds(Struct, frozen=True, kw_only=True):
+    """All that limits one firing: what the job declares, and what people have approved for this firing."""
+
+    limits: Limits
+    canary: int | None = None
+    usual: Usage | None = None
+    planned: Usage | None = None
+    raised: Limits | None = None
+
+    def ceilings(self, figure: str) -> list[Ceiling]:
+        """The ceilings on a figure. An approved amount raises each that is lower, but for the canary."""
+        name: LimitName = "rows" if figure == ROWS else "emails" if figure == EMAILS else "money"
+        raised, declared = self.raised or Limits(), getattr(self.limits, name)
+        found: list[tuple[LimitName, float, Per]] = []
+        if declared is not None:
+            found.append((name, amount_in(declared, figure) or 0, self.limits.per or "firing"))
+        if self.usual is not None and UNLIMITED not in (self.limits.growth or UNLIMITED, raised.growth):
+            factor = max(float(self.limits.growth or 0), float(raised.growth or 0))
+            floor = GROWTH_FLOOR_MONEY if name == "money" else GROWTH_FLOOR
+            found.append(("growth", max(floor, round(factor * self.usual[figure], 6)), "firing"))
+        if self.planned is not None:
+            found.append(("plan", self.planned[figure], "firing"))
+        approved = amount_in(getattr(raised, name), figure) or 0
+        ceilings = [
+            Ceiling(limit, figure, int(most), per)
+            for limit, value, per in found
+            if (most := max(value, approved)) < math.inf
+        ]
+        return [*ceilings, Ceiling("canary", ROWS, self.canary)] if self.canary and figure == ROWS else ceilings
+
+    def most_per_row(self, currency: str) -> float:
+        if self.limits.money_per_row is None:
+            return math.inf
+        given = (self.limits.money_per_row, self.raised and self.raised.money_per_row)
+        return max(amount_in(limit, currency) or 0 for limit in given)
+
+    def breaches(self, so_far: Usage, needed: Usage) -> list[Breach]:
+        """Each ceiling that `needed` would pass, lowest first. For a plan, `needed` is its totals."""
+        return [
+            Breach(one.limit, figure, one.value, one.per, so_far=so_far, needed=needed, usual=self.usual)
+            for figure in needed.figures
+            for one in sorted(self.ceilings(figure), key=lambda ceiling: ceiling.value)
+            if so_far[figure] + needed[figure] > one.value
+        ]
