@@ -130,7 +130,7 @@ def _at_service(entry: Entry) -> dict[str, Any]:
     outcome = answer.get("status") if entry.made else kept.error.get("decline_code") or kept.error.get("code")
     amount = values.amount_of(answer) or entry.amount
     return fields | {
-        "amount": amount and values.in_words(*amount),
+        "amount": amount and values.money_text(*amount),
         "outcome": outcome if isinstance(outcome, str) else None,
         "is_test": not answer["livemode"] if "livemode" in answer else None,
         "idempotency_key": idempotency_key(entry.key, entry.generation),

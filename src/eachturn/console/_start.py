@@ -132,9 +132,9 @@ def previewed(answer: dict[str, Any]) -> dict[str, Any]:
     rows = dict.fromkeys(one.get("row") for name in answer["nouns"] for one in answer.get(name, ()))
     return {
         "answer": answer,
-        "amounts": [amount and values.in_words(*amount) for amount in amounts],
+        "amounts": [amount and values.money_text(*amount) for amount in amounts],
         "totals": [
-            (path, values.in_words(total, unit), unpriced.pop(path, 0)) for (path, unit), total in totals.items()
+            (path, values.money_text(total, unit), unpriced.pop(path, 0)) for (path, unit), total in totals.items()
         ],
         "others": [(noun, calls) for noun, calls in others if calls],
         "uids": [uid for uid in rows if uid][:MAX_CHOSEN],

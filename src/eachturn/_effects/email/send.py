@@ -21,6 +21,7 @@ from eachturn._model.encoding.values import fingerprint
 from eachturn._model.entries import Entry, State
 from eachturn._model.journal import Act
 from eachturn._model.limits import MESSAGE_BYTES
+from eachturn._model.usage import Usage
 from eachturn.errors import EmailInDoubt, InvalidEmail
 
 
@@ -99,6 +100,9 @@ class EmailSend(Effect):
     @property
     def _rate(self) -> float:
         return self.scope.runtime.settings.ses_send_rate
+
+    def spends(self) -> Usage:
+        return Usage(emails=len(self._message.recipients))
 
     def not_called(self) -> None:
         free_slot(self.scope, self.name, self._rate, len(self._message.recipients))

@@ -325,8 +325,8 @@ def amount_of(fields: Mapping[str, Any]) -> tuple[int, str] | None:
     return None
 
 
-def in_words(amount: int, currency: str) -> str:
-    """Formats a Stripe amount, as in "49.00 USD"."""
+def money_text(amount: int, currency: str) -> str:
+    """Formats an amount in a currency's smallest unit, as in "1,234.50 USD" or "500 JPY"."""
     if not currency:
         return f"{amount:,} in the smallest unit"
-    return f"{Decimal(amount).scaleb(-_DECIMALS.get(currency, 2)):,f} {currency}"
+    return f"{Decimal(amount).scaleb(-_DECIMALS.get(currency.upper(), 2)):,f} {currency.upper()}"
