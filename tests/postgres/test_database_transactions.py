@@ -306,6 +306,20 @@ def test_an_update_that_changes_no_row_leaves_no_marker(stack):
     assert stack.sql("main", "SELECT key FROM eachturn_markers") == []
 
 
+def test_a_lost_commit_that_the_rows_time_does_not_resolve_fails_the_turn_and_not_the_row(stack, rival):
+    stack.faults.lose_answer(operation="commit")
+    stack.faults.run_before(lambda: rival.execute("LOCK eachturn_markers"), 2, operation="write")
+    define_loop(stack, by_update, row_timeout=0.9)
+    run = first_turn(stack)
+    assert (run.status, run.failed, balances(stack)) == ("retrying", 0, [1, 0, 0])
+
+
+def test_an_update_is_not_sent_once_its_rows_time_has_passed(stack):
+    stack.faults.run_before(lambda: stack.advance(31), 2, operation="write")
+    define_loop(stack, by_update)
+    assert (stack.run_to_end("credit").failed, balances(stack)) == (1, [1, 0, 1])
+
+
 def test_two_lanes_can_create_the_markers_table_at_once(stack, rival):
     rival.execute(markers_ddl("public"))
     committing = once_someone_waits(stack, rival.commit)
