@@ -429,7 +429,8 @@ def test_a_tables_row_goes_on_from_its_own_sql_and_not_from_another_writers(stac
     @stack.define
     def bill(data, ctx):
         def one(row):
-            stack.sql("main", PAID, {"id": 2})
+            if row["id"] == 1:
+                stack.sql("main", PAID, {"id": 2})
             ctx.sdk.write_sql("main", "UPDATE customers SET status = 'billing' WHERE id = :id", {"id": row["id"]})
             ctx.sdk.update("customers", row["id"], {"status": "billed"})
 

@@ -6,12 +6,13 @@ import math
 import re
 from collections.abc import Mapping
 from decimal import Decimal
-from typing import Any
+from typing import Any, cast
 
 from psycopg.types.multirange import Multirange
 from psycopg.types.range import Range
 from sqlalchemy import ClauseElement, Executable, Label, Result, Select, inspect, text
 from sqlalchemy.dialects.postgresql import psycopg
+from sqlalchemy.sql.compiler import SQLCompiler
 
 from eachturn._databases.database import Database, database
 from eachturn._engine.scope import RowScope
@@ -51,7 +52,7 @@ class Statement:
             )
         self.clause: Any = _without_models(clause) if isinstance(clause, Select) else clause
         self.params: Any = [dict(one) for one in each] if each is params else dict(params or {})
-        self._compiled: Any = self.clause.compile(dialect=_DIALECT)
+        self._compiled = cast(SQLCompiler, self.clause.compile(dialect=_DIALECT))
         self.text = str(self._compiled)
         if has_several_statements(self.text):
             raise SetupError(f"{caller} was given several statements. Give it one, or give write_sql a function.")

@@ -160,6 +160,8 @@ class SqlWrite:
                 result = pack(0)
             else:
                 result = _kept_result(connection.execute(self._statement.clause, self._statement.params))
+        # A row that is out of time, or has caught a refusal, stops here, where it is known that nothing was committed.
+        self._scope.check()
         self._may_be_made = True
         return None if result == _NO_RESULT else result
 
@@ -192,8 +194,6 @@ class SqlWrite:
         finally:
             scope.in_write_sql = False
             event.remove(connection, "before_cursor_execute", before_sending)
-        # The function may have caught the error that refused one of them.
-        scope.check()
 
 
 def _kept_result(result: Any) -> str:
