@@ -5,6 +5,7 @@ from datetime import timedelta
 from decimal import Decimal
 from threading import Barrier, Event
 
+import psycopg
 import pytest
 from billing import DUE, PAID, POST, Customer, Entry, attempt, define_billing, deploy, post_and_mark_paid, posted
 from sqlalchemy import insert, select, text
@@ -80,6 +81,22 @@ def test_the_functions_own_commit_does_not_end_the_transaction(stack):
 
     assert attempt(stack, lambda sdk: sdk.write_sql("main", half)).error.message == "the other half"
     assert posted(stack) == []
+
+
+def test_a_sessions_savepoint_takes_no_round_trip_of_its_own(stack, monkeypatch):
+    sent, execute = [], psycopg.Cursor.execute
+
+    def noting(cursor, query, *arguments, **options):
+        sent.append(str(query))
+        return execute(cursor, query, *arguments, **options)
+
+    def post_unflushed(session):
+        session.add(Entry(customer_id=1, amount=1))
+
+    monkeypatch.setattr(psycopg.Cursor, "execute", noting)
+    attempt(stack, lambda sdk: sdk.write_sql("main", post_unflushed))
+    assert len(posted(stack)) == 1
+    assert [query for query in sent if query.startswith(("SAVEPOINT", "RELEASE"))] == []
 
 
 def test_the_functions_own_rollback_keeps_the_marker(stack):

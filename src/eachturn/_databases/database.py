@@ -179,12 +179,18 @@ class Database:
         return self._keep_trying(call, "write", attempt)
 
     def write(
-        self, markers: Sequence[Marker], fn: Callable[[Connection], str | None], shortcut: Shortcut | None = None
+        self,
+        markers: Sequence[Marker],
+        fn: Callable[[Connection], str | None],
+        shortcut: Shortcut | None = None,
+        *,
+        savepoint: str | None = None,
     ) -> Written:
         """Commits the markers with what `fn` writes, unless one of them is there already. `fn` raises to roll back.
 
         Text that `fn` returns is stored as the first marker's result. A `shortcut` is tried first, if there is just
         one marker. If it changes no row or is refused, it has left nothing behind, and `fn` finds out why.
+        `savepoint` is a SAVEPOINT statement with which `fn` may begin. It is sent with the markers, to save a trip.
         """
         call, claim = _Call(), new_id()
 
@@ -192,11 +198,12 @@ class Database:
             may_take_shortcut = len(markers) == 1 and self._has_seen_markers and not call.is_in_doubt
             if shortcut and may_take_shortcut and self._took_shortcut(call, lease, markers[0], claim, shortcut):
                 return Written(True, markers[0].result)
-            found = self._insert_markers(call, lease, markers, claim)
+            found = self._insert_markers(call, lease, markers, claim, savepoint)
             call.is_in_doubt = False
             if found:
                 is_own = found[0].claim == claim
                 return Written(is_own, found[0].result, () if is_own else found)
+            lease.driver.needless = savepoint
             returned = call.run(lease, fn)
             results = [markers[0].result if returned is None else returned, *(one.result for one in markers[1:])]
             for marker, result in zip(markers, results, strict=True):
@@ -256,10 +263,12 @@ class Database:
             call.is_in_doubt = kind_of(error) is ErrorKind.CONNECTION and sqlstate(error) != READ_ONLY
             raise
 
-    def _insert_markers(self, call: _Call, lease: Lease, markers: Sequence[Marker], claim: str) -> tuple[Marker, ...]:
+    def _insert_markers(
+        self, call: _Call, lease: Lease, markers: Sequence[Marker], claim: str, savepoint: str | None
+    ) -> tuple[Marker, ...]:
         """Begins the transaction. Returns the markers that were there already, in the order given."""
         now, driver = int(self._runtime.clock()), lease.driver
-        statements = call.begin() + self.markers.insert(markers, claim, now)
+        statements = call.begin() + self.markers.insert(markers, claim, now) + sql.SQL(f"; {savepoint or ''}")
         try:
             cursor = driver.execute(statements)
         except (psycopg.errors.UndefinedTable, psycopg.errors.InvalidSchemaName):
@@ -267,7 +276,8 @@ class Database:
             self._create_markers_table(lease)
             cursor = driver.execute(statements)
         self._has_seen_markers = True
-        while cursor.nextset():
+        # Only the insert gives rows.
+        while cursor.description is None and cursor.nextset():
             pass
         inserted = {key for (key,) in cursor}
         if not (others := [marker.key for marker in markers if marker.key not in inserted]):

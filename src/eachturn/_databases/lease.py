@@ -45,6 +45,8 @@ class PooledConnection(psycopg.Connection[Any]):
     is_lent = False
     # The last error of that function's statements, which the function may have caught.
     last_error: psycopg.Error | None = None
+    # If the very next statement is exactly this one, it would change nothing, and is not sent.
+    needless: str | None = None
 
     @property
     def status(self) -> int:
@@ -80,6 +82,9 @@ class Cursor(psycopg.Cursor[Any]):
     connection: PooledConnection
 
     def execute(self, query: Any, *arguments: Any, **options: Any) -> Self:
+        needless, self.connection.needless = self.connection.needless, None
+        if needless is not None and query == needless:
+            return self
         with self.connection.running() if self.connection.is_lent else nullcontext():
             return super().execute(query, *arguments, **options)
 

@@ -42,6 +42,8 @@ if TYPE_CHECKING:
 
 _KIND = "sql"
 _NO_RESULT = pack(None)
+# How a Session begins. Under another name it would only cost two more round trips.
+_SAVEPOINT = "SAVEPOINT sa_savepoint_1"
 # How many of one write's statements a dry try lists, and how much of an error's arguments a history keeps.
 _MOST_LISTED = 50
 _ERROR_BYTES = 4_000
@@ -132,7 +134,8 @@ class SqlWrite:
             turn.journal.note_write(table, scope.new_entry)
         store_history(scope)
         expires = int(scope.runtime.clock()) + KEEP_DAYS * DAY if act.keyed else log_expiry(turn.info.expires_at)
-        written = self._database.write([Marker(act.key, expires)], self._call)
+        savepoint = None if self._statement else _SAVEPOINT
+        written = self._database.write([Marker(act.key, expires)], self._call, savepoint=savepoint)
         is_erased = any(marker.forgotten for marker in written.found)
         return written.made, None if is_erased else written.result or _NO_RESULT
 
@@ -167,11 +170,17 @@ class SqlWrite:
 
     def _call_with_session(self, connection: Connection) -> str:
         driver = cast(PooledConnection, connection.connection.driver_connection)
+
+        def skip_release(*_: object) -> None:
+            driver.needless = f"RELEASE {_SAVEPOINT}"
+
         # With a savepoint, the session's own commit and rollback leave the marker and the transaction as they are.
         with Session(connection, join_transaction_mode="create_savepoint", expire_on_commit=False) as session:
             result = _kept_result(refuse_deferred(self._fn(session), "The function of write_sql"))
             if driver.status != TransactionStatus.INTRANS:
                 raise driver.last_error or transaction_ended()
+            # The transaction ends next, and that releases the savepoint.
+            event.listen(connection, "release_savepoint", skip_release)
             session.commit()
         return result
 
