@@ -55,6 +55,15 @@ def test_a_fault_strikes_on_its_own_side_of_the_commit(stack, credit, fault, at_
     assert (stack.run("credit").summary, balances(stack)) == ("2 done, 0 failed", [5, 5])
 
 
+def test_a_commit_that_the_server_refuses_uses_up_no_fault(stack, credit):
+    post = "UPDATE accounts SET balance = 5, last_entry = 3 - id WHERE id = :id"
+    credit(lambda ctx, row: ctx.sdk.write_sql("main", post, {"id": row["id"]}))
+    stack.sql("main", "ALTER TABLE accounts ADD FOREIGN KEY (last_entry) REFERENCES ledger INITIALLY DEFERRED")
+    struck = stack.faults.kill_after(operation="commit")
+    assert stack.fire("credit") is None
+    assert ([call.uid for call in struck.hits], balances(stack)) == (["2"], [0, 5])
+
+
 def test_an_outage_fails_the_turn_and_no_row(stack, credit):
     credit()
     stack.faults.fail_to_connect(service="postgres", where=lambda call: call.uid == "2", times=None)

@@ -211,7 +211,7 @@ class Wire(Transport):
             try:
                 return call()
             except Exception:
-                # A commit that fails, as the first does for lack of the markers' table, must not use up a fault.
+                # A commit that the server refuses has no effect, so it must not use up a fault.
                 if action == "commit":
                     with self._lock:
                         self.faults._discount(made)
