@@ -86,7 +86,11 @@ def test_a_compound_key_resumes_anywhere(table, seed):
     ],
 )
 def test_keys_of_each_type_resume(table, kind, keys):
-    assert ids(resumable_items(rows_of(table(f"id {kind}", [(key,) for key in reversed(keys)])), 1)) == keys
+    connection = table(f"id {kind}", [(key,) for key in reversed(keys)])
+    # The order of text is the database's own.
+    in_order = [key for (key,) in connection.execute("SELECT id FROM t ORDER BY id")]
+    assert sorted(in_order) == keys
+    assert ids(resumable_items(rows_of(connection), 1)) == in_order
 
 
 def test_the_query_is_taken_as_people_write_it(database, table):
