@@ -37,8 +37,6 @@ def shop(stack):
     tables["elsewhere"] = Table("accounts", database="other")
     stack.deploy_app(App(databases={name: Postgres(secret_id=name) for name in ("main", "other")}, tables=tables))
     stack.create_schema("main", SCHEMA)
-    # The first write makes the markers' table, and a fault must not be spent on that.
-    assert tried(stack, lambda sdk: sdk.update("accounts", 1, {"note": None})).error is None
 
 
 def each_account(stack, fn, filters=None):
@@ -69,12 +67,14 @@ def commits(stack):
     return [call.operation for call in stack.calls if call.service == "postgres"].count("commit")
 
 
+@pytest.mark.parametrize("nth", [1, 2], ids=["in a transaction", "in one statement"])
 @pytest.mark.parametrize("fault", BREAKS)
-def test_an_add_is_made_once_wherever_its_commit_breaks(stack, fault):
+def test_an_add_is_made_once_wherever_its_commit_breaks(stack, fault, nth):
+    stack.sql("main", "INSERT INTO accounts (id) VALUES (2)")
     each_account(stack, lambda sdk, account: sdk.update("accounts", account, {"balance": Add(1.005)}))
-    getattr(stack.faults, fault)(operation="commit")
-    assert stack.run_to_end("job").done == 1
-    assert column(stack, "balance") == [Decimal("1.01")]
+    getattr(stack.faults, fault)(nth, operation="commit")
+    assert stack.run_to_end("job").done == 2
+    assert column(stack, "balance") == [Decimal("1.01")] * 2
 
 
 def test_an_update_takes_one_statement_and_one_write_to_the_journal(stack):
@@ -83,8 +83,8 @@ def test_an_update_takes_one_statement_and_one_write_to_the_journal(stack):
     assert stack.run_to_end("job").done == 5
     calls = " ".join(call.operation for call in stack.calls)
     assert "PutItem write commit " * 5 in calls
-    # Each row was written by the first command of its transaction, so no insert of a marker came before it.
-    written = "SELECT DISTINCT cmin::text AS n FROM accounts"
+    # After a cold function's first, each row is written by the first command of its transaction.
+    written = "SELECT DISTINCT cmin::text AS n FROM accounts WHERE id > 1"
     assert stack.sql("main", written) == [{"n": "0"}]
 
 
@@ -206,6 +206,32 @@ def test_a_broken_constraint_fails_its_row_alone_and_undoes_its_transaction(stac
     assert (retried(stack, run).done, column(stack, "balance"), len(stack.rows("invoices"))) == (1, [5, 6, 5], 3)
 
 
+def test_update_where_does_not_pass_over_a_broken_constraint_even_in_a_replay(stack):
+    stack.create_schema("main", "ALTER TABLE accounts ADD CONSTRAINT one_note UNIQUE (note)")
+    stack.sql("main", "INSERT INTO accounts (id, status, note) VALUES (2, 'paid', 'taken')")
+    broken = []
+
+    def note(sdk, account):
+        try:
+            sdk.update_where("accounts", {"id": 1}, {"note": "taken"})
+        except ConditionFailed as error:
+            broken.append(error.constraint)
+        sdk.update("accounts", account, {"balance": Add(1)})
+        if len(broken) == 1:
+            stack.kill()
+
+    each_account(stack, note, {"status": "due"})
+    assert (stack.run_to_end("job").done, broken) == (1, ["one_note"] * 2)
+
+
+def test_a_trigger_that_changes_a_new_rows_key_is_refused(stack):
+    function = "CREATE FUNCTION moved() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN NEW.id = 9; RETURN NEW; END';"
+    trigger = "CREATE TRIGGER moved BEFORE INSERT ON invoices FOR EACH ROW EXECUTE FUNCTION moved()"
+    stack.create_schema("main", function + trigger)
+    assert "changes the key 'id'" in tried(stack, lambda sdk: sdk.create("invoices", {})).error.message
+    assert stack.rows("invoices") == []
+
+
 def test_a_row_that_another_writer_took_out_of_the_filter_is_not_overwritten(stack):
     each_account(stack, lambda sdk, account: sdk.update("accounts", account, {"status": "late"}), {"status": "due"})
     stack.faults.run_before(lambda: stack.sql("main", "UPDATE accounts SET status = 'paid'"), operation="write")
@@ -230,18 +256,18 @@ def test_a_transaction_in_two_stores_is_refused_before_any_write(stack):
     def both(sdk):
         return [sdk.update(table, 1, {"note": "x"}) for table in ("accounts", "elsewhere")]
 
-    before = commits(stack)
     error = tried(stack, lambda sdk: sdk.with_transaction(lambda: both(sdk))).error
-    assert (error.code, "'other'" in error.message, commits(stack)) == (InvalidTransaction.code, True, before)
+    assert (error.code, "'other'" in error.message, commits(stack)) == (InvalidTransaction.code, True, 0)
 
 
 @pytest.fixture
 def blocks(stack):
-    """A job that bills in a block. Returns the results that it got, and the number of times that the block ran."""
+    """A job that bills in a block. Returns its results, and the id that each pass of the block was given."""
     results, ran = [], []
 
     def bill(sdk):
-        ran.append(sdk.once("charge", lambda: len(ran)))
+        ran.append(sdk.uuid())
+        sdk.once("charge", lambda: None)
         return sdk.create("invoices", {"net": 1})["id"]
 
     each_account(stack, lambda sdk, _: results.append(sdk.with_idempotency("bill", lambda: bill(sdk), keep_days=2)))
@@ -256,6 +282,15 @@ def test_a_block_is_made_once_for_keep_days_wherever_its_commit_breaks(stack, bl
         assert stack.run_to_end("job").done == 1
     assert (blocks[0], column(stack, "id", "invoices")) == ([1, 1, 2, 2], [1, 2])
     assert len([call for call in stack.calls if call.service == "once"]) == 2
+
+
+def test_a_later_run_does_not_repeat_the_call_of_a_block_whose_commit_was_refused(stack, blocks):
+    stack.create_schema("main", "ALTER TABLE invoices ADD CONSTRAINT closed CHECK (false)")
+    assert stack.run_to_end("job").failed == 1
+    stack.create_schema("main", "ALTER TABLE invoices DROP CONSTRAINT closed")
+    stack.advance(timedelta(days=1))
+    assert (stack.run_to_end("job").done, len(stack.rows("invoices"))) == (1, 1)
+    assert (blocks[1][1], [call.service for call in stack.calls].count("once")) == (blocks[1][0], 1)
 
 
 def test_another_job_honours_a_block_that_was_killed_just_after_its_commit(stack, blocks):
@@ -276,7 +311,6 @@ def test_a_dry_try_shows_defaults_and_leaves_even_the_sequence_alone(stack):
         sdk.update("accounts", 1, {"balance": Add(1), "note": REMOVE})
         return [invoice["id"], invoice["status"]]
 
-    before = commits(stack)
     answer = tried(stack, bill, live=False)
-    assert (answer.result, len(answer.writes), commits(stack)) == ([-1, "100% :new"], 3, before)
+    assert (answer.result, len(answer.writes), commits(stack)) == ([-1, "100% :new"], 3, 0)
     assert tried(stack, bill).result == [1, "100% :new"]

@@ -7,7 +7,6 @@ the shield, since a time limit in mid-import would leave a module half loaded fo
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from datetime import datetime
 from functools import partial
 from itertools import islice
@@ -24,7 +23,6 @@ from eachturn._tables.filters import Filters, Term
 from eachturn._tables.interface import Plan
 from eachturn._tables.plan import plan
 from eachturn._tables.target import target
-from eachturn.errors import ConditionFailed
 
 if TYPE_CHECKING:
     from stripe import StripeClient
@@ -84,9 +82,13 @@ class Sdk:
     def create(self, table: str, values: Mapping[str, Any]) -> Row:
         """Adds a row and returns it, with its generated key and creation time. A taken key raises `ConditionFailed`.
 
-        On PostgreSQL the row comes back as it was stored, with its defaults. Inside a transaction or a block, nothing
-        has been stored yet, so the row lacks the other defaults, and has its key. That key is final: it has
-        been drawn from the column's sequence or default, so other rows of the transaction can refer to it.
+        On PostgreSQL the row comes back as it was stored, with its defaults. Inside a transaction or a block nothing
+        has been stored yet, so it has its key and no other default. That key is final, and other rows of the
+        transaction can refer to it: it is drawn from the column's sequence or default before the insert. So the role
+        needs USAGE on the sequence, even of an identity column. A dry try gives -1, -2 and so on in its place.
+
+        A UUID key with no default is generated, and so are `created_at` and `updated_at` if they are NOT NULL with no
+        default, as Django and Rails declare them.
         """
         with entered(self._turn) as scope:
             write = writes.create(target(table), values, partial(_generated, scope, table))
@@ -95,7 +97,12 @@ class Sdk:
     def update(
         self, table: str, key: Any, values: Mapping[str, Any], *, where: Filters | None = None, upsert: bool = False
     ) -> None:
-        """Changes columns of a row. A missing row or an unmet `where` raises `ConditionFailed`."""
+        """Changes columns of a row. A missing row or an unmet `where` raises `ConditionFailed`.
+
+        On PostgreSQL, `REMOVE` stores NULL, `Add` counts NULL as 0, and `updated_at` changes only if it is given. A dry
+        try checks no constraint and runs no trigger. A retry does not see what a BEFORE trigger or a generated column
+        made of its own write, and does see what an AFTER trigger wrote.
+        """
         with entered(self._turn) as scope:
             found = target(table)
             write = writes.update(
@@ -127,7 +134,7 @@ class Sdk:
                 where = [
                     term if term.fits_expression else Term(term.column, "eq", row.get(term.column)) for term in terms
                 ]
-                with suppress(ConditionFailed):
+                with writes.unless_unmet():
                     write = writes.update(found, key, values, where, upsert=False, now=scope.runtime.now())
                     committing.submit(write)
                     updated += 1
@@ -198,7 +205,11 @@ class Sdk:
             return scope.history.generated("uuid", new_uid)
 
     def with_transaction(self, fn: Callable[[], T]) -> T:
-        """Commits the writes that `fn` makes all together, or none. Reads inside it do not see them."""
+        """Commits the writes that `fn` makes all together, or none. Reads inside it do not see them.
+
+        The writes are collected, and sent when `fn` returns, so no database transaction is open while it runs. They
+        must all be in DynamoDB, or all in one database. DynamoDB takes 100 writes and 4 MB, and one write for each row.
+        """
         with entered(self._turn):
             return committing.with_transaction(fn)
 

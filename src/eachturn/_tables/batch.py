@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from functools import partial
 from itertools import zip_longest
 from typing import TYPE_CHECKING, cast
@@ -29,8 +28,16 @@ from eachturn._tables.filters import Term, matches
 from eachturn._tables.paging import is_own_row, paged_table
 from eachturn._tables.recorded_reads import note_reads_elsewhere
 from eachturn._tables.target import LOG_STORE
-from eachturn._tables.writes import Committed, Correction, Write, WritingStore
-from eachturn.errors import ConditionFailed, InvalidTransaction, InvalidValue, PassOver, RowDiverged, Signal
+from eachturn._tables.writes import Committed, Correction, Write, WritingStore, unless_unmet
+from eachturn.errors import (
+    ConditionFailed,
+    EachturnError,
+    InvalidTransaction,
+    InvalidValue,
+    PassOver,
+    RowDiverged,
+    Signal,
+)
 
 if TYPE_CHECKING:
     from eachturn._effects.dry import DryExecutor
@@ -137,8 +144,7 @@ class WriteBatch(Struct):
             self.stored = unpack(act.outcome)
         if course is Course.RECORDED:
             if act.result is Result.REFUSED:
-                kind, message, code = unpack(act.outcome or "")
-                raise getattr(errors, kind)(message, code=code)
+                raise _as_error(*unpack(act.outcome or ""))
             return False
         self._note_tables(scope)
         if course is not Course.NEW:
@@ -161,7 +167,7 @@ class WriteBatch(Struct):
             store_history(scope)
             committed = self._send(scope, act, repeated=repeated)
         except (ConditionFailed, InvalidTransaction, InvalidValue) as error:
-            history.end(Result.REFUSED, outcome=pack([type(error).__name__, str(error), error.code]))
+            history.end(Result.REFUSED, outcome=_kept_error(error))
             raise
         except (Signal, RowDiverged) as error:
             if error is history.failure or (scope.halted and not (repeated or self.store.may_have_written())):
@@ -206,7 +212,7 @@ class WriteBatch(Struct):
         condition = terms if all(term.fits_expression for term in terms) and len(terms) <= _MOST_TERMS else None
         while True:
             if condition is not None:
-                with suppress(ConditionFailed):
+                with unless_unmet():
                     return send_if(condition)
                 # Where there is always a marker, a refusal proves that no earlier try was made.
                 repeated = repeated or (not self.store.marks_every_write and self.store.may_have_written())
@@ -252,6 +258,17 @@ class WriteBatch(Struct):
             dry.note("writes", {"action": write.action, "table": write.target.name, "key": write.key, "values": values})
         dry.entries |= {mark.key: mark for mark in self.marks}
         return Committed(True, corrections if any(one.after for one in corrections) else ())
+
+
+def _kept_error(error: EachturnError) -> str:
+    details = {name: getattr(error, name) for name in ("sqlstate", "constraint") if hasattr(error, name)}
+    return pack([type(error).__name__, str(error), error.code, *filter(None, [details])])
+
+
+def _as_error(kind: str, message: str, code: str, details: dict[str, str] | None = None) -> EachturnError:
+    error: EachturnError = getattr(errors, kind)(message, code=code)
+    vars(error).update(details or {})
+    return error
 
 
 def _correct(scope: RowScope, corrections: Sequence[Correction]) -> None:
@@ -306,7 +323,7 @@ def _remake(scope: RowScope, write: Write, asked: Act, *, is_retry: bool, stored
     act, own_writes, filtered = history.met[-1], history.own_writes, _filter_columns(scope, write)
     if write.action == "delete" and is_own_row(scope, write.target, write.key):
         # An operator may have put the row back.
-        with suppress(ConditionFailed):
+        with unless_unmet():
             WriteBatch([write])._transmit(scope, [write])
     columns = list(write.values) if act.plain else sorted(filtered)
     if not columns or (act.detail == asked.detail and not filtered and own_writes.is_last_on(act, write.row)):
@@ -343,7 +360,7 @@ def _remake(scope: RowScope, write: Write, asked: Act, *, is_retry: bool, stored
         images.saw(write.row, row)
         history.remake(images.changes([again])[0], asked.detail if act.plain and allowed == changed else act.detail)
         store_history(scope)
-        with suppress(ConditionFailed):
+        with unless_unmet():
             _correct(scope, WriteBatch([again])._transmit(scope, [again]).corrections)
             break
     if history.met[-1].result is Result.REMAKING:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from datetime import datetime
 from decimal import Decimal
 from functools import cached_property
@@ -187,6 +188,16 @@ class WritingStore(Store, Protocol):
 
     def committed_mark(self, scope: RowScope, opened: Entry) -> Entry | None:
         """Given a block's open mark from the log, returns the mark that the block has committed here, if it has."""
+
+
+@contextmanager
+def unless_unmet() -> Iterator[None]:
+    """Passes over a write whose own condition was not met. A constraint that the write broke is still raised."""
+    try:
+        yield
+    except ConditionFailed as error:
+        if hasattr(error, "constraint"):
+            raise
 
 
 def store_of(target: Target) -> WritingStore:
