@@ -25,6 +25,7 @@ from eachturn._model.encoding.codec import from_json, without_exact_copy
 from eachturn._model.jobs import PROBE, Declaration, Policy, declaration_of, policy_of
 from eachturn._model.run import Run, Trigger
 from eachturn._model.starts import new_run, stored_data, tag
+from eachturn._model.usage import Limits
 from eachturn._store.runtime import Runtime
 from eachturn._tables.committing import in_transaction
 from eachturn.errors import BadEvent, InvalidValue, OutOfReach, SetupError, refusal, suggestion
@@ -100,7 +101,18 @@ def load(runtime: Runtime, name: str) -> JobSpec:
     declaration = declaration_of(handler)
     if _is_another_jobs(declaration, f"{runtime.settings.app}.jobs.", name):
         declaration = dataclasses.replace(declaration, schedules=(), after=())
-    return JobSpec(handler, policy_of(handler), declaration)
+    policy = policy_of(handler)
+    if name != PROBE and (default := _default_limits(runtime)):
+        policy = dataclasses.replace(policy, limits=policy.limits.over(default) if policy.limits else default)
+    return JobSpec(handler, policy, declaration)
+
+
+def _default_limits(runtime: Runtime) -> Limits | None:
+    """A package with no `app` has none. Its jobs are told what is missing when they first use the sdk."""
+    try:
+        return runtime.app.limits
+    except SetupError:
+        return None
 
 
 def _is_another_jobs(declaration: Declaration, package: str, name: str) -> bool:

@@ -20,6 +20,7 @@ from eachturn._engine.checkpoints import Checkpointer, NoCheckpoints
 from eachturn._engine.deadlines import Time, classify
 from eachturn._engine.hooks import Hooks
 from eachturn._engine.job_errors import explain, frames, line_in_job, refuse_deferred
+from eachturn._engine.limiter import LimitReached
 from eachturn._engine.review import must_see_its_writes
 from eachturn._engine.turn import Turn, begin_turn
 from eachturn._maintenance.follow_up import follow_up
@@ -27,7 +28,7 @@ from eachturn._model import transitions
 from eachturn._model.encoding.codec import cut, from_json, jsonable, size, to_wire
 from eachturn._model.entries import new_id
 from eachturn._model.limits import HOLD_INTERVAL, MAX_CHAIN, RESULT_BYTES
-from eachturn._model.run import Error, Progress, Run
+from eachturn._model.run import Error, JournalState, Progress, Run
 from eachturn._model.transitions import Failed, More, Outcome, Returned
 from eachturn._store import legacy, starts
 from eachturn._store.aws_errors import is_throttled
@@ -120,6 +121,8 @@ def _run_claimed(turn: Turn, lease: str, seq: int, time: Time) -> Run | None:
     if released is None:
         runtime.log.warning("turn.superseded", job=claimed.job, run=claimed.run, seq=seq)
         return None
+    if released.journal is not JournalState.KILLED:
+        turn.limiter.close(released.own_usage)
     done, failed, number = released.done - claimed.done, released.failed - claimed.failed, turn.scope.info.turn
     runtime.log.info(
         "turn.ended", job=claimed.job, run=claimed.run, turn=number, status=released.status, done=done, failed=failed
@@ -222,6 +225,8 @@ def run_handler(turn: Turn, executor: Executor) -> Outcome:
                 turn.open_handler()
             spec = loader.load(turn.runtime, turn.run.handler)
             turn.checkpoints.adopt(spec.policy)
+            with turn.handler_scope.shielded():
+                turn.begin_limits(spec.policy)
             _stop_endless_chain(turn.run)
         # Entered again, so that the alarm is set by the handler's own limits.
         with turn.running_job_code():
@@ -252,6 +257,8 @@ def run_handler(turn: Turn, executor: Executor) -> Outcome:
 
 
 def _outcome(turn: Turn, error: BaseException) -> Outcome:
+    if isinstance(error, LimitReached):
+        return turn.limiter.outcome(error.needed, turn.run_so_far.own_usage)
     outcome, info = classify(error, progressed=turn.progress.progressed), turn.scope.info
     if isinstance(outcome, Failed):
         at = frames(error.__cause__ or error)

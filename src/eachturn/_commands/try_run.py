@@ -21,7 +21,7 @@ from eachturn._model.encoding.codec import digest, from_json
 from eachturn._model.entries import LiveTry, State, log_expiry
 from eachturn._model.run import INDEX_LAG, Run, Selection, Trigger
 from eachturn._model.summaries import JobSummary
-from eachturn._model.transitions import Failed, Held, More, Returned
+from eachturn._model.transitions import AtLimit, Failed, Held, More, Returned
 from eachturn._queries import unsettled
 from eachturn._store.overlap import Overlap
 from eachturn._store.runtime import Runtime
@@ -38,6 +38,11 @@ def try_once(runtime: Runtime, time: Time, event: events.Try) -> dict[str, Any]:
     if event.live and event.strict:
         raise BadEvent("A try is either live or strict, since `strict` is about what a dry one holds back. Drop one.")
     run = as_declared(runtime, wanted_run(runtime, Trigger.TRY, event.window_start or runtime.now(), event), time)
+    if event.live and run.policy.approval:
+        raise BadEvent(
+            f"The job {run.job!r} has approval=True, and a live try would act without one. Make a dry try, or start a "
+            "run with `rows` and approve that."
+        )
     run = replace(run, only=Selection(tuple(event.rows)))
     executor = LiveTryExecutor(runtime, time, run) if event.live else DryExecutor(KINDS, strict=event.strict)
     return take(runtime, time, run, executor, event.limit)
@@ -50,6 +55,7 @@ def take(runtime: Runtime, time: Time, run: Run, executor: Executor, limit: int 
     with executor.watching(turn.control):
         outcome = run_handler(turn, executor)
     turn.journal.close(superseded=False)
+    turn.limiter.close(turn.run_so_far.own_usage)
     if live and turn.progress.doubts:
         # A try has no record, so its doubts are listed under its job.
         runtime.stores.log.save(replace(unsettled.pointer(runtime, run, State.SENDING), run=None))
@@ -61,7 +67,7 @@ def take(runtime: Runtime, time: Time, run: Run, executor: Executor, limit: int 
             answer["result"] = result
         case More(delay, position):
             answer |= {"status": "more", "position": from_json(position), "delay": delay}
-        case Held(reason=error) | Failed(error=error):
+        case Held(reason=error) | Failed(error=error) | AtLimit(error=error):
             answer |= {"status": "held" if isinstance(outcome, Held) else "failed", "error": error}
     return answer | executor.answer()
 

@@ -17,6 +17,7 @@ from eachturn._effects import socket_audit
 from eachturn._effects.effect import Effect
 from eachturn._effects.protocol import Executor, admit
 from eachturn._effects.read_only_sql import ReadOnlySql
+from eachturn._effects.spending import Spend
 from eachturn._engine.deadlines import TurnControl
 from eachturn._engine.scope import RowScope
 from eachturn._model.app import Row
@@ -134,6 +135,7 @@ class DryExecutor(Executor):
             return found, False
         if is_new:
             admit(effect)
+        Spend(effect).in_dry_run()
         self.note(effect.try_list, {"row": entry.row} | effect.shown())
         self.entries[entry.key] = made = effect.dry_answer(entry, len(self.lists[effect.try_list]))
         scope.history.end(Result.MADE)

@@ -11,6 +11,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from eachturn._effects.effect import Effect, Verdict
+from eachturn._effects.spending import Spend
 from eachturn._engine.deadlines import TurnControl
 from eachturn._engine.guards import Guard
 from eachturn._engine.history import Course
@@ -168,8 +169,10 @@ class Executor:
         scope, runtime = effect.scope, effect.scope.runtime
         tries: Counter[bool] = Counter()
         look_first = not is_new or scope.history.resumed
+        spend: Spend | None = None
         while True:
             effect.prepare()
+            spend = spend or Spend(effect)
             is_unlogged, effect.is_unlogged = effect.is_unlogged, False
             if is_new and not is_unlogged:
                 admit(effect)
@@ -179,16 +182,16 @@ class Executor:
                 fresh = replace(entry, claim=new_id(), at=runtime.now())
                 # Claim first: dying here leaves one effect in doubt, whereas claiming afterwards could make it twice.
                 if is_unlogged:
-                    claim = _commit_claim(effect, effect.claimed(fresh))
+                    claim = _commit_claim(effect, spend, effect.claimed(fresh))
                 else:
-                    claim = _claim(effect, fresh, look_first=look_first, is_new=is_new)
+                    claim = _claim(effect, spend, fresh, look_first=look_first, is_new=is_new)
                 entry, look_first = replace(entry, key=claim.key), True
                 if claim.claim == fresh.claim:
                     verdict = effect.call(claim)
                     runtime.observer.call_answered(verdict.entry)
                     tries[verdict.unanswered] += 1
                     is_last = tries[verdict.unanswered] >= verdict.tries
-                    settled = _settle(effect, verdict, is_last=is_last, is_shared=not is_unlogged)
+                    settled = _settle(effect, spend, verdict, is_last=is_last, is_shared=not is_unlogged)
                     if is_last or settled.state is State.SENT:
                         break
                     wait, is_new = 0.25 * 2 ** (tries.total() - 1) * random.uniform(1, 1.5), False
@@ -239,13 +242,18 @@ def _not_made(scope: RowScope) -> None:
     _update_guard(scope)
 
 
-def _commit_claim(effect: Effect, claim: Entry) -> Entry:
+def _commit_claim(effect: Effect, spend: Spend, claim: Entry) -> Entry:
     """Claims an effect that can come only once. The commit is the claim, and its log entry follows later."""
     scope, journal = effect.scope, effect.scope.turn.journal
-    _update_guard(scope)
-    journal.keep(scope.history)
     request = CommitRequest(claim)
     try:
+        if no_room := spend.take(claim, None):
+            # A row that may make no call anyway has reached no limit.
+            admit(effect)
+            raise spend.stop(no_room)
+        request.spends = spend.taken
+        _update_guard(scope)
+        journal.keep(scope.history)
         if not (effect.is_call and scope.table) or scope.state(_Checked).filter:
             admit(effect)
             journal.writer.commit(request)
@@ -258,21 +266,28 @@ def _commit_claim(effect: Effect, claim: Entry) -> Entry:
             journal.writer.wait(request)
     except BaseException as error:
         if raised_by_job(error):
+            is_stored = request.done and not request.error
+            if not is_stored:
+                spend.not_claimed()
             _not_made(scope)
-            if request.done and not request.error:
-                journal.withdraw(claim)
+            if is_stored:
+                # Under the lock, so that no commit holds the claim without its amount.
+                with journal.lock:
+                    spend.not_made()
+                    journal.withdraw(claim)
+                journal.store()
         raise
     return claim
 
 
-def _claim(effect: Effect, fresh: Entry, *, look_first: bool, is_new: bool) -> Entry:
+def _claim(effect: Effect, spend: Spend, fresh: Entry, *, look_first: bool, is_new: bool) -> Entry:
     """Returns our claim, stored in the log together with a commit, or else the entry that stands in its way."""
     scope, claim, seen = effect.scope, fresh, None
     log, journal = scope.runtime.stores.log, scope.turn.journal
     try:
         while True:
             seen = journal.entry(fresh.kind, fresh.key) if look_first else journal.outbox.made(fresh.kind, fresh.key)
-            claim, look_first = effect.claimed(fresh), True
+            claim, has_looked, look_first = effect.claimed(fresh), look_first, True
             if seen is not None and seen.claim == fresh.claim:
                 return seen
             if seen is not None and seen.expires > fresh.at.timestamp():
@@ -282,6 +297,13 @@ def _claim(effect: Effect, fresh: Entry, *, look_first: bool, is_new: bool) -> E
                 if (taken := effect.take_over(seen, fresh)) is None:
                     return seen
                 claim = taken
+            if no_room := spend.take(claim, seen):
+                if not has_looked:
+                    # The log may show that it was made before, and then it needs no room.
+                    continue
+                if claim.asked_at is None:
+                    _not_made(scope)
+                raise spend.stop(no_room)
             # The history must name the key that is claimed, and say that its outcome is unknown.
             scope.history.end(None, key=claim.key)
             _update_guard(scope)
@@ -289,8 +311,9 @@ def _claim(effect: Effect, fresh: Entry, *, look_first: bool, is_new: bool) -> E
             puts = [log.put_if_unchanged(claim, seen), *block, *effect.companions(claim)]
             # A try has no journal from which its references could be made later.
             puts += [] if journal.is_stored else scope.references(claim, claim.row, *claim.recipients)
-            if not (unmet := journal.commit(scope.history, CommitRequest(claim, puts))):
+            if not (unmet := journal.commit(scope.history, CommitRequest(claim, puts, spend.taken))):
                 return claim
+            spend.not_claimed()
             if block and 1 in unmet:
                 # The row must see what the other worker has made before it makes anything more.
                 if is_new:
@@ -300,6 +323,7 @@ def _claim(effect: Effect, fresh: Entry, *, look_first: bool, is_new: bool) -> E
             if 0 not in unmet:
                 fresh = replace(fresh, key=effect.reconsider(claim))
     except StoreUnavailable:
+        spend.not_claimed()
         # The claim may have been stored all the same. Nothing was called, so try to leave no doubt behind.
         if claim.asked_at is None:
             journal.writer.write_first(log.put_if_unchanged(replace(claim, state=State.FAILED), claim))
@@ -334,11 +358,14 @@ def _open_mark(scope: RowScope) -> list[Put]:
     ]
 
 
-def _settle(effect: Effect, verdict: Verdict, *, is_last: bool, is_shared: bool) -> Entry:
+def _settle(effect: Effect, spend: Spend, verdict: Verdict, *, is_last: bool, is_shared: bool) -> Entry:
     """Sends a call's outcome to the log and, unless the call is to be tried again, records it in the history."""
     journal, entry, is_answer = effect.scope.turn.journal, verdict.entry, verdict.trouble is None
-    journal.outbox.answered(logged := Logged(entry))
-    if not (entry.made or entry.unsettled):
+    with journal.lock:
+        journal.outbox.answered(logged := Logged(entry))
+        if is_refused := not (entry.made or entry.unsettled):
+            spend.not_made()
+    if is_refused:
         # A commit comes before the log. A row cut off here would otherwise take its own refusal for a free key, and ask
         # anew. And a turn that was taken over must not erase the doubt from which its successor has gone on.
         if is_last:

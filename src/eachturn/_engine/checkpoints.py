@@ -16,7 +16,7 @@ from eachturn._model import children, transitions
 from eachturn._model.jobs import Policy
 from eachturn._model.limits import PAGE_SIZE, STATE_FLUSH_INTERVAL
 from eachturn._model.run import HaltRequest, Progress, Run, Status
-from eachturn._store import failures
+from eachturn._store import failures, starts
 from eachturn.errors import Interrupted, LeaseLost, NewerFormat, SetupError, StoreUnavailable, TurnEnd
 
 
@@ -58,6 +58,14 @@ class Checkpointer:
             self._control.set_limits(policy)
             deadline = datetime.fromtimestamp(self._control.deadline, UTC)
             self._store(lambda run: transitions.with_policy(run, self._lease, policy, deadline))
+
+    def with_usual_usage(self, run: Run) -> Run:
+        """Adds the usual figures if `growth` needs them. They are stored, so that a firing reads them once."""
+        if run.has_read_usual or not (run.policy.limits and run.policy.limits.growth):
+            return run
+        usual = starts.usual_usage(self._runtime, run)
+        self._store(lambda stored: replace(stored, usual=usual, has_read_usual=True))
+        return replace(run, usual=usual, has_read_usual=True)
 
     def save_defaults(self, defaults: str | None) -> None:
         if defaults != self.run.defaults:

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from eachturn._engine import guards
 from eachturn._engine.job_errors import line_in_job
+from eachturn._engine.limiter import Limiter
 from eachturn._engine.loop import Loop
 from eachturn._engine.progress import OpenStep
 from eachturn._engine.recovery import digest_of
@@ -34,6 +35,9 @@ class RowCounter:
         self._is_dry = turn.is_dry
         # How many rows were passed over after their function had begun. They leave their place under `limit` free.
         self.passed_late = 0
+        # It is set if the step's rows count against a limit. Those of a retry have counted already.
+        limiter = turn.scope.state(Limiter)
+        self.limiter = limiter if limiter.counts_rows and step.record.carried is None else None
 
     def count(self, scope: RowScope, error: BaseException | None, *, ahead: bool) -> bool:
         """Counts a row as done or failed, and returns whether it failed. Raises a signal if it is unfinished.
@@ -69,6 +73,8 @@ class RowCounter:
                 step.ahead[mark_of(scope.key)] = None
             if self._members or self._loop.on_counted:
                 self._note_counted(scope.key, may_recur=ahead or verdict is not None)
+        if self.limiter and isinstance(verdict, PassedOver):
+            self.limiter.free_row()
         if has_history and scope.history.acted and scope.home is None:
             # The function may have updated the item's own source, which a replay would do again.
             self._journal.writer.commit_soon()
@@ -107,6 +113,8 @@ class RowCounter:
 
     def pass_over(self, key: str, reason: PassedOver) -> None:
         step = self._step
+        if self.limiter and mark_of(key) in self._journal.unfinished:
+            self.limiter.free_row()
         self._progress.progressed = True
         with self._journal.lock:
             step.passed_over = added(step.passed_over, {reason.value: 1})

@@ -434,10 +434,11 @@ class History:
         *,
         key: str | None = None,
         outcome: str | None = None,
+        money: dict[str, int] | None = None,
     ) -> None:
         """Records what came of the act under way."""
         before = self.met[-1]
-        end = Ended(before.number, result, None if key == before.key else key, outcome)
+        end = Ended(before.number, result, None if key == before.key else key, outcome, money)
         self._update(act := end.applied_to(before))
         if self.recording and act != before and act.number in self._events:
             self.tape.add(line(end))

@@ -176,10 +176,9 @@ class TurnJournal:
             self.writer.commit()
 
     def withdraw(self, claim: Entry) -> None:
-        """Takes back a committed claim whose call will not be made, so that a kill cannot leave it in doubt."""
+        """Takes back a committed claim whose call will not be made, from the next commit on."""
         self.outbox.withdraw(claim)
         self.writer.needs_whole = True
-        self.store()
 
     def hold_guard(self, key: str, guard: Entry | None) -> None:
         """Notes the guard that a row needs unless it finishes. A row that does finish never stores it."""

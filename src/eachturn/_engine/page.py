@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from eachturn._engine import recovery
 from eachturn._engine.counting import RowCounter
+from eachturn._engine.limiter import ONE_ROW
 from eachturn._engine.loop import Loop
 from eachturn._engine.meter import ROW_RATE
 from eachturn._engine.progress import OpenStep
@@ -33,6 +34,8 @@ class PageInFlight:
     def __init__(self, turn: Turn, loop: Loop, step: OpenStep) -> None:
         self.turn = turn
         self.exhausted = False
+        # A limit has no room for the next row.
+        self.is_at_limit = False
         self.delay: float = 0
         # After two killed turns in a row, rows run one at a time, and the journal names each before it starts.
         self.names_each_row = turn.run.attempt >= 2 and turn.run.journal is JournalState.KILLED
@@ -59,7 +62,7 @@ class PageInFlight:
         # The rows that an earlier turn left in flight have their places under the limit already.
         in_flight = set(turn.journal.unfinished)
         allowed = float("inf") if options.limit is None else options.limit - step.done - step.failed - len(in_flight)
-        landmark, first = self._landmark(), step.first
+        landmark, first, limiter = self._landmark(), step.first, self.counter.limiter
         # Other jobs must not follow a step that `limit` cut short. If there are any, look for a row past the limit.
         looks_past = turn.run.trigger is not Trigger.TRY and bool(turn.runtime.settings.followers_of(turn.run.job))
         with closing(self._source()) as entries:
@@ -84,7 +87,7 @@ class PageInFlight:
                 if cursor == landmark or (first and cursor and mark_of(cursor) == first):
                     raise circling(self._loop.name)
                 first = None if cursor else first
-                if in_flight and mark_of(key) in in_flight:
+                if has_place := bool(in_flight) and mark_of(key) in in_flight:
                     in_flight.remove(mark_of(key))
                     allowed += 1
                 elif allowed + self.counter.passed_late <= 0:
@@ -109,6 +112,9 @@ class PageInFlight:
                     return
                 if options.fresh and cursor is not None:
                     value = recovery.read_again(self._place.rows, key, value, cursor)
+                if limiter and not (has_place or type(value) is PassedOver or limiter.take(ONE_ROW)):
+                    self.is_at_limit = True
+                    return
                 allowed -= type(value) is not PassedOver
                 if self._items and (batch := self._items.batch_of(key)):
                     self._members.start(key, batch)

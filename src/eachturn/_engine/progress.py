@@ -162,6 +162,7 @@ class ProgressTracker:
                 :MAX_WARNINGS
             ],
             missed_steps=self.missed_steps,
+            spent=self._scope.journal.writer.spent,
         )
 
     def name_step(self, given: str | None, default: str) -> str:

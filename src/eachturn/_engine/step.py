@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from eachturn._engine.hooks import Hooks
 from eachturn._engine.job_errors import refuse_deferred
+from eachturn._engine.limiter import ONE_ROW, LimitReached
 from eachturn._engine.loop import FiringTotals, Loop, LoopResult
 from eachturn._engine.meter import Meter
 from eachturn._engine.page import PageInFlight
@@ -108,6 +109,8 @@ def _run_page(turn: Turn, loop: Loop, step: OpenStep) -> None:
     take_back(turn.control)
     if step.done + step.failed > before:
         step.record = replace(step.record, pages=step.record.pages + 1)
+    if page.is_at_limit:
+        raise LimitReached(ONE_ROW)
     if not page.exhausted:
         turn.checkpoints.end_page(page.delay)
 

@@ -9,13 +9,16 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from msgspec import Struct
+from msgspec.structs import asdict, replace
 
 from eachturn._engine.checkpoints import Checkpointer
 from eachturn._engine.deadlines import Time, TurnControl
 from eachturn._engine.handler_history import Route
 from eachturn._engine.journal import TurnJournal
+from eachturn._engine.limiter import Limiter
 from eachturn._engine.progress import ProgressTracker
 from eachturn._engine.scope import CURRENT, RowScope, RunInfo, TurnScope, Warnings
+from eachturn._model.jobs import Policy
 from eachturn._model.run import Run, Trigger
 from eachturn._store import legacy
 from eachturn._store.runtime import Runtime
@@ -100,6 +103,22 @@ class Turn(Struct, frozen=True):
         parent, progress = self.checkpoints.parent, self.progress
         progress.steps = {name: step for name, step in progress.steps.items() if not legacy.awaits_on_start(step)}
         self.journal.open_handler(Route.of(self.run, list(progress.steps.values()), parent), parent)
+
+    @property
+    def run_so_far(self) -> Run:
+        """The run with the progress that is not saved yet."""
+        return replace(self.run, **asdict(self.progress.snapshot()))
+
+    @property
+    def limiter(self) -> Limiter:
+        return self.scope.state(Limiter)
+
+    def begin_limits(self, policy: Policy) -> None:
+        """Puts the turn under the limits that are deployed now. Call it once the journal has been taken over."""
+        if policy.limits or policy.canary or self.run.planned is not None:
+            run = self.checkpoints.with_usual_usage(replace(self.run_so_far, policy=policy))
+            parent, deadline = self.checkpoints.parent, self.control.deadline
+            self.limiter.begin(self.runtime, run, parent, deadline=deadline, is_dry=self.is_dry)
 
     def keep_counts(self) -> None:
         """Moves what the handler has counted into the run's totals. Until then, a later turn would count it again."""

@@ -13,6 +13,7 @@ from eachturn._engine.outbox import Outbox
 from eachturn._model.commits import Commit, CommitPage, Folded, Logged
 from eachturn._model.entries import Entry, log_expiry, new_id
 from eachturn._model.run import Commits, JournalState, Run
+from eachturn._model.usage import Usage, total
 from eachturn._store.models import Put
 from eachturn._store.runtime import Runtime
 from eachturn.errors import LeaseLost
@@ -28,6 +29,8 @@ class CommitRequest(Struct, eq=False):
     claim: Entry | None = None
     # Conditional writes that must succeed together with the commit.
     puts: Sequence[Put] = ()
+    # What the claim adds to the run's emails and money.
+    spends: Usage = Usage()
     with_commit: bool = True
     done: bool = False
     unmet: Sequence[int] = ()
@@ -46,6 +49,8 @@ class Writer:
         self.outbox = Outbox(runtime, lock, run.run if describe else None)
         # The next commit must hold the whole journal: it is the first, or the first since a checkpoint.
         self.needs_whole = True
+        # The emails and money of the stored claims, less those that were refused. Each commit holds it.
+        self.spent = run.spent
         self._runtime, self._run, self._lock, self._describe = runtime, run, lock, describe
         self._id, self._tries, self._expires = new_id(), 0, log_expiry(run.expires_at)
         self._oldest, self._base, self._next = run.commits.oldest, run.commits.base, run.commits.next
@@ -88,7 +93,16 @@ class Writer:
                 raise LeaseLost
         self._base, self._next, self._parts = folded.base, folded.next, folded.parts
         self._fences.update(folded.fences)
+        if folded.spent is not None:
+            self.spent = folded.spent
         return folded
+
+    def refund(self, usage: Usage) -> Usage:
+        """Takes a claim that came to nothing off the total, which stays at 0 or more. Returns what was taken off."""
+        with self._lock:
+            refund = Usage.of({figure: min(n, self.spent[figure]) for figure, n in usage.figures.items()})
+            self.spent -= refund
+        return refund
 
     def write_first(self, put: Put, *, after_outcomes: bool = False) -> None:
         """Adds a write that is made before the next commit or flush. It is dropped if its condition fails.
@@ -204,13 +218,17 @@ class Writer:
             self._first.popleft()
         puts = [put for request in batch for put in request.puts]
         claims = [request.claim for request in batch if request.claim]
+        spends = total(request.spends for request in batch)
         if commits:
             last = replace(commits[-1], logged=(*commits[-1].logged, *map(Logged, claims)))
+            last = replace(last, spent=(last.spent or Usage()) + spends)
             unmet = self._append([*commits[:-1], last], puts)
         else:
             unmet = self._runtime.stores.log.write(puts) if puts else []
         self._unsent, first = commits if unmet else [], 0
         with self._lock:
+            if not unmet:
+                self.spent += spends
             for claim in () if unmet else claims:
                 self.outbox.claimed(claim, self._next - 1)
         for request in batch:
@@ -224,7 +242,7 @@ class Writer:
             whole, self.needs_whole, self._is_behind = self.needs_whole, False, False
             commit = self._describe(whole)
             logged, below = self.outbox.for_commit(whole=commit.whole is not None, number=self._next)
-        commit = replace(commit, logged=logged, stored_below=below)
+            commit = replace(commit, logged=logged, stored_below=below, spent=self.spent)
         return [commit] if commit.whole else [*self._unsent, commit]
 
     def _append(self, commits: list[Commit], puts: list[Put]) -> list[int]:

@@ -24,6 +24,7 @@ from eachturn._model.run import (
     added,
     first_failures,
 )
+from eachturn._model.usage import Usage
 
 _MAX_SUMMED_COUNTS = 4 * MAX_COUNTS
 _COUNTS_MERGED = (
@@ -77,7 +78,7 @@ def lane_of(parent: Run, lane: int, now: datetime) -> Run:
     # as it does in the parent.
     earlier = [replace(one, failures=tuple(row for row in parent.failures if row.step == one.name)) for one in before]
     fresh = replace(step, done=0, failed=0, pages=0, counts={}, failures=(), rt=0, done_at_resume=0, failed_at_resume=0)
-    fresh = replace(fresh, lanes_ended=(), measure=None, unfinished_streak=0)
+    fresh = replace(fresh, lanes_ended=(), measure=None, unfinished_streak=0, lanes_usage=None)
     return _child(
         parent,
         f"{lane_prefix(parent)}{lane:02}",
@@ -92,6 +93,11 @@ def lane_of(parent: Run, lane: int, now: datetime) -> Run:
         changed=parent.changed,
         changed_by_retry=parent.changed_by_retry,
     )
+
+
+def approvals(run: Run) -> dict[str, Any]:
+    """The fields in which a run holds what people have approved for its firing."""
+    return {"raised": run.raised, "planned": run.planned, "canary_passed": run.canary_passed}
 
 
 def _child(parent: Run, key: str, trigger: Trigger, now: datetime, **particular: Any) -> Run:
@@ -120,6 +126,9 @@ def _child(parent: Run, key: str, trigger: Trigger, now: datetime, **particular:
         checkpoint_at=now,
         # A child expires with its parent, because it relies on the original run's log entries, which expire too.
         expires_at=parent.expires_at,
+        usual=parent.usual,
+        has_read_usual=parent.has_read_usual,
+        **approvals(parent),
         **particular,
     )
     return transitions.ready(child, Status.QUEUED, now)
@@ -150,7 +159,8 @@ def _going(lane: Run, parent: Run, now: datetime) -> Run:
         # Withdraw the lane's pause or cancel request only if the parent has since been resumed. If it has not,
         # `parent` was read before that request was made, and the request stands.
         lane = replace(lane, request=None, cancelled_at=None, changed=parent.changed) if behind else lane
-    elif behind or lane.status in (Status.PAUSED, Status.CANCELLED):
+    elif behind or (lane.status in (Status.PAUSED, Status.CANCELLED) and lane.breach is None):
+        # A lane that is paused at a limit stays so, and is about to pause its parent.
         lane = transitions.resumed(lane, now, changed=parent.changed)
     return replace(lane, resumes=parent.resumes, resend_before=parent.resend_before, skip_row=parent.skip_row)
 
@@ -175,7 +185,8 @@ def parent_with_lane_totals(parent: Run, lanes: Sequence[Run], now: datetime) ->
     """Adds the lanes' totals, failures and warnings to their parent.
 
     A waiting parent is queued for its next turn once every lane has finished. It is stopped if a lane has stopped, or
-    if the lanes together pass `max_failures`. Returns None if nothing changes, or if `lanes` is out of date.
+    if the lanes together pass `max_failures`, and paused if a lane has reached a limit. Returns None if nothing
+    changes, or if `lanes` is out of date.
     """
     if not (parent.awaits_lanes and lanes and lanes[0].run.startswith(lane_prefix(parent))):
         return None
@@ -187,7 +198,7 @@ def parent_with_lane_totals(parent: Run, lanes: Sequence[Run], now: datetime) ->
     listed = first_failures([*own, *theirs]) if len(own) == parent.failed - step.failed else tuple(own)
     total = replace(summed_step(step, [lane.steps[-1] for lane in lanes]), failures=theirs[len(listed) - len(own) :])
     ended = {*step.lanes_ended, *(lane.lane or 0 for lane in lanes if lane.status in FINISHED)}
-    total = replace(total, lanes_ended=tuple(sorted(ended)))
+    total = replace(total, lanes_ended=tuple(sorted(ended)), lanes_usage=sum((lane.usage for lane in lanes), Usage()))
     merged = [_COUNTS_MERGED] if OTHER_COUNTS in total.counts and len(total.counts) >= _MAX_SUMMED_COUNTS else []
     warnings = dict.fromkeys([*merged, *parent.warnings, *(warning for lane in lanes for warning in lane.warnings)])
     summed = replace(parent, steps=(*earlier, total), failures=listed, warnings=tuple(warnings)[:MAX_WARNINGS])
@@ -206,6 +217,8 @@ def parent_with_lane_totals(parent: Run, lanes: Sequence[Run], now: datetime) ->
                 return transitions.stopped(
                     summed, Error.of(lane.error.code, f"Lane {lane.lane}: {lane.error.message}"), now
                 )
+            if lane.breach and lane.resumes >= parent.resumes and lane.error:
+                return transitions.paused_at_limit(summed, lane.breach, lane.error, now)
     return None if summed == parent else summed
 
 

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from eachturn._model.entries import Entry
 from eachturn._model.journal import Journal, StoredRow, StoredStep, StoredTape
 from eachturn._model.limits import FORMAT
+from eachturn._model.usage import Usage
 
 
 class Logged(Struct, frozen=True, array_like=True):
@@ -35,6 +36,8 @@ class Commit(Struct, frozen=True, omit_defaults=True):
     logged: tuple[Logged, ...] = ()
     # The log has everything that the commits before this number hold for it.
     stored_below: int = 0
+    # The emails and money of all the run's own acts so far, with this commit's claims.
+    spent: Usage | None = None
 
 
 class CommitPage(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -66,6 +69,7 @@ class Folded(Struct):
     fences: list[int] = []
     # The parts that each commit names: its own, and those of the histories in it.
     parts: dict[int, set[str]] = field(default_factory=dict)
+    spent: Usage | None = None
 
     def add(self, commit: Commit, number: int) -> None:
         if commit.whole is not None:
@@ -73,6 +77,8 @@ class Folded(Struct):
             self.parts.setdefault(number, set()).update(commit.whole.parts)
         else:
             self.journal = _continued(self.journal, commit)
+        if commit.spent is not None:
+            self.spent = commit.spent
         self.guards = {mark: guard for mark, guard in self.guards.items() if mark not in commit.dropped} | commit.guards
         self.logged = {name: one for name, one in self.logged.items() if one[1] >= commit.stored_below}
         self.logged |= {one.name: (one, number) for one in commit.logged}

@@ -125,6 +125,8 @@ class Act(Struct, frozen=True, tag="A", omit_defaults=True):
     is_sql: bool = False
     # The tables, as a `Read` names them, whose reads show what it wrote, since that cannot be hidden from them.
     shows_in: tuple[str, ...] = ()
+    # What its claim took of the row's `money_per_row`, by currency.
+    money: dict[str, int] = {}
     result: Result | None = None
     # What the function was given or raised, packed, if the log cannot say.
     outcome: str | None = None
@@ -150,9 +152,11 @@ class Ended(Struct, frozen=True, tag="E", omit_defaults=True):
     result: Result | None = None
     key: str | None = None
     outcome: str | None = None
+    money: dict[str, int] | None = None
 
     def applied_to(self, act: Act) -> Act:
-        return replace(act, result=self.result, key=self.key or act.key, outcome=self.outcome)
+        money = act.money if self.money is None else self.money
+        return replace(act, result=self.result, key=self.key or act.key, outcome=self.outcome, money=money)
 
 
 Event = Read | Note | Act

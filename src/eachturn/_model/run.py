@@ -454,11 +454,16 @@ class Run(Progress, frozen=True, kw_only=True):
 
     @property
     def usage(self) -> Usage:
-        """What the run and its lanes have used. Rows in flight count if they have acted, and retried rows do not."""
+        """What the run and its lanes have used."""
+        return self.own_usage + total(step.lanes_usage for step in self.own_steps if step.lanes_usage)
+
+    @property
+    def own_usage(self) -> Usage:
+        """What the run has used without its lanes. Rows in flight count if they have acted, and retried rows do not."""
         steps = [step for step in self.own_steps if step.carried is None]
         in_flight = len(self.in_hand) if any(not step.finished for step in steps) else 0
         rows = sum(step.done + step.failed for step in steps if step.lanes_usage is None) + in_flight
-        return self.spent + Usage(rows) + total(step.lanes_usage for step in steps if step.lanes_usage)
+        return self.spent + Usage(rows)
 
     @property
     def bounds(self) -> Bounds:

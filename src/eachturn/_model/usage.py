@@ -13,6 +13,7 @@ from typing import Literal, get_args
 
 from msgspec import Struct
 
+from eachturn._model.encoding.values import money_text
 from eachturn.errors import SetupError
 
 ROWS, EMAILS = "rows", "emails"
@@ -51,6 +52,9 @@ class Usage(Struct, frozen=True, omit_defaults=True):
     def __bool__(self) -> bool:
         return bool(self.rows or self.emails or self.money)
 
+    def __str__(self) -> str:
+        return ", ".join(figure_text(figure, self[figure]) for figure in (ROWS, EMAILS, *sorted(self.money)))
+
     def __add__(self, other: Usage) -> Usage:
         return self._plus(other, 1)
 
@@ -63,6 +67,13 @@ class Usage(Struct, frozen=True, omit_defaults=True):
             summed = money | {name: money.get(name, 0) + sign * n for name, n in other.money.items()}
             money = {name: n for name, n in summed.items() if n}
         return Usage(self.rows + sign * other.rows, self.emails + sign * other.emails, money)
+
+
+def figure_text(figure: str, n: int) -> str:
+    """Words an amount of one figure: "1 row", "4,210 emails" or "12.50 USD"."""
+    if figure in (ROWS, EMAILS):
+        return f"{n:,} {figure[:-1] if n == 1 else figure}"
+    return money_text(n, figure)
 
 
 def total(usages: Iterable[Usage]) -> Usage:
@@ -180,6 +191,19 @@ class Breach(Ceiling, frozen=True, kw_only=True):
     def least(self) -> int:
         """The lowest limit under which the act could be made."""
         return self.so_far[self.figure] + self.needed[self.figure]
+
+    def __str__(self) -> str:
+        most, figure = figure_text(self.figure, self.value), self.figure
+        if self.limit == "canary":
+            said = f"The canary of {most} is done, and more rows are waiting."
+        else:
+            which = {"growth": "that growth allows", "plan": "that the approved plan allows"}.get(self.limit)
+            which = which or f"that Limits({self.limit}=) allows for a {self.per}"
+            said = f"The next {figure_text(figure, self.needed[figure])} would pass the {most} {which}."
+            if self.limit == "money" and not self.value:
+                said += " A currency that the limit does not name has a limit of 0."
+        usually = f" A firing usually has {self.usual}." if self.usual is not None else ""
+        return f"{said} So far{'' if self.per == 'firing' else f' in this {self.per} (UTC)'}: {self.so_far}.{usually}"
 
 
 class Bounds(Struct, frozen=True, kw_only=True):

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from pynamodb.expressions.condition import Condition
 from pynamodb.expressions.operand import Path
 
+from eachturn._model.allowances import Ledger
 from eachturn._model.encoding.codec import attributes, cut, digest, iso
 from eachturn._model.entries import (
     ALIAS,
@@ -27,6 +28,7 @@ from eachturn._model.entries import (
     Rank,
     Reference,
     State,
+    new_id,
 )
 from eachturn._model.limits import DAY, MESSAGE_BYTES
 from eachturn._model.run import INDEX_LAG
@@ -36,6 +38,7 @@ from eachturn._store.models import (
     ByRun,
     EntryItem,
     FailedRowsItem,
+    LedgerItem,
     LiveTryItem,
     MissedFiringsItem,
     PointerItem,
@@ -62,6 +65,7 @@ class LogStore:
         self._failed = FailedRowsItem.bound(client, table)
         self._beats = BeatItem.bound(client, table)
         self._tries = LiveTryItem.bound(client, table)
+        self._ledgers = LedgerItem.bound(client, table)
         self._missed = MissedFiringsItem.bound(client, table)
         self._scans = ScanItem.bound(client, table)
         self._turns = TurnCountItem.bound(client, table)
@@ -205,6 +209,14 @@ class LogStore:
                 raise
             return False
         return True
+
+    def ledger(self, job: str, name: str) -> Ledger | None:
+        return self._ledgers.find(f"allowance#{job}", name)
+
+    def save_ledger_if_unchanged(self, job: str, name: str, ledger: Ledger, seen: Ledger | None) -> bool:
+        model, keys = self._ledgers, {"pk": f"allowance#{job}", "sk": name}
+        unchanged = model.equals("claim", seen.claim) if seen else model.pk.does_not_exist()
+        return not self.write([model.put(keys | attributes(replace(ledger, claim=new_id())), unchanged)])
 
     def beat(self, beat: Beat) -> None:
         write(self._client, [self._beats.put({"pk": "sweep", "sk": _ONLY} | attributes(beat))])

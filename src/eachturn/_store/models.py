@@ -17,6 +17,7 @@ from pynamodb.expressions.update import Action, Update
 from pynamodb.indexes import AllProjection, GlobalSecondaryIndex, KeysOnlyProjection
 from pynamodb.models import Model
 
+from eachturn._model.allowances import Ledger
 from eachturn._model.commits import CommitPage
 from eachturn._model.encoding.codec import Item, from_wire, to_item, to_wire
 from eachturn._model.entries import (
@@ -344,6 +345,10 @@ class JobSummaryItem(LogItem[JobSummary]):
 
 class ScheduleCopyItem(LogItem[ScheduleCopy]):
     holds = ScheduleCopy
+
+
+class LedgerItem(LogItem[Ledger]):
+    holds = Ledger
 
 
 class LiveTryItem(LogItem[LiveTry]):
