@@ -237,7 +237,7 @@ def test_a_turn_that_runs_past_midnight_spends_the_new_days_allowance(stack, wor
 @pytest.mark.parametrize(("most", "statuses"), [(12, ["completed"] * 2), (9, ["completed", "paused"])])
 def test_a_run_waits_for_what_a_run_in_mid_turn_has_reserved(stack, work, most, statuses):
     work.deploy(emails=most, per="month", overlap="allow")
-    stack.faults.run_before(lambda: stack.fire("work"), nth=6, service="ses")
+    stack.faults.run_before(lambda: stack.fire("work", stack.now - timedelta(hours=1)), nth=6, service="ses")
     work.run()
     assert (sorted(run.status for run in stack.runs("work")), len(stack.emails)) == (statuses, most)
 

@@ -158,7 +158,8 @@ def approved(run: Run, raised: Limits | None, now: datetime) -> Run:
     earlier, raised = run.raised or Limits(), raised or Limits()
     for name in ("money", "money_per_row"):
         if isinstance(old := getattr(earlier, name), dict) and isinstance(new := getattr(raised, name), dict):
-            raised = Limits(**vars(raised) | {name: old | new})
+            fields: dict[str, Any] = vars(raised) | {name: old | new}
+            raised = Limits(**fields)
     is_past_canary = run.canary_passed or (run.breach is not None and run.breach.limit == "canary")
     return resumed(replace(run, raised=raised.over(earlier), canary_passed=is_past_canary), now)
 

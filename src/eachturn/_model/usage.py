@@ -239,7 +239,7 @@ class Bounds(Struct, frozen=True, kw_only=True):
     def most_per_row(self, currency: str) -> float:
         if self.limits.money_per_row is None:
             return math.inf
-        given = (self.limits.money_per_row, self.raised and self.raised.money_per_row)
+        given = (self.limits.money_per_row, self.raised.money_per_row if self.raised else None)
         return max(amount_in(limit, currency) or 0 for limit in given)
 
     def breaches(self, so_far: Usage, needed: Usage) -> list[Breach]:
