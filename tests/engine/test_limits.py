@@ -1,6 +1,7 @@
 """`Limits`: what counts, and that no thread, lane, kill, retry, second run or live try gets past one."""
 
 import threading
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from types import SimpleNamespace
 
@@ -8,7 +9,7 @@ import pytest
 import stripe
 
 from eachturn import App, BadEvent, Limits, SetupError, job
-from invoicing import fill
+from invoicing import app, fill
 
 DECLINED = "pm_card_chargeDeclined"
 
@@ -176,9 +177,9 @@ def test_a_row_that_would_pass_money_per_row_fails_alone_and_its_retry_remembers
 
     work.act = act
     work.deploy(money_per_row={"usd": 600})
+    assert [row.code for row in stack.try_job("work").failures] == ["ROW_OVER_LIMIT"]
     run = work.run()
     assert (run.status, [row.code for row in run.failures], charged(stack)) == ("partial", ["ROW_OVER_LIMIT"], 2_400)
-    assert [row.code for row in stack.try_job("work", rows=[work.uids[2]]).failures] != []
     stack.retry_failed("work")
     assert (work.settled().failed, charged(stack)) == (1, 2_400)
     work.deploy(money_per_row={"usd": 700})
@@ -237,7 +238,7 @@ def test_a_turn_that_runs_past_midnight_spends_the_new_days_allowance(stack, wor
 @pytest.mark.parametrize(("most", "statuses"), [(12, ["completed"] * 2), (9, ["completed", "paused"])])
 def test_a_run_waits_for_what_a_run_in_mid_turn_has_reserved(stack, work, most, statuses):
     work.deploy(emails=most, per="month", overlap="allow")
-    stack.faults.run_before(lambda: stack.fire("work", stack.now - timedelta(hours=1)), nth=6, service="ses")
+    stack.faults.run_before(lambda: stack.fire("work", stack.now - timedelta(hours=1)), nth=6, service="sesv2")
     work.run()
     assert (sorted(run.status for run in stack.runs("work")), len(stack.emails)) == (statuses, most)
 
@@ -295,6 +296,49 @@ def test_growth_compares_with_the_median_of_the_organisations_whole_firings(stac
     paused = run(181)
     assert (paused.status, paused.done, paused.breach["limit"]) == ("paused", 180, "growth")
     assert "A firing usually has 90 rows" in paused.error.message
+
+
+def test_a_jobs_limits_take_the_place_of_the_apps_field_by_field(stack, work, monkeypatch):
+    monkeypatch.setattr("invoicing.app", replace(app, limits=Limits(rows=5, emails=2)))
+    stack.cold_start()
+    work.deploy()
+    assert work.run().breach["limit"] == "emails"
+    work.deploy(emails="unlimited")
+    stack.resume("work")
+    assert (work.settled().breach["limit"], len(stack.emails)) == ("rows", 5)
+
+
+def test_a_run_that_is_cancelled_after_a_kill_has_its_exact_usage(stack, work):
+    work.deploy()
+    stack.crash(after_emails=3)
+    stack.fire("work")
+    stack.cancel("work")
+    run = work.settled()
+    assert (run.status, run.usage["emails"]) == ("cancelled", 3)
+
+
+@pytest.mark.parametrize("per", ["firing", "day"])
+def test_a_row_that_another_writer_takes_away_uses_nothing(stack, work, per):
+    def act(row, ctx):
+        if row["uid"] == taken:
+            stack.fill("invoices", [row | {"status": "paid"}])
+        charge(ctx)
+
+    taken, work.act = work.uids[2], act
+    work.deploy(rows=5, money={"usd": 2_500}, per=per)
+    run = work.run()
+    assert (run.status, run.turns, run.usage) == ("completed", 1, {"rows": 5, "emails": 0, "money": {"usd": 2_500}})
+
+
+def test_a_turn_that_was_taken_over_leaves_its_successors_share_alone(stack, work):
+    def take_over():
+        stack.advance(timedelta(minutes=8))
+        stack.settle()
+
+    work.deploy(emails=8, per="month")
+    stack.faults.run_after(take_over, nth=3, service="sesv2")
+    work.run()
+    assert (work.run().status, len(stack.emails)) == ("paused", 8)
 
 
 def test_limits_with_no_shared_allowance_cost_no_call(stack, work):

@@ -72,7 +72,7 @@ class Spend:
         return self._usage
 
     def _row_limits(self) -> dict[str, float]:
-        limits = {currency: self._limiter.most_per_row(currency) for currency in self._usage.money}
+        limits = {currency: self._limiter.bounds.most_per_row(currency) for currency in self._usage.money}
         return {currency: most for currency, most in limits.items() if most < math.inf} if self._scope.step else {}
 
     def _note_in_history(self, usage: Usage) -> None:

@@ -9,7 +9,6 @@ because a call that was under way may have been declined.
 
 from __future__ import annotations
 
-import math
 import threading
 from collections import Counter
 from contextlib import suppress
@@ -23,7 +22,7 @@ from eachturn._model import children
 from eachturn._model.allowances import Share, period_of
 from eachturn._model.run import Error, Run
 from eachturn._model.transitions import LEASE_MARGIN, AtLimit, Held, More, Outcome
-from eachturn._model.usage import ROWS, Breach, Limits, Usage, total
+from eachturn._model.usage import ROWS, Bounds, Breach, Limits, Usage, total
 from eachturn._store import starts
 from eachturn._store.runtime import Runtime
 from eachturn.errors import StoreUnavailable, TurnEnd
@@ -48,19 +47,19 @@ class Limiter:
     """One for each turn. Until `begin`, and for a job with no limits, it allows everything."""
 
     def __init__(self) -> None:
+        self.bounds = Bounds(limits=Limits())
         self.counts_rows = False
         self.period: str | None = None
         self._lock = threading.Lock()
         self._allowances: dict[str, Allowance] = {}
         # What the turn has taken so far, with the calls that are under way.
         self._used: Counter[str] = Counter()
-        self._run: Run | None = None
 
     def begin(self, runtime: Runtime, run: Run, parent: Run | None, *, deadline: float, is_dry: bool) -> None:
         """`run` has the usage that the journal shows. A dry turn is held only to `money_per_row`."""
         if run.lane is not None and parent:
             run = replace(run, **children.approvals(parent))
-        self._runtime, self._run, self._bounds = runtime, run, run.bounds
+        self._runtime, self._run, self.bounds = runtime, run, run.bounds
         self._base, limits = run.own_usage, run.policy.limits or Limits()
         if is_dry:
             return
@@ -76,10 +75,10 @@ class Limiter:
         if (has_amounts and not self.period) or limits.growth or run.policy.canary or run.planned is not None:
             self._allowances["firing"] = self._for_firing(run, parent, share, lanes)
         is_shared = self.period is not None or (bool(self._allowances) and lanes > 1)
-        self.counts_rows = is_shared or bool(self._bounds.ceilings(ROWS))
+        self.counts_rows = is_shared or bool(self.bounds.ceilings(ROWS))
 
     def _most(self, per: str) -> Most:
-        return cache(lambda figure: min((c.value for c in self._bounds.ceilings(figure) if c.per == per), default=None))
+        return cache(lambda figure: min((c.value for c in self.bounds.ceilings(figure) if c.per == per), default=None))
 
     def _for_firing(self, run: Run, parent: Run | None, share: Share, lanes: int) -> Allowance:
         store, most = self._runtime.stores.runs, self._most("firing")
@@ -104,9 +103,6 @@ class Limiter:
             # This is more than nothing only if a deploy has added the limits while the lanes were running.
             seed=lambda: used_by_others(prefix) + run.usage,
         )
-
-    def most_per_row(self, currency: str) -> float:
-        return self._bounds.most_per_row(currency) if self._run else math.inf
 
     def take(self, needed: Usage) -> bool:
         """Counts what a row or an act is about to use, or returns False if there is no room for it."""
@@ -136,7 +132,7 @@ class Limiter:
         return self.period is not None and self.period != self.period_at(self._runtime.now())
 
     def period_at(self, at: datetime) -> str | None:
-        return period_of(self._bounds.limits.per, at) if self.period else None
+        return period_of(self.bounds.limits.per, at) if self.period else None
 
     def outcome(self, needed: Usage, usage: Usage) -> Outcome:
         """Decides how a turn that was refused `needed` ends, given the run's own usage now."""
@@ -147,7 +143,7 @@ class Limiter:
         breaches = [
             breach
             for per, allowance in self._allowances.items()
-            for breach in self._bounds.breaches(allowance.before + used, needed)
+            for breach in self.bounds.breaches(allowance.before + used, needed)
             if breach.per == per
         ]
         if breaches:
@@ -157,7 +153,6 @@ class Limiter:
 
     def _paused(self, breach: Breach) -> Outcome:
         run = self._run
-        assert run is not None
         with suppress(StoreUnavailable):
             parent = self._runtime.stores.runs.read(run.job, str(run.parent)) if run.lane is not None else None
             if parent and children.approvals(parent) != children.approvals(run):

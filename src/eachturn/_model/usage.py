@@ -13,7 +13,7 @@ from typing import Literal, get_args
 
 from msgspec import Struct
 
-from eachturn._model.encoding.values import money_text
+from eachturn._model.money import money_text
 from eachturn.errors import SetupError
 
 ROWS, EMAILS = "rows", "emails"

@@ -22,6 +22,8 @@ from zoneinfo import ZoneInfo
 from eachturn._model.encoding import objects
 from eachturn._model.encoding.secrets import SECRET_FIELDS, UnstoredSecret, blanked, unless_secret
 from eachturn._model.encoding.sets import SortedFrozenSet, SortedSet
+from eachturn._model.money import amount_of as amount_of
+from eachturn._model.money import money_text as money_text
 
 MAX_DEPTH = 40
 _TAG = "$"
@@ -65,11 +67,6 @@ _SET_TAGS: dict[type, str] = {set: "set", SortedSet: "set", frozenset: "frozense
 
 # Makes a Stripe object from its fields and its connected account.
 StripeMaker = Callable[[dict[str, Any], str | None], Any]
-
-# Stripe counts in hundredths, but for these. It keeps hundredths for ISK and UGX, which have no smaller unit.
-_WHOLE = "BIF CLP DJF GNF JPY KMF KRW MGA PYG RWF VND VUV XAF XOF XPF"
-_THOUSANDTHS = "BHD JOD KWD OMR TND"
-_DECIMALS = dict.fromkeys(_WHOLE.split(), 0) | dict.fromkeys(_THOUSANDTHS.split(), 3)
 
 
 PartsOf = Callable[[Any], objects.Parts | None]
@@ -315,18 +312,3 @@ def _instance_copy(value: Any) -> Any:
     for field in dataclasses.fields(value):
         object.__setattr__(copy, field.name, _copied(getattr(value, field.name)))
     return copy
-
-
-def amount_of(fields: Mapping[str, Any]) -> tuple[int, str] | None:
-    """The amount and currency in a Stripe object, or in a call's parameters. A refund's currency is left empty."""
-    amount, currency = str(fields.get("amount")), fields.get("currency", "")
-    if isinstance(currency, str) and amount.removeprefix("-").isdecimal() and len(amount) < 20:
-        return int(amount), currency.upper()[:3]
-    return None
-
-
-def money_text(amount: int, currency: str) -> str:
-    """Formats an amount in a currency's smallest unit, as in "1,234.50 USD" or "500 JPY"."""
-    if not currency:
-        return f"{amount:,} in the smallest unit"
-    return f"{Decimal(amount).scaleb(-_DECIMALS.get(currency.upper(), 2)):,f} {currency.upper()}"
