@@ -7,11 +7,14 @@ the shield, since a time limit in mid-import would leave a module half loaded fo
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from datetime import datetime
+from decimal import Decimal
 from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from eachturn._effects.effect import stating_money
 from eachturn._engine.deadlines import TurnControl
 from eachturn._engine.scope import RowScope, entered
 from eachturn._model.app import Attachment, Row, check_range, declared, resolve
@@ -261,7 +264,18 @@ class Sdk:
             return EmailSend(scope, connection, meant, message, key).send_once()
 
     def stripe(self, connection: str) -> StripeClient:
-        """A real Stripe client. Each of its writes carries the row's idempotency key and is logged."""
+        """A real Stripe client. Each of its writes carries the row's idempotency key and is logged.
+
+        A write adds the money that it asks for to the run's totals and limits, as a positive amount:
+
+        - a payment intent, charge, transfer, payout, top-up, refund, reversal or credit: its amount.
+        - an invoice item or line: its amount. Finalizing, sending or paying an invoice: what is left to pay, with tax.
+        - a new subscription: one period, and the customer's pending items. Renewals do not count.
+
+        One row counts the same money once, as when it adds items and then pays their invoice. Two rows or steps each
+        count it. An amount that the write does not state is read from Stripe just before it. For one that cannot be
+        known, see `moving`.
+        """
         with entered(self._turn) as scope:
             with scope.shielded():
                 from eachturn._effects.stripe.client import client
@@ -275,6 +289,17 @@ class Sdk:
                 from eachturn._effects.http.session import HttpSession
 
             return HttpSession(scope, connection)
+
+    def moving(self, money: Mapping[str, int | Decimal]) -> AbstractContextManager[None]:
+        """States the money that a call moves, for the run's totals and limits: `with sdk.moving({"usd": 49_00}):`.
+
+        Amounts are in each currency's smallest unit. Each `once` and each HTTP write in the block counts the whole
+        amount, and is checked against the limits first. A call in doubt counts, and a refused one does not.
+
+        A Stripe write counts it only if eachturn cannot work its amount out, as for a change to a subscription's
+        items. Under a money limit such a write is refused outside this block. `moving({})` says that it moves nothing.
+        """
+        return stating_money(money)
 
     def once(
         self,

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from eachturn._api import iterable, loader
 from eachturn._api.context import Context
+from eachturn._effects.email.reputation import HarmfulMail, MailWatch
 from eachturn._effects.email.ses_events import record_report
 from eachturn._effects.protocol import EXECUTOR, Executor
 from eachturn._engine import narrowing
@@ -227,6 +228,8 @@ def run_handler(turn: Turn, executor: Executor) -> Outcome:
             turn.checkpoints.adopt(spec.policy)
             with turn.handler_scope.shielded():
                 turn.begin_limits(spec.policy)
+                if turn.run.lease and not turn.is_dry:
+                    turn.scope.state(MailWatch).begin(turn.run, turn.checkpoints.parent, spec.policy.limits)
             _stop_endless_chain(turn.run)
         # Entered again, so that the alarm is set by the handler's own limits.
         with turn.running_job_code():
@@ -257,6 +260,8 @@ def run_handler(turn: Turn, executor: Executor) -> Outcome:
 
 
 def _outcome(turn: Turn, error: BaseException) -> Outcome:
+    if isinstance(error, HarmfulMail):
+        return error.outcome
     if isinstance(error, LimitReached):
         return turn.limiter.outcome(error.needed, turn.run_so_far.own_usage)
     outcome, info = classify(error, progressed=turn.progress.progressed), turn.scope.info

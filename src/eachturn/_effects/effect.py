@@ -5,10 +5,14 @@
 
 from __future__ import annotations
 
+import re
 from abc import abstractmethod
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import datetime, timedelta
+from decimal import Decimal
 from typing import Any, ClassVar
 
 from msgspec import Struct
@@ -133,7 +137,7 @@ class Effect:
 
     def spends(self) -> Usage:
         """Returns the emails and money that the call would use. It is asked once, after `prepare`, before any claim."""
-        return Usage()
+        return (self.is_call and stated_money()) or Usage()
 
     def not_called(self) -> None:
         """Undoes `prepare`, when the log has answered in the service's place."""
@@ -250,6 +254,35 @@ class Effect:
     def forgotten_answer(entry: Entry) -> str | None:
         """Returns what a later call under the same key is answered with, once the real answer has been erased."""
         return None
+
+
+_STATED: ContextVar[Usage | None] = ContextVar("eachturn_stated_money", default=None)
+
+
+def stated_money() -> Usage | None:
+    """What the job has said that each call moves, or None outside `sdk.moving`."""
+    return _STATED.get()
+
+
+@contextmanager
+def stating_money(money: object) -> Iterator[None]:
+    example = 'Give a whole amount for each currency, in its smallest unit, such as {"usd": 500_00} for 500 dollars.'
+    if not isinstance(money, Mapping):
+        raise InvalidValue(f"sdk.moving was given a {type(money).__name__}. {example}")
+    stated = Usage()
+    for currency, amount in money.items():
+        if not (isinstance(currency, str) and re.fullmatch("[A-Za-z]{3}", currency)):
+            raise InvalidValue(f"sdk.moving was given {currency!r:.40}, which is not a currency's code. {example}")
+        # DynamoDB gives its numbers as Decimals. A float is more likely dollars than cents.
+        is_number = type(amount) is int or (isinstance(amount, Decimal) and amount.is_finite())
+        if not (is_number and 0 <= amount < 10**18 and amount == int(amount)):
+            raise InvalidValue(f"sdk.moving was given {amount!r:.40} for {currency}. {example}")
+        stated += Usage.of({currency.lower(): int(amount)})
+    token = _STATED.set(stated)
+    try:
+        yield
+    finally:
+        _STATED.reset(token)
 
 
 def refuse_if_forgotten(scope: RowScope, entry: Entry) -> None:

@@ -29,6 +29,8 @@ POINTER = "doubts"
 WRITTEN = "written"
 # That SES has reported an email whose entry was not stored yet. It proves the send if the turn never does.
 RECEIPT = "receipt"
+# One of the counts of a firing's bounces and complaints, or the marker of an address that they include.
+REPORTS = "reports"
 
 # The kind of a reference that leads to failed rows.
 FAILURE = "failure"
@@ -92,6 +94,8 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     checks: dict[str, str] = {}
     # The amount and currency that were asked for. A declined or unanswered call has no answer to read them from.
     amount: tuple[int, str] | None = None
+    # What a Stripe write added to its run's money, by currency.
+    money: dict[str, int] = {}
     request: str | None = None
     params: str | None = None
     generation: int = 0

@@ -29,7 +29,7 @@ from eachturn._model.run import (
     Run,
     Status,
 )
-from eachturn._model.usage import Breach, Limits
+from eachturn._model.usage import MAIL_LIMITS, Breach, Limits
 
 RETRY_WAITS = (60, 300, 900)
 LONGEST_NUDGE = 900
@@ -160,6 +160,9 @@ def approved(run: Run, raised: Limits | None, now: datetime) -> Run:
         if isinstance(old := getattr(earlier, name), dict) and isinstance(new := getattr(raised, name), dict):
             fields: dict[str, Any] = vars(raised) | {name: old | new}
             raised = Limits(**fields)
+    if run.breach and run.breach.limit in MAIL_LIMITS and getattr(raised, run.breach.limit) is None:
+        doubled: dict[str, Any] = {run.breach.limit: run.breach.doubled_rate}
+        raised = Limits(**vars(raised) | doubled)
     is_past_canary = run.canary_passed or (run.breach is not None and run.breach.limit == "canary")
     return resumed(replace(run, raised=raised.over(earlier), canary_passed=is_past_canary), now)
 

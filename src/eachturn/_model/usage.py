@@ -21,12 +21,25 @@ UNLIMITED = "unlimited"
 Unlimited = Literal["unlimited"]
 Per = Literal["firing", "day", "month"]
 # The option that a ceiling comes from. "plan" is the totals of an approved plan.
-LimitName = Literal["rows", "emails", "money", "growth", "canary", "plan"]
+LimitName = Literal["rows", "emails", "money", "growth", "canary", "plan", "bounces", "complaints"]
 
 # `growth` never pauses a run at or below these: rows or emails, and money in a currency's smallest unit.
 GROWTH_FLOOR = 100
 GROWTH_FLOOR_MONEY = 100_000
 _MOST = 10**18
+
+
+class MailLimit(Struct, frozen=True):
+    """The default share of a firing's emails at which it pauses, and the fewest reports that can pause it."""
+
+    rate: float
+    least: int
+
+
+# SES reviews an account at 5% hard bounces or 0.1% complaints.
+MAIL_LIMITS: dict[LimitName, MailLimit] = {"bounces": MailLimit(0.04, 20), "complaints": MailLimit(0.0008, 5)}
+# Bounces and complaints never pause a firing that has emailed fewer recipients than this.
+LEAST_SAMPLE = 500
 
 
 class Usage(Struct, frozen=True, omit_defaults=True):
@@ -103,6 +116,10 @@ class Limits:
     - `growth=3` allows three times the usual rows, emails and money: the median of the job's last 7 finished firings
       for the same organisation. It always allows 100 rows, 100 emails and 100,000 of a currency's smallest unit, and
       does not apply until one firing has finished.
+    - `bounces` and `complaints` pause a run before its next email once SES has reported that share of the firing's
+      recipients. They are on by default, at 0.04 (4% hard bounces) and 0.0008 (0.08% complaints), just below the rates
+      at which SES reviews an account. They wait for 500 recipients, and for 20 bounces or 5 complaints. An approval
+      that states no rate allows twice the one that was reached.
     - `per` says what `rows`, `emails` and `money` cover. By default that is a "firing": a run with its lanes and
       retries. With "day" or "month" it is all the job's runs and live tries, for every organisation, in a calendar
       day or month in UTC, counted from when that limit was deployed.
@@ -118,6 +135,8 @@ class Limits:
     money: Mapping[str, int | Unlimited] | Unlimited | None = None
     money_per_row: Mapping[str, int | Unlimited] | Unlimited | None = None
     growth: float | Unlimited | None = None
+    bounces: float | Unlimited | None = None
+    complaints: float | Unlimited | None = None
     per: Per | None = None
 
     def __post_init__(self) -> None:
@@ -130,6 +149,12 @@ class Limits:
         growth = self.growth
         if growth not in (None, UNLIMITED) and not (type(growth) in (int, float) and 1 <= float(growth) <= 1e6):
             raise SetupError(f"Limits has growth={growth!r:.80}. Give a factor from 1 to 1,000,000, such as 3.")
+        for name in MAIL_LIMITS:
+            rate = getattr(self, name)
+            if rate not in (None, UNLIMITED) and not (type(rate) is float and 0 < rate < 1):
+                raise SetupError(
+                    f'Limits has {name}={rate!r:.80}. Give a share between 0 and 1, as 0.04 for 4%, or "unlimited".'
+                )
         if self.per is not None and self.per not in get_args(Per):
             raise SetupError(f"Limits has per={self.per!r:.80}. Use one of {', '.join(get_args(Per))}.")
 
@@ -186,6 +211,15 @@ class Breach(Ceiling, frozen=True, kw_only=True):
     so_far: Usage
     needed: Usage
     usual: Usage | None = None
+    # For bounces and complaints: how many SES has reported, and the share of the emails that the limit allows.
+    reported: int = 0
+    rate: float = 0
+
+    @property
+    def doubled_rate(self) -> float | Unlimited:
+        """Twice the share of the emails that bounced or drew a complaint."""
+        rate = 2 * self.reported / self.so_far.emails
+        return rate if rate < 1 else "unlimited"
 
     @property
     def least(self) -> int:
@@ -194,6 +228,13 @@ class Breach(Ceiling, frozen=True, kw_only=True):
 
     def __str__(self) -> str:
         most, figure = figure_text(self.figure, self.value), self.figure
+        if self.limit in MAIL_LIMITS:
+            share = self.reported / self.so_far.emails
+            return (
+                f"SES has reported {self.reported:,} {self.limit} in {self.so_far.emails:,} emails ({share:.2%}), and "
+                f"Limits({self.limit}=) pauses at {self.rate:.2%}. SES reviews an account at 5% bounces or 0.1% "
+                "complaints. Check the addresses before you go on."
+            )
         if self.limit == "canary":
             said = f"The canary of {most} is done, and more rows are waiting."
         else:
@@ -235,6 +276,13 @@ class Bounds(Struct, frozen=True, kw_only=True):
             if (most := max(value, approved)) < math.inf
         ]
         return [*ceilings, Ceiling("canary", ROWS, self.canary)] if self.canary and figure == ROWS else ceilings
+
+    @property
+    def limits_money(self) -> bool:
+        """Whether any currency has a ceiling, or will have one by `growth` once a firing has finished."""
+        limits = self.limits
+        given = (limits.money, limits.money_per_row, limits.growth)
+        return self.planned is not None or any(one not in (None, UNLIMITED) for one in given)
 
     def most_per_row(self, currency: str) -> float:
         if self.limits.money_per_row is None:

@@ -18,6 +18,7 @@ from eachturn._model.entries import (
     MARK,
     POINTER,
     RECEIPT,
+    REPORTS,
     WRITTEN,
     Beat,
     Entry,
@@ -72,6 +73,9 @@ class LogStore:
 
     def read(self, kind: str, key: str) -> Entry | None:
         return self._entries.find(f"{kind}#{key}", _ONLY)
+
+    def read_many(self, kind: str, keys: Iterable[str]) -> Iterator[Entry]:
+        return self._entries.find_many([(f"{kind}#{key}", _ONLY) for key in keys])
 
     def write(self, puts: Sequence[Put]) -> list[int]:
         return write(self._client, puts)
@@ -163,7 +167,7 @@ class LogStore:
         keys = {"pk": f"{entry.kind}#{entry.key}", "sk": _ONLY}
         if entry.kind in (GUARD, POINTER) and entry.unsettled:
             keys |= {"list_pk": f"{entry.kind}#{entry.job}", "list_sk": f"{entry.run}#{entry.key[:16]}"}
-        elif entry.kind not in (GUARD, POINTER, MARK, ALIAS, WRITTEN, RECEIPT):
+        elif entry.kind not in (GUARD, POINTER, MARK, ALIAS, WRITTEN, RECEIPT, REPORTS):
             keys["list_pk"] = f"{entry.origin}#{_SHARDS[int(entry.key[0], 16) % len(_SHARDS)]}"
             keys["list_sk"] = f"{entry.rank}#{entry.key[:16]}"
         return self._entries.put(keys | attributes(entry), condition)

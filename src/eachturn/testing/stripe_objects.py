@@ -4,6 +4,7 @@ import itertools
 import operator
 import re
 import time
+from collections import Counter
 from typing import Any
 from urllib.parse import urlencode
 
@@ -27,7 +28,7 @@ _FIRST_STATUS = {"payment_intents": "requires_confirmation", "subscriptions": "a
 _FIRST_STATUS |= {"refunds": "succeeded", "payouts": "pending"}
 _STATUS_AFTER = {"finalize": "open", "send": "open", "void": "void", "cancel": "canceled", "resume": "active"}
 _STATUS_AFTER |= {"close": "closed"}
-_PAGING = ("limit", "starting_after", "ending_before", "page", "expand", "status", "created")
+_PAGING = ("limit", "starting_after", "ending_before", "page", "expand", "status", "created", "pending")
 _BOUNDS = {"eq": operator.eq, "gt": operator.gt, "gte": operator.ge, "lt": operator.lt, "lte": operator.le}
 
 
@@ -49,6 +50,7 @@ def error(status: int, kind: str, code: str | None, message: str, **more: Any) -
 class StripeObjects:
     def __init__(self) -> None:
         self.payments: list[Record] = []
+        self.money: Counter[str] = Counter()
         self.by_resource: dict[str, dict[str, Record]] = {}
         self.strict = False
         self.balance: int | None = None
@@ -82,7 +84,7 @@ class StripeObjects:
         found = _PATH.fullmatch(path)
         parts: Any = found.groups() if found else (None,) * 4
         resource, uid, action, inner = parts
-        if action and action.endswith("s"):
+        if action and action.endswith("s") and action != "add_lines":
             parent = self._find(resource, uid)
             params = params if inner else params | {parent.object: uid}
             resource, uid, action, inner = f"{resource}/{action}", inner, None, None
@@ -108,6 +110,15 @@ class StripeObjects:
                 return 200, {"id": uid, "object": gone.object, "deleted": True}
             case ("POST", "invoices" as resource, uid, "pay") | ("POST", "payment_intents" as resource, uid, "confirm"):
                 return self._pay(self._find(resource, uid), params)
+            case "POST", "payment_intents", uid, "capture":
+                return self._capture(self._find("payment_intents", uid), params)
+            case "POST", "payment_intents", uid, "increment_authorization":
+                (intent := self._find("payment_intents", uid))["amount"] = int(params["amount"])
+                return 200, intent
+            case "POST", "invoices", uid, "add_lines":
+                for line in params["lines"]:
+                    self._create("invoiceitems", line | {"invoice": self._find("invoices", uid).id})
+                return 200, self._find("invoices", uid)
             case "POST", resource, uid, action if action in _STATUS_AFTER:
                 return self._move(self._find(resource, uid), _STATUS_AFTER[action])
         raise Malformed(404, "url_invalid", f"Unrecognized request URL ({method}: {path}).")
@@ -141,6 +152,8 @@ class StripeObjects:
         elif resource == "files" and isinstance(params.get("file"), dict):
             params = {name: value for name, value in params.items() if name != "file"} | params["file"]
         made = self.add(resource, params)
+        if resource in ("transfers", "payouts", "refunds", "topups"):
+            self._moved(made, made.get("amount"))
         if resource in ("invoices", "invoiceitems"):
             self._sum_up(made)
         return self._pay(made, {}) if resource == "charges" or (is_payment and params.get("confirm")) else (200, made)
@@ -152,6 +165,8 @@ class StripeObjects:
         else:
             price = self.by_resource.get("prices", {}).get(made.get("pricing", made).get("price"))
             made["amount"] = dry_answers.item_amount(made, price)
+            if currency := (made.get("price_data") or price or {}).get("currency"):
+                made.setdefault("currency", currency)
             if invoice := self.by_resource.get("invoices", {}).get(made.get("invoice", "")):
                 dry_answers.add_line(invoice, made)
         if invoice:
@@ -177,6 +192,8 @@ class StripeObjects:
             raise RequestFailed(400, "charge_already_refunded", f"{paid.id} has already been refunded.")
         if params.get("amount", left) > left:
             raise RequestFailed(400, "amount_too_large", f"The refund is greater than the unrefunded amount ({left}).")
+        if charge := self.by_resource.get("charges", {}).get(params.get("charge", "")):
+            charge["amount_refunded"] = paid.amount - left + params.get("amount", left)
         return {"amount": left, "currency": paid.get("currency")} | params
 
     def _check_confirmable(self, intent: dict[str, Any]) -> None:
@@ -220,8 +237,27 @@ class StripeObjects:
             return error(402, "card_error", "card_declined", "Your card was declined.", decline_code=decline, **intent)
         if self.strict and target.object == "payment_intent" and (unpaid := self._confirm_strictly(target)):
             return unpaid
+        if target.get("capture_method") == "manual":
+            return self._move(target, "requires_capture")
         self.payments.append(target)
+        if not target.get("paid_out_of_band"):
+            self._moved(target, target.get("amount_remaining" if is_invoice else "amount"))
         return self._move(target, "paid" if is_invoice else "succeeded")
+
+    def _capture(self, intent: Record, params: dict[str, Any]) -> Answer:
+        if intent.status != "requires_capture":
+            raise RequestFailed(400, "payment_intent_unexpected_state", f"This PaymentIntent is {intent.status}.")
+        amount = int(params.get("amount_to_capture", intent.amount))
+        if amount > int(intent.amount):
+            raise RequestFailed(400, "amount_too_large", "The amount to capture is greater than the amount authorized.")
+        intent["amount_received"] = amount
+        self.payments.append(intent)
+        self._moved(intent, amount)
+        return self._move(intent, "succeeded")
+
+    def _moved(self, target: Record, amount: Any) -> None:
+        if amount and target.get("currency"):
+            self.money[target.currency.lower()] += int(amount)
 
     def _list(self, resource: str, params: dict[str, Any]) -> Answer:
         created = params.get("created", {})
@@ -229,6 +265,8 @@ class StripeObjects:
 
         def listed(item: Record) -> bool:
             if not all(_BOUNDS[name](item.created, int(bound)) for name, bound in bounds.items()):
+                return False
+            if "pending" in params and params["pending"] == bool(item.get("invoice")):
                 return False
             if "status" not in params:
                 return resource != "subscriptions" or item.status != "canceled"

@@ -134,6 +134,12 @@ class StripeServer:
         return list(self._objects.payments)
 
     @property
+    def money(self) -> dict[str, int]:
+        """The sum of its payments, refunds, transfers, payouts and top-ups, by currency: `{"usd": 4900}`."""
+        with self._lock:
+            return dict(self._objects.money)
+
+    @property
     def strict(self) -> bool:
         """Set it to have a PaymentIntent confirmed only with what Stripe needs, and not always succeed at once."""
         return self._objects.strict

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from eachturn._effects.effect import Effect, Verdict, free_slot, wait_for_slot
 from eachturn._effects.email import ses
 from eachturn._effects.email.message import ComposedEmail
+from eachturn._effects.email.reputation import MailWatch
 from eachturn._effects.email.ses_events import CALL_TIME, KEY_TAG
 from eachturn._effects.keys import chosen_email_key, email_key, further_email_key
 from eachturn._effects.protocol import perform
@@ -110,6 +111,7 @@ class EmailSend(Effect):
     def prepare(self) -> None:
         self.scope.runtime.client("sesv2")
         wait_for_slot(self.scope, self.name, self._rate, len(self._message.recipients))
+        self.scope.turn.state(MailWatch).check(self.scope, len(self._message.recipients))
 
     def generation_after(self, refused: Entry) -> int:
         return 0

@@ -9,6 +9,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from eachturn._effects.email.reputation import count_report
 from eachturn._model.encoding.codec import cut
 from eachturn._model.entries import RECEIPT, Entry, State
 from eachturn._model.limits import DAY, FORMAT, MAX_RECIPIENTS, MESSAGE_BYTES
@@ -68,6 +69,8 @@ def record_report(runtime: Runtime, report: SesReport) -> bool:
         found = log.read("email", report.key)
     if report.note and report.waits < _MOST_WAITS and (found is None or now - found.at < _MAY_BE_REPLACED):
         bring_again(runtime, report)
+    if found:
+        count_report(runtime, found, report)
     return _note_in_entry(runtime, found, report)
 
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from msgspec import Struct, field
 
+from eachturn._engine.scope import RowScope
 from eachturn._model.encoding.values import without_secrets
 from eachturn.errors import FailTurn, Hold, Signal
 
@@ -74,6 +76,23 @@ def service_trouble(request: StripeRequest, answer: StripeAnswer | NoStripeAnswe
     if (is_busy and not is_mismatch(request, answer)) or answer.error.get("code") == "rate_limit":
         return 6, Hold(30, "Stripe is throttling the job, or is still busy with its last call.", code="STRIPE_BUSY")
     return None
+
+
+def read_now(scope: RowScope, request: StripeRequest) -> StripeAnswer:
+    """Makes a read, and tries it again if Stripe has trouble. Trouble that lasts ends the turn."""
+    for tries in itertools.count(1):
+        answer = request.send(None)
+        trouble = service_trouble(request, answer)
+        if trouble is None and not isinstance(answer, NoStripeAnswer) and answer.status < 500:
+            return answer
+        most, signal = trouble or (
+            3,
+            FailTurn(f"Stripe gave no answer to {request}, three times.", code="CALLS_UNANSWERED"),
+        )
+        if tries >= most:
+            break
+        scope.wait_until(scope.control.clock() + 0.25 * 2**tries)
+    raise scope.end_turn(signal)
 
 
 def is_mismatch(request: StripeRequest, answer: StripeAnswer) -> bool:

@@ -5,7 +5,6 @@ Reads are made here. A row that runs again gets the answers that it got before.
 
 from __future__ import annotations
 
-import itertools
 import json
 from collections.abc import Mapping
 from contextlib import suppress
@@ -17,14 +16,14 @@ import stripe
 from urllib3.exceptions import ConnectTimeoutError
 
 from eachturn._effects.stripe import dry_answers
-from eachturn._effects.stripe.answers import NoStripeAnswer, StripeAnswer, StripeRequest, service_trouble
+from eachturn._effects.stripe.answers import NoStripeAnswer, StripeAnswer, StripeRequest, read_now
 from eachturn._effects.stripe.connection import new_client, secret_key
 from eachturn._effects.stripe.writes import write
 from eachturn._engine.deadlines import TurnControl
 from eachturn._engine.scope import RowScope, entered
 from eachturn._model.encoding.codec import digest
 from eachturn._store.runtime import Runtime, forget_secrets
-from eachturn.errors import FailTurn, SetupError, Signal
+from eachturn.errors import SetupError, Signal
 
 
 def read(scope: RowScope, request: StripeRequest) -> StripeAnswer:
@@ -33,7 +32,7 @@ def read(scope: RowScope, request: StripeRequest) -> StripeAnswer:
     live: list[StripeAnswer] = []
 
     def fetch() -> list[Any]:
-        live.append(answer := _ask(scope, request))
+        live.append(answer := read_now(scope, request))
         return [answer.status, answer.parsed()]
 
     name = scope.history.name("stripe", request.path, request.fingerprint)
@@ -48,7 +47,7 @@ def _with_secrets(scope: RowScope, request: StripeRequest, kept: StripeAnswer) -
     secrets: dict[str, Any] = {}
     with suppress(ValueError):
         json.loads(
-            _ask(scope, request).body,
+            read_now(scope, request).body,
             object_hook=lambda one: secrets.update({str(one.get("id")): one.get("client_secret")}),
         )
 
@@ -56,22 +55,6 @@ def _with_secrets(scope: RowScope, request: StripeRequest, kept: StripeAnswer) -
         return one | {"client_secret": secrets.get(str(one.get("id")))} if "client_secret" in one else one
 
     return StripeAnswer(kept.status, json.dumps(json.loads(kept.body, object_hook=restored)))
-
-
-def _ask(scope: RowScope, request: StripeRequest) -> StripeAnswer:
-    for tries in itertools.count(1):
-        answer = request.send(None)
-        trouble = service_trouble(request, answer)
-        if trouble is None and not isinstance(answer, NoStripeAnswer) and answer.status < 500:
-            return answer
-        most, signal = trouble or (
-            3,
-            FailTurn(f"Stripe gave no answer to {request}, three times.", code="CALLS_UNANSWERED"),
-        )
-        if tries >= most:
-            break
-        scope.wait_until(scope.control.clock() + 0.25 * 2**tries)
-    raise scope.end_turn(signal)
 
 
 _READS = ("get", "head")

@@ -9,8 +9,9 @@ import json
 import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from decimal import Decimal
+from decimal import ROUND_HALF_UP, Decimal
 from typing import Any
+from urllib.parse import quote
 
 from eachturn._effects.stripe.answers import DRY_ID, StripeAnswer, StripeRequest
 from eachturn._engine.scope import RowScope
@@ -18,6 +19,8 @@ from eachturn._engine.scope import RowScope
 Fields = dict[str, Any]
 
 _INVOICE = re.compile(r"/v1/invoices/(?!create_preview)([^/]+)(?:/(\w+))?")
+_PAYMENT = re.compile(r"/v1/(payment_intents|charges)/([^/]+)(?:/(\w+))?")
+_TAX = re.compile(r"tax_rates|automatic_tax\[enabled")
 _STATUS_AFTER = {
     "finalize": "open",
     "send": "open",
@@ -32,14 +35,39 @@ def item_amount(item: Fields, price: Fields | None = None) -> int:
     if "amount" in item:
         return int(item["amount"])
     price = item.get("price_data") or price or item
-    return int(
-        Decimal(str(price.get("unit_amount_decimal") or price.get("unit_amount") or 0)) * int(item.get("quantity", 1))
-    )
+    unit = Decimal(str(price.get("unit_amount_decimal") or price.get("unit_amount") or 0))
+    quantity = Decimal(str(item.get("quantity_decimal", item.get("quantity", 1))))
+    return int((unit * quantity).to_integral_value(ROUND_HALF_UP))
+
+
+def has_unit_amount(price: Fields) -> bool:
+    return price.get("unit_amount_decimal") is not None or price.get("unit_amount") is not None
+
+
+def price_of(params: Fields, find: Callable[[str], Fields]) -> Fields | None:
+    """The price that an item's parameters give inline or name. `find` gets a price by its id."""
+    inline = {name[11:-1]: value for name, value in params.items() if name.startswith("price_data[")}
+    named = params.get("pricing[price]") or params.get("price") or params.get("plan")
+    return inline or (find(named) if named else None)
+
+
+def is_taxed(invoice: Fields) -> bool:
+    """Whether Stripe would add tax to a made-up invoice, whose sums have none."""
+    tax = invoice.get("automatic_tax") or {}
+    return bool(tax.get("enabled") or invoice.get("default_tax_rates") or invoice.get("dry_run_taxed"))
+
+
+def takes_pending(invoice: Fields) -> bool:
+    return invoice.get("pending_invoice_items_behavior") == "include"
+
+
+def pending_path(customer: str) -> str:
+    return f"/v1/invoiceitems?customer={quote(customer)}&pending=true&limit=100"
 
 
 def take_pending(invoice: Fields, items: Iterable[Fields]) -> None:
     """Puts the customer's items that have no invoice on a new one, if it asks for them."""
-    if invoice.get("pending_invoice_items_behavior") == "include":
+    if takes_pending(invoice):
         for item in items:
             if not item.get("invoice") and item.get("customer") == invoice.get("customer"):
                 add_line(invoice, item)
@@ -52,6 +80,8 @@ def add_line(invoice: Fields, item: Fields) -> None:
     total = invoice.get("total", 0) + int(item["amount"])
     invoice |= {"subtotal": total, "total": total, "amount_due": max(total, 0), "amount_remaining": max(total, 0)}
     invoice |= {"lines": {"object": "list", "data": lines, "has_more": False}}
+    if item.get("dry_run_taxed"):
+        invoice["dry_run_taxed"] = True
     invoice["currency"] = invoice.get("currency") or item.get("currency")
 
 
@@ -87,19 +117,69 @@ def made_up(scope: RowScope, request: StripeRequest, number: int) -> StripeAnswe
     def find(resource: str, uid: str) -> Fields:
         return objects.get(uid) or objects.setdefault(uid, _real(request.fetch, resource, uid))
 
+    if any(_TAX.search(name) and value not in ("", "false") for name, value in request.params.items()):
+        made["dry_run_taxed"] = True
     if request.method == "POST" and request.path == "/v1/invoiceitems":
         with suppress(ValueError, ArithmeticError):
             made = _item(made, request.params, find)
     elif request.method == "POST" and request.path == "/v1/invoices":
         made = draft() | made | {"object": "invoice"}
-        take_pending(made, [one for one in objects.values() if one.get("object") == "invoiceitem"])
+        if takes_pending(made):
+            take_pending(made, _pending_items(scope, request))
+    elif request.method == "POST" and request.path == "/v1/subscriptions":
+        for item in _pending_items(scope, request):
+            item["invoice"] = made["id"]
+    elif request.method == "POST" and (named := _PAYMENT.fullmatch(request.path)):
+        made = find(named[1], named[2])
+        made |= echoed | {"dry_run": True}
+        if named[3] == "capture" and "amount_to_capture" in echoed:
+            with suppress(ValueError):
+                made["amount_received"] = int(made.get("amount_received") or 0) + int(echoed["amount_to_capture"])
     elif request.method == "POST" and (named := _INVOICE.fullmatch(request.path)):
         made = find("invoices", named[1])
         made |= echoed | {"dry_run": True}
+        if named[2] == "add_lines":
+            with suppress(ValueError, ArithmeticError):
+                for place, line in enumerate(members(request.params, "lines")):
+                    _item(line | {"id": f"{DRY_ID}{number}_{place}", "invoice": named[1]}, line, find)
         if status := _STATUS_AFTER.get(named[2]):
             move(made, status)
     objects[made["id"]] = made
     return StripeAnswer(200, json.dumps(made))
+
+
+def members(params: Fields, name: str) -> list[Fields]:
+    """The members of a list parameter, each as if its fields were a write's own parameters."""
+    found: dict[str, Fields] = {}
+    for key, value in params.items():
+        if part := re.fullmatch(rf"{name}\[(\d+)\]\[(\w+)\](.*)", key):
+            found.setdefault(part[1], {})[part[2] + part[3]] = value
+    return list(found.values())
+
+
+def _pending_items(scope: RowScope, request: StripeRequest) -> list[Fields]:
+    customer = str(request.params.get("customer"))
+    answer = None if DRY_ID in customer else request.fetch(pending_path(customer))
+    real = answer.parsed().get("data", []) if isinstance(answer, StripeAnswer) else []
+    return with_made_up_items(scope, customer, real)
+
+
+def with_made_up_items(scope: RowScope, customer: str, real: list[Fields]) -> list[Fields]:
+    """The customer's pending invoice items as they would now be, given those that Stripe has."""
+    objects = scope.turn.state(_Made).objects
+    for item in real:
+        objects.setdefault(item["id"], item)
+    items = (one for one in list(objects.values()) if one.get("object") == "invoiceitem")
+    return [one for one in items if one.get("customer") == customer and not one.get("invoice")]
+
+
+def known(scope: RowScope, path: str) -> Fields | None:
+    """The object at this path as the try has made it up or changed it. None if Stripe must be asked."""
+    found = scope.turn.state(_Made).objects.get(path.partition("?")[0].rpartition("/")[2])
+    if found and found.get("dry_run"):
+        return found
+    # A made-up customer has no items at Stripe.
+    return {"data": []} if DRY_ID in path else None
 
 
 def recalled(scope: RowScope, path: str) -> StripeAnswer | None:
@@ -111,13 +191,12 @@ def recalled(scope: RowScope, path: str) -> StripeAnswer | None:
 
 
 def _item(item: Fields, params: dict[str, Any], find: Callable[[str, str], Fields]) -> Fields:
-    inline = {name[11:-1]: value for name, value in params.items() if name.startswith("price_data[")}
-    named = params.get("pricing[price]") or params.get("price")
-    price = inline or (find("prices", named) if named else None)
+    price = price_of(params, lambda uid: find("prices", uid))
     item = {"currency": (price or {}).get("currency")} | item
     item |= {"object": "invoiceitem", "amount": item_amount(item, price)}
     if item.get("invoice"):
-        add_line(find("invoices", item["invoice"]), item)
+        add_line(invoice := find("invoices", item["invoice"]), item)
+        invoice["dry_run"] = True
     return item
 
 

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from eachturn._effects.effect import Effect, Verdict, refuse_if_forgotten
 from eachturn._effects.keys import idempotency_key, stripe_key
 from eachturn._effects.protocol import perform
-from eachturn._effects.stripe import dry_answers
+from eachturn._effects.stripe import amounts, dry_answers
 from eachturn._effects.stripe.answers import NoStripeAnswer, StripeAnswer, StripeRequest, is_mismatch, service_trouble
 from eachturn._engine.scope import RowScope
 from eachturn._model.encoding.codec import digest
@@ -25,6 +25,7 @@ from eachturn._model.encoding.values import amount_of
 from eachturn._model.entries import ALIAS, Entry, State
 from eachturn._model.journal import STRIPE, Act
 from eachturn._model.limits import DAY
+from eachturn._model.usage import Usage
 from eachturn._store.models import Put
 from eachturn._store.runtime import Runtime
 from eachturn.errors import StripeInDoubt, StripeMismatch, refusal
@@ -99,6 +100,7 @@ def write(scope: RowScope, request: StripeRequest) -> StripeAnswer | NoStripeAns
     if settled.unsettled and settled.status is None and asking.answer is None:
         raise scope.history.fail(asking.doubt(settled))
     refuse_if_forgotten(scope, settled)
+    amounts.remember(scope, request, settled)
     return asking.answer or StripeAnswer(settled.status or 500, settled.answer or "{}", {_REPLAYED: "true"})
 
 
@@ -120,6 +122,7 @@ class StripeWrite(Effect):
         self.guarded = not scope.runtime.app.stripe[request.connection].repeatable
         self.answer: StripeAnswer | NoStripeAnswer | None = None
         self.mismatched = False
+        self._spends = Usage()
         # The log's record of the write that last used the job's own `idempotency_key`.
         self._alias: Entry | None = None
 
@@ -147,6 +150,17 @@ class StripeWrite(Effect):
 
     def prepare(self) -> None:
         self.answer = None
+
+    def spends(self) -> Usage:
+        self._spends = amounts.money_asked(self.scope, self.request)
+        return self._spends
+
+    def claimed(self, fresh: Entry) -> Entry:
+        return replace(fresh, money=self._spends.money)
+
+    def take_over(self, found: Entry, fresh: Entry) -> Entry | None:
+        """A write that is asked again was counted the first time, and may have changed its object's amount since."""
+        return super().take_over(found, replace(fresh, money=found.money))
 
     def generation_after(self, refused: Entry) -> int:
         """Stripe keeps a refusal under its key, but nothing of a request that it did not start on."""
@@ -222,7 +236,7 @@ class StripeWrite(Effect):
 
     def dry_answer(self, entry: Entry, number: int) -> Entry:
         self.answer = answer = dry_answers.made_up(self.scope, self.request, number)
-        return replace(entry, state=State.SENT, status=answer.status, answer=answer.body)
+        return replace(self.claimed(entry), state=State.SENT, status=answer.status, answer=answer.body)
 
     def doubt(self, entry: Entry) -> StripeInDoubt:
         search = f"search Stripe's logs for the key {idempotency_key(entry.key, entry.generation)}, and send settle"
