@@ -27,7 +27,7 @@ from eachturn._store.overlap import Overlap
 from eachturn._store.runtime import Runtime
 from eachturn.errors import BadEvent, FailTurn, StoreUnavailable
 
-_TRY_ANSWER = ("job", "window_start", "summary", "done", "failed", "counts", "failures", "steps", "warnings")
+_TRY_ANSWER = ("job", "window_start", "summary", "done", "failed", "counts", "failures", "steps", "warnings", "usage")
 _REPEATED_TRY = (
     "This live try sent and wrote nothing: it was taken for a repeat of a slow one with the same fields. "
     "To try again, wait until a minute after that one has ended."
