@@ -52,9 +52,9 @@ def billing(stack):
 
 def test_an_invoice_made_and_paid_keeps_its_two_keys_through_a_crash(stack, billing):
     billing(lambda client: client.v1.invoices.create({"customer": "cus_1"}).pay())
-    stack.faults.kill_after(2, service="stripe")
+    stack.faults.kill_after(where=lambda call: call.operation.endswith("/pay"))
     assert stack.run_to_end("bill").status == "completed"
-    made, paid, paid_again = keys(stack)
+    made, paid, paid_again = (call.key for call in stack.stripe.calls if call.method == "POST")
     assert made != paid == paid_again
     assert len(stack.stripe.objects("invoices")) == len(stack.stripe.payments) == 1
 

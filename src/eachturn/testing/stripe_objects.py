@@ -139,7 +139,7 @@ class StripeObjects:
         for name in ("amount", "currency") if is_payment else ():
             if not params.get(name):
                 raise Malformed(400, "parameter_missing", f"Missing required param: {name}.")
-        if "amount" in params:
+        if "amount" in params and not resource.startswith("v2/"):
             if not re.fullmatch(r"\d+" if is_payment else r"-?\d+", str(params["amount"])):
                 raise Malformed(400, "parameter_invalid_integer", f"Invalid integer: {params['amount']}")
             params = params | {"amount": int(params["amount"])}
