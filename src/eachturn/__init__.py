@@ -83,6 +83,7 @@ if TYPE_CHECKING:
         SettlementReport,
         StepReport,
     )
+    from eachturn._queries.before_start import StartReview
     from eachturn._queries.next_actions import AllowedActions
 
 __all__ = [
@@ -152,6 +153,7 @@ __all__ = [
     "SentEmail",
     "SettlementReport",
     "SetupError",
+    "StartReview",
     "StepReport",
     "StillRunning",
     "Stripe",
@@ -171,6 +173,7 @@ _LAZY = {
     "SentEmail": "_effects.email.send",
     "Client": "_client.client",
     "ScheduleReport": "_model.firings",
+    "StartReview": "_queries.before_start",
     "AllowedActions": "_queries.next_actions",
     "Erasure": "_commands.erase",
 }

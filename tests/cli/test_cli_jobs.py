@@ -133,7 +133,7 @@ def test_a_backfill_lists_starts_only_when_told_and_is_safe_to_repeat(stack, cli
     assert (unasked.exit_code, cli(*DECEMBER, "--yes", "--dry-run").exit_code, len(stack.runs())) == (2, 0, 1)
     # A template with no schedule group still has the times in the job's code.
     del cli.outputs["ScheduleGroup"]
-    assert [cli(*DECEMBER, "--yes").exit_code for _ in range(2)] == [0, 0]
+    assert [cli(*DECEMBER, "--yes", "--force").exit_code for _ in range(2)] == [0, 0]
     stack.settle()
     assert seen == [11, 10, 12, 13]
     assert (cli(*DECEMBER).exit_code, cli.json(*DECEMBER, "--yes")["started"]) == (0, False)
@@ -142,7 +142,7 @@ def test_a_backfill_lists_starts_only_when_told_and_is_safe_to_repeat(stack, cli
 def test_a_backfill_asks_on_a_terminal_and_is_cancelled_as_a_whole(stack, cli, seen, monkeypatch, capsys):
     def answer(typed):
         monkeypatch.setattr(sys, "stdin", SimpleNamespace(isatty=lambda: True, readline=lambda: typed))
-        app(DECEMBER, standalone_mode=False)
+        app([*DECEMBER, "--force"], standalone_mode=False)
 
     cli.takes_turns = False
     answer("\n")

@@ -126,7 +126,9 @@ def test_pause_resume_and_cancel_only_send_events(stack, cli, walk):
         result = cli(*words)
         assert (result.exit_code, stack.run("walk").status) == (0, status)
         assert f"is {status}" in result.stdout
-        assert [call.operation for call in cli.calls] == ["DescribeStacks", "Invoke"]
+        # Only a start reads the table, to look for a recent run over the same rows.
+        reads = ["Query"] if words[0] == "run" else []
+        assert [call.operation for call in cli.calls] == ["DescribeStacks", *reads, "Invoke"]
 
 
 def test_a_skipped_start_and_an_unfinished_watch_have_their_own_exit_codes(stack, cli, walk):

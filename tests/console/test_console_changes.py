@@ -259,6 +259,13 @@ def test_a_schedule_is_paused_at_once_and_turned_on_after_a_question(stack, cons
     assert "schedule.resumed job='tidy' by='ana@example.com'" in caplog.messages
 
 
+def test_the_question_before_a_start_names_a_recent_run_with_the_same_parameters(stack, console):
+    scenes.statements(stack)
+    run = stack.run_to_end("send_statements", data={"period": "2027-01-01"})
+    assert console.get("/jobs/send_statements/start", **PERIOD).link("A run started") == path_of(run)
+    assert not console.get("/jobs/send_statements/start", **{"p.period": "2027-02-01"}).link("A run started")
+
+
 def test_a_backfill_lists_its_firings_and_runs_the_missing_ones(stack, console):
     scenes.nightly(stack)
     stack.run_to_end("tidy", scheduled_time="2027-01-02T02:30:00Z")
@@ -268,14 +275,17 @@ def test_a_backfill_lists_its_firings_and_runs_the_missing_ones(stack, console):
     plan = console.get(path, start="2027-01-01", end="2027-01-03")
     assert "2 of 3 firings never ran" in plan.text
     assert len(stack.runs("tidy")) == 1
-    assert "The backfill of 2 firings has begun." in console.send(plan.form()).text
+    assert "2 firings of tidy, 1 of them from before its first run, which was for 2027-01-02 02:30 UTC" in plan.text
+    unticked = console.send(plan.form())
+    assert (unticked.status, "Nothing was started" in unticked.text, len(stack.runs("tidy"))) == (422, True, 1)
+    assert "The backfill of 2 firings has begun." in console.send(unticked.form(), force="on").text
     stack.settle()
     assert sorted(run.window_start[:10] for run in stack.runs("tidy")) == ["2027-01-01", "2027-01-02", "2027-01-03"]
 
 
 def test_a_backfill_can_be_cancelled(stack, console):
     stack.define(job(schedule=Cron("0 1 * * *"))(lambda data, ctx: None), name="tidy")
-    console.send(console.get("/jobs/tidy/backfill", start="2027-01-01").form())
+    console.send(console.get("/jobs/tidy/backfill", start="2027-01-01").form(), force="on")
     assert "3 firings dropped" in console.send(console.get("/jobs/tidy/backfill").form("/cancel")).text
     stack.settle()
     assert [run.status for run in stack.runs("tidy")] == ["cancelled"]

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import time
 from collections.abc import Iterator, Sequence
-from datetime import date, datetime
+from datetime import UTC, date, datetime
 from typing import Any, Literal, TypeVar
 
 import msgspec
@@ -36,7 +36,8 @@ from eachturn._model.views import (
     SettlementReport,
     report_of,
 )
-from eachturn._queries import effects, failures, overview, runs
+from eachturn._queries import before_start, effects, failures, overview, runs
+from eachturn._queries.before_start import StartReview
 from eachturn._queries.next_actions import AllowedActions, allowed_actions
 from eachturn._queries.runs import RunReader
 from eachturn.errors import Refused, RequestError, SetupError, StillRunning, check_names
@@ -113,6 +114,34 @@ class Client:
         fields = {"data": data, "org": org, "key": key, "rows": _some(rows), "handler": handler, "by": by, "why": why}
         times = _as_text(at=at, window_start=window_start)
         return _answered(self._connection.send("run_now", job=job, wait=False, **fields, **times))
+
+    def review_start(
+        self,
+        job: str,
+        params: Any = None,
+        *,
+        org: str | None = None,
+        at: datetime | None = None,
+        rows: Sequence[str] | None = None,
+        handler: str | None = None,
+        window_start: datetime | None = None,
+    ) -> StartReview:
+        """What to tell a person before such a `start`. It changes nothing, and `start` itself refuses no date.
+
+        A caller who may not read the runs gets no `same_rows`.
+        """
+        check_names(job=job, org=org)
+        _as_text(at=at, window_start=window_start)
+        same_rows = None
+        try:
+            with translated():
+                which = {"handler": handler or job, "data": to_data(params), "org": org, "rows": _some(rows) or ()}
+                same_rows = before_start.same_rows(self._connection.runtime, job, **which)
+        except RequestError as error:
+            if error.code != "ACCESS_DENIED":
+                raise
+        warning = before_start.future_date(job, window_start, at, datetime.now(UTC))
+        return StartReview(warning=warning, same_rows=same_rows)
 
     def try_job(
         self,
@@ -499,7 +528,10 @@ class Client:
         check_names(job=job, org=org)
         with translated():
             due = schedules.due_between(self._connection, job, start, end, org, schedule)
-        return schedules.send_backfill(self._connection, job, org, due, dry_run=dry_run)
+        report = schedules.send_backfill(self._connection, job, org, due, dry_run=dry_run)
+        with translated():
+            warning = before_start.before_first_run(self._connection.runtime, job, report.firings) if dry_run else None
+        return dataclasses.replace(report, warning=warning)
 
     def get_backfill(self, job: str, *, org: str | None = None) -> BackfillReport:
         """How far the job's backfill is. It lists no firings."""

@@ -339,13 +339,18 @@ class FiringReport:
 
 @dataclass(frozen=True, kw_only=True)
 class BackfillReport:
-    """`current` is the key of the run that the job's backfill is at, and `pending` the firings still to begin."""
+    """`current` is the key of the run that the job's backfill is at, and `pending` the firings still to begin.
+
+    After a dry run, `warning` says why the command line and the console would ask for `force`: some of the missing
+    firings are from before the job's first run.
+    """
 
     job: str
     org: str | None
     firings: tuple[FiringReport, ...]
     current: str | None
     pending: int
+    warning: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -79,6 +79,10 @@ class RunStore:
     def newest_first(self, job: str) -> Iterator[Run]:
         return self._query(job, None, forward=False)
 
+    def earliest(self, job: str) -> Run | None:
+        """The job's run with the earliest `window_start`."""
+        return next(self._query(job, None, forward=True), None)
+
     def having(
         self, job: str, name: str, value: object, *, before: str | None = None, after: str | None = None
     ) -> Iterator[Run]:

@@ -79,6 +79,8 @@ To = Annotated[str | None, Option(metavar="TEXT", help="Only those to an address
 Unsettled = Annotated[bool, Option("--unsettled", help="Only those whose fate is unknown.")]
 Every = Annotated[bool, Option("--all", help="All of them, and not only 100.")]
 Force = Annotated[bool, Option("--force", help="Even after a cancel, or a newer run that may have had the same rows.")]
+Early = Annotated[bool, Option("--force", help="Even now, for a --window-start that is in the future.")]
+FarBack = Annotated[bool, Option("--force", help="Even the firings from before the job's first run.")]
 Resend = Annotated[bool, Option("--resend-in-doubt", help="Repeat emails and calls in doubt. They may arrive twice.")]
 Skip = Annotated[bool, Option("--skip-row", help="List the row that the run is stuck on as failed, and go on.")]
 Row = Annotated[str | None, Option(metavar="UID", help="The row that the call was made for.")]
@@ -270,12 +272,19 @@ def doctor(sender: Senders = None, live: Prove = False) -> None:
 
 
 @_on_a_stack("try_run.try_once", _a_start)
-def try_(limit: Rows = None, live: Live = False, strict: Strict = False) -> None:
+def try_(limit: Rows = None, live: Live = False, strict: Strict = False, force: Early = False) -> None:
     """Show what one turn would send, write and bill."""
 
 
 @_on_a_stack("run_actions.start", _a_start, _signed)
-def run(key: Once = None, at: At = None, follow: FollowNow = None, timeout: Timeout = None) -> None:
+def run(
+    key: Once = None,
+    at: At = None,
+    follow: FollowNow = None,
+    timeout: Timeout = None,
+    force: Early = False,
+    yes: Yes = False,
+) -> None:
     """Start a run, now or later."""
 
 
@@ -386,6 +395,7 @@ def backfill(
     param: Params = None,
     data: Data = None,
     yes: Yes = False,
+    force: FarBack = False,
     dry_run: OnlyList = False,
     cancel: Abandon = False,
 ) -> None:

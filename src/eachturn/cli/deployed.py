@@ -82,6 +82,12 @@ def _saved() -> dict[str, str]:
         fail(f"{_SAMCONFIG} cannot be read: {error}. Correct it, or give --stack from another directory.")
 
 
+def require_force(warning: str | None, *, force: bool) -> None:
+    """Ends the command if there is a warning, unless it was given --force. --yes does not stand for that."""
+    if warning and not force:
+        fail(f"{warning} {_REMEDIES['NEEDS_FORCE']}")
+
+
 def user_name() -> str | None:
     """A container may run as a user who has no name."""
     with suppress(KeyError, OSError):

@@ -6,10 +6,10 @@ from typing import Any
 
 from eachturn import Erasure, Report
 from eachturn.cli import Exit, fail, try_run
-from eachturn.cli.deployed import Deployed, user_name
+from eachturn.cli.deployed import Deployed, require_force, user_name
 from eachturn.cli.params import with_params
 from eachturn.cli.show import watch
-from eachturn.cli.terminal import agrees, announce, is_terminal, print_json, show, state, text
+from eachturn.cli.terminal import agrees, announce, in_utc, is_terminal, print_json, show, state, text
 from eachturn.errors import counted
 
 _FORCED = " With --force, rows that a newer run has handled may be emailed or billed again."
@@ -17,9 +17,23 @@ _AS_NEW = " With --changed new, an email, call or write that has changed is made
 
 
 def start(
-    deployed: Deployed, job: str, *, data: Any, param: list[str] | None, follow: bool | None, **options: Any
+    deployed: Deployed,
+    job: str,
+    *,
+    data: Any,
+    param: list[str] | None,
+    follow: bool | None,
+    force: bool,
+    yes: bool,
+    **options: Any,
 ) -> Exit:
     params = with_params(deployed, job, options["handler"], data, param)
+    which = {name: options[name] for name in ("org", "at", "rows", "handler", "window_start")}
+    review = deployed.client.review_start(job, params, **which)
+    require_force(review.warning, force=force)
+    if run := review.same_rows:
+        said = f"Run {run.run} of {job}, started at {in_utc(run.created_at)}, may have covered the same rows."
+        announce(f"{said} It is {run.status} ({run.summary}). A new run may email or bill them again.", yes=yes)
     follow = options["at"] is None if follow is None else follow
     return change(deployed, "start", job, params=params, follow=follow, **options)
 

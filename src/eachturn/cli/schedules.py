@@ -9,7 +9,7 @@ from eachturn import BackfillReport, ScheduleReport
 from eachturn._model.firings import is_called
 from eachturn._model.schedules import Cron
 from eachturn.cli import fail
-from eachturn.cli.deployed import Deployed
+from eachturn.cli.deployed import Deployed, require_force
 from eachturn.cli.params import with_params
 from eachturn.cli.terminal import agrees, compact, is_terminal, local, print_json, show, state, table, text
 from eachturn.errors import SetupError, counted
@@ -96,6 +96,7 @@ def _fill(
     *,
     end: str | None,
     yes: bool,
+    force: bool,
     dry_run: bool,
     as_json: bool,
     **which: Any,
@@ -107,6 +108,9 @@ def _fill(
     if not as_json:
         _list(report, missing)
     wanted = bool(missing) and not dry_run
+    require_force(report.warning if wanted else None, force=force)
+    if report.warning and not as_json:
+        show(text(report.warning, "yellow"))
     unasked = wanted and not yes and not is_terminal()
     started = wanted and not unasked and (yes or agrees(f"Run {counted(missing, 'firing')} of {job}, oldest first?"))
     if started:

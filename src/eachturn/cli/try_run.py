@@ -10,7 +10,7 @@ from rich.panel import Panel
 from rich.text import Text
 
 from eachturn.cli import Exit
-from eachturn.cli.deployed import Deployed
+from eachturn.cli.deployed import Deployed, require_force
 from eachturn.cli.params import with_params
 from eachturn.cli.terminal import compact, heading, paragraphs, print_json, show, state, table, text
 from eachturn.errors import counted
@@ -84,9 +84,11 @@ def _email(email: dict[str, Any]) -> Panel:
 
 
 def try_once(
-    deployed: Deployed, job: str, *, as_json: bool, data: Any, param: list[str] | None, **options: Any
+    deployed: Deployed, job: str, *, as_json: bool, data: Any, param: list[str] | None, force: bool, **options: Any
 ) -> Exit:
     params = with_params(deployed, job, options["handler"], data, param)
+    if options["live"]:
+        require_force(deployed.client.review_start(job, window_start=options["window_start"]).warning, force=force)
     with deployed.changing(job) as client:
         answer = client.try_job(job, params, **options)
     return shown(answer, as_json=as_json)

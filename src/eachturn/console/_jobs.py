@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from datetime import date, datetime
+from functools import partial
 from typing import Any, NamedTuple, cast, get_args
 
 from starlette.exceptions import HTTPException
@@ -148,12 +149,15 @@ def backfill(visit: Visit, job: str) -> Response:
     plan = None
     if "start" in days and not errors:
         try:
-            plan = visit.client.backfill(
-                job, days["start"], days.get("end"), org=org, schedule=name, dry_run=visit.is_asking
-            )
+            send = partial(visit.client.backfill, job, days["start"], days.get("end"), org=org, schedule=name)
+            plan = send(dry_run=True)
+            if not visit.is_asking and plan.warning and "force" not in visit.form:
+                errors[""] = "Nothing was started. Read the warning below, and tick “Go ahead all the same”."
+            elif not visit.is_asking:
+                plan = send()
         except Refused as error:
             errors[""] = str(error)
-    if plan and not visit.is_asking:
+    if plan and not visit.is_asking and not errors:
         visit.log("backfill.started", job)
         notice = f"The backfill of {counted(sum(one.missing for one in plan.firings), 'firing')} has begun."
         return visit.redirect(job_path(job), notice=notice, org=_shown(visit, org))

@@ -167,6 +167,7 @@ def _ask(visit: Visit, form: StartForm) -> Response:
         form=form,
         last=next((one for one in whole if one.status in _FINISHED), None),
         unfinished=next((one for one in earlier if one.begun and not one.ended), None),
+        same_rows=visit.client.review_start(form.job, form.params, org=form.org, rows=form.rows).same_rows,
         previewed=int(met) if met.isdecimal() and len(met) < 10 else None,
         followers=[] if form.rows else followers(visit, form.job),
     )
