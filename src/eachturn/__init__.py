@@ -24,7 +24,7 @@ from eachturn._model.app import (
 from eachturn._model.jobs import job
 from eachturn._model.limits import CANCELLATION_PERIOD, STATE_FLUSH_INTERVAL, STATE_TTL
 from eachturn._model.schedules import Cron, Every
-from eachturn._model.usage import Limits
+from eachturn._model.usage import Limits, Usage
 from eachturn.errors import (
     BadEvent,
     ConditionFailed,
@@ -59,6 +59,7 @@ if TYPE_CHECKING:
     from eachturn._commands.erase import Erasure
     from eachturn._effects.email.send import SentEmail
     from eachturn._engine.loop import LoopResult
+    from eachturn._model.approvals import ApprovalRequest
     from eachturn._model.firings import ScheduleReport
     from eachturn._model.views import (
         BackfillReport,
@@ -94,6 +95,7 @@ __all__ = [
     "Add",
     "AllowedActions",
     "App",
+    "ApprovalRequest",
     "Attachment",
     "BackfillReport",
     "BadEvent",
@@ -160,6 +162,7 @@ __all__ = [
     "StripeInDoubt",
     "StripeMismatch",
     "Table",
+    "Usage",
     "Webhooks",
     "job",
 ]
@@ -172,6 +175,7 @@ _LAZY = {
     "Sdk": "_api.sdk",
     "SentEmail": "_effects.email.send",
     "Client": "_client.client",
+    "ApprovalRequest": "_model.approvals",
     "ScheduleReport": "_model.firings",
     "StartReview": "_queries.before_start",
     "AllowedActions": "_queries.next_actions",

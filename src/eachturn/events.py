@@ -41,6 +41,8 @@ _EXPECTED = {
     "row": "the row's uid, as `status` lists it",
     "key": "the first 8 or more characters of a key that `status` lists",
     "id": "Stripe's id, such as pi_123",
+    "pause": "the `pause_id` that the notice or `status` gives, so that only the pause which you saw is answered",
+    "limits": 'the new limits, such as {"emails": 9000} or {"money": {"usd": 500000}}',
     "changed": '"same" if what has changed is the earlier one, or "new" if it is another',
     "by": "your name, as one line of up to 200 characters",
     "why": "the reason, as one line of up to 200 characters",
@@ -123,6 +125,15 @@ class Pause(RunChange, frozen=True, kw_only=True, tag="pause"):
 
 class Cancel(RunChange, frozen=True, kw_only=True, tag="cancel"):
     pass
+
+
+class Approve(RunChange, frozen=True, kw_only=True, tag="approve"):
+    pause: _Text
+    limits: dict[str, Any] = {}
+
+
+class Reject(RunChange, frozen=True, kw_only=True, tag="reject"):
+    pause: _Text
 
 
 class StatusQuery(OnRun, frozen=True, kw_only=True, tag="status"):
@@ -228,7 +239,7 @@ class _SesDetail(msgspec.Struct, rename="camel"):
 _KINDS = Fire, RunNow, Try, Resume, Pause, Cancel, StatusQuery, RetryFailed, Settle, Sweep, Describe, Backfill
 _ACTIONS = {
     str(kind.__struct_config__.tag): kind
-    for kind in (*_KINDS, CancelBackfill, Dismiss, Jobs, Unsettled, Find, Forget, CheckDatabases)
+    for kind in (*_KINDS, CancelBackfill, Dismiss, Jobs, Unsettled, Find, Forget, CheckDatabases, Approve, Reject)
 }
 
 

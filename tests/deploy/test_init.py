@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from adopting import eachturn, edit
+from eachturn import BadEvent
 from eachturn.testing import Stack
 
 ROOT = Path(__file__).parents[2]
@@ -45,6 +46,9 @@ def test_a_name_becomes_a_package_and_a_stack_and_every_event_is_one_that_the_fu
         assert stack.invoke(events.pop("run_now")).status == stack.invoke(events.pop("status")).status == "partial"
         stack.invoke(events.pop("retry_failed"))
         statuses = [stack.invoke(events.pop(name)).status for name in ("pause", "resume", "cancel")]
+        for name in ("approve", "reject"):
+            with pytest.raises(BadEvent, match=f"no run that {name} applies to"):
+                stack.invoke(events.pop(name))
     assert (statuses, events) == (["paused", "queued", "cancelled"], {})
 
 

@@ -19,6 +19,7 @@ from eachturn._effects.registry import KINDS
 from eachturn._model.run import Run, Selection, Status
 from eachturn._model.schedules import Cron, Every
 from eachturn._model.sent_params import to_data
+from eachturn._model.usage import Limits, check_limits
 from eachturn._model.views import (
     BackfillReport,
     CheckReport,
@@ -269,7 +270,7 @@ class Client:
             return self._find(job, run, org).explanation(other_runs=other_runs)
 
     def allowed_actions(self, job: str | Report, run: str | None = None, *, org: str | None = None) -> AllowedActions:
-        """Which of pause, resume, cancel, retry_failed and dismiss the run would accept now."""
+        """Which of pause, resume, cancel, retry_failed, dismiss, approve and reject the run would accept now."""
         with translated():
             return allowed_actions(self._connection.runtime, self._find(job, run, org).run)
 
@@ -431,6 +432,49 @@ class Client:
     ) -> Report:
         """Ends a run, leaving its other rows unhandled."""
         return _answered(self._send("cancel", job, run, org, by=by, why=why))
+
+    def approve(
+        self,
+        job: str | Report,
+        run: str | None = None,
+        *,
+        pause: str | None = None,
+        limits: Limits | None = None,
+        org: str | None = None,
+        by: str | None = None,
+        why: str | None = None,
+    ) -> Report:
+        """Carries on a run that waits for approval: at a limit, after a canary, for bounces, or with its plan.
+
+        It answers one pause: the one that the `Report` shows, or `pause`, which is that report's `approval.pause`. If
+        the run has moved on since, it is refused, so it is safe to repeat.
+
+        `limits` are new totals for this firing alone. At a limit they must leave room for the next act. They lower
+        nothing. `by` and `why` go in the run's history. `by` is not verified: it is whatever the caller says.
+        """
+        check_limits(limits)
+        stated = {name: value for name, value in vars(limits or Limits()).items() if value is not None}
+        fields = {"pause": _pause_of(job, pause), "limits": stated, "by": by, "why": why}
+        return _answered(self._send("approve", job, run, org, **fields))
+
+    def reject(
+        self,
+        job: str | Report,
+        run: str | None = None,
+        *,
+        pause: str | None = None,
+        org: str | None = None,
+        by: str | None = None,
+        why: str | None = None,
+    ) -> Report:
+        """Cancels a run that waits for approval. `pause` is as for `approve`."""
+        return _answered(self._send("reject", job, run, org, pause=_pause_of(job, pause), by=by, why=why))
+
+    def awaiting_approval(self, job: str | None = None, *, org: str | None = None) -> list[Report]:
+        """The runs of one job, or of all, that wait for approval, longest first."""
+        check_names(org=org, **({} if job is None else {"job": job}))
+        with translated():
+            return runs.awaiting_approval(self._connection.runtime, job, org)
 
     def retry_failed(
         self,
@@ -594,6 +638,15 @@ def _named(job: str | Report, run: str | None, org: str | None) -> tuple[str, st
     name, key = (job.job, job.run) if isinstance(job, Report) else (job, run)
     check_names(job=name, run=key, org=org)
     return name, key
+
+
+def _pause_of(job: str | Report, pause: str | None) -> str | None:
+    if pause is not None or not isinstance(job, Report):
+        return pause
+    if job.approval is None:
+        reason = f"Run {job.run} of {job.job!r} was {job.status} when this report was read, and not waiting for approval."
+        raise Refused(reason, "Read it again with `get`.", code="WRONG_STATUS")
+    return job.approval.pause
 
 
 def _answered(answer: dict[str, Any]) -> Report:

@@ -5,7 +5,7 @@ from typing import Any
 from msgspec.structs import asdict
 
 from eachturn import events
-from eachturn._commands import backfill, check_databases, control, erase, retry, settle, try_run
+from eachturn._commands import approve, backfill, check_databases, control, erase, retry, settle, try_run
 from eachturn._engine.deadlines import Time
 from eachturn._model.encoding.codec import attributes
 from eachturn._queries import effects, overview, runs
@@ -18,7 +18,11 @@ def answer(runtime: Runtime, time: Time, event: events.Action) -> Any:
         case events.Try():
             return try_run.try_once(runtime, time, event)
         case events.Resume():
-            return control.resume(runtime, event)
+            return control.resume(runtime, time, event)
+        case events.Approve():
+            return approve.approve(runtime, event)
+        case events.Reject():
+            return approve.reject(runtime, event)
         case events.RetryFailed():
             return retry.retry_failed(runtime, time, event)
         case events.Pause() | events.Cancel():

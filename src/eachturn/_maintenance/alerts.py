@@ -74,6 +74,10 @@ def _left_waiting(runtime: Runtime, run: Run) -> str:
     return f"It has been {run.status} since {when(run.paused_at or run.held_since or run.updated_at)}.{skipping}{cause}"
 
 
+def _approval_due(runtime: Runtime, run: Run) -> str:
+    return f"Its plan has waited since {when(run.paused_at or run.updated_at)}, and expires soon."
+
+
 def _all_failed(runtime: Runtime, run: Run) -> str | None:
     """Returns None, for no second notice, if one about the run's doubts is on its way with the same counts."""
     if any(notice.unsettled and notice.status is run.status for notice in run.notices):
@@ -111,6 +115,7 @@ def _steps_missed(runtime: Runtime, run: Run) -> str:
 
 _CAUSES: dict[str, Callable[[Runtime, Run], str | None]] = {
     "JOB_LATE": _late,
+    "JOB_APPROVAL_DUE": _approval_due,
     "JOB_LEFT_WAITING": _left_waiting,
     "JOB_ALL_FAILED": _all_failed,
     "JOB_EMPTY": _empty,
@@ -123,6 +128,9 @@ def review_stuck(runtime: Runtime, run: Run, lanes: Sequence[Run] = ()) -> Run:
     """Marks a run that cannot move as stuck and adds a notice, once. Clears the mark when the run moves again."""
     store, now = runtime.stores.runs, runtime.now()
     holder = store.read(run.job, run.behind) if run.status is Status.WAITING and run.behind else None
+    # A run that waits for approval has notices of its own, and those behind it are not stuck.
+    if holder and holder.awaits_approval:
+        holder = None
     # Of the runs in the wait queue behind a paused run, only the first sends the alert.
     if holder and holder.status is Status.PAUSED and not run.stuck and not Overlap(runtime).is_first_to_wait(run):
         holder = None

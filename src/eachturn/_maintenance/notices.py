@@ -40,6 +40,12 @@ _ALERTS = {
     "JOB_FOLLOWERS_WAIT": "holds up other jobs",
     "JOB_RETRY_DIFFERS": "differs after a retry",
     "JOB_STEPS_MISSED": "missed rows",
+    "JOB_LIMIT_REACHED": "reached a limit",
+    "JOB_CANARY": "needs approval",
+    "JOB_NEEDS_APPROVAL": "needs approval",
+    "JOB_APPROVAL_LAPSED": "needs approval",
+    "JOB_APPROVAL_DUE": "still needs approval",
+    "JOB_APPROVAL_EXPIRED": "was not approved",
 }
 
 
@@ -107,6 +113,11 @@ def _worded(runtime: Runtime, run: Run, notice: Notice) -> tuple[str, list[str]]
         more = ["And more."] * (len(notice.unsettled) > MAX_NAMED)
         paragraphs.append("\n".join(["These need a person:", *notice.unsettled[:MAX_NAMED], *more]))
         paragraphs.append(SETTLING)
+    if run.awaits_approval and run.seq != notice.id and run.error:
+        # A reminder repeats what the first notice said.
+        paragraphs.append(run.error.message)
+    if run.awaits_approval and run.breach and run.breach.needed and run.breach.usual is None:
+        paragraphs.append("There are no usual figures yet, since the job has no finished firing to compare with.")
     steps = next_steps(runtime, run)
     if alert == "empty":
         steps = [Advice("See what its loops would meet now.", "try", run.job)]

@@ -97,7 +97,7 @@ def lane_of(parent: Run, lane: int, now: datetime) -> Run:
 
 def approvals(run: Run) -> dict[str, Any]:
     """The fields in which a run holds what people have approved for its firing."""
-    return {"raised": run.raised, "planned": run.planned, "canary_passed": run.canary_passed}
+    return {"raised": run.raised, "planned": run.planned, "canary_passed": run.canary_passed, "approval": run.approval}
 
 
 def _child(parent: Run, key: str, trigger: Trigger, now: datetime, **particular: Any) -> Run:
@@ -254,6 +254,8 @@ class FiringSummary(msgspec.Struct, frozen=True, kw_only=True):
     passed_over: dict[str, int]
     counts: dict[str, Any]
     missed_steps: tuple[str, ...] = ()
+    # What all of them have used, cancelled retries too.
+    usage: Usage
 
 
 def firing_of(first: Run, retries: Sequence[Run]) -> FiringSummary:
@@ -274,6 +276,7 @@ def firing_of(first: Run, retries: Sequence[Run]) -> FiringSummary:
     return FiringSummary(
         status=Status.PARTIAL if missed and last.status is Status.COMPLETED else last.status,
         missed_steps=missed,
+        usage=sum((retry.usage for retry in retries), first.usage),
         summary=first.summary if first.status is Status.SKIPPED else ", ".join(filter(None, parts)),
         done=done,
         failed=failed,

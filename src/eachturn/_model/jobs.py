@@ -10,13 +10,14 @@ from types import FunctionType
 from typing import Any, Literal, Never, TypeVar, cast, get_args
 
 from eachturn._model.app import check_range
-from eachturn._model.limits import MAX_TIMEOUT, RUN_LIFETIME
+from eachturn._model.limits import DAY, MAX_TIMEOUT, RUN_LIFETIME, STATE_TTL
 from eachturn._model.schedules import Schedule
 from eachturn._model.usage import Limits, check_limits
 from eachturn.errors import SetupError
 
 Overlap = Literal["skip", "queue", "allow"]
 Occasion = Literal["stopped", "partial", "skipped", "completed", "all_failed", "empty"]
+Approver = bool | Literal["second_person"]
 T = TypeVar("T")
 # The name of the built-in job of `eachturn doctor --live`. No module can have it.
 PROBE = "eachturn.doctor"
@@ -35,7 +36,9 @@ class Policy:
     has_overlap_key: bool = False
     # In a run, these are the job's own over the App's.
     limits: Limits | None = None
-    approval: bool = False
+    approval: Approver = False
+    # Under a day, so that a daily job's unanswered run has ended before its next firing.
+    approve_within: float = 23 * 3_600
     canary: int | None = None
 
     @property
@@ -69,7 +72,8 @@ def job(
     notify: Sequence[Occasion] = Policy.notify,
     expect_within: float | timedelta | None = None,
     limits: Limits | None = None,
-    approval: bool = False,
+    approval: Approver = False,
+    approve_within: float | timedelta = Policy.approve_within,
     canary: int | None = None,
 ) -> Callable[[T], T]:
     """Declares how a handler or an `IterableJob` is started, and sets its policy.
@@ -79,8 +83,19 @@ def job(
     with every other. By default the key is the organisation. Times are in seconds, and `timeout` is for each turn.
     The owner is told of a run that takes longer than `expect_within`.
 
-    `limits` bounds the job's rows, emails and money: see `Limits`. With `approval=True`, each run plans first and waits
-    for a person. `canary=50` pauses each firing before its 51st row, until it is approved.
+    `limits` bounds the job's rows, emails and money: see `Limits`. `canary=50` pauses each firing before its 51st row,
+    until it is approved.
+
+    With `approval=True` every run, however it was started, plans first and then pauses until a person approves it.
+    The plan's totals and 10% more become its limits, beside the job's own. The approval covers that run's parameters
+    and the code that was planned, for `approve_within` after the plan: by default 23 hours, and at most 29 days. The
+    owner is reminded when a quarter of that is left, and a run that nobody approves is cancelled. If there is a deploy
+    or the approval expires before the run begins, it plans again. A firing that has begun pauses for a new approval,
+    under the same limits, after a deploy, and before a retry once the approval has expired. A live try is refused.
+
+    `approval="second_person"` also refuses an approval whose `by` is missing, or is the `by` that started the run.
+    In a console behind your sign-in, `by` is the signed-in user. Anywhere else it is whatever the caller says, so it
+    only prevents a slip: whoever may invoke the function can give any name.
     """
     if misused:
         raise SetupError(
@@ -93,8 +108,10 @@ def job(
     if within is not None:
         check_range("expect_within, in seconds,", within, 1, RUN_LIFETIME, whole=False)
     check_limits(limits)
-    if not isinstance(approval, bool):
-        raise SetupError(f"approval is {approval!r:.80}. Give True or False.")
+    if not isinstance(approval, bool) and approval != "second_person":
+        raise SetupError(f'approval is {approval!r:.80}. Give True, False or "second_person".')
+    approve_within = approve_within.total_seconds() if isinstance(approve_within, timedelta) else approve_within
+    check_range("approve_within, in seconds,", approve_within, 60, STATE_TTL - DAY, whole=False)
     if canary is not None:
         check_range("canary", canary, 1, 1_000_000_000)
     if overlap not in get_args(Overlap):
@@ -120,6 +137,7 @@ def job(
         has_overlap_key=overlap_key is not None,
         limits=limits,
         approval=approval,
+        approve_within=approve_within,
         canary=canary,
     )
     declaration = Declaration(

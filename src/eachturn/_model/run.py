@@ -291,6 +291,18 @@ class Happening(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     last_at: datetime | None = None
 
 
+class Approval(msgspec.Struct, frozen=True, kw_only=True):
+    """Where a firing of a job with `approval` stands. It holds for one `version` of the code."""
+
+    # The key of the plan's run. None if the firing had begun before the job required approval.
+    plan: str | None
+    version: str
+    # These are set when the plan has ended. `allows` is its totals with their margin.
+    allows: Usage | None = None
+    expires_at: datetime | None = None
+    is_given: bool = False
+
+
 class Commits(msgspec.Struct, frozen=True, omit_defaults=True):
     """Where a run's journal stands, by the numbers of its commits. Number 0 is a journal of format 1."""
 
@@ -451,6 +463,19 @@ class Run(Progress, frozen=True, kw_only=True):
     raised: Limits | None = None
     planned: Usage | None = None
     canary_passed: bool = False
+    approval: Approval | None = None
+    # Names a pause that only `approve` or `reject` ends. Each such pause has a new one.
+    pause_id: str | None = None
+
+    @property
+    def awaits_approval(self) -> bool:
+        return self.status is Status.PAUSED and self.pause_id is not None and self.lane is None
+
+    @property
+    def approve_by(self) -> datetime | None:
+        """When a run that waits with its plan is cancelled."""
+        is_asking = self.awaits_approval and self.approval and not self.approval.is_given
+        return self.approval.expires_at if is_asking and self.approval else None
 
     @property
     def usage(self) -> Usage:
@@ -605,7 +630,9 @@ class Run(Progress, frozen=True, kw_only=True):
             if (self.ended_at or late_at) >= late_at:
                 due["JOB_LATE"] = late_at
         since = {Status.PAUSED: self.paused_at, Status.HELD: self.held_since}.get(self.status)
-        if since and not self.stuck:
+        if self.approve_by:
+            due["JOB_APPROVAL_DUE"] = self.approve_by - timedelta(seconds=self.policy.approve_within / 4)
+        elif since and not self.stuck:
             due["JOB_LEFT_WAITING"] = since + LEFT_TOO_LONG
         if self.status in FINISHED and self.ended_at and self.parent is None and not self.only:
             if "all_failed" in self.policy.notify and any(step.failed and not step.done for step in self.steps):
@@ -628,7 +655,7 @@ class Run(Progress, frozen=True, kw_only=True):
     def watch_at(self) -> datetime | None:
         """When the sweep should next look at the run."""
         times = [*(notice.due_at for notice in self.notices), *self.alerts_due.values()]
-        times += [at for at in (self.sweep_at, self.review_at, self.announce_at) if at]
+        times += [at for at in (self.sweep_at, self.review_at, self.announce_at, self.approve_by) if at]
         if self.commits.has_waste and not self.is_going:
             times.append(self.updated_at)
         if self.journal and not self.is_going:

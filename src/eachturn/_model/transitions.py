@@ -12,7 +12,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from eachturn._model.encoding.codec import cut
+from eachturn._model.encoding.codec import cut, digest
 from eachturn._model.jobs import Policy
 from eachturn._model.limits import MAX_DELAY, MESSAGE_BYTES
 from eachturn._model.run import (
@@ -122,6 +122,7 @@ def at_rest(run: Run, status: Status, now: datetime) -> Run:
         seq=run.seq + 1,
         lease=None,
         request=None,
+        pause_id=None,
         # Keep sweeping a parent until every lane has been paused or cancelled with it.
         sweep_at=now + LOOK_AGAIN if run.awaits_lanes else None,
         due_at=run.due_at if paused and run.status is Status.QUEUED else None,
@@ -146,6 +147,7 @@ def stopped(run: Run, error: Error, now: datetime) -> Run:
 def paused_at_limit(run: Run, breach: Breach | None, error: Error, now: datetime) -> Run:
     """Pauses the run and tells the owner, whatever the job's `notify` says. A lane leaves that to its parent."""
     paused = at_rest(replace(run, breach=breach, error=error), Status.PAUSED, now)
+    paused = replace(paused, pause_id=digest(run.run_uid, paused.seq)[:8])
     return paused if run.lane is not None else with_notice(paused, paused.seq, error, now)
 
 
@@ -326,11 +328,12 @@ def resumed(
         setbacks=0,
         error=None,
         breach=None,
+        pause_id=None,
         behind=None,
         ended_at=None,
         held_since=None,
         paused_at=None,
-        alerts=tuple(code for code in run.alerts if code != "JOB_LEFT_WAITING"),
+        alerts=tuple(code for code in run.alerts if code not in ("JOB_LEFT_WAITING", "JOB_APPROVAL_DUE")),
         unanswered=0,
         announce_at=None,
         checkpoint_at=now + timedelta(seconds=wait if run.gated else 0),
@@ -349,6 +352,8 @@ def swept(run: Run, now: datetime) -> Run | None:
     if run.status in ACTIVE and run.status is not Status.RUNNING and run.lapses_at <= now:
         cause = "is 90 days old" if run.expires_at <= now else "has gone 30 days without a checkpoint"
         return stopped(run, Error("JOB_EXPIRED", f"The run {cause} and cannot go on. Start a new one."), now)
+    if run.approve_by and run.approve_by <= now:
+        return _unapproved(run, now)
     if run.sweep_at is None or run.sweep_at > now:
         return None
     if run.status is Status.RUNNING:
@@ -357,6 +362,13 @@ def swept(run: Run, now: datetime) -> Run | None:
         grace = min(_NUDGE_GRACE * 2 ** min(run.renudges + 1, 10), _LONGEST_GRACE)
         return replace(run, renudges=run.renudges + 1, sweep_at=now + timedelta(seconds=grace))
     return _looked_at(run, now)
+
+
+def _unapproved(run: Run, now: datetime) -> Run:
+    """Cancels a run whose plan has expired, and tells the owner, whatever the job's `notify` says."""
+    error = Error("JOB_APPROVAL_EXPIRED", "Nobody approved its plan in time, so the run has ended and did nothing.")
+    ended = at_rest(replace(_cancelled_at(run, now), error=error), Status.CANCELLED, now)
+    return with_notice(ended, ended.seq, error, now)
 
 
 def _killed(run: Run) -> Error:
@@ -398,12 +410,13 @@ def reviewed(run: Run, seen: Run, found: list[str], now: datetime, *, certain: b
 MAX_HISTORY = 30
 _FIRST_KEPT = 5
 _NOTE_BYTES = 200
+BY_BYTES = 100
 _NOTED = frozenset({Status.PAUSED, Status.STOPPED, Status.CANCELLED, Status.COMPLETED, Status.PARTIAL, Status.SKIPPED})
 
 
 def with_happening(run: Run, what: str, now: datetime, *, note: str | None = None, **facts: Any) -> Run:
     """Adds an entry. A hold or a failure that repeats with the same code is one entry, with a count."""
-    facts = {name: value and cut(value, _NOTE_BYTES // 2) for name, value in facts.items()}
+    facts = {name: value and cut(value, BY_BYTES) for name, value in facts.items()}
     new, entries = Happening(at=now, what=what, note=note and cut(note, _NOTE_BYTES), **facts), run.history
     if entries and new.code and (entries[-1].what, entries[-1].code) == (what, new.code):
         new, entries = replace(new, at=entries[-1].at, last_at=now, times=entries[-1].times + 1), entries[:-1]

@@ -8,9 +8,11 @@ from typing import Any, Generic, Literal, TypeVar
 
 from msgspec.structs import asdict
 
+from eachturn._model.approvals import ApprovalRequest, limits_in_words, request_of
 from eachturn._model.encoding.codec import from_json
 from eachturn._model.firings import ScheduleReport
 from eachturn._model.run import ACTIVE, Run
+from eachturn._model.usage import Usage
 
 T = TypeVar("T")
 
@@ -205,10 +207,16 @@ class Report:
     created_at: datetime
     ended_at: datetime | None
     due_at: datetime | None
-    # These need more reads, so only `get`, `wait`, `watch`, `explain` and `runs` set them. `firing` holds the totals
-    # of the first run and its retries together.
+    # The rows, emails and money of the run and its lanes, and its limits in words, such as "500.00 USD a day".
+    usage: Usage
+    limits: tuple[str, ...]
+    # Set while it waits for `approve` or `reject`.
+    approval: ApprovalRequest | None
+    # These need more reads, so only `get`, `wait`, `watch`, `explain` and `runs` set them. `firing` and `firing_usage`
+    # hold the totals of the first run and its retries together.
     lanes: tuple[Report, ...] = field(default=(), compare=False)
     firing: dict[str, Any] | None = field(default=None, compare=False)
+    firing_usage: Usage | None = field(default=None, compare=False)
     # The run in the form that events answer with, and that `--json` prints.
     record: dict[str, Any] = field(compare=False, repr=False)
 
@@ -426,5 +434,8 @@ def report_of(run: Run) -> Report:
         created_at=run.created_at,
         ended_at=run.ended_at,
         due_at=run.due_at,
+        usage=run.usage,
+        limits=limits_in_words(run),
+        approval=request_of(run),
         record=record,
     )

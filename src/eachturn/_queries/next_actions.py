@@ -5,6 +5,7 @@ advice.
 """
 
 import json
+import shlex
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import datetime, timedelta
@@ -14,11 +15,14 @@ import msgspec
 from msgspec.structs import replace
 
 from eachturn._effects.registry import KINDS, kind_of
+from eachturn._model.allowances import period_of
+from eachturn._model.approvals import ApprovalRequest, request_of
 from eachturn._model.children import retry_prefix
 from eachturn._model.encoding.codec import from_json, iso, when
 from eachturn._model.entries import GUARD, Entry, MissedFiring
 from eachturn._model.run import ACTIVE, FINISHED, HaltRequest, Run, Status, Trigger
 from eachturn._model.transitions import HALTS_FROM
+from eachturn._model.usage import EMAILS, ROWS, figure_text
 from eachturn._queries import unsettled
 from eachturn._queries.lookup import follower, may_resume
 from eachturn._store.runtime import Runtime
@@ -115,7 +119,9 @@ def allowed_actions(runtime: Runtime, run: Run) -> AllowedActions:
         actions |= {"retry_failed", "dismiss"}
     if run.status in FINISHED and run.open_missed_steps and not _later_retry(run, retries):
         actions.add("dismiss_missed_steps")
-    is_resumable = not (_why_no_resume(runtime, run, retries) or _cannot_go_on(run))
+    is_resumable = not (_why_no_resume(runtime, run, retries) or _cannot_go_on(run) or _needs_approval(runtime, run))
+    if run.awaits_approval:
+        actions |= {"approve", "reject"}
     if is_resumable and not _blocks(_newer_run(runtime, run), run):
         actions.add("resume")
     warning = next((one.warning for one in next_steps(runtime, run) if one.force and one.run == run.run), None)
@@ -139,6 +145,38 @@ def require_allowed(runtime: Runtime, run: Run, action: str, *, force: bool) -> 
         refused = _why_no_retry(runtime, run, action.partition("_")[0], retries)
     if refused := refused or (None if force else _why_force_is_needed(runtime, run, retries)):
         raise refused
+
+
+def _needs_approval(runtime: Runtime, run: Run) -> bool:
+    """Whether a resume would only pause again. That is not so once the day or month of its limit is over."""
+    per, now = run.breach.per if run.breach else None, runtime.now()
+    return run.awaits_approval and period_of(per, run.paused_at or now) == period_of(per, now)
+
+
+def require_no_approval(runtime: Runtime, run: Run) -> None:
+    """Refuses to resume a run that only `approve` can carry on, and gives that command."""
+    if (request := request_of(run)) and _needs_approval(runtime, run):
+        approve = _for_approval(run, request)[0]
+        command = shlex.join(["eachturn", *approve.words])
+        remedy = f"{approve.lead_in} Use: {command}".lstrip()
+        raise refusal_for(run, "NEEDS_APPROVAL", f"waits for approval, which a resume cannot give. {request.text}", remedy)
+
+
+def _for_approval(run: Run, request: ApprovalRequest) -> list[Advice]:
+    """The two answers. The new limit is left for the person to fill in, so that no script approves by rote."""
+    pause, limit, lead_in = {"pause": request.pause}, {}, ""
+    if (figure := request.figure) and request.least is not None:
+        is_money = figure not in (ROWS, EMAILS)
+        limit = {"money": f"{figure}=N"} if is_money else {figure: "N"}
+        unit = f", in the smallest unit: at least {request.least} ({figure_text(figure, request.least)})"
+        lead_in = f" N is the new total{unit if is_money else f': at least {request.least}'}."
+    who = f" It must be someone other than {request.not_by}." if request.not_by else ""
+    until = f" It is cancelled at {when(request.expires_at)} if nobody does." if request.expires_at else ""
+    said = f"If this is as it should be, approve it.{who}{until} {request.effect}"
+    return [
+        Advice(said, "approve", run.job, run.run, fields=pause | limit, lead_in=lead_in),
+        Advice("If not, reject it. It then ends, and does nothing more.", "reject", run.job, run.run, fields=pause),
+    ]
 
 
 def refusal_for(run: Run, code: str, why: str, remedy: str = "", choices: Iterable[str] = ()) -> BadEvent:
@@ -322,6 +360,11 @@ def _for_missed_steps(runtime: Runtime, run: Run) -> list[Advice]:
 
 
 def _for_halted(runtime: Runtime, run: Run) -> list[Advice]:
+    if request := request_of(run):
+        answers = _for_approval(run, request)
+        if not _needs_approval(runtime, run):
+            answers.insert(0, _go_on(runtime, run, "Its limit has started afresh since it paused. Resume it.", "resume"))
+        return answers
     if _cannot_go_on(run):
         cancel = Advice("It cannot go on from where it is. Cancel it.", "cancel", run.job, run.run)
         return [

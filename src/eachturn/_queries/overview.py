@@ -19,6 +19,7 @@ import msgspec
 from eachturn._api import loader
 from eachturn._engine.guards import calls_under
 from eachturn._engine.job_errors import explain
+from eachturn._model.approvals import request_of
 from eachturn._model.encoding.codec import attributes, digest, when
 from eachturn._model.entries import GUARD, POINTER, Entry, MissedFirings, Rank
 from eachturn._model.firings import RUN_TIME_ID, Definition, ScheduleReport, fire_event, schedule_report
@@ -374,6 +375,8 @@ def _has_run_again(run: Run, runs: list[Run]) -> bool:
 def _trouble(runtime: Runtime, run: Run, runs: list[Run]) -> tuple[str, str] | None:
     if run.status is Status.STOPPED:
         return "STOPPED", f"A run stopped with {run.error.code if run.error else 'an error'}: {run.summary}."
+    if request := request_of(run):
+        return "NEEDS_APPROVAL", f"A run waits for approval. {request.text}"
     if run.status is Status.PAUSED:
         return "PAUSED", f"A run has been paused since {when(run.paused_at or run.updated_at)}."
     if run.status in ACTIVE and run.stuck:

@@ -13,11 +13,13 @@ from typing import Any
 from msgspec.structs import asdict, replace
 
 from eachturn._effects.registry import KINDS, kind_of
-from eachturn._model.children import firing_of, retry_prefix, summed_step
+from eachturn._model.approvals import limits_in_words, request_of
+from eachturn._model.children import FiringSummary, firing_of, retry_prefix, summed_step
 from eachturn._model.encoding.codec import attributes
 from eachturn._model.entries import Entry, Rank
 from eachturn._model.run import ACTIVE, HaltRequest, Happening, Run, Selection, Status, Step
 from eachturn._model.transitions import HALTS_FROM, MAX_HISTORY
+from eachturn._model.usage import total
 from eachturn._model.views import (
     Explanation,
     Findings,
@@ -109,7 +111,8 @@ class RunReader:
         return sorted(found, key=by_rank)
 
     def report(self) -> Report:
-        return dataclasses.replace(report_of(self.run), lanes=tuple(map(report_of, self.lanes)), firing=self._firing())
+        firing, lanes = self._firing(), tuple(map(report_of, self.lanes))
+        return dataclasses.replace(report_of(self.run), lanes=lanes, firing=_plain(firing), firing_usage=firing.usage)
 
     def explanation(self, *, other_runs: bool) -> Explanation:
         runtime, run, notable = self._runtime, self.run, self.notable_effects
@@ -152,7 +155,9 @@ class RunReader:
         lists["unsettled_in_other_runs"] = [{"run": entry.run} | _effect_fields(entry) for entry in earlier]
         lanes = [lane.attributes() for lane in self.lanes]
         return run.attributes() | {
-            "firing": self._firing(),
+            "firing": _plain(self._firing()),
+            "limits": list(limits_in_words(run)),
+            "waits_for": attributes(request_of(run)),
             "history": attributes(self.history),
             "ses_quota": _ses_quota(runtime, run),
             "rows_in_hand": self.rows_in_hand,
@@ -161,11 +166,23 @@ class RunReader:
             "lanes": [{"step": lane["steps"][-1]["name"]} | {name: lane[name] for name in _LANE} for lane in lanes],
         }
 
-    def _firing(self) -> dict[str, Any]:
+    def _firing(self) -> FiringSummary:
         run, store = self.run, self._runtime.stores.runs
         first = run if run.parent is None else store.read(run.job, run.first_run) or run
         retries = store.starting_with(run.job, retry_prefix(run)) if first.failed else []
-        return dict(attributes(firing_of(first, retries)))
+        return firing_of(first, retries)
+
+
+def _plain(firing: FiringSummary) -> dict[str, Any]:
+    return dict(attributes(firing)) | {"usage": asdict(firing.usage)}
+
+
+def awaiting_approval(runtime: Runtime, job: str | None, org: str | None) -> list[Report]:
+    """The runs that wait for approval, longest first. They come from an index that can lag."""
+    store = runtime.stores.runs
+    keys = [key for key in dict.fromkeys(store.needing_a_look()) if job in (None, key[0]) and "#lane-" not in key[1]]
+    found = (run for run in store.read_many(keys) if run.awaits_approval and org in (None, run.org))
+    return [report_of(run) for run in sorted(found, key=lambda run: run.paused_at or run.updated_at)]
 
 
 def status(runtime: Runtime, *, job: str, run: str | None, org: str | None) -> dict[str, Any]:
@@ -288,8 +305,10 @@ def _effect_fields(entry: Entry) -> dict[str, Any]:
 
 
 def _summed(step: Step, lanes: list[Run]) -> Step:
-    parts = [lane.steps[-1] for lane in lanes if lane.steps[-1].name == step.name]
-    return step if not parts or step.finished or step.joined else summed_step(step, parts)
+    its = [lane for lane in lanes if lane.steps[-1].name == step.name]
+    if not its or step.finished or step.joined:
+        return step
+    return replace(summed_step(step, [lane.steps[-1] for lane in its]), lanes_usage=total(lane.usage for lane in its))
 
 
 def _at(happening: Happening) -> datetime:

@@ -132,6 +132,15 @@ Codes = Annotated[list[str] | None, Option("--code", metavar="CODE", help="Only 
 Dry = Annotated[bool, Option("--dry", help="Only show what would be done.")]
 Reason = Annotated[str | None, Option("--why", metavar="TEXT", help="Your reason, for the run's history.")]
 Who = Annotated[str | None, Option("--by", metavar="NAME", help="For the run's history. By default, your user name.")]
+Pause = Annotated[
+    str | None, Option(metavar="ID", help="The pause, as the notice or show gives it. A terminal can ask instead.")
+]
+MostRows = Annotated[int | None, Option("--rows", min=0, metavar="N", help="The new limit on rows, in all.")]
+MostEmails = Annotated[int | None, Option(min=0, metavar="N", help="The new limit on emails, in all.")]
+MostMoney = Annotated[
+    list[str] | None, Option(metavar="CURRENCY=N", help="The new limit in the smallest unit: usd=50000 is 500.00 USD.")
+]
+Growth = Annotated[float | None, Option(min=1, max=1e6, metavar="X", help="The new factor over the usual figures.")]
 Prove = Annotated[bool, Option("--live", help="Also take a built-in job through the stack, in about four minutes.")]
 Seed = Annotated[Path | None, Option(metavar="FILE", help="Rows and files to begin with.")]
 Port = Annotated[int | None, Option(min=0, max=65_535, metavar="N", help="By default 8321, or any that is free.")]
@@ -346,6 +355,23 @@ def resume(skip_row: Skip = False, changed: Changed = None) -> None:
 @_on_a_stack("run_actions.change", _a_run, _signed, method="cancel")
 def cancel() -> None:
     """End a run, leaving its other rows unhandled."""
+
+
+@_on_a_stack("approval.approve", _a_run, _signed, _watching)
+def approve(
+    pause: Pause = None,
+    rows: MostRows = None,
+    emails: MostEmails = None,
+    money: MostMoney = None,
+    growth: Growth = None,
+    yes: Yes = False,
+) -> None:
+    """Carry on a run that waits at a limit, after a canary or with its plan."""
+
+
+@_on_a_stack("approval.reject", _a_run, _signed)
+def reject(pause: Pause = None, yes: Yes = False) -> None:
+    """End a run that waits for approval."""
 
 
 @_on_a_stack("run_actions.retry_failed", _a_run, _some_failures, _going_on, _signed, _watching)

@@ -18,6 +18,7 @@ from eachturn.errors import EachturnError, NoAnswer, Refused, RequestError
 _SAMCONFIG = Path("samconfig.toml")
 _REMEDIES = {
     "NEEDS_FORCE": "To go ahead all the same, add --force.",
+    "LIMIT_TOO_LOW": "State the new total with --rows, --emails or --money.",
     "WHICH_RUN": "Give one of them as RUN, after the job's name.",
     "WHICH_SCHEDULE": "Give one of them as --name.",
     "UNKNOWN_STACK": "Check --stack, --region and --profile, or deploy it with `sam deploy`.",
@@ -120,6 +121,8 @@ def _remedy(error: RequestError, deployed: Deployed, job: str) -> str:
         "BAD_NAME": f"See {deployed.command('runs')}.",
         "BAD_PARAMS": f"See {deployed.command('run', job, '--help')}.",
     }
+    if error.code == "NEEDS_APPROVAL":
+        return f"{error.remedy} {shlex.join(deployed.typed)}"
     if isinstance(error, NoAnswer) and error.in_doubt and error.code in ("ANSWER_LOST", "FUNCTION_FAILED"):
         return _look(deployed, job)
     return remedies.get(error.code, error.remedy)

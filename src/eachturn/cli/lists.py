@@ -130,6 +130,8 @@ def unsettled(deployed: Deployed, job: str | None, *, org: str | None, as_json: 
         show(text(f"For what to do, see: {deployed.command('show', found[0].job, *filter(None, [found[0].run]))}"))
     else:
         show(text("Nothing is in doubt or unfinished."))
+    for one in [] if as_json else deployed.client.awaiting_approval(job, org=org):
+        show(text(f"A run waits for approval: {deployed.command('show', one.job, one.run)}", "yellow"))
     return Exit.PROBLEM if found else Exit.OK
 
 

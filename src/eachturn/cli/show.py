@@ -97,6 +97,8 @@ def _as_json(deployed: Deployed, explained: Explanation) -> dict[str, Any]:
     run = explained.report
     return run.record | {
         "firing": run.firing,
+        "limits": run.limits,
+        "waits_for": run.approval and asdict(run.approval),
         "unfinished_payments": [effect_as_json(one) for one in explained.unfinished_payments],
         "unsettled_in_other_runs": [effect_as_json(one) for one in explained.unsettled_in_other_runs],
         "history": explained.history,
@@ -164,6 +166,11 @@ def _summary(explained: Explanation) -> Iterator[RenderableType]:
     run = explained.report
     took = f", took {span((run.ended_at - run.created_at).total_seconds())}" if run.ended_at else ""
     yield text(f"Started by {run.trigger} at {in_utc(run.created_at)}{took}", "dim")
+    used = run.firing_usage if run.firing_usage is not None and run.lane is None else run.usage
+    if used:
+        yield text(f"Used: {used}" + f", with the firing's other runs. This one: {run.usage}" * (used != run.usage))
+    if run.limits:
+        yield text(f"Limits: {'; '.join(run.limits)}", "dim")
     if said := progress_in_words(run.progress):
         yield text(f"Step {run.steps[-1].name}: {said}")
     if quota := explained.ses_quota:
@@ -179,7 +186,8 @@ def _summary(explained: Explanation) -> Iterator[RenderableType]:
     if run.result is not None:
         yield text(f"Result: {compact(run.result)}", "dim")
     if run.error_code:
-        yield heading(f"Error, on attempt {run.attempt}" if run.attempt else "Error")
+        title = f"Error, on attempt {run.attempt}" if run.attempt else "Error"
+        yield heading("Waits for approval" if run.approval else title)
         yield text(run.error_code, "red") + text(f": {run.error_message}")
         if run.error_at and run.status != "held":
             yield text(f"Raised at {run.error_at}", "dim")

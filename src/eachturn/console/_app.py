@@ -12,7 +12,7 @@ from starlette.routing import BaseRoute, Mount
 from starlette.staticfiles import StaticFiles
 
 from eachturn import Client
-from eachturn.console import _find, _jobs, _runs, _start
+from eachturn.console import _approval, _find, _jobs, _runs, _start
 from eachturn.console._middleware import Authorize, Gatekeeper, problem_page
 from eachturn.console._request import Site, Visit, change, check_org, page
 from eachturn.console._templates import environment
@@ -40,6 +40,8 @@ ROUTES = [
     page(f"{_RUN}/effects", _runs.effects_page),
     change(f"{_RUN}/pause", _runs.pause, methods=["POST"]),
     change(f"{_RUN}/resume", _runs.resume),
+    change(f"{_RUN}/approve", _approval.approve),
+    change(f"{_RUN}/reject", _approval.reject),
     change(f"{_RUN}/cancel", _runs.cancel),
     change(f"{_RUN}/retry", _runs.retry),
     change(f"{_RUN}/retry/preview", _runs.preview_retry, methods=["GET"]),

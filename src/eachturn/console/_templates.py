@@ -12,6 +12,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup, escape
 
 from eachturn._model import cron
+from eachturn._model.encoding.values import money_text
 from eachturn.console._request import Visit
 from eachturn.errors import counted
 
@@ -35,7 +36,7 @@ def environment(more: Path | None) -> Environment:
         auto_reload=False,
     )
     templates.filters |= {"number": number, "counted": counted, "duration": duration, "utc": utc, "pretty": pretty}
-    templates.filters |= {"prose": prose}
+    templates.filters |= {"prose": prose, "money": money_text}
     templates.globals |= {"job_path": job_path, "run_path": run_path, "email_document": email_document}
     templates.globals |= {"now": lambda: datetime.now(UTC), "schedule_in_words": cron.in_words}
     return templates
