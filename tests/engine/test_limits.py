@@ -73,6 +73,7 @@ def test_a_limit_pauses_the_firing_once_and_only_a_higher_one_lifts_it(stack, wo
     assert (run.status, run.error.code, len(stack.emails), len(stack.notices)) == ("paused", "JOB_LIMIT_REACHED", 4, 1)
     assert (run.breach["limit"], run.breach["value"], run.breach["so_far"][figure]) == (figure, 4, 4)
 
+    work.deploy(**{figure: 4}, growth=9)
     stack.resume("work")
     assert (work.settled().status, len(stack.emails)) == ("paused", 4)
 
@@ -277,6 +278,7 @@ def test_a_canary_finishes_its_rows_and_pauses_until_it_is_approved(stack, work,
     work.deploy(canary=2)
     run = work.run()
     assert (run.status, run.error.code, run.done, len(stack.emails)) == ("paused", "JOB_CANARY", 2, 2)
+    work.deploy(canary=2, emails=99)
     stack.resume("work")
     assert work.settled().done == 2
 

@@ -644,7 +644,9 @@ def _pause_of(job: str | Report, pause: str | None) -> str | None:
     if pause is not None or not isinstance(job, Report):
         return pause
     if job.approval is None:
-        reason = f"Run {job.run} of {job.job!r} was {job.status} when this report was read, and not waiting for approval."
+        reason = (
+            f"Run {job.run} of {job.job!r} was {job.status} when this report was read, and not waiting for approval."
+        )
         raise Refused(reason, "Read it again with `get`.", code="WRONG_STATUS")
     return job.approval.pause
 

@@ -114,7 +114,7 @@ def _require_room(paused: Run, carried_on: Run) -> None:
         why = f"needs a limit of at least {figure_text(figure, breach.least)} to go on, and none that high was stated."
         example = f'"{figure}": {breach.least}'
         example = example if figure in (ROWS, EMAILS) else f'"money": {{{example}}}'
-        raise refusal_for(paused, "LIMIT_TOO_LOW", why, f'State the new total in `limits`, as in {{{example}}}.')
+        raise refusal_for(paused, "LIMIT_TOO_LOW", why, f"State the new total in `limits`, as in {{{example}}}.")
 
 
 def _what(request: ApprovalRequest, stated: Limits) -> str:

@@ -87,8 +87,9 @@ def _at_a_limit(breach: Breach, reason: Reason) -> tuple[str, str]:
         return f"{said} {figures}", "The run goes on with all its other rows, within the job's limits."
     if reason == "mail":
         what = "bounced" if breach.limit == "bounces" else "been reported as spam"
-        said = f"Too many of its emails have {what}. If that goes on, Amazon may stop all email from this account."
-        return f"{said} {figures}", "The run goes on emailing, and pauses again if the share of those doubles."
+        said = f"{breach.reported:,} of its emails have {what}. Amazon may stop all email from an account with so many."
+        effect = "The run goes on emailing. Unless a share is stated, it pauses again if the present one doubles."
+        return f"{said} {figures}", effect
     needed, most = (figure_text(breach.figure, n) for n in (breach.needed[breach.figure], breach.value))
     said = f"The next {needed} would pass its limit of {most}{_SOURCES.get(breach.limit, '')}."
     effect = f"The run goes on, and pauses again before the total{period} would pass the new limit."

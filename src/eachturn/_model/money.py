@@ -18,8 +18,12 @@ def amount_of(fields: Mapping[str, Any]) -> tuple[int, str] | None:
     return None
 
 
+def decimals_of(currency: str) -> int:
+    return _DECIMALS.get(currency.upper(), 2)
+
+
 def money_text(amount: int, currency: str) -> str:
     """Formats an amount in a currency's smallest unit, as in "1,234.50 USD" or "500 JPY"."""
     if not currency:
         return f"{amount:,} in the smallest unit"
-    return f"{Decimal(amount).scaleb(-_DECIMALS.get(currency.upper(), 2)):,f} {currency.upper()}"
+    return f"{Decimal(amount).scaleb(-decimals_of(currency)):,f} {currency.upper()}"

@@ -159,7 +159,9 @@ def require_no_approval(runtime: Runtime, run: Run) -> None:
         approve = _for_approval(run, request)[0]
         command = shlex.join(["eachturn", *approve.words])
         remedy = f"{approve.lead_in} Use: {command}".lstrip()
-        raise refusal_for(run, "NEEDS_APPROVAL", f"waits for approval, which a resume cannot give. {request.text}", remedy)
+        raise refusal_for(
+            run, "NEEDS_APPROVAL", f"waits for approval, which a resume cannot give. {request.text}", remedy
+        )
 
 
 def _for_approval(run: Run, request: ApprovalRequest) -> list[Advice]:
@@ -363,7 +365,9 @@ def _for_halted(runtime: Runtime, run: Run) -> list[Advice]:
     if request := request_of(run):
         answers = _for_approval(run, request)
         if not _needs_approval(runtime, run):
-            answers.insert(0, _go_on(runtime, run, "Its limit has started afresh since it paused. Resume it.", "resume"))
+            answers.insert(
+                0, _go_on(runtime, run, "Its limit has started afresh since it paused. Resume it.", "resume")
+            )
         return answers
     if _cannot_go_on(run):
         cancel = Advice("It cannot go on from where it is. Cancel it.", "cancel", run.job, run.run)

@@ -1,9 +1,9 @@
-"""`approve` and `reject`. Each answers one pause: the one that `--pause` names, or the one that it shows and asks about."""
+"""`approve` and `reject`. Each answers one pause: the one that `--pause` names, or one that it shows and asks about."""
 
 import re
 from typing import Any
 
-from eachturn import ApprovalRequest, Limits, Report, Usage
+from eachturn import ApprovalRequest, Limits, Report, SetupError, Usage
 from eachturn._model.usage import figure_text
 from eachturn.cli import Exit, fail
 from eachturn.cli.deployed import Deployed
@@ -21,15 +21,23 @@ def approve(
     emails: int | None,
     money: list[str] | None,
     growth: float | None,
+    bounces: float | None,
+    complaints: float | None,
     yes: bool,
     **options: Any,
 ) -> Exit:
     amounts = dict(map(_amount, money or ()))
-    limits = Limits(rows=rows, emails=emails, money=amounts or None, growth=growth)
+    try:
+        limits = Limits(
+            rows=rows, emails=emails, money=amounts or None, growth=growth, bounces=bounces, complaints=complaints
+        )
+    except SetupError as error:
+        fail(str(error))
     report, asked = _waiting(deployed, job, run, options["org"], pause, yes=yes)
     stated = Usage(rows or 0, emails or 0, {currency.lower(): n for currency, n in amounts.items()})
     said = [figure_text(figure, n) for figure, n in stated.figures.items()]
     said += [f"{growth:g} times the usual figures"] if growth else []
+    said += [f"{rate:.2%} {name}" for name, rate in (("bounces", bounces), ("complaints", complaints)) if rate]
     under = f" The new limit: {', '.join(said)}." * bool(said)
     announce(f"Run {report.run} of {job} waits for approval. {asked.text} {asked.effect}{under}", yes=yes)
     return change(deployed, "approve", job, run=report.run, pause=asked.pause, limits=limits, **options)

@@ -141,6 +141,7 @@ MostMoney = Annotated[
     list[str] | None, Option(metavar="CURRENCY=N", help="The new limit in the smallest unit: usd=50000 is 500.00 USD.")
 ]
 Growth = Annotated[float | None, Option(min=1, max=1e6, metavar="X", help="The new factor over the usual figures.")]
+Share = Annotated[float | None, Option(metavar="SHARE", help="The new share of the emails, as 0.06 for 6%.")]
 Prove = Annotated[bool, Option("--live", help="Also take a built-in job through the stack, in about four minutes.")]
 Seed = Annotated[Path | None, Option(metavar="FILE", help="Rows and files to begin with.")]
 Port = Annotated[int | None, Option(min=0, max=65_535, metavar="N", help="By default 8321, or any that is free.")]
@@ -364,6 +365,8 @@ def approve(
     emails: MostEmails = None,
     money: MostMoney = None,
     growth: Growth = None,
+    bounces: Share = None,
+    complaints: Share = None,
     yes: Yes = False,
 ) -> None:
     """Carry on a run that waits at a limit, after a canary or with its plan."""

@@ -7,7 +7,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from eachturn import ApprovalRequest, Limits, Report
-from eachturn._model.encoding.values import decimals_of
+from eachturn._model.money import decimals_of
 from eachturn._model.usage import EMAILS, ROWS, figure_text
 from eachturn.console._jobs import followers
 from eachturn.console._request import Visit

@@ -12,7 +12,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup, escape
 
 from eachturn._model import cron
-from eachturn._model.encoding.values import money_text
+from eachturn._model.money import money_text
 from eachturn.console._request import Visit
 from eachturn.errors import counted
 
