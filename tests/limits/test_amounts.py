@@ -102,7 +102,13 @@ def leave_an_item_pending_and_pay_another_invoice(v1, held):
     v1.invoices.pay(held.invoice)
 
 
+def credit_a_draft_and_pay(v1, held):
+    v1.invoice_items.create(ANA | {"invoice": held.draft, "amount": -10})
+    v1.invoices.pay(held.draft)
+
+
 ROWS_THAT_PAY = [
+    (credit_a_draft_and_pay, 60, 50),
     (create_confirm_and_capture, 500, 450),
     (raise_the_amount_twice, 650, 650),
     (add_items_and_pay, 123, 123),

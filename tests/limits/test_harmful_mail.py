@@ -3,6 +3,7 @@
 import pytest
 
 from eachturn import App, Email, Limits, SetupError, Table, job
+from eachturn.enumerators import sequence
 
 # Each row emails 50 people, so ten rows make the smallest sample.
 PEOPLE = 50
@@ -101,3 +102,22 @@ def test_two_events_at_the_same_moment_both_count(stack):
 def test_a_rate_must_be_a_share(rate):
     with pytest.raises(SetupError, match="a share between 0 and 1"):
         Limits(bounces=rate)
+
+
+def test_a_retry_counts_the_bounces_of_its_first_run(stack):
+    mended = []
+
+    @stack.define
+    def news(data, ctx):
+        def send(row):
+            assert row < 10 or mended
+            to = [f"reader{row}.{number}@example.com" for number in range(PEOPLE)]
+            ctx.sdk.send_email("billing", to=to, subject="News", body="Text")
+
+        ctx.job.each_in(lambda cursor: sequence(range(11), cursor=cursor), send, key=str)
+
+    assert stack.run_to_end("news").failed == 1
+    report(stack, "Bounce", 20)
+    mended.append(True)
+    retry = end(stack, stack.retry_failed("news").run)
+    assert (retry.status, len(stack.emails)) == ("paused", 10)
