@@ -230,8 +230,8 @@ def test_an_intent_that_an_earlier_run_created_counts_when_it_is_confirmed(stack
 
     define(stack, create)
     stack.run_to_end("bill")
-    define(stack, lambda sdk: sdk.stripe("fees").v1.payment_intents.confirm(create(sdk).id), money={"usd": 499})
-    assert (stack.run_to_end("bill").status, stack.stripe.money) == ("paused", {})
+    define(stack, lambda sdk: sdk.stripe("fees").v1.payment_intents.confirm(create(sdk).id), money={"usd": 500})
+    assert money(stack.run_to_end("bill")) == stack.stripe.money == {"usd": 500}
 
 
 def test_every_write_of_the_sdk_that_has_no_rule_is_one_that_may_move_money():

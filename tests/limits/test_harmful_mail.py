@@ -37,19 +37,25 @@ def report(stack, kind, count, *, email=0, **details):
     stack.deliver_ses_event(sent, kind, **{field: listed}, **details)
 
 
+def approve(stack, key):
+    stack.invoke({"action": "approve", "job": "news", "run": key, "pause": stack.run("news", key).pause_id})
+
+
 def end(stack, key):
     stack.settle()
     return stack.run("news", key)
 
 
 @pytest.mark.parametrize(("kind", "count", "said"), [("Bounce", 20, "20 bounces"), ("Complaint", 5, "5 complaints")])
-def test_a_run_with_no_limits_pauses_before_its_next_email(stack, kind, count, said):
+def test_a_run_with_no_limits_pauses_before_its_next_email_until_it_is_approved(stack, kind, count, said):
     key = start(stack)
     report(stack, kind, count)
     run = end(stack, key)
     assert (run.status, len(stack.emails)) == ("paused", 10)
     assert f"{said} in 500 emails" in run.error.message
-    assert len(stack.notices) == 1
+    assert f"{said} in 500 emails" in stack.notices[0].text
+    approve(stack, key)
+    assert (end(stack, key).status, len(set(stack.recipients)), len(stack.emails)) == ("completed", 650, 13)
 
 
 @pytest.mark.parametrize(("kind", "count"), [("Bounce", 19), ("Complaint", 4)])
@@ -89,13 +95,15 @@ def test_lanes_share_one_sample(stack):
     run = end(stack, key)
     assert (run.status, len(stack.emails)) == ("paused", 10)
     assert "5 complaints in 500 emails" in run.error.message
+    approve(stack, key)
+    assert (end(stack, key).status, len(stack.emails)) == ("completed", 16)
 
 
 def test_two_events_at_the_same_moment_both_count(stack):
     key = start(stack, rows=11)
-    stack.faults.run_before(lambda: report(stack, "Bounce", 19), operation="TransactWriteItems")
+    stack.faults.run_before(lambda: report(stack, "Bounce", PEOPLE), operation="TransactWriteItems")
     report(stack, "Bounce", 1, email=1)
-    assert "20 bounces" in end(stack, key).error.message
+    assert "51 bounces" in end(stack, key).error.message
 
 
 @pytest.mark.parametrize("rate", [5, 0, 1.0, "5%", True])
