@@ -35,7 +35,7 @@ from eachturn._databases.errors import (
     sqlstate,
     turn_error,
 )
-from eachturn._databases.lease import Lease, transaction_ended
+from eachturn._databases.lease import ANSWER_TIMEOUT, Lease, transaction_ended
 from eachturn._databases.markers import TABLE, Marker, Markers, markers_ddl, row_hash
 from eachturn._databases.pool import Pool
 from eachturn._engine.scope import CURRENT, RowScope
@@ -54,6 +54,14 @@ _LEAST_TIME = 1
 _RECONNECTS = 2
 _ABORTED = "25P02"
 _NO_TABLE = ("42P01", "3F000")
+# A table on which a session holds, or waits for, a lock that keeps every writer out.
+_LOCKED_TABLE = """
+SELECT relname::text FROM pg_locks JOIN pg_class ON pg_class.oid = relation
+WHERE database = (SELECT oid FROM pg_database WHERE datname = current_database())
+    AND mode IN ('ShareLock', 'ShareRowExclusiveLock', 'ExclusiveLock', 'AccessExclusiveLock')
+    AND relkind IN ('r', 'p', 'v', 'm') AND relpersistence <> 't'
+ORDER BY relname LIMIT 1
+"""
 
 
 class Shortcut(NamedTuple):
@@ -334,7 +342,9 @@ class Database:
         """Returns what to raise for an error that will not be tried again, and ends the turn unless it is the row's."""
         scope, kind, state = call.scope, kind_of(error), sqlstate(error)
         if scope and not call.is_in_doubt and is_late and (kind is ErrorKind.CONFLICT or state in (CANCELLED, "25P03")):
-            return scope.expire()
+            if (obstacle := self._obstacle_to_every_row()) is None:
+                return scope.expire()
+            error = obstacle
         if kind is ErrorKind.ROW and not call.is_in_doubt:
             return row_error(self.name, error)
         failure = error if isinstance(error, EachturnError) else turn_error(self.name, error)
@@ -345,3 +355,17 @@ class Database:
         # Rows in flight are not let finish: they could charge a customer, and then could not record it.
         scope.control.is_closed = True
         return scope.end_turn(FailTurn(str(failure), code=failure.code))
+
+    def _obstacle_to_every_row(self) -> Exception | None:
+        """Asks the server, after a statement has run out of time, whether the next row would only wait as well."""
+        try:
+            with self._pool.lease(object(), time.monotonic() + ANSWER_TIMEOUT) as lease:
+                locked = lease.connection.exec_driver_sql(_LOCKED_TABLE).scalar()
+        except (psycopg.Error, StatementError, DatabaseUnavailable, SetupError) as error:
+            return error
+        if locked is None:
+            return None
+        return DatabaseUnavailable(
+            f"A statement ran out of time while another session had locked the table {locked!r} of the database "
+            f"{self.name!r}, as a migration does. If this lasts, find that session in pg_locks."
+        )
