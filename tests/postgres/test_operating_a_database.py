@@ -219,6 +219,23 @@ def test_forget_erases_a_rows_results_and_its_write_is_still_not_made_again(stac
 
 
 @pytest.mark.usefixtures("people")
+def test_forget_finds_the_databases_of_a_template_that_does_not_name_them(stack, monkeypatch):
+    stack.run_to_end("credit", data={"table": "customers"})
+    monkeypatch.delenv("EACHTURN_DATABASES")
+    stack.cold_start()
+    assert (stack.client.forget("ana").kept, stored(stack)) == ((), ["bo"])
+
+
+@pytest.mark.usefixtures("people")
+def test_forget_says_that_it_searched_no_database_if_the_app_cannot_be_imported(stack, monkeypatch):
+    stack.run_to_end("credit", data={"table": "customers"})
+    monkeypatch.delenv("EACHTURN_DATABASES")
+    monkeypatch.setenv("EACHTURN_APP", "no_such_app")
+    stack.cold_start()
+    assert "no database of its own was searched" in stack.client.forget("ana").kept[0]
+
+
+@pytest.mark.usefixtures("people")
 def test_forget_keeps_the_results_that_an_unfinished_run_may_replay(stack):
     stack.faults.kill_after(operation="commit")
     stack.fire("credit", data={"table": "customers"})

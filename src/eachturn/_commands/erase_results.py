@@ -5,6 +5,7 @@ The marker itself stays, flagged as forgotten, so the write is still not made ag
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
+from functools import cached_property
 from typing import Any
 
 from eachturn._store.runtime import Runtime
@@ -23,10 +24,23 @@ class StoredResults:
     # A database that has failed is not asked again, since each try may take ten seconds.
     _failed: set[str] = field(default_factory=set)
 
+    @cached_property
+    def _databases(self) -> list[str]:
+        """The app itself is asked, since EACHTURN_DATABASES is missing or out of date until the next sync."""
+        try:
+            return list(self.runtime.app.databases)
+        except Exception as error:
+            self._failed.update(self.runtime.settings.database_names)
+            self.keep(
+                f"The app cannot be imported ({type(error).__name__}), so no database of its own was searched. If it "
+                "has one, mend the app and send forget again."
+            )
+            return []
+
     def erase(self, uid: str, job: str | None, org: str | None, may_erase: Callable[[str], bool]) -> tuple[int, bool]:
         """Erases a row's results, in each job that `may_erase` allows. Returns how many, and whether that was all."""
         erased, all_gone = 0, True
-        for name in self.runtime.settings.database_names:
+        for name in self._databases:
             for held_by, count in self._run(name, lambda markers: markers.count_results(uid, job, org)):
                 if not may_erase(held_by):
                     all_gone = False
@@ -38,7 +52,7 @@ class StoredResults:
 
     def name_row(self, uid: str, job: str, org: str | None) -> bool:
         """Names each database that holds results of this row. Returns False if one could not be asked."""
-        for name in self.runtime.settings.database_names:
+        for name in self._databases:
             if self._run(name, lambda markers: markers.count_results(uid, job, org)):
                 self.keep(
                     f"The database {name!r} holds results of the row {uid} of {job}. If that number means this person "
@@ -48,7 +62,7 @@ class StoredResults:
 
     def name_mentions(self, term: str, quotes: Callable[[str], bool], job: str | None, org: str | None) -> None:
         """Names each job whose stored results still hold the term."""
-        for name in self.runtime.settings.database_names:
+        for name in self._databases:
             for held_by, result in self._run(name, lambda markers: markers.mentioning(term, job, org)):
                 if quotes(result):
                     self.keep(
