@@ -1,10 +1,13 @@
 """The harness's faults and `assert_crash_safe`, for a job that writes to a database."""
 
+from uuid import uuid4
+
 import psycopg
 import pytest
 from sqlalchemy import text
 
 from eachturn import Add, App, Postgres, Table
+from eachturn.testing import NotDeterministicWarning
 
 SCHEMA = """
 CREATE TABLE accounts (id int PRIMARY KEY, balance int DEFAULT 0, last_entry bigint);
@@ -111,3 +114,16 @@ def test_a_write_over_the_jobs_own_connection_is_caught_in_a_table_that_is_not_d
     with psycopg.connect(stack.database_url("main"), autocommit=True) as own, pytest.raises(AssertionError) as raised:
         stack.assert_crash_safe("credit", compare_pages=False)
     assert "new main.ledger row 2 times, not 1: account=1" in str(raised.value)
+
+
+def test_a_job_whose_every_row_fails_after_it_has_written_does_not_pass(stack, credit):
+    credit(lambda ctx, row: ctx.sdk.write_sql("main", POST, row).no_such_attribute)
+    with pytest.raises(AssertionError, match=r"(?s)every row of 'credit' fails.*no_such_attribute"):
+        stack.assert_crash_safe("credit")
+
+
+def test_a_statement_whose_values_change_in_a_replay_is_reported(stack, credit):
+    post = "INSERT INTO ledger (account, token) VALUES (:id, :token)"
+    credit(lambda ctx, row: ctx.sdk.write_sql("main", post, {"id": row["id"], "token": uuid4()}))
+    with pytest.warns(NotDeterministicWarning, match=r"in write_sql\('main'\), params.token"):
+        stack.assert_crash_safe("credit", compare_pages=False)

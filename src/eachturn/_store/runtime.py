@@ -182,6 +182,9 @@ class Observer:
     def writes_asked(self, scope: Any, writes: Any, place: ActPlace) -> None:
         """The job has asked for writes to its tables, which are not in the row's history yet."""
 
+    def sql_asked(self, scope: Any, name: str, statement: Any, place: ActPlace) -> None:
+        """The job has called `write_sql`, which is not in the row's history yet. A function has no `statement`."""
+
     def call_answered(self, outcome: Entry) -> None:
         """A claimed call has returned, and its outcome is not stored yet."""
 

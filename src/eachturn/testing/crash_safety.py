@@ -103,10 +103,17 @@ class CrashCheck:
             if clean.run.status not in ("completed", "partial"):
                 why = clean.run.get("error") or clean.run.summary
                 return f"With no crash, {self._job!r} ends {clean.run.status}: {why}. Make a clean run finish first."
+            if step := next((step for step in clean.run.steps if step["failed"] and not step["done"]), None):
+                failures = (one for one in clean.run.failures if one.step == step["name"])
+                causes = dict.fromkeys(f"{one.code}: {one.message}" for one in failures)
+                return (
+                    f"With no crash, every row of {self._job!r} fails in the step {step['name']!r}, so a crash cannot "
+                    f"be judged:\n{_listed(list(causes))}\nMend the job, or add a row that it can finish."
+                )
             if not clean.run.done and not differences(clean.traces, list(self._traces(clean.run, []))):
                 return (
-                    f"With no crash, {self._job!r} finishes no row and changes nothing, so there is nothing to check "
-                    f"(failures: {clean.run.failures}). Fill its tables with a few rows that it can handle."
+                    f"With no crash, {self._job!r} finishes no row and changes nothing, so there is nothing to check. "
+                    "Fill its tables with a few rows that it can handle."
                 )
             with _quiet():
                 return self._compare(clean, compare_pages=compare_pages)

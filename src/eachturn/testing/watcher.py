@@ -94,6 +94,12 @@ class Watcher(Observer):
         if scope.step and not scope.step.repeatable:
             self._see(scope, scope.step.name, place, _of_writes(writes))
 
+    def sql_asked(self, scope: RowScope, name: str, statement: Any, place: ActPlace) -> None:
+        """What a function sends is not compared: it may rightly differ, as by an id that a rollback has used up."""
+        if scope.step:
+            sent = {"sql": statement.text, "params": statement.values} if statement else {}
+            self._see(scope, scope.step.name, place, Trace.of(name, sent))
+
     def call_answered(self, outcome: Entry) -> None:
         self.outcomes[outcome.claim] = outcome
 

@@ -61,6 +61,12 @@ class Statement:
             raise SetupError(f"The SQL of {caller} has :{missing[0]}, and its params have no {missing[0]!r}. Add it.")
 
     @property
+    def values(self) -> dict[str, Any]:
+        """The values that are bound to it, by name."""
+        given = {"params": self.params} if isinstance(self.params, list) else self.params
+        return {name: value for name, value in self._compiled.params.items() if value is not None} | dict(given)
+
+    @property
     def digest(self) -> str:
         """The same for the same text with the same values."""
         values = [self._compiled.params, self.params]

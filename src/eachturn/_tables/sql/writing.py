@@ -77,7 +77,9 @@ class SqlWrite:
         scope, history = self._scope, self._scope.history
         EXECUTOR.get().before_act(scope)
         has_begun = any(one.may_be_made and (one.is_sql or one.is_call) for one in history.acts())
-        course = scope.begin(self._act())
+        asked = self._act()
+        scope.runtime.observer.sql_asked(scope, asked.what, self._statement, history.next_place)
+        course = scope.begin(asked)
         if course is Course.LEFT_OUT:
             return None
         act = history.met[-1]
