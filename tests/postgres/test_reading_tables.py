@@ -198,7 +198,7 @@ def test_names_are_never_read_as_sql(stack, table, loop, name):
     ("sql", "said"),
     [
         ("CREATE VIEW t AS SELECT 1 AS id", "is a view"),
-        (numbered(1) + "ALTER TABLE t ADD due date DEFAULT 'infinity'", "Leave its column out with columns="),
+        (numbered(1) + "ALTER TABLE t ADD wait interval DEFAULT '9999999 y'", "Leave its column out with columns="),
         ("CREATE TABLE t (id int UNIQUE)", "has no primary key"),
         ('CREATE TABLE "T" (id int PRIMARY KEY)', "has no table 't'"),
         ("CREATE TABLE t (id int PRIMARY KEY)", "has no column 'status'. Name one that it has: id."),
@@ -233,6 +233,42 @@ def test_a_warm_function_follows_a_migration(stack, table, loop):
     filters["moods"] = {"contains": "sad"}
     stack.advance(60)
     assert stack.run_to_end("walk").done == 1
+
+
+def test_a_warm_function_sees_that_the_column_it_pages_by_may_now_be_null(stack, table, loop):
+    table(numbered(2) + "ALTER TABLE t ADD at timestamptz NOT NULL DEFAULT now()", created="at")
+    loop()
+    assert stack.run_to_end("walk").done == 2
+    stack.create_schema("main", "ALTER TABLE t ALTER at DROP NOT NULL; INSERT INTO t (at) VALUES (NULL)")
+    stack.advance(60)
+    assert stack.run_to_end("walk").done == 3
+
+
+ODD_DATES = """
+    CREATE TABLE t (id int PRIMARY KEY, at timestamptz, due date, copy date, days date[], closes time, span tsrange);
+    INSERT INTO t (id, at, due) VALUES (1, '-infinity', '0044-03-15 BC'), (2, '2030-01-01Z', '2030-01-01'),
+        (3, '20300-01-01Z', '20300-01-01'), (4, 'infinity', 'infinity'), (5, 'infinity', '-infinity');
+    UPDATE t SET days = ARRAY[due], closes = '24:00', span = '[2030-01-01,infinity)';
+"""
+
+
+@pytest.mark.parametrize(
+    ("filters", "wanted"),
+    [
+        (None, [1, 2, 3, 4, 5]),
+        ({"due": {"gt": "2029-01-01"}}, [2, 3, 4]),
+        ({"due": {"lte": "2030-01-01"}}, [1, 2, 5]),
+        ({"due": "infinity"}, [4]),
+    ],
+)
+def test_a_date_that_python_cannot_hold_is_text_that_pages_filters_and_is_written_back(
+    stack, table, loop, filters, wanted
+):
+    table(ODD_DATES, created="at")
+    met = loop(filters, lambda ctx, row: ctx.sdk.update("t", row, {"copy": row["due"]}), page_size=1, fresh=True)
+    assert (stack.run_to_end("walk").failed, ids(met)) == (0, wanted)
+    assert ids(stack.sql("main", "SELECT id FROM t WHERE copy = due ORDER BY id")) == wanted
+    assert all(row["days"] == [row["due"]] and row["closes"] == "24:00:00" for row in met)
 
 
 def test_a_try_and_a_retry_of_a_loop_with_lanes_see_every_range(stack, table, loop):

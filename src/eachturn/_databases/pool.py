@@ -18,6 +18,7 @@ from typing import Any, cast
 import psycopg
 from sqlalchemy import create_engine, event
 
+from eachturn._databases.dates import read_odd_dates_as_text
 from eachturn._databases.errors import connect_error
 from eachturn._databases.lease import ANSWER_TIMEOUT, Cursor, Lease, PooledConnection, Watchdog
 from eachturn._databases.login import Login, login_for
@@ -103,4 +104,5 @@ def _open(lease: Lease, login: Login, adapters: Any) -> PooledConnection:
         autocommit=True, prepare_threshold=None, context=adapters, cursor_factory=Cursor, **settings
     )
     driver.duplicate_socket = socket.socket(fileno=os.dup(driver.fileno()))
+    read_odd_dates_as_text(driver)
     return driver

@@ -56,6 +56,10 @@ class Term(Struct, frozen=True, dict=True):
                 return any(_equal(member, value) for member in found)
             case "contains":
                 return isinstance(found, str | bytes) and _kind(found) is _kind(value) and value in found
+        if isinstance(found, str) and isinstance(value, date | time):
+            # PostgreSQL gives text for a date that lies before or after all of Python's, such as '-infinity'.
+            is_before = found.startswith(("-", "0001-")) or found.endswith(" BC")
+            return is_before == (self.op in ("lt", "lte"))
         return _kind(found) is _kind(value) and bool(ORDERS[self.op][1](found, value))
 
 

@@ -10,6 +10,7 @@ import base64
 import ipaddress
 import json
 import math
+import re
 from collections.abc import Callable
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import MAX_PREC, ROUND_HALF_UP, Context, Decimal
@@ -29,6 +30,9 @@ from eachturn.errors import InvalidValue
 
 _EXACT = Context(prec=MAX_PREC, rounding=ROUND_HALF_UP)
 _KEPT_EXACTLY = ("integer", "numeric", "float", "boolean", "enum", "citext", "uuid", "date", "bytes")
+DATES = ("date", "timestamp", "timestamptz", "time")
+# The server's text for a date or a time that Python cannot hold. A job is given that text, and may give it back.
+_ODD_DATE = re.compile(r"-?infinity|\d{5,}-\d\d-\d\d.*|\d{4}-.* BC|24:00:00")
 
 
 class _Untyped(UserDefinedType[Any]):
@@ -78,6 +82,8 @@ class TypedColumn(Struct, frozen=True, dict=True):
         if self.element and isinstance(value, list | tuple | set | frozenset):
             members = value if isinstance(value, list | tuple) else sorted(value)
             return [(self if isinstance(one, list) else self.element).typed(one) for one in members]
+        if self.kind in DATES and isinstance(value, str) and _ODD_DATE.fullmatch(value):
+            return value
         convert, wanted = _KINDS.get(self.kind, (_refuse, "a list"))
         try:
             return convert(value)
@@ -128,7 +134,7 @@ class TypedColumn(Struct, frozen=True, dict=True):
             case "char":
                 return value.rstrip(" ")
             case "timestamptz":
-                return value.astimezone(UTC)
+                return value if isinstance(value, str) else value.astimezone(UTC)
             case "numeric":
                 return Decimal(as_text(value))
             case "opaque":

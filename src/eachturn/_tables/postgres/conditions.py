@@ -20,7 +20,7 @@ from sqlalchemy.dialects.postgresql import JSONB
 from eachturn._model.app import Row
 from eachturn._tables.filters import ORDERS, Filters, Term, parse
 from eachturn._tables.interface import Target
-from eachturn._tables.postgres.columns import TypedColumn, parameter
+from eachturn._tables.postgres.columns import DATES, TypedColumn, parameter
 from eachturn._tables.postgres.shapes import column_of, shape_of
 from eachturn.errors import InvalidValue
 
@@ -60,6 +60,10 @@ def _operand(target: Target, name: str, op: str, given: Any) -> Any:
             f"The filter on {name!r} has the operator {op!r}, which a column of the type {column.type} does not take. "
             f"Use one of {', '.join([*allowed, 'exists'])}, or test the column in the job."
         )
+    if column.kind in DATES and op in _RANGES:
+        bounds = given if isinstance(given, list | tuple) else [given]
+        if any(isinstance(column.typed(bound), str) for bound in bounds):
+            raise InvalidValue(f"The filter on {name!r} gives {op!r} a bound that Python cannot hold. Use eq or ne.")
     if op in ("in", "not_in", "between"):
         if not isinstance(given, list | tuple | set | frozenset):
             return given

@@ -116,12 +116,8 @@ def _ddl(shape: ReflectedShape, columns: Sequence[str]) -> str:
 
 def warn_if_unserved(plan: Keyset) -> None:
     """Warns of a loop over a large table that an index would make cheaper. A loop over all its rows needs none."""
-    if plan.index.items <= SMALL or plan.scan_remedy in (None, _NO_FILTER):
-        return
-    # The index may have been added since the function started.
-    shape_of(plan.target, again=True)
-    if remedy := keyset(plan, named=True, ordered=True, split=False).scan_remedy:
-        current().turn.warn(f"No index serves the loop over {plan.target.subject}. {remedy}")
+    if plan.index.items > SMALL and plan.scan_remedy not in (None, _NO_FILTER):
+        current().turn.warn(f"No index serves the loop over {plan.target.subject}. {plan.scan_remedy}")
 
 
 def missing_index(runtime: Runtime, name: str) -> str | None:

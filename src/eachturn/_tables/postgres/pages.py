@@ -88,7 +88,7 @@ def splits(plan: Keyset, lanes: int) -> list[Item]:
     """Keys that cut the matching rows into about equal ranges. Any keys would be correct, so a sample is enough."""
     target, order = plan.target, [column.sql for column in _order(plan)]
     keys = [column_of(target, name).sql for name in target.keys]
-    sample = _sample(target, shape_of(target, again=True).primary.items)[0]
+    sample = _sample(target, shape_of(target).primary.items)[0]
     for terms in (plan.terms, ()):
         number, count = sa.func.row_number(type_=sa.BigInteger).over(order_by=order), sa.func.count().over()
         # True where number * lanes / count reaches the next whole number.

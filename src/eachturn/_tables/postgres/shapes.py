@@ -1,7 +1,8 @@
-"""A table's columns, key and indexes, read from the catalog in one round trip and kept while the function is warm.
+"""A table's columns, key and indexes, read from the catalog in one round trip and kept for one turn.
 
-A shape is read again when it proves to be out of date: a job names a column that it lacks, a row has other columns, or
-a read fails. So a migration needs no new deploy.
+Some migrations, such as DROP NOT NULL or a new trigger, show in no row and no error. So each turn reads the shape anew.
+It also does when the shape proves to be out of date: a job names a column that it lacks, a row has other columns, or a
+read fails.
 """
 
 from __future__ import annotations
@@ -124,12 +125,12 @@ class ReflectedShape(Shape, frozen=True, dict=True):
         return row
 
 
-def _known(scope: RowScope) -> dict[tuple[str | None, str], ReflectedShape]:
-    return scope.runtime.once("postgres shapes", dict)
+class _KnownShapes(dict[tuple[str | None, str], ReflectedShape]):
+    """The shapes that a turn has read, by database and table."""
 
 
 def described(name: str, table: Table, *, again: bool = False) -> ReflectedShape:
-    known, which = _known(current()), (table.database, resolve(table.name))
+    known, which = current().turn.state(_KnownShapes), (table.database, resolve(table.name))
     if again or (shape := known.get(which)) is None:
         scope = current()
         if (shape := reflect(scope.runtime, name, table)) is None:
@@ -144,7 +145,7 @@ def shape_of(target: Target, *, again: bool = False) -> ReflectedShape:
 
 def forget_shape(scope: RowScope, target: Target) -> None:
     """Has the shape read again when it is next needed."""
-    _known(scope).pop((target.table.database, resolve(target.table.name)), None)
+    scope.turn.state(_KnownShapes).pop((target.table.database, resolve(target.table.name)), None)
 
 
 def column_of(target: Target, name: str) -> TypedColumn:
@@ -165,7 +166,7 @@ def fetch(target: Target, query: sa.Executable) -> list[Row]:
             return [dict(zip(names, row, strict=True)) for row in result.all()]
         except DataError:
             raise InvalidValue(
-                f"A row of {target.subject} has a value that Python cannot hold, such as the date 'infinity'. "
+                f"A row of {target.subject} has a value that Python cannot hold, such as a vast interval. "
                 "Leave its column out with columns=, or leave the row out with a filter."
             ) from None
 

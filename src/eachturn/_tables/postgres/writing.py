@@ -29,9 +29,9 @@ from eachturn._model.journal import value_digest
 from eachturn._tables.filters import matches
 from eachturn._tables.interface import Target
 from eachturn._tables.postgres import new_rows, statements
-from eachturn._tables.postgres.shapes import column_of, forget_shape, shape_of
+from eachturn._tables.postgres.shapes import column_of, shape_of
 from eachturn._tables.writes import Committed, Correction, Recall, Write
-from eachturn.errors import InvalidValue, SetupError, Signal
+from eachturn.errors import InvalidValue, SetupError
 
 _NUMBERS = ("integer", "numeric", "float", "real")
 _EXACT = Context(prec=MAX_PREC)
@@ -96,13 +96,7 @@ class PostgresWrites(Struct, frozen=True):
             corrections = [_make(connection, write) for write in writes]
             return _result(marks[0] if marks else None, corrections) if any(one.after for one in corrections) else None
 
-        try:
-            written = database(scope.runtime, self.database).write(markers, make, None if marks else _shortcut(writes))
-        except Signal:
-            # A migration may be the cause.
-            for write in writes:
-                forget_shape(scope, write.target)
-            raise
+        written = database(scope.runtime, self.database).write(markers, make, None if marks else _shortcut(writes))
         for mark in marks if written.made else ():
             scope.turn.journal.writer.write_first(scope.runtime.stores.log.put_unless_committed(mark))
         first, corrections = _from_result(written.result)
