@@ -318,6 +318,27 @@ def test_an_update_that_waits_for_its_row_already_holds_its_marker(stack, rival)
     assert size.result() > 0
 
 
+@pytest.mark.parametrize(
+    ("setting", "is_refused"),
+    [
+        ("SET search_path = acme", True),
+        ("SELECT set_config('search_path', lower('ACME'), false)", True),
+        ("SET  LOCAL search_path = acme", False),
+        ("SELECT set_config('search_path', 'acme', true), coalesce(NULL, false)", False),
+    ],
+)
+def test_a_setting_of_write_sql_never_reaches_the_next_write(stack, setting, is_refused):
+    stack.create_schema("main", "CREATE SCHEMA acme; CREATE TABLE acme.accounts AS TABLE accounts")
+
+    def set_and_credit(sdk, key):
+        sdk.write_sql("main", setting, name="set")
+        by_sql(sdk, key)
+
+    define_loop(stack, set_and_credit)
+    run = stack.run_to_end("credit")
+    assert ("SET LOCAL" in str(run.error), balances(stack)) == (is_refused, [0 if is_refused else 1] * 3)
+
+
 def test_an_update_that_changes_no_row_leaves_no_marker(stack):
     define_loop(stack, lambda sdk, key: sdk.update("accounts", key, {"balance": Add(1)}, where={"balance": 5}))
     assert [failure.code for failure in stack.run_to_end("credit").failures] == ["CONDITION_FAILED"] * 3

@@ -314,3 +314,56 @@ def test_a_dry_try_shows_defaults_and_leaves_even_the_sequence_alone(stack):
     answer = tried(stack, bill, live=False)
     assert (answer.result, len(answer.writes), commits(stack)) == ([-1, "100% :new"], 3, 0)
     assert tried(stack, bill).result == [1, "100% :new"]
+
+
+def before(stack, event, body):
+    stack.create_schema(
+        "main",
+        f"""CREATE FUNCTION first() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN {body}; END $$;
+        CREATE TRIGGER first BEFORE {event} ON accounts FOR EACH ROW EXECUTE FUNCTION first()""",
+    )
+
+
+def test_a_trigger_that_raises_a_code_of_its_own_fails_only_its_row(stack):
+    before(stack, "UPDATE", "IF NEW.id = 1 THEN RAISE 'Frozen' USING ERRCODE = 'IV001'; END IF; RETURN NEW")
+    stack.fill("accounts", [{"id": 2}])
+    each_account(stack, lambda sdk, row: sdk.update("accounts", row, {"status": "paid"}))
+    assert [failure.code for failure in stack.run_to_end("job").failures] == ["INVALID_VALUE"]
+    assert column(stack, "status") == ["due", "paid"]
+
+
+@pytest.mark.parametrize(
+    ("event", "write"),
+    [
+        ("UPDATE", lambda sdk, row: sdk.update_where("accounts", {"status": "due"}, {"status": "paid"})),
+        ("DELETE", lambda sdk, row: sdk.delete("accounts", row)),
+    ],
+)
+def test_a_write_that_a_trigger_skips_is_not_taken_for_a_missing_row(stack, event, write):
+    before(stack, event, "RETURN NULL")
+    each_account(stack, write)
+    [failure] = stack.run_to_end("job").failures
+    assert f"skipped the {event.lower()}" in failure.message
+
+
+def test_an_update_that_a_trigger_skips_as_redundant_is_made(stack):
+    suppress = "FOR EACH ROW EXECUTE FUNCTION suppress_redundant_updates_trigger()"
+    stack.create_schema("main", f"CREATE TRIGGER last BEFORE UPDATE ON accounts {suppress}")
+    each_account(stack, lambda sdk, row: sdk.update("accounts", row, {"status": "due", "balance": Add(0)}))
+    assert stack.run_to_end("job").summary == "1 done, 0 failed"
+
+
+def test_an_hstore_and_a_range_with_an_open_end_can_be_written_as_they_were_read(stack):
+    stack.create_schema(
+        "main",
+        """CREATE EXTENSION hstore;
+        ALTER TABLE accounts ADD tags hstore DEFAULT 'a=>NULL', ADD valid daterange DEFAULT '[2030-01-01,)'""",
+    )
+
+    def tag(sdk, row):
+        sdk.update("accounts", row, {"tags": row["tags"] | {'"b"': "c\\"}, "valid": row["valid"]})
+
+    each_account(stack, tag)
+    assert stack.run_to_end("job").failures == []
+    [row] = stack.sql("main", "SELECT hstore_to_json(tags) AS tags, valid::text FROM accounts")
+    assert (row["tags"], row["valid"]) == ({"a": None, '"b"': "c\\"}, "[2030-01-01,)")

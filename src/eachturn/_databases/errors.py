@@ -68,11 +68,17 @@ def kind_of(error: BaseException) -> ErrorKind | None:
     if not isinstance(error, psycopg.Error | StatementError | UnicodeEncodeError):
         return None
     if state := sqlstate(cause):
-        return _KINDS.get(state) or _KINDS.get(state[:2], ErrorKind.TURN)
+        return _KINDS.get(state) or _KINDS.get(state[:2], ErrorKind.ROW if _is_apps_own(cause) else ErrorKind.TURN)
     if isinstance(cause, psycopg.OperationalError | psycopg.InterfaceError):
         return ErrorKind.CONNECTION
     # With no SQLSTATE, the statement was never sent: it lacks a parameter, or a value could not be converted.
     return ErrorKind.TURN if isinstance(cause, InvalidRequestError) else ErrorKind.ROW
+
+
+def _is_apps_own(error: BaseException) -> bool:
+    """Whether PL/pgSQL's RAISE gave it a SQLSTATE that is none of PostgreSQL's, which each have a class in psycopg."""
+    is_raised = isinstance(error, psycopg.Error) and error.diag.source_function == "exec_stmt_raise"
+    return is_raised and getattr(type(error), "sqlstate", None) is None
 
 
 def row_error(name: str, error: BaseException) -> EachturnError:

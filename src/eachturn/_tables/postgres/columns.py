@@ -23,6 +23,8 @@ import psycopg
 import sqlalchemy as sa
 from msgspec import Struct
 from psycopg.adapt import Transformer
+from psycopg.types.multirange import Multirange
+from psycopg.types.range import Range
 from sqlalchemy.types import UserDefinedType
 
 from eachturn._model.encoding.codec import plain
@@ -138,7 +140,7 @@ class TypedColumn(Struct, frozen=True, dict=True):
             case "numeric":
                 return Decimal(as_text(value))
             case "opaque":
-                return str(value)
+                return range_text(value) if isinstance(value, Range | Multirange) else str(value)
         return value if math.isfinite(value) else Decimal(value)
 
     def _members(self, values: list[Any], convert: Callable[[Any], Any]) -> list[Any]:
@@ -160,6 +162,8 @@ class TypedColumn(Struct, frozen=True, dict=True):
         """The text that PostgreSQL reads as this value."""
         if self.kind == "json":
             return json.dumps(value)
+        if self.kind == "hstore":
+            return _hstore_text(value)
         if isinstance(value, timedelta):
             return f"{value.days:+} days {value.seconds:+}.{value.microseconds:06} seconds"
         return "\\x" + value.hex() if isinstance(value, bytes) else as_text(value)
@@ -173,6 +177,22 @@ def as_text(value: Any) -> str:
     if isinstance(value, Decimal):
         return f"{value.normalize(_EXACT):f}"
     return value.isoformat() if isinstance(value, date | time) else str(value)
+
+
+def range_text(value: Range[Any] | Multirange[Any]) -> str:
+    """A range as text that the server takes back. psycopg's own has the word None for an open end."""
+    return re.sub(" ?None", "", str(value))
+
+
+def _hstore_text(pairs: dict[str, str | None]) -> str:
+    def quoted(text: str | None) -> str:
+        return "NULL" if text is None else '"' + re.sub(r'["\\]', r"\\\g<0>", text) + '"'
+
+    return ",".join(f"{quoted(key)}=>{quoted(value)}" for key, value in pairs.items())
+
+
+def _hstore(value: Any) -> dict[str, str | None]:
+    return {_text(key): None if one is None else _text(one) for key, one in _only(dict)(value).items()}
 
 
 def _text_array(text: str) -> list[Any]:
@@ -272,6 +292,7 @@ _KINDS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "interval": (_only(timedelta), "a timedelta"),
     "inet": (_address, "an IP address, or its text"),
     "cidr": (lambda value: ipaddress.ip_network(str(value)), "an IP network, or its text"),
+    "hstore": (_hstore, "a dict of text"),
     "json": (_json, "what JSON can hold, with any number that a float would round as text"),
 }
 _FROM_TEXT: dict[str, Callable[[str], Any]] = {

@@ -37,7 +37,7 @@ _OPERATORS = {
     **dict.fromkeys(("boolean", "inet", "cidr"), _EQUALITY),
     "enum": _EQUALITY + _SEARCHES,
     "array": (*_EQUALITY, "contains"),
-    "opaque": (),
+    **dict.fromkeys(("opaque", "hstore"), ()),
 }
 
 
@@ -53,7 +53,7 @@ def _operand(target: Target, name: str, op: str, given: Any) -> Any:
     column = column_of(target, name)
     if op == "exists" or (given is None and op in ("eq", "ne")):
         return given
-    is_odd_array = column.element and column.element.kind in ("real", "interval", "json", "opaque")
+    is_odd_array = column.element and column.element.kind in ("real", "interval", "json", "opaque", "hstore")
     allowed = () if is_odd_array else _OPERATORS.get(column.kind, _EQUALITY + _RANGES)
     if op not in allowed:
         raise InvalidValue(

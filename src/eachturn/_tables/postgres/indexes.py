@@ -44,7 +44,7 @@ def keyset(wanted: Plan, *, named: bool, ordered: bool, split: bool) -> Keyset:
     pinned = {term.column: term for term in wanted.terms if term.op == "eq" and term.value is not None}
     order = [name for name in index.keys if name not in pinned] or list(target.keys)
     for column in (column_of(target, name) for name in index.keys):
-        if column.kind in ("array", "json", "interval", "opaque") or not column.is_visible:
+        if column.kind in ("array", "json", "interval", "opaque", "hstore") or not column.is_visible:
             advice = "Order it by other columns" if column.is_visible else "Put that type's schema on the search_path"
             raise SetupError(
                 f"{column.name!r} has the type {column.type}, so {target.subject} cannot be paged by it. {advice}."

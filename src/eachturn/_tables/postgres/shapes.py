@@ -40,6 +40,7 @@ _KIND_OF = {
     "bytea": "bytes",
     "inet": "inet",
     "cidr": "cidr",
+    "hstore": "hstore",
     "timetz": "opaque",
 }
 _CATEGORIES = {"E": "enum", "R": "opaque"}

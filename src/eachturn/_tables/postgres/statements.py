@@ -70,7 +70,7 @@ def locking(write: Write) -> sa.Executable:
     """Selects and locks a write's row, if it meets the write's condition."""
     target = write.target
     where = has_key(target, write.key) & condition(target, [*target.reach, *write.conditions])
-    return sa.select(sa.true()).select_from(shape_of(target).table).where(where).with_for_update(key_share=True)
+    return sa.select(*shape_of(target).table.c).where(where).with_for_update(key_share=True)
 
 
 def inserting(target: Target, row: Row, *, has_new_id: bool) -> tuple[sa.Executable, dict[str, Any]]:

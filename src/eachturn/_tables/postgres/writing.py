@@ -175,7 +175,7 @@ def _make(connection: sa.Connection, write: Write) -> Correction:
     if write.action == "create":
         made = _insert(connection, write, dict(write.values))
     else:
-        made = _change(connection, write)
+        made = _change(connection, write) or _unless_skipped(connection, write)
         # INSERT ... ON CONFLICT DO UPDATE would refuse a row that exists unless it were given every NOT NULL column.
         if made is None and write.upsert and write.now and matches(write.conditions, {}):
             row = write.applied_to(new_rows.times(write.target, {**write.key, **write.values}, write.now)) or {}
@@ -211,6 +211,27 @@ def _change(connection: sa.Connection, write: Write) -> Correction | None:
     asked = write.applied_to(old) or {}
     differing = [name for name in names if value_digest(asked, name) != value_digest(new, name)]
     return _with_same_key(write, Correction({n: old[n] for n in differing}, {n: new[n] for n in differing}))
+
+
+def _unless_skipped(connection: sa.Connection, write: Write) -> Correction | None:
+    """For a write that changed no row: returns None if its condition is unmet, and raises if a trigger skipped it."""
+    shape = shape_of(write.target)
+    if write.action == "update" and not shape.has_triggers:
+        return None
+    if (found := connection.execute(statements.locking(write)).first()) is None:
+        return None
+    row = shape.row(dict(zip(shape.columns, found, strict=True)))
+    asked = write.applied_to(row)
+    if asked and all(value_digest(asked, name) == value_digest(row, name) for name in write.values):
+        # As under suppress_redundant_updates_trigger.
+        return Correction()
+    # Another writer may have brought the row into the condition just before it was locked.
+    if made := _change(connection, write):
+        return made
+    raise InvalidValue(
+        f"A trigger, rule or policy of {write.target.subject} skipped the {write.action}, so it was rolled back. If "
+        "that is meant, as for a soft delete, make the write with write_sql."
+    )
 
 
 def _with_same_key(write: Write, correction: Correction) -> Correction:

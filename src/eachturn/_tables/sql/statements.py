@@ -18,6 +18,7 @@ from eachturn._databases.database import Database, database
 from eachturn._engine.scope import RowScope
 from eachturn._model.app import Row
 from eachturn._model.encoding.values import fingerprint
+from eachturn._tables.postgres.columns import range_text
 from eachturn._tables.sql.text import has_several_statements
 from eachturn.errors import SetupError
 
@@ -111,4 +112,4 @@ def recordable(value: Any) -> Any:
         return Decimal(value)
     if isinstance(value, list):
         return list(map(recordable, value))
-    return str(value) if isinstance(value, Range | Multirange) else value
+    return range_text(value) if isinstance(value, Range | Multirange) else value

@@ -1,4 +1,4 @@
-"""Checks the text of a job's SQL: for clauses that paging would break, and for the end of a transaction."""
+"""Checks the text of a job's SQL: for clauses that paging would break, and for what ends or outlives a transaction."""
 
 import re
 from collections.abc import Iterator
@@ -25,6 +25,11 @@ _ENDS_TRANSACTION = re.compile(
     r"(?:^|;)\s*(?:COMMIT|END|ABORT|PREPARE\s+TRANSACTION|ROLLBACK(?!(?:\s+WORK|\s+TRANSACTION)?\s+TO\b))\b",
     re.IGNORECASE,
 )
+_SETS_SESSION = re.compile(
+    r"(?:^|;)\s*SET\s+(?!LOCAL\b|CONSTRAINTS\b|TRANSACTION\b|\s)"
+    r"|\bset_config\s*\((?:[^()]|\([^()]*\))*,\s*false\s*\)",
+    re.IGNORECASE,
+)
 
 
 def _masked(query: str) -> tuple[str, str]:
@@ -48,6 +53,11 @@ def has_several_statements(query: str) -> bool:
 def ends_transaction(query: str) -> bool:
     """Whether one of the statements is a COMMIT, a ROLLBACK or the like. Going back to a savepoint is not."""
     return _ENDS_TRANSACTION.search(_masked(query)[1]) is not None
+
+
+def sets_session(query: str) -> bool:
+    """Whether one of the statements makes a setting that stays on the connection after its transaction."""
+    return _SETS_SESSION.search(_masked(query)[1]) is not None
 
 
 def check_query(query: str, key: list[str], descending: bool) -> tuple[str, bool]:

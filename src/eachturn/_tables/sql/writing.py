@@ -34,7 +34,7 @@ from eachturn._tables.batch import store_history
 from eachturn._tables.before_images import BeforeImages
 from eachturn._tables.committing import in_transaction
 from eachturn._tables.sql.statements import Statement, as_dicts, reachable
-from eachturn._tables.sql.text import ends_transaction
+from eachturn._tables.sql.text import ends_transaction, sets_session
 from eachturn.errors import EachturnError, InvalidTransaction, InvalidValue, SetupError, Signal, StoreUnavailable
 
 if TYPE_CHECKING:
@@ -188,12 +188,19 @@ class SqlWrite:
 
     @contextmanager
     def _watching(self, connection: Connection) -> Iterator[None]:
-        """Refuses the job's calls of `ctx`, and a statement that would commit the marker with half of the writes."""
+        """Refuses calls of `ctx`, a commit of the marker with half of the writes, and a setting that would stay."""
         scope = self._scope
 
         def before_sending(_: object, __: object, statement: str, params: Any, *___: object) -> None:
             if ends_transaction(statement):
                 scope.end_turn(error := transaction_ended())
+                raise error
+            if sets_session(statement):
+                error = SetupError(
+                    "The SQL of write_sql changes a setting of its connection, which other rows and jobs use next. "
+                    "Write SET LOCAL, or set_config(..., true), which end with the transaction."
+                )
+                scope.end_turn(error)
                 raise error
             if scope.turn.info.is_dry and len(self._sent) < _MOST_LISTED and "SAVEPOINT sa_" not in statement:
                 self._sent.append({"sql": statement, "params": params})
