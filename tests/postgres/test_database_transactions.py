@@ -203,19 +203,23 @@ def test_a_row_that_runs_out_of_time_in_a_statement_leaves_nothing_running(stack
     assert balances(stack) == [1, 1, 0]
 
 
-@pytest.mark.parametrize(("write", "threads"), [(by_sql, 1), (by_update, 1), (by_update, 2)])
-def test_a_table_that_a_migration_keeps_locked_fails_the_turn_and_no_row(stack, rival, write, threads):
+@pytest.mark.parametrize(("write", "threads"), [(by_sql, 1), (by_update, 2)])
+@pytest.mark.parametrize(
+    ("migration", "said"),
+    [("CREATE INDEX ON accounts (balance)", "table 'accounts'"), ("UPDATE accounts SET parent = 1", "keeps a row")],
+)
+def test_what_a_migration_keeps_locked_fails_the_turn_and_no_row(stack, rival, write, threads, migration, said):
     charged = []
 
     def charge_and_record(sdk, key):
         sdk.once("charge", lambda: charged.append(key))
         write(sdk, key)
 
-    rival.execute("CREATE INDEX ON accounts (balance)")
+    rival.execute(migration)
     define_loop(stack, charge_and_record, row_timeout=0.8, concurrency=threads)
     run = first_turn(stack)
     assert (run.status, run.failed, len(charged)) == ("retrying", 0, threads)
-    assert "locked the table 'accounts'" in run.error.message
+    assert said in run.error.message
     rival.commit()
     stack.settle()
     assert (sorted(charged), balances(stack)) == ([1, 2, 3], [1, 1, 1])

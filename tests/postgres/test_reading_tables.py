@@ -268,6 +268,7 @@ def test_a_date_that_python_cannot_hold_is_text_that_pages_filters_and_is_writte
     met = loop(filters, lambda ctx, row: ctx.sdk.update("t", row, {"copy": row["due"]}), page_size=1, fresh=True)
     assert (stack.run_to_end("walk").failed, ids(met)) == (0, wanted)
     assert ids(stack.sql("main", "SELECT id FROM t WHERE copy = due ORDER BY id")) == wanted
+    assert stack.rows("t")[3].due == "infinity"
     assert all(row["days"] == [row["due"]] and row["closes"] == "24:00:00" for row in met)
 
 
@@ -335,10 +336,10 @@ def test_threads_read_side_by_side(stack, table, loop):
     assert sorted(ids(read)) == list(range(1, 21))
 
 
-def test_a_table_is_reflected_once_and_a_page_takes_one_query(stack, table, loop):
+def test_a_turn_takes_one_query_for_the_tables_shape_and_one_for_its_page(stack, table, loop):
     table(numbered(6))
     loop(page_size=2)
     stack.fire("walk")
     before = len(stack.calls)
-    stack.settle()
+    stack.take_turn()
     assert len([call for call in stack.calls[before:] if call.service == "postgres"]) == 2

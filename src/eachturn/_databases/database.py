@@ -34,6 +34,7 @@ from eachturn._databases.errors import (
     row_error,
     sqlstate,
     turn_error,
+    waited_for_a_row,
 )
 from eachturn._databases.lease import ANSWER_TIMEOUT, Lease, transaction_ended
 from eachturn._databases.markers import TABLE, Marker, Markers, markers_ddl, row_hash
@@ -342,7 +343,7 @@ class Database:
         """Returns what to raise for an error that will not be tried again, and ends the turn unless it is the row's."""
         scope, kind, state = call.scope, kind_of(error), sqlstate(error)
         if scope and not call.is_in_doubt and is_late and (kind is ErrorKind.CONFLICT or state in (CANCELLED, "25P03")):
-            if (obstacle := self._obstacle_to_every_row()) is None:
+            if (obstacle := self._obstacle(scope, error)) is None:
                 return scope.expire()
             error = obstacle
         if kind is ErrorKind.ROW and not call.is_in_doubt:
@@ -356,8 +357,18 @@ class Database:
         scope.control.is_closed = True
         return scope.end_turn(FailTurn(str(failure), code=failure.code))
 
-    def _obstacle_to_every_row(self) -> Exception | None:
-        """Asks the server, after a statement has run out of time, whether the next row would only wait as well."""
+    def _obstacle(self, scope: RowScope, timed_out: Exception) -> Exception | None:
+        """Says why a statement that ran out of time must fail the turn, or returns None if its row may fail instead.
+
+        Under a table's lock the next row would only wait as well. So it may under a backfill, which locks many rows
+        and looks like the lock of one. That is risked only if this row has made no call.
+        """
+        acts = scope.history.acts() if scope.has_history else ()
+        if waited_for_a_row(timed_out) and any(act.is_call and act.may_be_made for act in acts):
+            return DatabaseUnavailable(
+                f"A row has made a call and cannot record it, since another transaction keeps a row of the database "
+                f"{self.name!r} locked. If this lasts, find that transaction in pg_stat_activity."
+            )
         try:
             with self._pool.lease(object(), time.monotonic() + ANSWER_TIMEOUT) as lease:
                 locked = lease.connection.exec_driver_sql(_LOCKED_TABLE).scalar()

@@ -75,6 +75,14 @@ def kind_of(error: BaseException) -> ErrorKind | None:
     return ErrorKind.TURN if isinstance(cause, InvalidRequestError) else ErrorKind.ROW
 
 
+def waited_for_a_row(error: BaseException) -> bool:
+    """Whether a statement was waiting for a row that another transaction had locked when it was ended."""
+    cause = driver_error(error)
+    context = cause.diag.context if isinstance(cause, psycopg.Error) else None
+    # In any language, the context then has the row's place: while updating tuple (0,2) in relation "invoices".
+    return re.search(r"\(\d+, ?\d+\)", (context or "").partition("\n")[0]) is not None
+
+
 def _is_apps_own(error: BaseException) -> bool:
     """Whether PL/pgSQL's RAISE gave it a SQLSTATE that is none of PostgreSQL's, which each have a class in psycopg."""
     is_raised = isinstance(error, psycopg.Error) and error.diag.source_function == "exec_stmt_raise"

@@ -18,6 +18,7 @@ import sqlalchemy
 from psycopg import sql
 from sqlalchemy.pool import NullPool
 
+from eachturn._databases.dates import read_odd_dates_as_text
 from eachturn.errors import SetupError
 from eachturn.testing.database_rows import Contents, DatabaseRows
 from eachturn.testing.postgres_server import GIVEN_URL
@@ -55,6 +56,7 @@ class ScratchDatabase:
             # A test that waits for a lock of the function, which it has frozen, would otherwise hang.
             connect_args={"options": "-c lock_timeout=10s", "prepare_threshold": None},
         )
+        sqlalchemy.event.listen(self.engine, "connect", lambda connection, _: read_odd_dates_as_text(connection))
         # `eachturn dev` never closes its stack, and a stack forgets a database whose schema failed to load.
         atexit.register(self.drop)
 

@@ -92,11 +92,12 @@ class DatabaseRows:
         found = self._execute(_COLUMNS, [Identifier(*name).as_string()]).fetchall()
         return SqlTable(name, {column[0]: SqlColumn(*column) for column in found}) if found else None
 
-    def read(self, table: SqlTable, fixed: Mapping[str, Any]) -> list[Row]:
-        """Returns the rows that have the fixed values, in the order of the primary key."""
+    def read(self, table: SqlTable, fixed: Mapping[str, Any], created: str | None = None) -> list[Row]:
+        """Returns the rows that have the fixed values, in the order of `created` and then of the primary key."""
         tests = (SQL("{} IS NOT DISTINCT FROM {}").format(Identifier(name), value) for name, value in fixed.items())
         where = SQL(" AND ").join([SQL("true"), *tests])
-        order = SQL(" ORDER BY {}").format(_listed(table.key)) if table.key else SQL("")
+        by = [created, *table.key] if created and created in table.columns else table.key
+        order = SQL(" ORDER BY {}").format(_listed(by)) if by else SQL("")
         found = self._execute(SQL("SELECT * FROM {} WHERE {}{}").format(Identifier(*table.name), where, order))
         return [dict(zip(table.columns, row, strict=True)) for row in found]
 

@@ -123,10 +123,9 @@ class Tables(Deployment):
         declared = self._declared(table)
         if declared.database:
             with self._database(declared.database).rows() as held:
-                found = held.read(self._sql_table(held, table), declared.fixed)
-            rows = [as_record(row) for row in found]
-        else:
-            rows = [row for row in self._scan(table) if declared.fixed.items() <= row.items()]
+                found = held.read(self._sql_table(held, table), declared.fixed, declared.created)
+            return [as_record(row) for row in found]
+        rows = [row for row in self._scan(table) if declared.fixed.items() <= row.items()]
         if created := declared.created:
             rows.sort(key=lambda row: (row.get(created) is None, row.get(created)))
         return rows
