@@ -1,6 +1,7 @@
 """`Limits`: what counts, and that no thread, lane, kill, retry, second run or live try gets past one."""
 
 import threading
+from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from types import SimpleNamespace
@@ -8,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import stripe
 
-from eachturn import App, BadEvent, Limits, SetupError, job
+from eachturn import App, BadEvent, IterableJob, Limits, SetupError, job
 from invoicing import app, fill
 
 DECLINED = "pm_card_chargeDeclined"
@@ -21,6 +22,11 @@ def email(ctx, name, **options):
 def charge(ctx, amount=500, currency="usd", card="pm_card_visa", key=None):
     params = {"amount": amount, "currency": currency, "payment_method": card, "confirm": True}
     ctx.sdk.stripe("payments").v1.payment_intents.create(params, {"idempotency_key": key} if key else {})
+
+
+def pay_out(ctx):
+    with ctx.sdk.moving({"usd": 500}):
+        ctx.sdk.once("payout", lambda: None)
 
 
 def charged(stack):
@@ -148,6 +154,39 @@ def test_an_email_that_its_key_shows_was_sent_needs_no_room(stack, work):
     work.deploy(emails=0)
     run = work.run()
     assert (run.status, run.usage["emails"], len(stack.emails)) == ("completed", 0, 6)
+
+
+@every_way
+def test_a_row_that_is_paused_between_its_acts_is_replayed_and_counts_once(stack, work, loop):
+    def act(row, ctx):
+        charge(ctx)
+        ctx.sdk.update("invoices", row["uid"], {"status": "paid"})
+        # The job cannot swallow the pause.
+        with suppress(BaseException):
+            email(ctx, row["uid"])
+
+    work.loop, work.act = loop, act
+    work.deploy(rows=6, emails=2, money={"usd": 3_000})
+    assert (work.run().status, len(stack.emails)) == ("paused", 2)
+    work.deploy(rows=6, emails=6, money={"usd": 3_000})
+    stack.resume("work")
+    run = work.settled()
+    assert (run.status, run.done, charged(stack), len(stack.emails)) == ("completed", 6, 3_000, 6)
+    assert run.usage == {"rows": 6, "emails": 6, "money": {"usd": 3_000}}
+
+
+def test_an_iterable_job_pauses_at_its_limit(stack):
+    @stack.define(name="greet")
+    @job(limits=Limits(emails=2))
+    class Greet(IterableJob):
+        def build_enumerator(self, *, cursor):
+            return ((n, n + 1) for n in range(cursor or 0, 4))
+
+        def each_iteration(self, n):
+            email(self.ctx, f"person{n}")
+
+    run = stack.run_to_end("greet")
+    assert (run.status, run.done, run.usage["emails"]) == ("paused", 2, 2)
 
 
 def test_acts_outside_the_loops_count(stack, work):
@@ -320,11 +359,12 @@ def test_a_run_that_is_cancelled_after_a_kill_has_its_exact_usage(stack, work):
 
 
 @pytest.mark.parametrize("per", ["firing", "day"])
-def test_a_row_that_another_writer_takes_away_uses_nothing(stack, work, per):
+@pytest.mark.parametrize("pay", [charge, pay_out])
+def test_a_row_that_another_writer_takes_away_uses_nothing(stack, work, per, pay):
     def act(row, ctx):
         if row["uid"] == taken:
             stack.fill("invoices", [row | {"status": "paid"}])
-        charge(ctx)
+        pay(ctx)
 
     taken, work.act = work.uids[2], act
     work.deploy(rows=5, money={"usd": 2_500}, per=per)
