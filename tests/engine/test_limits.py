@@ -55,7 +55,12 @@ def work(stack):
         stack.settle()
         return [run for run in stack.runs("work") if run.get("lane") is None][-1]
 
-    state.deploy, state.run, state.settled = deploy, run, settled
+    def approve(paused, **limits):
+        stack.invoke(
+            {"action": "approve", "job": "work", "run": paused.run, "pause": paused.pause_id, "limits": limits}
+        )
+
+    state.deploy, state.run, state.settled, state.approve = deploy, run, settled, approve
     return state
 
 
@@ -80,6 +85,7 @@ def test_a_limit_pauses_the_firing_once_and_only_a_higher_one_lifts_it(stack, wo
     assert (run.breach["limit"], run.breach["value"], run.breach["so_far"][figure]) == (figure, 4, 4)
 
     work.deploy(**{figure: 4}, growth=9)
+    work.deploy(**{figure: 3})
     stack.resume("work")
     assert (work.settled().status, len(stack.emails)) == ("paused", 4)
 
@@ -245,6 +251,23 @@ def test_retries_share_the_firings_emails_and_do_not_count_its_rows_again(stack,
     assert (work.settled().status, len(stack.emails)) == ("paused", 5)
 
 
+def test_an_approval_holds_for_the_firings_retries_and_its_emails_count_against_the_next_run(stack, work):
+    broken = {work.uids[0]}
+
+    def act(row, ctx):
+        assert row["uid"] not in broken
+        email(ctx, row["uid"])
+
+    work.act = act
+    work.deploy(emails=2, per="month")
+    work.approve(work.run(), emails="unlimited")
+    assert work.settled().status == "partial"
+    broken.clear()
+    stack.retry_failed("work")
+    assert work.settled().status == "completed"
+    assert (work.run().breach["so_far"]["emails"], len(stack.emails)) == (6, 6)
+
+
 def test_a_days_runs_and_live_tries_share_its_allowance_until_midnight_utc(stack, work):
     work.deploy(emails=10, per="day")
     stack.advance(timedelta(hours=25 - stack.now.hour))
@@ -318,8 +341,8 @@ def test_a_canary_finishes_its_rows_and_pauses_until_it_is_approved(stack, work,
     run = work.run()
     assert (run.status, run.error.code, run.done, len(stack.emails)) == ("paused", "JOB_CANARY", 2, 2)
     work.deploy(canary=2, emails=99)
-    stack.resume("work")
-    assert work.settled().done == 2
+    work.approve(run)
+    assert (work.settled().status, len(stack.emails)) == ("completed", 6)
 
 
 def test_growth_compares_with_the_median_of_the_organisations_whole_firings(stack):

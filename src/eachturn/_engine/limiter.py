@@ -28,8 +28,9 @@ from eachturn._store.runtime import Runtime
 from eachturn.errors import StoreUnavailable, TurnEnd
 
 ONE_ROW = Usage(rows=1)
-# Seconds for which a run waits when what it needs is reserved by other turns.
-_WAIT = 10
+# Seconds for which a run waits when other turns have reserved what it needs. The wait doubles, since a killed turn
+# keeps its share for minutes.
+_SHORTEST_WAIT, _LONGEST_WAIT = 10, 120
 _WAITING = Error(
     "JOB_LIMIT_SHARED", "Other lanes or runs have reserved the rest of a limit. This one waits to see what they use."
 )
@@ -148,8 +149,11 @@ class Limiter:
         ]
         if breaches:
             return self._paused(breaches[0])
-        is_held = any(one.is_held_by_others(wanted) for one in self._allowances.values())
-        return Held(_WAIT, _WAITING, progressed=bool(used)) if is_held else More()
+        if not any(one.is_held_by_others(wanted) for one in self._allowances.values()):
+            return More()
+        now = self._runtime.now()
+        waited = 0 if used else (now - (self._run.held_since or now)).total_seconds()
+        return Held(min(max(waited, _SHORTEST_WAIT), _LONGEST_WAIT), _WAITING, progressed=bool(used))
 
     def _paused(self, breach: Breach) -> Outcome:
         run = self._run

@@ -127,7 +127,7 @@ class Limits:
     A job's limits take the place of the App's, field by field. "unlimited" lifts a field, or one currency.
 
     A deploy's limits apply to a run from its next turn, and count what the firing has used so far. A paused run stays
-    paused until it is approved or resumed. A resume lifts nothing, so it gets further only if the limit now has room.
+    paused until it is approved. A resume lifts nothing, and is taken only after a deploy or in a new day or month.
     """
 
     rows: int | Unlimited | None = None

@@ -21,10 +21,10 @@ from eachturn._effects.stripe import amounts, dry_answers
 from eachturn._effects.stripe.answers import NoStripeAnswer, StripeAnswer, StripeRequest, is_mismatch, service_trouble
 from eachturn._engine.scope import RowScope
 from eachturn._model.encoding.codec import digest
-from eachturn._model.encoding.values import amount_of
 from eachturn._model.entries import ALIAS, Entry, State
 from eachturn._model.journal import STRIPE, Act
 from eachturn._model.limits import DAY
+from eachturn._model.money import amount_of
 from eachturn._model.usage import Usage
 from eachturn._store.models import Put
 from eachturn._store.runtime import Runtime
