@@ -22,8 +22,6 @@ from zoneinfo import ZoneInfo
 from eachturn._model.encoding import objects
 from eachturn._model.encoding.secrets import SECRET_FIELDS, UnstoredSecret, blanked, unless_secret
 from eachturn._model.encoding.sets import SortedFrozenSet, SortedSet
-from eachturn._model.money import amount_of as amount_of
-from eachturn._model.money import money_text as money_text
 
 MAX_DEPTH = 40
 _TAG = "$"
