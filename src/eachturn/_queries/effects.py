@@ -17,8 +17,8 @@ from eachturn._effects.stripe.writes import StripeWrite
 from eachturn._engine.guards import calls_under
 from eachturn._model.children import retry_prefix
 from eachturn._model.commits import Folded, Logged
-from eachturn._model.encoding import values
 from eachturn._model.entries import FAILURE, GUARD, MARK, Entry, Rank, Reference, StoredFailure
+from eachturn._model.money import amount_of, money_text
 from eachturn._model.run import FINISHED, Run
 from eachturn._model.starts import tag
 from eachturn._model.views import Finding, Findings
@@ -128,9 +128,9 @@ def _at_service(entry: Entry) -> dict[str, Any]:
     kept = StripeAnswer(entry.status or 200, entry.answer or "{}")
     answer = kept.parsed()
     outcome = answer.get("status") if entry.made else kept.error.get("decline_code") or kept.error.get("code")
-    amount = values.amount_of(answer) or entry.amount
+    amount = amount_of(answer) or entry.amount
     return fields | {
-        "amount": amount and values.money_text(*amount),
+        "amount": amount and money_text(*amount),
         "outcome": outcome if isinstance(outcome, str) else None,
         "is_test": not answer["livemode"] if "livemode" in answer else None,
         "idempotency_key": idempotency_key(entry.key, entry.generation),

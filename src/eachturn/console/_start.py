@@ -8,8 +8,8 @@ from typing import Any
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from eachturn._model.encoding import values
 from eachturn._model.limits import MAX_CHOSEN
+from eachturn._model.money import amount_of, money_text
 from eachturn._model.params import Field, fields_of, from_text
 from eachturn.console._jobs import followers
 from eachturn.console._request import Visit
@@ -122,7 +122,7 @@ def preview(visit: Visit, job: str) -> Response:
 def previewed(answer: dict[str, Any]) -> dict[str, Any]:
     """A dry try's answer, with what `previewed.html` needs beside it."""
     totals: Counter[tuple[str, str]] = Counter()
-    amounts = [values.amount_of(call["params"]) for call in answer["stripe_calls"]]
+    amounts = [amount_of(call["params"]) for call in answer["stripe_calls"]]
     for call, amount in zip(answer["stripe_calls"], amounts, strict=True):
         if amount:
             totals[call["path"], amount[1]] += amount[0]
@@ -132,10 +132,8 @@ def previewed(answer: dict[str, Any]) -> dict[str, Any]:
     rows = dict.fromkeys(one.get("row") for name in answer["nouns"] for one in answer.get(name, ()))
     return {
         "answer": answer,
-        "amounts": [amount and values.money_text(*amount) for amount in amounts],
-        "totals": [
-            (path, values.money_text(total, unit), unpriced.pop(path, 0)) for (path, unit), total in totals.items()
-        ],
+        "amounts": [amount and money_text(*amount) for amount in amounts],
+        "totals": [(path, money_text(total, unit), unpriced.pop(path, 0)) for (path, unit), total in totals.items()],
         "others": [(noun, calls) for noun, calls in others if calls],
         "uids": [uid for uid in rows if uid][:MAX_CHOSEN],
     }
