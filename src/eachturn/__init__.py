@@ -61,6 +61,7 @@ if TYPE_CHECKING:
     from eachturn._engine.loop import LoopResult
     from eachturn._model.approvals import ApprovalRequest
     from eachturn._model.firings import ScheduleReport
+    from eachturn._model.plans import PlanReport
     from eachturn._model.views import (
         BackfillReport,
         CauseReport,
@@ -144,6 +145,7 @@ __all__ = [
     "OutOfReach",
     "Overview",
     "Page",
+    "PlanReport",
     "Postgres",
     "ProgressReport",
     "Refused",
@@ -177,6 +179,7 @@ _LAZY = {
     "Client": "_client.client",
     "ApprovalRequest": "_model.approvals",
     "ScheduleReport": "_model.firings",
+    "PlanReport": "_model.plans",
     "StartReview": "_queries.before_start",
     "AllowedActions": "_queries.next_actions",
     "Erasure": "_commands.erase",

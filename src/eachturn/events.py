@@ -36,6 +36,7 @@ _EXPECTED = {
     "scheduled_time": f'{_TIME}. In a schedule, write "<aws.scheduler.scheduled-time>"; by hand, use run_now',
     "window_start": _TIME,
     "at": _TIME,
+    "plan": "the plan's key, as the plan event answered it",
     "run_now.key": "one line of up to 200 characters, such as an order's id",
     "firings": f"a list of up to {MAX_FIRINGS:,} objects, each with `time` ({_TIME}) and, if it has any, `data`",
     "row": "the row's uid, as `status` lists it",
@@ -84,6 +85,18 @@ class Try(RunStart, frozen=True, kw_only=True, tag="try"):
     limit: Annotated[int, msgspec.Meta(ge=1, le=MAX_PAGE_SIZE)] | None = None
     window_start: _Moment | None = None
     rows: _Some = []
+
+
+class Plan(RunStart, frozen=True, kw_only=True, tag="plan"):
+    window_start: _Moment | None = None
+    rows: _Some = []
+    by: _Text | None = None
+
+
+class PlanStatus(Action, frozen=True, kw_only=True, tag="plan_status"):
+    job: _Name
+    plan: _Text
+    org: _Text | None = None
 
 
 class OnRun(Action, frozen=True, kw_only=True):
@@ -236,11 +249,11 @@ class _SesDetail(msgspec.Struct, rename="camel"):
     complaint: dict[str, Any] = {}
 
 
-_KINDS = Fire, RunNow, Try, Resume, Pause, Cancel, StatusQuery, RetryFailed, Settle, Sweep, Describe, Backfill
-_ACTIONS = {
-    str(kind.__struct_config__.tag): kind
-    for kind in (*_KINDS, CancelBackfill, Dismiss, Jobs, Unsettled, Find, Forget, CheckDatabases, Approve, Reject)
-}
+_KINDS = (
+    *(Fire, RunNow, Try, Plan, PlanStatus, Resume, Pause, Cancel, StatusQuery, RetryFailed, Settle, Sweep, Describe),
+    *(Backfill, CancelBackfill, Dismiss, Jobs, Unsettled, Find, Forget, CheckDatabases, Approve, Reject),
+)
+_ACTIONS = {str(kind.__struct_config__.tag): kind for kind in _KINDS}
 
 
 def parse(event: Any) -> Action | Messages | SesEvent:

@@ -113,6 +113,8 @@ class Job:
 
     @property
     def dry_run(self) -> bool:
+        if planner := self._turn.scope.planner:
+            planner.cannot_foresee("The job asks whether it is only being tried, so a run may do more than its plan.")
         return self._turn.is_dry
 
     @property

@@ -16,6 +16,7 @@ from eachturn._client.connection import Connection, translated
 from eachturn._client.schedules import Schedules
 from eachturn._commands.erase import Erasure
 from eachturn._effects.registry import KINDS
+from eachturn._model.plans import PlanReport, plan_report
 from eachturn._model.run import Run, Selection, Status
 from eachturn._model.schedules import Cron, Every
 from eachturn._model.sent_params import to_data
@@ -37,7 +38,7 @@ from eachturn._model.views import (
     SettlementReport,
     report_of,
 )
-from eachturn._queries import before_start, effects, failures, overview, runs
+from eachturn._queries import before_start, effects, failures, lookup, overview, runs
 from eachturn._queries.before_start import StartReview
 from eachturn._queries.next_actions import AllowedActions, allowed_actions
 from eachturn._queries.runs import RunReader
@@ -164,6 +165,53 @@ class Client:
         fields = {"data": data, "org": org, "rows": _some(rows), "limit": limit, "handler": handler}
         fields |= {"live": live, "strict": strict} | _as_text(window_start=window_start)
         return _with_nouns(self._connection.send("try", job=job, **fields))
+
+    def plan(
+        self,
+        job: str,
+        params: Any = None,
+        *,
+        org: str | None = None,
+        rows: Sequence[str] | None = None,
+        handler: str | None = None,
+        window_start: datetime | None = None,
+        by: str | None = None,
+    ) -> PlanReport:
+        """Starts a plan, and returns at once. A plan is a whole dry run that adds up what a run would do.
+
+        It sends, charges and writes nothing, takes no lock, starts no other job, and tells the owner nothing. It heeds
+        keys, blocks and unfinished rows as a run would, but waits for no `rate` or delay and pauses at no limit. As in
+        a dry try, reads are real and `write_sql` is rolled back. It is kept for 30 days, and `cancel` takes its key.
+
+        With no `params` it takes the schedule's, if all the organisation's schedules, or else the job's, have the same.
+        """
+        check_names(job=job, org=org)
+        with translated():
+            data = to_data(params)
+        if data is None and org is not None and (own := self.schedules.list(job, org=org)):
+            data = own[0].params if all(one.params == own[0].params for one in own) else {}
+        fields = {"data": data, "org": org, "rows": _some(rows), "handler": handler, "by": by}
+        answer = self._connection.send("plan", job=job, **fields, **_as_text(window_start=window_start))
+        return msgspec.convert(answer, PlanReport)
+
+    def get_plan(self, job: str, plan: str, *, org: str | None = None) -> PlanReport:
+        """The plan with this key, as far as it has got."""
+        return plan_report(self._find_plan(job, plan, org))
+
+    def watch_plan(self, plan: PlanReport, *, timeout: float | None = None) -> Iterator[PlanReport]:
+        """Yields the plan now and then each second, until it has ended or the time is up."""
+        until = _deadline(timeout)
+        while True:
+            found = self._find_plan(plan.job, plan.plan, None)
+            yield (plan := plan_report(found))
+            if plan.ended or time.time() >= until:
+                return
+            self._connection.wait_for(found, min(time.time() + _WATCH_POLL, until), until)
+
+    def _find_plan(self, job: str, plan: str, org: str | None) -> Run:
+        check_names(job=job, run=plan, org=org)
+        with translated():
+            return lookup.find_plan(self._connection.runtime, job, plan, org)
 
     def get(self, job: str | Report, run: str | None = None, *, org: str | None = None) -> Report:
         with translated():

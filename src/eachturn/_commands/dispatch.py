@@ -5,10 +5,11 @@ from typing import Any
 from msgspec.structs import asdict
 
 from eachturn import events
-from eachturn._commands import approve, backfill, check_databases, control, erase, retry, settle, try_run
+from eachturn._commands import approve, backfill, check_databases, control, erase, plan, retry, settle, try_run
 from eachturn._engine.deadlines import Time
 from eachturn._model.encoding.codec import attributes
-from eachturn._queries import effects, overview, runs
+from eachturn._model.plans import plan_report
+from eachturn._queries import effects, lookup, overview, runs
 from eachturn._store.runtime import Runtime
 
 
@@ -17,6 +18,10 @@ def answer(runtime: Runtime, time: Time, event: events.Action) -> Any:
     match event:
         case events.Try():
             return try_run.try_once(runtime, time, event)
+        case events.Plan():
+            return attributes(plan_report(plan.plan(runtime, time, event)))
+        case events.PlanStatus():
+            return attributes(plan_report(lookup.find_plan(runtime, event.job, event.plan, event.org)))
         case events.Resume():
             return control.resume(runtime, time, event)
         case events.Approve():

@@ -18,13 +18,14 @@ from eachturn._engine.deadlines import Time
 from eachturn._engine.guards import calls_under
 from eachturn._maintenance.follow_up import clean_up_journal
 from eachturn._model.children import retry_prefix
-from eachturn._model.encoding.codec import digest, from_json, to_json, when
+from eachturn._model.encoding.codec import attributes, digest, from_json, to_json, when
 from eachturn._model.entries import FAILURE, GUARD, MARK, Entry, Reference, State, StoredFailure
 from eachturn._model.journal import Journal, StoredTape
 from eachturn._model.run import ACTIVE, Error, Failure, JournalState, Run, Status
+from eachturn._model.tally import Tally
 from eachturn._queries.effects import LedTo, Search
 from eachturn._queries.unsettled import lifted
-from eachturn._store import failures, legacy
+from eachturn._store import failures, legacy, mentions
 from eachturn._store.runtime import Runtime
 from eachturn.errors import SetupError
 
@@ -76,6 +77,7 @@ class _Eraser:
             self._erase_results(self._search.term, job, org)
             for run in legacy.runs_without_references(self._runtime, job, org) if job else ():
                 self._scrub_listed(run, [self._search.term, *self._rows])
+            self._scrub_plans(job, org)
             if self._search.passed_runs_for_all:
                 self._keep("Runs for all organisations hold more. To erase that, leave the organisation out.")
         except _OutOfTime:
@@ -92,6 +94,28 @@ class _Eraser:
             kept=tuple(self._kept)[:_LISTED],
             more=more,
         )
+
+    def _scrub_plans(self, job: str | None, org: str | None) -> None:
+        """No reference leads to a plan, so each is read. They are few, since they expire."""
+        store = self._runtime.stores.runs
+        for key in store.plans():
+            self._check_time()
+            if job in (None, key[0]) and (plan := store.read(*key)) and org in (None, plan.org):
+                self._scrub_plan(plan)
+
+    def _scrub_plan(self, plan: Run) -> None:
+        search, samples = self._search, plan.tally.emails if plan.tally else ()
+        is_theirs = _quoting([search.address] if search.address else [])
+        rows = [one.row for one in samples if one.row and any(map(is_theirs, one.to))]
+        change = partial(_scrubbed, terms=[search.term, search.address or search.term, *self._rows, *rows])
+        if change(plan) is plan:
+            return
+        if plan.status in ACTIVE:
+            self._keep(f"The plan {plan.run} of {plan.job} is {plan.status}. Let it end, or cancel it.")
+            return
+        self._runs.add((plan.job, plan.run))
+        if not self._dry:
+            self._runtime.stores.runs.change(plan, change)
 
     def _name_the_rest(self, job: str | None, org: str | None) -> None:
         """Searches both tables for the term, and names each place that still has it."""
@@ -114,9 +138,11 @@ class _Eraser:
         A uid is left, since in an unrelated run the same word may mean something else.
         """
         search, store = self._search, self._runtime.stores.runs
-        if (run := store.read(job, key)) is None or not self._has_come_to_rest(job, key):
+        if (run := store.read(job, key)) and run.is_plan:
+            self._scrub_plan(run)
+        elif run is None or not self._has_come_to_rest(job, key):
             return run
-        if search.address:
+        elif search.address:
             self._scrub_listed(run, [search.term])
         return _scrubbed(run, [search.term, search.address or search.term]) if self._dry else store.read(job, key)
 
@@ -391,8 +417,14 @@ def _scrubbed(run: Run, terms: Sequence[str]) -> Run:
     def error(one: Error | None) -> Error | None:
         return one and replace(one, message=text(one.message))
 
+    def tally(found: Tally) -> Tally:
+        emails = (one for one in found.emails if not (is_row(one.row) or quotes(mentions.text_of(attributes(one)))))
+        largest = (replace(one, row=FORGOTTEN) if is_row(one.row) else one for one in found.largest)
+        return replace(found, emails=tuple(emails), largest=tuple(largest))
+
     changed = replace(
         run,
+        tally=run.tally and tally(run.tally),
         failures=tuple(map(failure, run.failures)),
         steps=tuple(
             replace(

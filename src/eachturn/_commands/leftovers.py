@@ -8,10 +8,17 @@ from typing import Any
 from eachturn._model.encoding.codec import attributes, when
 from eachturn._model.run import Run
 from eachturn._store import mentions
+from eachturn._store.runs import job_of
 from eachturn._store.runtime import Runtime
 
 # What people call a run's stored fields.
-_CALLED = {"data": "parameters", "defaults": "parameters", "steps": "cursor, filter or counts", "scope": "overlap key"}
+_CALLED = {
+    "tally": "samples",
+    "data": "parameters",
+    "defaults": "parameters",
+    "steps": "cursor, filter or counts",
+    "scope": "overlap key",
+}
 
 
 @dataclass
@@ -29,7 +36,7 @@ class Leftovers:
 
     def in_runs(self) -> Iterator[str]:
         for item in filter(self._is_wanted, self._items(self.runtime.settings.runs_table)):
-            self._runs[item["run_uid"]] = key = item["job"], item["run"]
+            self._runs[item["run_uid"]] = key = job_of(item["job"]), item["run"]
             if not (self.quotes(mentions.text_of(list(item.values()))) and (run := self.scrub(*key))):
                 continue
             found = (name for name, value in attributes(run).items() if self.quotes(mentions.text_of(value)))
@@ -77,7 +84,7 @@ class Leftovers:
         return mentions.every_item(self.runtime, table, self.check_time)
 
     def _is_wanted(self, item: dict[str, Any]) -> bool:
-        return self.job in (None, item.get("job")) and self.org in (None, item.get("org"))
+        return self.job in (None, job_of(item.get("job", ""))) and self.org in (None, item.get("org"))
 
 
 def _expiry(expires: int | None) -> str:

@@ -22,6 +22,7 @@ from eachturn._engine.deadlines import Time, classify
 from eachturn._engine.hooks import Hooks
 from eachturn._engine.job_errors import explain, frames, line_in_job, refuse_deferred
 from eachturn._engine.limiter import LimitReached
+from eachturn._engine.planning import HeldBack
 from eachturn._engine.review import must_see_its_writes
 from eachturn._engine.turn import Turn, begin_turn
 from eachturn._maintenance.follow_up import follow_up
@@ -98,6 +99,8 @@ def take_turn(runtime: Runtime, run: Run, seq: int, time: Time) -> Run | None:
         runtime.log.info("nudge.dropped", job=run.job, run=run.run, seq=seq)
         return None
     turn = begin_turn(runtime, claimed, time, Checkpointer)
+    if claimed.is_plan:
+        return _run_claimed(turn, lease, seq, time)
     hooks = turn.scope.state(Hooks)
     # Importing the app runs its code. If that fails, loading the handler says why.
     with turn.running_job_code(), suppress(Exception):
@@ -113,8 +116,9 @@ def _run_claimed(turn: Turn, lease: str, seq: int, time: Time) -> Run | None:
             turn.progress.recover()
             turn.journal.writer.delete_waste(claimed)
         turn.checkpoints.follow_parent()
-        _count_turn(runtime)
-    outcome = run_handler(turn, Executor())
+        if not claimed.is_plan:
+            _count_turn(runtime)
+    outcome = _plan_turn(turn) if claimed.is_plan else run_handler(turn, Executor())
     if isinstance(turn.control.end_signal, Vanish):
         turn.journal.writer.close()
         return None
@@ -128,6 +132,8 @@ def _run_claimed(turn: Turn, lease: str, seq: int, time: Time) -> Run | None:
     runtime.log.info(
         "turn.ended", job=claimed.job, run=claimed.run, turn=number, status=released.status, done=done, failed=failed
     )
+    if claimed.is_plan:
+        return released
     runtime.measure(
         claimed.job, Turns=1, TurnsFailed=int(isinstance(outcome, Failed)), RowsDone=done, RowsFailed=failed
     )
@@ -136,6 +142,24 @@ def _run_claimed(turn: Turn, lease: str, seq: int, time: Time) -> Run | None:
         raised = (error.__cause__ or error) if error else EachturnError(outcome.error.message, code=outcome.error.code)
         turn.scope.state(Hooks).turn_failed(turn.scope, outcome.error.code, raised)
     return released
+
+
+def _plan_turn(turn: Turn) -> Outcome:
+    """Calls the handler dry. Someone waits for a plan, so it skips delays, and stops at the job's first error."""
+    from eachturn._effects.planned import PlanExecutor
+
+    planner = turn.scope.planner
+    assert planner is not None
+    executor = PlanExecutor(planner)
+    with executor.watching(turn.control):
+        outcome = run_handler(turn, executor)
+    if isinstance(outcome, Returned) or (isinstance(outcome, More) and outcome.position is not None):
+        planner.add(turn.handler_scope.state(HeldBack))
+    if isinstance(outcome, More):
+        return replace(outcome, delay=0)
+    if isinstance(outcome, Failed) and not isinstance(turn.control.end_signal, StoreUnavailable):
+        return replace(outcome, final=True)
+    return outcome
 
 
 def _release(turn: Turn, lease: str, outcome: Outcome, time: Time) -> tuple[Outcome, Run | None]:

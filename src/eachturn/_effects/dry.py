@@ -141,6 +141,12 @@ class DryExecutor(Executor):
         scope.history.end(Result.MADE)
         return made, True
 
+    def held_write(self, scope: RowScope, *, table: str | None = None, database: str | None = None) -> None:
+        """Is called for each write that is not made: to one table, or by the job's own SQL."""
+
+    def held_marks(self, scope: RowScope, marks: list[Entry]) -> None:
+        self.entries |= {mark.key: mark for mark in marks}
+
     def read_mark(self, scope: RowScope, key: str) -> Entry | None:
         return self.entries.get(key) or super().read_mark(scope, key)
 

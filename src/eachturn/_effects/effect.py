@@ -196,6 +196,10 @@ class Effect:
         """Returns the writes that must be stored together with the claim."""
         return []
 
+    def alias(self, claim: Entry) -> str | None:
+        """A second key under which the effect is made only once, if the job has given one to the service."""
+        return None
+
     def reconsider(self, claim: Entry) -> str:
         """Looks at why a companion was refused, and returns the key to claim next."""
         return claim.key

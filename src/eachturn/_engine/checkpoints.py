@@ -14,7 +14,7 @@ from eachturn._engine.progress import ProgressTracker
 from eachturn._engine.scope import RowScope
 from eachturn._model import children, transitions
 from eachturn._model.jobs import Policy
-from eachturn._model.limits import PAGE_SIZE, STATE_FLUSH_INTERVAL
+from eachturn._model.limits import MAX_PAGE_SIZE, PAGE_SIZE, STATE_FLUSH_INTERVAL
 from eachturn._model.run import HaltRequest, Progress, Run, Status
 from eachturn._store import failures, starts
 from eachturn.errors import Interrupted, LeaseLost, NewerFormat, SetupError, StoreUnavailable, TurnEnd
@@ -75,7 +75,11 @@ class Checkpointer:
         """Stores outcomes and failed rows first, so that a checkpoint never counts a row that the log lacks."""
         progress = self._progress
         self._scope.turn.journal.writer.flush()
-        progress.failure_batches = failures.save(self._runtime, self.run, progress.failure_batches, progress.unsaved)
+        # Nobody retries a plan's failed rows, so it keeps only those that its record lists.
+        if not self.run.is_plan:
+            progress.failure_batches = failures.save(
+                self._runtime, self.run, progress.failure_batches, progress.unsaved
+            )
         progress.unsaved = []
         if progress.open:
             progress.open.take_reading()
@@ -144,6 +148,10 @@ class Checkpointer:
 
     def adapt(self, options: Options) -> Options:
         """Returns the options that a loop has in this turn."""
+        if self.run.is_plan:
+            # One lane takes the pages of all. A page always has a size, since the turn holds its made-up answers.
+            rows = min((options.page_size or MAX_PAGE_SIZE) * options.lanes, MAX_PAGE_SIZE)
+            options = replace(options, page_size=rows, lanes=1, rate=None)
         if page_size := self._runtime.page_size:
             return replace(options, page_size=page_size, lanes=1)
         return replace(options, lanes=1) if self.run.parent or self.run.only or options.limit is not None else options

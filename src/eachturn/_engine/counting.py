@@ -32,7 +32,8 @@ class RowCounter:
         self._resumes = turn.run.resumes
         self._loop = loop
         self._step = step
-        self._is_dry = turn.is_dry
+        self._planner = turn.scope.planner
+        self._is_dry_try = turn.is_dry and not self._planner
         # How many rows were passed over after their function had begun. They leave their place under `limit` free.
         self.passed_late = 0
         # It is set if the step's rows count against a limit. Those of a retry have counted already.
@@ -56,6 +57,8 @@ class RowCounter:
         if step.stuck_row and step.stuck_row.mark == mark_of(scope.key):
             step.stuck_row = None
         self._progress.progressed = True
+        if self._planner:
+            self._planner.row_counted(scope, verdict)
         with self._journal.lock:
             if verdict is None:
                 step.done, step.unfinished_streak = step.done + 1, 0
@@ -144,7 +147,7 @@ class RowCounter:
 
     def stop_if_failing(self) -> None:
         limit, last = self._loop.options.max_failures, self._progress.unsaved[-1].failure
-        if self._step.unfinished_streak >= MAX_UNFINISHED and not self._is_dry:
+        if self._step.unfinished_streak >= MAX_UNFINISHED and not self._is_dry_try:
             raise StopRun(
                 f"In step {self._loop.name!r}, {MAX_UNFINISHED} rows in succession made a call and then failed, so the "
                 "run stopped before it made more. Fix the cause and resume; then retry_failed finishes those rows. "

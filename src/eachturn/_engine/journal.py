@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from eachturn._engine.handler_history import HandlerHistory, Route
 from eachturn._engine.history import History
 from eachturn._engine.tape import Tape, load, parse
-from eachturn._engine.writer import CommitRequest, DryWriter, Writer
+from eachturn._engine.writer import CommitRequest, DryWriter, PlanWriter, Writer
 from eachturn._model.commits import Commit
 from eachturn._model.encoding.codec import attributes, digest, from_json, mark_of, to_json
 from eachturn._model.entries import WRITTEN, Entry, State, StoredFailure, log_expiry, new_id
@@ -26,7 +26,10 @@ _ALL_TAPES = 80_000
 
 
 class TurnJournal:
-    """A try has one with `is_stored` off, which stores claims and outcomes and nothing else."""
+    """A try has one with `is_stored` off, which stores claims and outcomes and nothing else.
+
+    A plan's holds only the handler's history.
+    """
 
     def __init__(
         self,
@@ -40,7 +43,8 @@ class TurnJournal:
         self.is_stored = is_stored
         # Held while the journal is copied for a write, and while a finished row moves from it into the totals.
         self.lock = threading.RLock()
-        self.writer = (DryWriter if dry else Writer)(runtime, run, self.lock, self._describe if is_stored else None)
+        writer = PlanWriter if run.is_plan else DryWriter if dry else Writer
+        self.writer = writer(runtime, run, self.lock, self._describe if is_stored else None)
         self.outbox = self.writer.outbox
         self.step: Callable[[], StoredStep | None] = lambda: None
         self.handler = HandlerHistory(warn=warn)
@@ -157,7 +161,7 @@ class TurnJournal:
 
     def keep(self, history: History) -> None:
         """Has the next commit hold this history."""
-        if not (self.is_stored and history.recording):
+        if not (self.is_stored and history.recording) or (self._run.is_plan and history.start):
             return
         history.acted = True
         if history.start and self._in_flight.get(mark := mark_of(history.start.key)) is not history:
@@ -211,7 +215,7 @@ class TurnJournal:
 
         The row itself is kept only if the retry must finish it even where it cannot be read again.
         """
-        if not (self.is_stored and history.start and events):
+        if not (self.is_stored and history.start and events) or self._run.is_plan:
             return None
         start = replace(history.start, value=history.start.value if history.must_be_finished else None, digest=None)
         with self.lock:
@@ -226,7 +230,8 @@ class TurnJournal:
                 self.unfinished[mark_of(key)], self.writer.needs_whole = stored, True
 
     def add_failure(self, row: StoredFailure) -> None:
-        self._failed.add(to_json(attributes(row)) + "\n")
+        if not self._run.is_plan:
+            self._failed.add(to_json(attributes(row)) + "\n")
 
     def checkpoint_saved(self, run: Run) -> None:
         with self.lock:

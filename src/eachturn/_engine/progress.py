@@ -103,7 +103,8 @@ class ProgressTracker:
         self._nexts = run.nexts
         self._met: set[str] = set()
         self._count_names = set(run.attributes()["counts"])
-        scope.journal.step = self._for_journal
+        if not run.is_plan:
+            scope.journal.step = self._for_journal
 
     def _for_journal(self) -> StoredStep | None:
         step = self.open.snapshot() if self.open else next((s for s in self.steps.values() if not s.finished), None)
@@ -147,6 +148,7 @@ class ProgressTracker:
     def snapshot(self) -> Progress:
         if self.open:
             self.steps[self.open.record.name] = self.open.snapshot()
+        planner = self._scope.planner
         return Progress(
             steps=tuple(self.steps.values()),
             failures=self.failures,
@@ -162,7 +164,8 @@ class ProgressTracker:
                 :MAX_WARNINGS
             ],
             missed_steps=self.missed_steps,
-            spent=self._scope.journal.writer.spent,
+            spent=planner.spent if planner else self._scope.journal.writer.spent,
+            tally=planner.tally if planner else None,
         )
 
     def name_step(self, given: str | None, default: str) -> str:

@@ -55,6 +55,8 @@ def _run_step(turn: Turn, loop: Loop) -> LoopResult:
     progress, is_lane = turn.progress, turn.run.lane is not None
     record = progress.recorded(loop.name, loop.source, named=loop.named, captured=loop.captured)
     _reach(turn, loop, is_new=record is None)
+    if turn.scope.planner and (record is None or record.nexts == turn.run.nexts):
+        turn.scope.planner.step_reached(turn.handler_scope, is_new=record is None)
     if record is not None and record.finished:
         if is_lane and record.name == turn.run.steps[-1].name:
             raise LaneEnd

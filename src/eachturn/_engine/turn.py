@@ -16,6 +16,7 @@ from eachturn._engine.deadlines import Time, TurnControl
 from eachturn._engine.handler_history import Route
 from eachturn._engine.journal import TurnJournal
 from eachturn._engine.limiter import Limiter
+from eachturn._engine.planning import Planner
 from eachturn._engine.progress import ProgressTracker
 from eachturn._engine.scope import CURRENT, RowScope, RunInfo, TurnScope, Warnings
 from eachturn._model.jobs import Policy
@@ -178,12 +179,13 @@ def begin_turn(
         expires_at=run.expires_at,
         resend_before=run.resend_before,
         changed=run.changed,
-        is_dry=dry,
-        stores_guards_at_once=run.trigger is Trigger.TRY or run.policy.lets_runs_share_rows,
+        is_dry=dry or run.is_plan,
+        stores_guards_at_once=run.trigger is Trigger.TRY or (run.policy.lets_runs_share_rows and not run.is_plan),
     )
     warnings = Warnings(run.warnings)
     journal = TurnJournal(runtime, run, is_stored=info.run is not None, dry=dry, warn=warnings.add)
     scope = TurnScope(runtime, info, journal, warnings, run.unanswered)
+    scope.planner = Planner(run, scope) if run.is_plan else None
     control = TurnControl(runtime, time, run.policy)
     handler_scope, progress = RowScope(scope, control), ProgressTracker(run, scope)
     runtime.log.addFilter(_name_the_row)

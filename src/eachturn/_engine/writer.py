@@ -304,3 +304,11 @@ class DryWriter(Writer):
 
     def delete_waste(self, run: Run) -> None:
         pass
+
+
+class PlanWriter(Writer):
+    """Stores a plan's commits and their parts. It drops every other write, such as a guard, which a run would heed."""
+
+    def write_first(self, put: Put, *, after_outcomes: bool = False) -> None:
+        if put["Item"]["pk"]["S"].startswith("part#"):
+            super().write_first(put, after_outcomes=after_outcomes)

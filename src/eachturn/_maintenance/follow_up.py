@@ -36,6 +36,11 @@ _SEND_WITHIN = timedelta(hours=1)
 
 
 def follow_up(runtime: Runtime, run: Run) -> Run:
+    if run.is_plan:
+        with _or_left_to_sweep(runtime, run):
+            starts.nudge(runtime, run)
+            return tidy_up(runtime, run)
+        return run
     if run.status not in READY:
         runtime.log.info(f"run.{run.status}", job=run.job, run=run.run, done=run.done, failed=run.failed)
     if run.status is Status.STOPPED and run.lane is None:
@@ -61,6 +66,8 @@ def follow_up(runtime: Runtime, run: Run) -> Run:
 
 def tidy_up(runtime: Runtime, run: Run) -> Run:
     """Whatever the run's status: cleans up its journal, raises alerts, sends notices and announces its end."""
+    if run.is_plan:
+        return clean_up_journal(runtime, run)
     reviewed = alerts.review(runtime, alerts.review_doubts(runtime, clean_up_journal(runtime, run)))
     return announce(runtime, notices.send_owed(runtime, reviewed))
 

@@ -23,6 +23,7 @@ from eachturn._model.limits import (
     NAME_BYTES,
     STATE_TTL,
 )
+from eachturn._model.tally import Tally
 from eachturn._model.usage import Bounds, Breach, Limits, Usage, total
 
 # A fractional max_failures is measured against at least this many rows.
@@ -75,6 +76,7 @@ class Trigger(StrEnum):
     JOB = "job"
     AFTER = "after"
     BACKFILL = "backfill"
+    PLAN = "plan"
 
 
 class JournalState(StrEnum):
@@ -344,6 +346,8 @@ class Progress(msgspec.Struct, frozen=True, kw_only=True):
     missed_steps: tuple[str, ...] = ()
     # The emails and money of the run's own acts, without its lanes'. People read `Run.usage`.
     spent: Usage = Usage()
+    # What a plan has found.
+    tally: Tally | None = None
 
 
 class Run(Progress, frozen=True, kw_only=True):
@@ -506,6 +510,11 @@ class Run(Progress, frozen=True, kw_only=True):
         return self.handler, from_json(self.data), self.org, *([self.only.rows] if self.is_for_some_rows else [])
 
     @property
+    def is_plan(self) -> bool:
+        """True for a whole dry run. It is stored apart from its job's runs, and tells the owner nothing."""
+        return self.trigger is Trigger.PLAN
+
+    @property
     def is_for_some_rows(self) -> bool:
         """Whether it was started with `rows`. Such a run starts no followers, and is never a job's previous run."""
         return bool(self.only) and self.parent is None
@@ -586,12 +595,16 @@ class Run(Progress, frozen=True, kw_only=True):
     @property
     def review_at(self) -> datetime | None:
         """When to check the log for doubts that the owner should be told of."""
+        if self.is_plan:
+            return None
         return self.doubted_at and (self.tell_by if self.is_going else self.doubted_at + INDEX_LAG)
 
     @property
     def journal_needed_until(self) -> datetime:
         """For a run at rest: until when a resume or a retry could use its journal."""
         ended = self.ended_at or self.updated_at
+        if self.is_plan:
+            return ended
         if self.status is Status.PARTIAL and self.lane is None:
             return self.expires_at
         if self.status is Status.CANCELLED:
@@ -624,6 +637,8 @@ class Run(Progress, frozen=True, kw_only=True):
     def alerts_due(self) -> dict[str, datetime]:
         """The code of each alert that the owner will get if the run stays as it is, and when."""
         due: dict[str, datetime] = {}
+        if self.is_plan:
+            return due
         began = self.began_at if self.patient else self.created_at
         if (within := self.policy.expect_within) and began and self.status in ACTIVE | FINISHED:
             late_at = began + timedelta(seconds=within)

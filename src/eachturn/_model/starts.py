@@ -15,6 +15,7 @@ from eachturn._model.limits import DATA_BYTES, RUN_LIFETIME
 from eachturn._model.run import Run, Status, Trigger, run_key
 from eachturn.errors import BadEvent
 
+PLAN_PREFIX = "plan-"
 _PLAIN = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.:-]{0,47}")
 
 
@@ -25,6 +26,10 @@ def tag(text: str | None) -> str | None:
 
 def firing_key(window_start: datetime, org: str | None) -> str:
     return run_key(window_start) + ("" if org is None else f"@{tag(org)}")
+
+
+def plan_key(uid: str) -> str:
+    return f"{PLAN_PREFIX}{uid}"
 
 
 def overlap_key_of(run: Run) -> str | None:

@@ -135,7 +135,9 @@ def at_rest(run: Run, status: Status, now: datetime) -> Run:
 
 
 def with_notice(run: Run, notice_id: int, error: Error | None, now: datetime) -> Run:
-    """Adds a notice of the run's present status for the owner. Only the latest few are kept."""
+    """Adds a notice of the run's present status for the owner. Only the latest few are kept, and a plan has none."""
+    if run.is_plan:
+        return run
     notice = Notice(id=notice_id, status=run.status, summary=run.summary, error=error, due_at=now)
     return replace(run, notices=(*run.notices, notice)[-_MAX_NOTICES:])
 

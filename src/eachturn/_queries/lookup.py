@@ -1,5 +1,6 @@
 """Finds runs: the one that an operator's event refers to, and the later ones that affect what may be done to it."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from datetime import datetime, timedelta
@@ -9,6 +10,7 @@ from eachturn._model.entries import NOBODY, Lock, MissedFiring
 from eachturn._model.limits import RUN_LIFETIME
 from eachturn._model.run import ACTIVE, Run, Status, Trigger, run_key
 from eachturn._model.starts import firing_key, overlap_key_of, tag
+from eachturn._model.tally import PLAN_DAYS
 from eachturn._store import legacy, starts
 from eachturn._store.runtime import Runtime
 from eachturn.errors import BadEvent, refusal, suggestion
@@ -30,10 +32,23 @@ def find(
     found = _meant(runtime, job, org, action, applies) if key is None else _named(runtime, job, org, key, action)
     if found is None:
         raise _not_found(runtime, job, org, key, action)
+    if found.is_plan and action != "cancel":
+        reason = f"{key} is a plan, which can only be read or cancelled."
+        raise refusal("RUN_IS_PLAN", reason, f"Read it with `eachturn plan {job} --show {key}`, or make a new one.")
     if found.lane is not None and action != "status":
         reason = f"{key} is a lane, which follows its parent. Send {action} for the run {found.parent}."
         raise refusal("RUN_IS_LANE", reason, choices=[str(found.parent)])
     return found
+
+
+def find_plan(runtime: Runtime, job: str, key: str, org: str | None) -> Run:
+    """DynamoDB can take days to delete an expired item, so a plan past its time counts as gone."""
+    store = runtime.stores.runs
+    plan = store.read(job, key)
+    if plan and plan.is_plan and org in (None, plan.org) and runtime.clock() < (store.deletion_time(plan) or math.inf):
+        return plan
+    reason = f"The job {job!r} has no plan {key!r:.80}. A plan is kept for {PLAN_DAYS} days."
+    raise refusal("UNKNOWN_RUN", reason, "Make a new one.")
 
 
 def may_resume(runtime: Runtime, run: Run) -> bool:

@@ -1,4 +1,7 @@
-"""The runs table. Every write is conditional on the run's version."""
+"""The runs table. Every write is conditional on the run's version.
+
+A job's plans have a partition of their own, so that no query of its runs can take one for a run.
+"""
 
 from __future__ import annotations
 
@@ -16,10 +19,13 @@ from eachturn._model.encoding.codec import iso
 from eachturn._model.entries import log_expiry, new_id
 from eachturn._model.limits import DAY
 from eachturn._model.run import Run, Status
+from eachturn._model.starts import PLAN_PREFIX
+from eachturn._model.tally import PLAN_DAYS
 from eachturn._store.models import ByDue, Put, RunItem, between, write
 
 _PAGE = 20
 _SEARCH = 500
+_PLANS = "#plans"
 
 
 class RunStore:
@@ -30,7 +36,10 @@ class RunStore:
         self._model = RunItem.bound(client, table)
 
     def read(self, job: str, run: str) -> Run | None:
-        return self._model.find(job, run)
+        if not run.startswith(PLAN_PREFIX):
+            return self._model.find(job, run)
+        plan = self._model.find(job + _PLANS, run)
+        return plan and replace(plan, job=job)
 
     def read_many(self, keys: Sequence[tuple[str, str]]) -> Iterator[Run]:
         """The runs with these jobs and keys, in any order."""
@@ -62,6 +71,8 @@ class RunStore:
         now = self._now()
         stamped = replace(transitions.noted(seen, run, now), version=run.version + 1, write_id=new_id(), updated_at=now)
         item = stamped.attributes() | _index_keys(stamped)
+        if run.is_plan:
+            item["job"] += _PLANS
         if expires := self.deletion_time(stamped):
             item["expires"] = expires
         unchanged = model.equals("version", seen.version) if seen else model.job.does_not_exist()
@@ -72,6 +83,8 @@ class RunStore:
 
     def deletion_time(self, run: Run) -> int | None:
         """The item's TTL, if runs expire. A run or lane is never deleted while it could be retried."""
+        if run.is_plan and run.ended_at:
+            return int(run.ended_at.timestamp()) + PLAN_DAYS * DAY
         if not (self._keep_days and run.ended_at):
             return None
         return max(int(run.ended_at.timestamp()) + self._keep_days * DAY, log_expiry(run.expires_at))
@@ -120,14 +133,19 @@ class RunStore:
 
     def due(self, now: datetime) -> Iterator[tuple[str, str]]:
         """The keys of the runs that the sweep should look at now. The index can lag, so read each before acting."""
-        return self._watched("due", ByDue.watch_at <= iso(now))
+        return ((job_of(name), run) for name, run in self._watched("due", ByDue.watch_at <= iso(now)))
 
     def stopped(self) -> Iterator[tuple[str, str]]:
         return self._watched("stopped", None)
 
     def needing_a_look(self) -> Iterator[tuple[str, str]]:
         """The keys of every unfinished or stopped run, and perhaps of others."""
-        return chain(self.stopped(), self._watched("due", None))
+        return (key for key in chain(self.stopped(), self._watched("due", None)) if not key[0].endswith(_PLANS))
+
+    def plans(self) -> Iterator[tuple[str, str]]:
+        """The keys of every job's plans, from an index that can lag."""
+        found = chain(self._watched("due", None), self._watched("plan", None))
+        return ((job_of(name), run) for name, run in found if name.endswith(_PLANS))
 
     def came_to_rest(self, since: datetime | None) -> dict[str, datetime]:
         """For each job with a run at rest that has changed after `since`: when that last happened. It can lag."""
@@ -139,9 +157,15 @@ class RunStore:
         return ((item.job, item.run) for item in self._model.select(watch, condition, index_name=ByDue.Meta.index_name))
 
 
+def job_of(partition: str) -> str:
+    return partition.removesuffix(_PLANS)
+
+
 def _index_keys(run: Run) -> dict[str, Any]:
     if run.watch_at is not None:
         return {"watch": "due", "watch_at": run.watch_at}
+    if run.is_plan:
+        return {"watch": "plan", "watch_at": run.updated_at}
     if run.status is Status.STOPPED and run.lane is None:
         return {"watch": "stopped", "watch_at": run.ended_at}
     return {"watch": "at rest", "watch_at": run.updated_at}

@@ -19,12 +19,14 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from eachturn._model.allowances import period_of
 from eachturn._model.children import retry_prefix
 from eachturn._model.entries import PendingBackfill, new_id
 from eachturn._model.limits import FORMAT
 from eachturn._model.run import FINISHED, READY, Run, Status, Trigger, run_key
-from eachturn._model.starts import deferred, new_run, set_apart
-from eachturn._model.transitions import LONGEST_NUDGE
+from eachturn._model.starts import deferred, new_run, plan_key, set_apart
+from eachturn._model.tally import Tally
+from eachturn._model.transitions import LONGEST_NUDGE, ready
 from eachturn._model.usage import Usage, median
 from eachturn._store import legacy
 from eachturn._store.aws_errors import AWS_ERRORS
@@ -102,6 +104,8 @@ def parse_nudge(body: str) -> Nudge:
 def announces(runtime: Runtime, run: Run) -> bool:
     """Whether this run's end must send an event, start a follower, continue a backfill or erase old values."""
     settings = runtime.settings
+    if run.is_plan:
+        return False
     return bool(settings.event_bus or settings.followers_of(run.job)) or run.trigger in (
         Trigger.BACKFILL,
         Trigger.RETRY_FAILED,
@@ -134,6 +138,35 @@ def start_once(runtime: Runtime, run: Run) -> None:
         nudge_or_leave_to_sweep(runtime, created)
 
 
+def start_plan(runtime: Runtime, like: Run, *, uid: str | None = None) -> Run:
+    """Stores and nudges a plan of what `like` would do. The same `uid` starts one plan, which it returns."""
+    now, is_stored = runtime.now(), like.version > 0
+    plan = new_run(
+        Trigger.PLAN, like.window_start, now, job=like.job, handler=like.handler, data=like.data, org=like.org
+    )
+    firings = [] if like.only else recent_usage(runtime, like)
+    period = like.policy.limits and period_of(like.policy.limits.per, now)
+    ledger = runtime.stores.log.ledger(like.job, period) if period else None
+    plan = replace(
+        plan,
+        run=plan_key(uid or plan.run_uid),
+        started_by=(like.job, like.run) if is_stored else None,
+        defaults=like.defaults,
+        policy=like.policy,
+        lock_name=like.lock_name,
+        only=like.only,
+        warnings=like.warnings,
+        history=() if is_stored else like.history,
+        usual=median(firings) if firings else None,
+        has_read_usual=True,
+        tally=Tally(last=next(iter(firings), None), used_in_period=ledger.settled if ledger else Usage()),
+    )
+    stored = runtime.stores.runs.create_if_absent(ready(plan, Status.QUEUED, now))
+    assert stored is not None
+    nudge_or_leave_to_sweep(runtime, stored)
+    return stored
+
+
 def newest_first(
     runtime: Runtime, job: str, org: str | None, *, before: str | None = None, after: str | None = None
 ) -> Iterator[Run]:
@@ -153,9 +186,14 @@ def earlier_firings(runtime: Runtime, run: Run) -> Iterator[Run]:
 
 
 def usual_usage(runtime: Runtime, run: Run) -> Usage | None:
-    """The median usage of the job's last finished firings for the run's organisation, or None if it has had none.
+    """The median usage of the job's last finished firings for the run's organisation, or None if it has had none."""
+    return median(firings) if (firings := recent_usage(runtime, run)) else None
 
-    Plans and runs for some rows are left out, and so are the runs of earlier releases, which recorded no usage.
+
+def recent_usage(runtime: Runtime, run: Run) -> list[Usage]:
+    """What each of the job's last finished firings for the run's organisation used, newest first.
+
+    Runs for some rows are left out, and so are the runs of earlier releases, which recorded no usage.
     """
     firings: list[Usage] = []
     retries: dict[str, Usage] = {}
@@ -167,7 +205,7 @@ def usual_usage(runtime: Runtime, run: Run) -> Usage | None:
             firings.append(one.usage + retries.get(one.run, Usage()))
             if len(firings) == _USUAL_FIRINGS:
                 break
-    return median(firings) if firings else None
+    return firings
 
 
 def _with_retries(runtime: Runtime, job: str, keys: Iterator[str]) -> Iterator[Run]:

@@ -235,10 +235,10 @@ class WriteBatch(Struct):
         self, scope: RowScope, writes: list[Write], marker: str | None = None, *, repeated: bool = False
     ) -> Committed:
         if (executor := EXECUTOR.get()).is_dry:
-            return self._list(cast("DryExecutor", executor))
+            return self._list(scope, cast("DryExecutor", executor))
         return self.store.commit(scope, writes, self.marks, marker=marker, repeated=repeated)
 
-    def _list(self, dry: DryExecutor) -> Committed:
+    def _list(self, scope: RowScope, dry: DryExecutor) -> Committed:
         after: dict[str, Row | None] = {}
         corrections, known = [], ChainMap(after, dry.rows)
         for write in self.writes:
@@ -256,7 +256,8 @@ class WriteBatch(Struct):
                 for column, value in write.values.items()
             }
             dry.note("writes", {"action": write.action, "table": write.target.name, "key": write.key, "values": values})
-        dry.entries |= {mark.key: mark for mark in self.marks}
+            dry.held_write(scope, table=write.target.name)
+        dry.held_marks(scope, list(self.marks))
         return Committed(True, corrections if any(one.after for one in corrections) else ())
 
 

@@ -11,6 +11,7 @@ from typing import Any, cast
 
 import msgspec
 
+from eachturn._engine.planning import note_read
 from eachturn._engine.scope import LoopTable, RowScope, current
 from eachturn._engine.sources import OpenedTables
 from eachturn._model.app import REMOVE, Add, Row
@@ -102,6 +103,7 @@ class TableRows:
         share = None if self._lane is None else (self._lane, self._lanes)
         span = Span(after=stored.get("after"), lane=share, descending=self._descending, **fixed)
         keys = self._target.keys
+        note_read("table", self.label, is_source=True)
         for row, place in self._store.walk(self.plan, span, batch=self._batch, gauge=self.gauge):
             key = None if row is None else _pack_keys({column: place[column] for column in keys})
             yield key, row, _pack_keys(fixed | {"after": place})

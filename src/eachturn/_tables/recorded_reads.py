@@ -8,6 +8,7 @@ from itertools import count
 from typing import Any, cast
 
 from eachturn._engine.history import History
+from eachturn._engine.planning import note_read
 from eachturn._engine.scope import RowScope
 from eachturn._engine.sources import OpenedTables
 from eachturn._model.app import Row
@@ -46,6 +47,7 @@ def note_reads_elsewhere(scope: RowScope, act: Act) -> None:
 
 def read(scope: RowScope, target: Target, key: Row, *, live: bool) -> Row | None:
     history, row = scope.history, target.identity(key)
+    note_read("table", target.name)
 
     def fetch() -> Row | None:
         found = target.read_row(key)
@@ -60,6 +62,7 @@ def read(scope: RowScope, target: Target, key: Row, *, live: bool) -> Row | None
 
 
 def read_list(scope: RowScope, plan: Plan, *, batch: int, descending: bool, live: bool) -> Iterator[Row]:
+    note_read("table", plan.target.name)
     if live or not scope.history.recording:
         return _listed_live(scope, plan, batch, descending)
     terms = [[term.column, term.op, term.value] for term in plan.terms]

@@ -108,6 +108,7 @@ At = Annotated[
 FollowNow = Annotated[
     bool | None, Option("--watch/--no-watch", help="Follow the run to its end. By default, unless --at is given.")
 ]
+Planned = Annotated[str | None, Option("--show", metavar="PLAN", help="Show this earlier plan, and start none.")]
 Which = Annotated[str | None, Option("--name", metavar="NAME", help="The schedule, if there are several.")]
 Off = Annotated[bool, Option("--pause", help="Turn the job's schedule off.")]
 On = Annotated[bool, Option("--resume", help="Turn the job's schedule on.")]
@@ -284,6 +285,14 @@ def doctor(sender: Senders = None, live: Prove = False) -> None:
 @_on_a_stack("try_run.try_once", _a_start)
 def try_(limit: Rows = None, live: Live = False, strict: Strict = False, force: Early = False) -> None:
     """Show what one turn would send, write and bill."""
+
+
+@_on_a_stack("plan.plan", _a_start, _watching)
+def plan(key: Planned = None) -> None:
+    """Add up what a whole run would send and bill.
+
+    It changes nothing. It exits with 1 if the run would pass a limit or the plan could not finish.
+    """
 
 
 @_on_a_stack("run_actions.start", _a_start, _signed)

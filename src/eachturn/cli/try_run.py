@@ -57,7 +57,7 @@ class _Words(HTMLParser):
 
 def _drawn(name: str, noun: str, items: list[dict[str, Any]]) -> RenderableType:
     if name == "emails":
-        return Group(*map(_email, items))
+        return Group(*map(email_panel, items))
     if name == "stripe_calls":
         items = [
             {"row": one["row"], "request": f"{one['method']} {one['path']}", "parameters": one["params"]}
@@ -69,7 +69,7 @@ def _drawn(name: str, noun: str, items: list[dict[str, Any]]) -> RenderableType:
     return Group(heading(f"{noun[:1].upper()}{noun[1:]}s"), table(columns, rows))
 
 
-def _email(email: dict[str, Any]) -> Panel:
+def email_panel(email: dict[str, Any]) -> Panel:
     people = {label: ", ".join(email[part]) for label, part in _PEOPLE.items()}
     files = ", ".join(f"{file['filename']} ({counted(file['bytes'], 'byte')})" for file in email["attachments"])
     fields = [("From", email["sender"]), *people.items(), *email["headers"].items(), ("Attached", files)]

@@ -12,7 +12,7 @@ from starlette.routing import BaseRoute, Mount
 from starlette.staticfiles import StaticFiles
 
 from eachturn import Client
-from eachturn.console import _approval, _find, _jobs, _runs, _start
+from eachturn.console import _approval, _find, _jobs, _plans, _runs, _start
 from eachturn.console._middleware import Authorize, Gatekeeper, problem_page
 from eachturn.console._request import Site, Visit, change, check_org, page
 from eachturn.console._templates import environment
@@ -30,6 +30,9 @@ ROUTES = [
     change(f"{_JOB}/new", _start.form_page, methods=["GET"]),
     change(f"{_JOB}/preview", _start.preview, methods=["GET"]),
     change(f"{_JOB}/start", _start.start),
+    change(f"{_JOB}/plan", _plans.start),
+    page(f"{_JOB}/plans/{{plan}}", _plans.plan_page),
+    change(f"{_JOB}/plans/{{plan}}/cancel", _plans.cancel, methods=["POST"]),
     change(f"{_JOB}/schedule/off", _jobs.pause, methods=["POST"]),
     change(f"{_JOB}/schedule/on", _jobs.resume),
     change(f"{_JOB}/backfill", _jobs.backfill),

@@ -58,7 +58,7 @@ def money_asked(scope: RowScope, request: StripeRequest) -> Usage:
     if scope.turn.state(Limiter).bounds.limits_money:
         said = f"{call} was not made, since the job has a money limit and the amount is unknown: {why}. {remedy}"
         raise scope.history.fail(EachturnError(said, code="AMOUNT_UNKNOWN"))
-    scope.turn.warn(f"The run's money leaves out {call}, whose amount is unknown: {why}. {remedy}")
+    scope.turn.warn_of_gap(f"The run's money leaves out {call}, whose amount is unknown: {why}. {remedy}")
     return Usage()
 
 
@@ -271,7 +271,7 @@ class _Write:
         found = self.read(self.path)
         due = found["amount_remaining" if found.get("status") != "draft" else "amount_due"]
         if found.get("dry_run") and dry_answers.is_taxed(found):
-            self.scope.turn.warn("The money leaves out the tax on invoices that were not really made.")
+            self.scope.turn.warn_of_gap("The money leaves out the tax on invoices that were not really made.")
         return self.beyond_counted(_money(due, found["currency"])) if due else Usage()
 
     def credit_note(self) -> Usage:

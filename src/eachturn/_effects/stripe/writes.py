@@ -173,7 +173,7 @@ class StripeWrite(Effect):
     def is_shared(self) -> bool:
         return self.request.given_key is not None
 
-    def _alias_key(self, claim: Entry) -> str | None:
+    def alias(self, claim: Entry) -> str | None:
         """Stripe gets eachturn's key, and the log remembers which write used the job's own."""
         request = self.request
         # A call that is asked again already has its key, whichever one the job gives this time.
@@ -182,7 +182,7 @@ class StripeWrite(Effect):
         return None
 
     def companions(self, claim: Entry) -> list[Put]:
-        if (key := self._alias_key(claim)) is None:
+        if (key := self.alias(claim)) is None:
             return []
         alias = self.scope.new_entry(ALIAS, key, state=State.SENT, claim=claim.key, effects=(claim.key,), row=None)
         log = self.scope.runtime.stores.log
@@ -190,7 +190,7 @@ class StripeWrite(Effect):
 
     def reconsider(self, claim: Entry) -> str:
         """The write that first used the job's key has it for 24 hours, and for as long as it is in doubt."""
-        log, key = self.scope.runtime.stores.log, self._alias_key(claim)
+        log, key = self.scope.runtime.stores.log, self.alias(claim)
         self._alias = alias = log.read(ALIAS, key) if key else None
         if alias is None or alias.effects[0] == claim.key or (first := log.read(claim.kind, alias.effects[0])) is None:
             return claim.key

@@ -6,6 +6,7 @@ from typing import Any
 
 from sqlalchemy import Connection, SelectBase, TextClause, text
 
+from eachturn._engine.planning import note_read
 from eachturn._engine.scope import RowScope, entered
 from eachturn._model.app import Row
 from eachturn._model.encoding.values import pack
@@ -24,6 +25,7 @@ def read_sql(scope: RowScope, name: str, query: Any, params: Any, *, live: bool,
             raise SetupError("read_sql was given a statement that is no query. Give it a SELECT, or use write_sql.")
         return as_dicts(result)
 
+    note_read("database", name)
     history = scope.history
     read = "" if live else history.name("sql", name, statement.digest)
     return history.read(read, lambda: _checked(database.read(run)), table=sql_reads(name), live=live)
@@ -77,4 +79,5 @@ class DatabaseQuery:
             return list(result.keys()), [list(map(recordable, row)) for row in result]
 
         with entered():
+            note_read("database", self._database.name, is_source=True)
             return self._database.read(run)

@@ -152,7 +152,9 @@ class SqlWrite:
             "key": {label: name for label, name in names.items() if name is not None},
             "values": {"statements": self._sent},
         }
-        cast("DryExecutor", EXECUTOR.get()).note("writes", listed)
+        dry = cast("DryExecutor", EXECUTOR.get())
+        dry.note("writes", listed)
+        dry.held_write(self._scope, database=self._database.name)
         return True, result or _NO_RESULT
 
     def _call(self, connection: Connection) -> str | None:
