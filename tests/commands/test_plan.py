@@ -48,7 +48,8 @@ def test_the_event_starts_a_plan_that_compares_with_earlier_firings(stack, work)
     stack.settle()
     plan = stack.invoke({"action": "plan_status", "job": "work", "plan": started["plan"]})
     assert plan["summary"] == (
-        "would email 7 people (usually 6) and charge 12,021.00 USD (usually 21.00); the largest is 12,000.00, for row big"
+        "would email 7 people (usually 6) and charge 12,021.00 USD (usually 21.00); "
+        "the largest is 12,000.00, for row big"
     )
     assert (plan["last"], len(plan["largest"]), len(plan["emails"])) == (ALL, 5, 3)
     assert plan["code_version"] == stack.runs("work")[0].code_version
@@ -67,7 +68,7 @@ def test_no_run_notices_a_plan(stack, work, client):
     going = client.plan("work")
     stack.take_turn()
     assert stack.fire("work")["status"] == "queued"
-    assert [one.name for one in client.overview().jobs if "#" in one.name] == []
+    assert [one.job for one in client.overview().jobs if "#" in one.job] == []
     stack.settle()
     assert (client.get("work").status, len(stack.emails), set(seen)) == ("completed", 7, {None})
     assert client.get_plan("work", going.plan).usual is None
@@ -76,7 +77,7 @@ def test_no_run_notices_a_plan(stack, work, client):
 @pytest.mark.parametrize("loop", [{"page_size": 2}, {"concurrency": 3}], ids=["pages", "threads"])
 @pytest.mark.parametrize("at", [1, 4])
 def test_a_killed_plan_counts_each_act_once(stack, work, loop, at):
-    met = []
+    met, times = [], set()
 
     @stack.define
     def killed(data, ctx):
@@ -88,11 +89,11 @@ def test_a_killed_plan_counts_each_act_once(stack, work, loop, at):
                 stack.kill()
 
         charge(ctx, 7)
-        ctx.job.each("invoices", {"status": "overdue", "created_at": {"<=": ctx.sdk.now()}}, one, **loop)
+        times.add(ctx.sdk.now())
+        ctx.job.each("invoices", {"status": "overdue"}, one, **loop)
 
-    stack.advance(1)
     plan = planned("killed")
-    assert (plan.status, plan.warnings, len(met) > 6) == ("completed", (), True)
+    assert (plan.error, plan.warnings, len(met) > 6, len(times)) == (None, (), True, 1)
     assert totals(plan) == {"rows": 6, "emails": 1, "money": {"usd": 2_107}}
     assert stack.notices == []
 
@@ -134,7 +135,12 @@ def test_a_plan_follows_next_without_waiting_and_starts_no_job(stack, work):
     @stack.define
     def days(data, ctx):
         day = ctx.job.position or 0
-        ctx.job.each_in(["a", "b"], lambda name: email(ctx, f"{name}{day}"), name=f"day{day}", rate=0.001)
+        ctx.job.each_in(
+            lambda cursor: sequence(["a", "b"], cursor=cursor),
+            lambda name: email(ctx, f"{name}{day}"),
+            name=f"day{day}",
+            rate=0.001,
+        )
         email(ctx, f"desk{day}")
         return ctx.job.next(day + 1, delay=86_400) if day < 2 else ctx.job.start("work").run
 
@@ -156,7 +162,7 @@ def test_an_iterable_job_is_planned_in_a_record_that_does_not_grow(stack):
 
     sizes = []
     for rows in (100, 1_100):
-        plan = planned("Many", {"rows": rows})
+        plan = planned("many", {"rows": rows})
         assert totals(plan) == {"rows": rows, "emails": rows, "money": {}}
         (record,) = (one for one in stack.runs() if one.run == plan.plan)
         sizes.append((len(json.dumps(record, default=str)), record.turns))
@@ -164,7 +170,7 @@ def test_an_iterable_job_is_planned_in_a_record_that_does_not_grow(stack):
     assert sizes[1][1] == 2
 
 
-def test_a_plan_stops_at_a_call_that_it_cannot_hold_back_and_tells_nobody(stack, work, cli):
+def test_a_plan_stops_at_a_call_that_it_cannot_hold_back_and_tells_nobody(stack, work):
     work.act = lambda row, ctx: boto3.client("s3").create_bucket(Bucket="made-by-a-plan")
     plan = planned("work")
     stack.run_until(timedelta(minutes=5))

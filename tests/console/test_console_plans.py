@@ -5,6 +5,7 @@ from helpers.plans import charge, email
 
 from eachturn import Limits, job
 from eachturn.console import User
+from eachturn.enumerators import sequence
 
 
 @pytest.fixture(autouse=True)
@@ -12,7 +13,11 @@ def bill(stack):
     @stack.define
     @job(limits=Limits(emails=1, money_per_row={"usd": 600}))
     def bill(data, ctx):
-        ctx.job.each_in([500, 600, 700], lambda n: charge(ctx, n) and email(ctx, f"b{n}"), key=str)
+        ctx.job.each_in(
+            lambda cursor: sequence([500, 600, 700], cursor=cursor),
+            lambda n: charge(ctx, n) and email(ctx, f"b{n}"),
+            key=str,
+        )
 
 
 def test_a_plan_is_made_from_the_jobs_page_and_read_in_plain_words(stack, console):

@@ -19,6 +19,7 @@ from eachturn._effects.starts import StartedRun
 from eachturn._effects.stripe.objects import stripe_maker
 from eachturn._engine import narrowing
 from eachturn._engine.loop import Loop, LoopResult, Options
+from eachturn._engine.planning import planner_of
 from eachturn._engine.scope import CURRENT, RowScope, entered
 from eachturn._engine.sources import Items
 from eachturn._engine.step import run_loop
@@ -113,7 +114,7 @@ class Job:
 
     @property
     def dry_run(self) -> bool:
-        if planner := self._turn.scope.planner:
+        if planner := planner_of(self._turn.scope):
             planner.cannot_foresee("The job asks whether it is only being tried, so a run may do more than its plan.")
         return self._turn.is_dry
 

@@ -22,7 +22,7 @@ from eachturn._engine.deadlines import Time, classify
 from eachturn._engine.hooks import Hooks
 from eachturn._engine.job_errors import explain, frames, line_in_job, refuse_deferred
 from eachturn._engine.limiter import LimitReached
-from eachturn._engine.planning import HeldBack
+from eachturn._engine.planning import HeldBack, planner_of
 from eachturn._engine.review import must_see_its_writes
 from eachturn._engine.turn import Turn, begin_turn
 from eachturn._maintenance.follow_up import follow_up
@@ -148,7 +148,7 @@ def _plan_turn(turn: Turn) -> Outcome:
     """Calls the handler dry. Someone waits for a plan, so it skips delays, and stops at the job's first error."""
     from eachturn._effects.planned import PlanExecutor
 
-    planner = turn.scope.planner
+    planner = planner_of(turn.scope)
     assert planner is not None
     executor = PlanExecutor(planner)
     with executor.watching(turn.control):

@@ -8,6 +8,7 @@ from eachturn._engine import guards
 from eachturn._engine.job_errors import line_in_job
 from eachturn._engine.limiter import Limiter
 from eachturn._engine.loop import Loop
+from eachturn._engine.planning import planner_of
 from eachturn._engine.progress import OpenStep
 from eachturn._engine.recovery import digest_of
 from eachturn._engine.review import review
@@ -32,7 +33,7 @@ class RowCounter:
         self._resumes = turn.run.resumes
         self._loop = loop
         self._step = step
-        self._planner = turn.scope.planner
+        self._planner = planner_of(turn.scope)
         self._is_dry_try = turn.is_dry and not self._planner
         # How many rows were passed over after their function had begun. They leave their place under `limit` free.
         self.passed_late = 0

@@ -139,10 +139,24 @@ class Planner:
         return digest(info.nexts, None if scope.history.recording else info.seq)[:_OWNER_CHARACTERS]
 
 
+class _Planned:
+    planner: Planner | None = None
+
+
+def begin_plan(run: Run, turn: TurnScope) -> None:
+    turn.state(_Planned).planner = planner = Planner(run, turn)
+    turn.warn_of_gap = planner.cannot_foresee
+
+
+def planner_of(turn: TurnScope) -> Planner | None:
+    """None unless the turn is a plan's."""
+    return turn.state(_Planned).planner
+
+
 def note_read(kind: str, name: str, *, is_source: bool = False) -> None:
     """Tells a plan that the job reads a "table" or a "database". In any other run it does nothing."""
-    if (scope := CURRENT.get(None)) and scope.turn.planner:
-        scope.turn.planner.note_read(scope, place_of(kind, name), is_source=is_source)
+    if (scope := CURRENT.get(None)) and (planner := planner_of(scope.turn)):
+        planner.note_read(scope, place_of(kind, name), is_source=is_source)
 
 
 def place_of(kind: str, name: str) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from eachturn._engine.loop import Loop
+from eachturn._engine.planning import planner_of
 from eachturn._engine.scope import TurnScope
 from eachturn._engine.sources import Source
 from eachturn._model.encoding.codec import cut, digest, size
@@ -148,7 +149,7 @@ class ProgressTracker:
     def snapshot(self) -> Progress:
         if self.open:
             self.steps[self.open.record.name] = self.open.snapshot()
-        planner = self._scope.planner
+        planner = planner_of(self._scope)
         return Progress(
             steps=tuple(self.steps.values()),
             failures=self.failures,

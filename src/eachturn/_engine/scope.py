@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import datetime
 from decimal import Decimal
-from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar, cast
+from typing import Any, Literal, Protocol, TypeVar, cast
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -29,9 +29,6 @@ from eachturn._model.run import Changed, PassedOver, added
 from eachturn._store.models import Put
 from eachturn._store.runtime import Runtime
 from eachturn.errors import EachturnError, LeaseLost, PassOver, RowDiverged, SetupError, StoreUnavailable
-
-if TYPE_CHECKING:
-    from eachturn._engine.planning import Planner
 
 T = TypeVar("T")
 
@@ -87,6 +84,8 @@ class TurnScope(_Holder):
         self.info = info
         self.journal = journal
         self.warnings, self.warn = warnings, warnings.add
+        # Says that the totals leave something out. A plan lists that with what it could not foresee.
+        self.warn_of_gap: Callable[[str], None] = warnings.add
         self.unanswered = unanswered
         # A row that the turn left in flight has a doubt or a guard.
         self.left_something_open = False
@@ -95,13 +94,8 @@ class TurnScope(_Holder):
         # For the run's progress: the recipients emailed, and the seconds spent waiting for each rate.
         self.emails = 0
         self.waited: dict[str, float] = defaultdict(float)
-        self.planner: Planner | None = None
         self.lock = threading.Lock()
         self._states = {}
-
-    def warn_of_gap(self, reason: str) -> None:
-        """Says that the totals leave something out. A plan lists that with what it could not foresee."""
-        (self.planner.cannot_foresee if self.planner else self.warn)(reason)
 
 
 class LoopTable(Protocol):

@@ -17,6 +17,7 @@ from eachturn._engine.limiter import ONE_ROW, LimitReached
 from eachturn._engine.loop import FiringTotals, Loop, LoopResult
 from eachturn._engine.meter import Meter
 from eachturn._engine.page import PageInFlight
+from eachturn._engine.planning import planner_of
 from eachturn._engine.progress import OpenStep
 from eachturn._engine.scope import CURRENT, RowScope
 from eachturn._engine.threads import RowPool
@@ -55,8 +56,8 @@ def _run_step(turn: Turn, loop: Loop) -> LoopResult:
     progress, is_lane = turn.progress, turn.run.lane is not None
     record = progress.recorded(loop.name, loop.source, named=loop.named, captured=loop.captured)
     _reach(turn, loop, is_new=record is None)
-    if turn.scope.planner and (record is None or record.nexts == turn.run.nexts):
-        turn.scope.planner.step_reached(turn.handler_scope, is_new=record is None)
+    if (planner := planner_of(turn.scope)) and (record is None or record.nexts == turn.run.nexts):
+        planner.step_reached(turn.handler_scope, is_new=record is None)
     if record is not None and record.finished:
         if is_lane and record.name == turn.run.steps[-1].name:
             raise LaneEnd

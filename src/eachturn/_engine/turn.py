@@ -16,7 +16,7 @@ from eachturn._engine.deadlines import Time, TurnControl
 from eachturn._engine.handler_history import Route
 from eachturn._engine.journal import TurnJournal
 from eachturn._engine.limiter import Limiter
-from eachturn._engine.planning import Planner
+from eachturn._engine.planning import begin_plan
 from eachturn._engine.progress import ProgressTracker
 from eachturn._engine.scope import CURRENT, RowScope, RunInfo, TurnScope, Warnings
 from eachturn._model.jobs import Policy
@@ -185,7 +185,8 @@ def begin_turn(
     warnings = Warnings(run.warnings)
     journal = TurnJournal(runtime, run, is_stored=info.run is not None, dry=dry, warn=warnings.add)
     scope = TurnScope(runtime, info, journal, warnings, run.unanswered)
-    scope.planner = Planner(run, scope) if run.is_plan else None
+    if run.is_plan:
+        begin_plan(run, scope)
     control = TurnControl(runtime, time, run.policy)
     handler_scope, progress = RowScope(scope, control), ProgressTracker(run, scope)
     runtime.log.addFilter(_name_the_row)

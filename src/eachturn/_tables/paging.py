@@ -90,6 +90,7 @@ class TableRows:
         return _pack(fixed) if fixed else None
 
     def entries(self, cursor: str | None) -> Generator[tuple[str | None, Any, str], None, None]:
+        note_read("table", self.label, is_source=True)
         stored = _unpack(cursor) if cursor else {}
         if "splits" in stored and self._lane is not None:
             # A lane keeps only its own range. A table with few rows has fewer ranges than lanes.
@@ -103,7 +104,6 @@ class TableRows:
         share = None if self._lane is None else (self._lane, self._lanes)
         span = Span(after=stored.get("after"), lane=share, descending=self._descending, **fixed)
         keys = self._target.keys
-        note_read("table", self.label, is_source=True)
         for row, place in self._store.walk(self.plan, span, batch=self._batch, gauge=self.gauge):
             key = None if row is None else _pack_keys({column: place[column] for column in keys})
             yield key, row, _pack_keys(fixed | {"after": place})
