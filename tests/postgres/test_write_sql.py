@@ -408,6 +408,22 @@ def test_a_retry_takes_what_was_mended_where_the_query_still_gives_the_row(stack
     assert (card.charges, posted(stack)) == ([("new@example.com",)], [1])
 
 
+def test_a_mended_row_goes_on_to_another_statement_though_neither_has_a_name(stack):
+    card = Card()
+
+    def bill(sdk, row):
+        sdk.write_sql("main", POST, {"id": row["id"]})
+        card.charge(sdk, row["email"])
+        sdk.write_sql("main", PAID, {"id": row["id"]})
+
+    define_billing(stack, bill, limit=1)
+    stack.run_to_end("bill")
+    stack.sql("main", """UPDATE customers SET "emailAddress" = 'new@example.com'""")
+    card.works = True
+    assert (retry(stack).status, posted(stack)) == ("completed", [1])
+    assert stack.sql("main", "SELECT id FROM customers WHERE status = 'paid'") == [{"id": 1}]
+
+
 def test_a_name_tells_a_write_from_one_that_the_retry_skips(stack):
     card = Card()
 

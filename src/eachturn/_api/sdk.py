@@ -188,8 +188,9 @@ class Sdk:
         In place of `fn`, give one statement, as text or from SQLAlchemy, with a dict or a list of dicts as `params`.
         The result is its RETURNING rows as dicts, or else the number of rows that it changed.
 
-        A write is known by its `name` and its order, so name any that a retry may skip. A dry try rolls it back and
-        lists it. It is refused inside `with_transaction` and `with_idempotency`. `unscoped` is as in `read_sql`.
+        A write is known by its `name`, or else a statement's text, and by its order. So name any that a retry may skip,
+        and each function if a row has several. A dry try rolls it back and lists it. It is refused inside
+        `with_transaction` and `with_idempotency`. `unscoped` is as in `read_sql`.
         """
         with entered(self._turn) as scope:
             with scope.shielded():

@@ -116,13 +116,15 @@ class SqlWrite:
             keys = (call_key(scope, _KIND, to, ordinal) for ordinal in count())
             key = next(key for key in keys if key not in scope.history.keys)
         tables = (table for table in scope.runtime.app.tables.values() if table.database == database)
+        content = fingerprint(statement.text) if statement and self._name is None else ""
         return Act(
             WRITE,
             key,
             to,
-            content=fingerprint(statement.text) if statement and self._name is None else "",
+            content=content,
             detail=statement.digest if statement else "",
-            series=() if self._key else (to,),
+            # Their text tells two statements apart, so only equal ones, or functions, depend on their order.
+            series=() if self._key else (to + content,),
             what=f"write_sql({database!r}, name={self._name!r})" if self._name else f"write_sql({database!r})",
             keyed=self._key is not None,
             is_sql=True,
