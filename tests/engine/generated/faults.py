@@ -41,6 +41,9 @@ THROTTLED = ("ProvisionedThroughputExceededException", 400, "Throughput exceeded
 
 
 def target_of(call: Call) -> str | None:
+    if call.service == "postgres":
+        # A "write" is a whole try, and holds the "commit", where a fault matters most.
+        return {"read": "read", "commit": "write"}.get(call.operation)
     if call.service != "dynamodb":
         return {"sesv2": "email", "sqs": "queue"}.get(call.service, call.service)
     action = "read" if call.operation.startswith(READS) else "write"
@@ -80,8 +83,12 @@ class Fault:
         meddle: Callable[[], None],
         report: Callable[[], None],
         spared: Callable[[], bool],
+        busy: tuple[str, int, str],
     ) -> list[Call]:
-        """Returns the list that will hold the calls it strikes. It strikes none while `spared()`."""
+        """Returns the list that will hold the calls it strikes. It strikes none while `spared()`.
+
+        `busy` is how the store of the job's tables refuses a call that may be tried again.
+        """
         match = {
             "nth": self.nth,
             "times": self.times,
@@ -104,7 +111,8 @@ class Fault:
         if self.kind in ("pause", "slow") or (self.kind, self.target) == ("hold", "once"):
             return stack.faults.run_before(wait, **match).hits
         if self.kind in ("hold", "throttle"):
-            return stack.faults.refuse(*REFUSALS.get(self.target, THROTTLED), **match).hits
+            refusals = REFUSALS | {"read": busy, "write": busy}
+            return stack.faults.refuse(*refusals.get(self.target, THROTTLED), **match).hits
         return getattr(stack.faults, self.kind)(**match).hits
 
     @property

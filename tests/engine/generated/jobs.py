@@ -26,7 +26,7 @@ class Rejected(Exception):
 
 
 def column(row, name):
-    return -1 if row is None else row.get(name, 0)
+    return -1 if row is None else row.get(name) or 0
 
 
 def totals(result):

@@ -1,6 +1,7 @@
 """Chooses the seeds and cases of a property, and reports what they showed.
 
 GENERATED_SEEDS=0-499    run these seeds (or one, or `3,8-12`) in place of the usual ones, and print the tallies
+GENERATED_STORE=postgres    run the chosen seeds on tables in PostgreSQL
 GENERATED_CASE='2 lanes kill_after:write:2 pause:email:1'    run only this page size and width, under these faults
 GENERATED_FAULTS=all     with the first property, try each single fault at each call
 """
@@ -22,21 +23,29 @@ Check = Callable[[Job, Case, Operator, Counter[str]], list[str]]
 
 
 def seeds(quick: Iterable[int], slow: Iterable[int]) -> list:
+    """Each seed with its kind of store. The quick ones run on both kinds."""
+
+    def on(store: str, seeds: Iterable[int], *marks: pytest.MarkDecorator) -> list:
+        marks += (pytest.mark.postgres,) * (store == "postgres")
+        return [pytest.param(seed, store, marks=marks) for seed in seeds]
+
     if not CHOSEN_SEEDS:
-        return [*quick, *(pytest.param(seed, marks=pytest.mark.slow) for seed in slow)]
+        return [*on("dynamodb", quick), *on("dynamodb", slow, pytest.mark.slow), *on("postgres", quick)]
     spans = [part.split("-") for part in CHOSEN_SEEDS.split(",")]
-    return [seed for span in spans for seed in range(int(span[0]), int(span[-1]) + 1)]
+    chosen = [seed for span in spans for seed in range(int(span[0]), int(span[-1]) + 1)]
+    return on(os.environ.get("GENERATED_STORE", "dynamodb"), chosen)
 
 
 def check_seed(request: pytest.FixtureRequest, seed: int, job: Job, cases: Iterable[Case], check: Check) -> None:
     """Fails with the job's source and, for each case that went wrong, the command that repeats it."""
     tallies: Counter[str] = request.getfixturevalue("tallies")
     chosen = os.environ.get("GENERATED_CASE")
-    reports = []
+    store, reports = request.getfixturevalue("store"), []
     for case in [Case.parse(chosen)] if chosen else cases:
-        command = f"GENERATED_SEEDS={seed} GENERATED_CASE='{case}' pytest {request.node.nodeid.partition('::')[0]}"
+        command = f"GENERATED_SEEDS={seed} GENERATED_STORE={store} GENERATED_CASE='{case}' "
+        command += f"pytest {request.node.nodeid.partition('::')[0]}"
         try:
-            with deployed(job, case) as operator:
+            with deployed(job, case, store) as operator:
                 lines = check(job, case, operator, tallies)
         except Exception as error:
             error.add_note(f"{job}\n\n{command}")

@@ -16,7 +16,7 @@ from unittest.mock import patch
 from stripe import CardError
 
 import eachturn
-from eachturn import App, BadEvent, Email, Http, Stripe, Table
+from eachturn import App, BadEvent, Email, Http, Stripe
 from eachturn.enumerators import sequence, table_rows
 from eachturn.testing import Call, Record, Stack
 from eachturn.testing.crash_safety import _quiet
@@ -25,6 +25,7 @@ from .faults import Fault, Plan
 from .jobs import FLAWS, OUTSIDE, Job, row
 from .oracle import load
 from .outcomes import Effect, Outcome, Vendor, answer_to, tag
+from .stores import STORES
 
 TEMPLATE = Path(__file__).parents[3] / "template.yaml"
 PACKAGE = "generated_app"
@@ -67,8 +68,9 @@ def doubts_in(status: Record) -> list[Record]:
 class Operator:
     """Fires, pauses and resumes a job, and tells the truth about a doubt that stopped it. No fault strikes it."""
 
-    def __init__(self, stack: Stack, job: Job, case: Case, module: ModuleType) -> None:
+    def __init__(self, stack: Stack, job: Job, case: Case, module: ModuleType, store: str) -> None:
         self.stack = stack
+        self.tables = STORES[store](stack, job)
         self.vendor: Vendor = module.vendor
         self.stops: Counter[str] = Counter()
         """The code of each stop that it met."""
@@ -77,9 +79,9 @@ class Operator:
         self._job, self._case, self._items = job, case, module.ITEMS
         self._draw = random.Random(str(case))
         self._thread = threading.local()
+        actions = {"pause": self._pause, "meddle": self._meddle, "report": self._report}
         self.hits: list[list[Call]] = [
-            fault.arm(stack, pause=self._pause, meddle=self._meddle, report=self._report, spared=self._is_acting)
-            for fault in case.plan
+            fault.arm(stack, **actions, spared=self._is_acting, busy=self.tables.busy) for fault in case.plan
         ]
         """The calls that each fault has struck."""
 
@@ -109,12 +111,12 @@ class Operator:
             if item["uid"] == uid:
                 item.update(mended)
         for table in ("orders", "members"):
-            self.stack.fill(table, [{**found, **mended} for found in self.stack.rows(table) if found.uid == uid])
+            self.tables.change(table, uid, mended)
 
     def outcome(self, run: Record) -> Outcome:
         return Outcome(
             effects=self._effects(),
-            tables={table: [dict(found) for found in self.stack.rows(table)] for table in self._job.tables},
+            tables={table: self.tables.rows(table) for table in self._job.tables},
             status=run.status if run.status in ("completed", "partial") else f"{run.status} by {run.error}",
             done=run.done,
             failed=run.failed,
@@ -182,26 +184,23 @@ class Operator:
     def _meddle(self) -> None:
         """Changes, cancels or deletes a row, or changes the settings, as another program might."""
         with self._acting():
-            dynamodb = self.stack.client("dynamodb")
             uid = self._draw.choice(self._job.orders)["uid"]
-            level = {"N": str(self._draw.randrange(10, 99))}
+            level = self._draw.randrange(10, 99)
             table, uid, column, value = self._draw.choice(
                 (
                     ("orders", uid, "level", level),
-                    ("orders", uid, "status", {"S": "cancelled"}),
+                    ("orders", uid, "status", "cancelled"),
                     ("orders", uid, None, None),
                     ("accounts", uid, "level", level),
                     ("settings", "shop", "level", level),
                 )
             )
-            target = {"TableName": table, "Key": {"uid": {"S": uid}}}
             if column in ("status", None):
                 self.taken_out.add(uid)
             if column is None:
-                dynamodb.delete_item(**target)
-            elif "Item" in dynamodb.get_item(**target):
-                names = {"ExpressionAttributeNames": {"#c": column}, "ExpressionAttributeValues": {":v": value}}
-                dynamodb.update_item(**target, UpdateExpression="SET #c = :v", **names)
+                self.tables.delete(table, uid)
+            else:
+                self.tables.change(table, uid, {column: value})
 
     def _is_acting(self) -> bool:
         return getattr(self._thread, "is_acting", False)
@@ -213,17 +212,13 @@ class Operator:
 
 
 @contextmanager
-def deployed(job: Job, case: Case) -> Iterator[Operator]:
+def deployed(job: Job, case: Case, store: str = "dynamodb") -> Iterator[Operator]:
     """Opens a stack that holds the job, its rows and its faults. The app and its jobs are bare modules."""
     modules = [ModuleType(PACKAGE + name) for name in ("", ".jobs", f".jobs.{JOB}", ".jobs.child")]
     package, jobs, handler, child = modules
     package.__path__ = jobs.__path__ = []
     package.app = App(
-        tables={
-            "orders": Table("orders", created="created_at", indexes=["by-status"] if job.indexed else []),
-            "notes": Table("notes", created="created_at"),
-            **{name: Table(name) for name in ("members", "accounts", "totals", "settings", "beats")},
-        },
+        **STORES[store].declared(job),
         email={"shop": Email(sender="shop@example.com")},
         stripe={"shop": Stripe(secret_id="shop")},
         http={"chat": Http("https://chat.example"), "crm": Http("https://crm.example", idempotency_header="Key")},
@@ -233,15 +228,11 @@ def deployed(job: Job, case: Case) -> Iterator[Operator]:
     child.starts = started.values
     child.handler = lambda data, ctx: started.update({ctx.job.run_uid: Effect("start", data["mark"], data["said"])})
     with _quiet(), _imported(modules), Stack(TEMPLATE, env={"EACHTURN_APP": PACKAGE}) as stack:
-        stack.create_table("orders", indexes={"by-status": {"status": "S", "created_at": "S"}})
-        stack.create_table("notes", {"owner": "S", "uid": "S"})
-        for table in ("members", "accounts", "totals", "settings", "beats"):
-            stack.create_table(table)
         stack.http.answer("POST", json=lambda call: {"id": answer_to(call.json.mark)})
         stack.http.answer("POST", "/blocked", status=422)
-        for table, rows in job.tables.items():
-            stack.fill(table, rows)
-        yield Operator(stack, job, case, handler)
+        operator = Operator(stack, job, case, handler, store)
+        operator.tables.create()
+        yield operator
 
 
 def _define(module: ModuleType, job: Job, case: Case) -> None:

@@ -23,12 +23,12 @@ PAGE_SIZES = (1, 2, 1_000)
 DRAWN_FAILURES = {"CONDITION_FAILED", "EMAIL_BAD_ADDRESS", "card_declined", "NOT_MADE", "Rejected", "ValueError"}
 
 
-def cases(seed: int, job: Job, oracle: Oracle) -> Iterator[Case]:
+def cases(seed: int, job: Job, oracle: Oracle, store: str) -> Iterator[Case]:
     draw = random.Random(f"cases {seed}")
     widths = draw.sample(job.widths * (3 // len(job.widths)), 3)
     for page_size, width in zip(PAGE_SIZES, widths, strict=True):
         if os.environ.get("GENERATED_FAULTS") == "all":
-            with deployed(job, Case(page_size, width)) as operator:
+            with deployed(job, Case(page_size, width), store) as operator:
                 operator.fire()
                 calls = Counter(target for call in operator.stack.calls for target in targets_of(call))
             yield from (Case(page_size, width, plan) for plan in every_plan(calls))
@@ -38,8 +38,8 @@ def cases(seed: int, job: Job, oracle: Oracle) -> Iterator[Case]:
             yield Case(page_size, width, plan + delays)
 
 
-@pytest.mark.parametrize("seed", seeds(quick=range(8), slow=[*range(8, 24), 68, 100, 200]))
-def test_a_run_ends_as_one_call_of_its_handler(seed, request):
+@pytest.mark.parametrize(("seed", "store"), seeds(quick=range(8), slow=[*range(8, 24), 68, 100, 200]))
+def test_a_run_ends_as_one_call_of_its_handler(seed, store, request):
     job = draw_job(seed)
     oracle = Oracle(job)
     assert {code for _, code in oracle.outcome.failures} <= DRAWN_FAILURES, str(job)
@@ -54,4 +54,4 @@ def test_a_run_ends_as_one_call_of_its_handler(seed, request):
         uids = sorted({failure.uid for failure in run.failures})
         return check_aftermath(job, operator, tallies, run, [uid for uid in uids if draw.random() < 0.6])
 
-    check_seed(request, seed, job, cases(seed, job, oracle), check)
+    check_seed(request, seed, job, cases(seed, job, oracle, store), check)

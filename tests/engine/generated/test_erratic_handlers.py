@@ -49,8 +49,8 @@ def check_drops(certain: list[str], operator: Operator, run: Record, tallies: Co
     return [*repeats(outcome), *(f"drop: {mark} was not made" for mark, how in drops.items() if how is None)]
 
 
-@pytest.mark.parametrize("seed", seeds(quick=range(4), slow=range(4, 14)))
-def test_no_act_is_made_twice_or_dropped_in_silence(seed, request):
+@pytest.mark.parametrize(("seed", "store"), seeds(quick=range(4), slow=range(4, 14)))
+def test_no_act_is_made_twice_or_dropped_in_silence(seed, store, request):
     drawn = draw_erratic(seed)
     draw = random.Random(f"erratic cases {seed}")
     cases = [
