@@ -14,12 +14,14 @@ from typing import Any
 from unittest.mock import patch
 
 from eachturn.testing import StripeServer
+from eachturn.testing.postgres_server import PostgresServer
 from proofs import ministack
 from proofs.chaos import operating, pool, services, ses, workload
 from proofs.chaos.account import LOG_TABLE, RUNS_TABLE, Account
 from proofs.chaos.audit import DOUBTS, KEPT_FROM_PAYING, KEPT_FROM_PAYOUT, Audit
 from proofs.chaos.clock import Clock
-from proofs.chaos.conductor import Conductor
+from proofs.chaos.conductor import RESTART, Conductor
+from proofs.chaos.database import Database
 from proofs.chaos.delivery import Deliveries
 from proofs.chaos.evidence import Claims, Night, World
 from proofs.chaos.faults import UNPROCESSED
@@ -33,7 +35,7 @@ _MUST_HAPPEN = (
     *(operating.PAUSED, operating.CANCELLED, operating.ABANDONED, operating.RETRIED),
     *(operating.CONFIRMED, operating.RELEASED, KEPT_FROM_PAYING, KEPT_FROM_PAYOUT, RECEIPTS),
 )
-_SAFEGUARDS = ("claim", "stripe-key", "handler-history")
+_SAFEGUARDS = ("claim", "stripe-key", "handler-history", "marker")
 _DAY = 86_400
 
 
@@ -53,6 +55,8 @@ def main() -> int:
     trouble += [f"There were no {what}, and a pass needs some." for what in needed if not audit.figures[what]]
     if not faults[UNPROCESSED, "log"]:
         trouble.append("No batch was left partly unprocessed, and a pass needs some.")
+    if not faults[RESTART, "pg"]:
+        trouble.append("PostgreSQL was never restarted, and a pass needs that.")
     if faults.total() < least_faults:
         trouble.append(f"Only {faults.total():,} faults were injected, and a pass needs {least_faults:,}.")
     if audit.figures[DOUBTS] > faults.total():
@@ -78,7 +82,8 @@ def _run(options: argparse.Namespace, jobs: list[workload.Job], faults: Counter[
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="chaos-")))
         aws = stack.enter_context(ministack.running())
         mail, stripe = stack.enter_context(ses.serving()), stack.enter_context(StripeServer())
-        others, account = stack.enter_context(services.serving()), Account(aws)
+        database = Database(stack.enter_context(PostgresServer()))
+        others, account = stack.enter_context(services.serving()), Account(aws, database)
         settings = account.deploy(jobs) | {"AWS_ENDPOINT_URL_SESV2": mail.url, "EACHTURN_STRIPE_URL": stripe.url}
         clock = Clock(scratch / "clock")
         # Stripe forgets idempotency keys by the same clock.
@@ -86,7 +91,7 @@ def _run(options: argparse.Namespace, jobs: list[workload.Job], faults: Counter[
         environment = aws.environment | settings | {"SERVICES_URL": others.url}
         workers = stack.enter_context(pool.running(scratch, options.log, environment, options.seed, options.without))
         deliveries = Deliveries(aws.client("sqs"), settings["EACHTURN_QUEUE_URL"], clock, options.seed, faults)
-        conductor = Conductor(options.seed, workers, clock, mail, deliveries, faults)
+        conductor = Conductor(options.seed, workers, clock, mail, database, deliveries, faults)
 
         for night in workload.NIGHTS:
             for job in jobs:
@@ -119,11 +124,14 @@ def _run(options: argparse.Namespace, jobs: list[workload.Job], faults: Counter[
 def _world(
     account: Account, jobs: list[workload.Job], mail: ses.Ses, stripe: StripeServer, others: services.Services
 ) -> World:
+    def in_both_stores(table: str) -> dict[str, workload.Item]:
+        return {str(row["uid"]): row for store in (account, account.database) for row in store.scan(table)}
+
     return World(
-        rows={row["uid"]: row for job in jobs for row in account.scan(job.name)},
-        credits={row["uid"]: row["credit"] for row in account.scan("accounts")},
-        totals={row["uid"]: row for row in account.scan("totals")},
-        ledger={row["uid"]: row for row in account.scan("ledger")},
+        rows={row["uid"]: row for job in jobs for row in account.store_of(job).scan(job.name)},
+        credits={uid: row["credit"] for uid, row in in_both_stores("accounts").items()},
+        totals=in_both_stores("totals"),
+        ledger=in_both_stores("ledger"),
         emails=list(mail.accepted),
         payments=stripe.payments,
         calls=list(others.taken),
@@ -141,12 +149,12 @@ def _unended(operator: operating.Operator) -> list[str]:
 
 
 def _show_faults(faults: Counter[tuple[str, str]]) -> None:
-    struck = ("ses", "stripe", "other", "runs", "log", "tables", "sqs", "secrets")
+    struck = ("ses", "stripe", "other", "runs", "log", "tables", "pg", "sqs", "secrets")
     print(f"\n{'Faults injected':26}", *(f"{service:>7}" for service in (*struck, "all")))
     for kind in sorted({kind for kind, _ in faults}):
         total = sum(n for (other, _), n in faults.items() if other == kind)
         print(f"  {kind:24}", *(f"{faults[kind, service] or '':>7}" for service in struck), f"{total:7,}")
-    print(f"  {'all':88} {faults.total():7,}")
+    print(f"  {'all':96} {faults.total():7,}")
 
 
 def _show(title: str, figures: Mapping[str, int]) -> None:

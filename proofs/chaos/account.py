@@ -5,7 +5,8 @@ from typing import Any
 from boto3.dynamodb.types import TypeDeserializer, TypeSerializer
 
 from eachturn._deploy.template import Template
-from proofs.chaos.workload import GOOD_CARD, OWNER, STALE_TOTAL, Item, Job, address
+from proofs.chaos.database import Database
+from proofs.chaos.workload import DYNAMODB, GOOD_CARD, OWNER, STALE_TOTAL, Item, Job, address
 from proofs.ministack import Ministack
 from proofs.tools import ROOT
 
@@ -19,8 +20,11 @@ _BY_STATUS = {
 
 
 class Account:
-    def __init__(self, aws: Ministack) -> None:
-        self._aws, self._dynamodb = aws, aws.client("dynamodb")
+    def __init__(self, aws: Ministack, database: Database) -> None:
+        self._aws, self._dynamodb, self.database = aws, aws.client("dynamodb"), database
+
+    def store_of(self, job: Job) -> "Account | Database":
+        return self if job.store == DYNAMODB else self.database
 
     def deploy(self, jobs: list[Job]) -> dict[str, str]:
         """Makes the template's two tables, a queue and the app's tables, and returns the function's settings."""
@@ -30,12 +34,18 @@ class Account:
             self._dynamodb.create_table(TableName=table, **{part: template.get(table, part) for part in parts})
         for table in ("accounts", "totals", "ledger"):
             self._create(table)
+        in_dynamodb = [job.name for job in jobs if job.store == DYNAMODB]
+        in_postgres = [job.name for job in jobs if job.store != DYNAMODB]
+        for table in in_dynamodb:
+            self._create(table, "status", "created_at", GlobalSecondaryIndexes=[_BY_STATUS])
+        self.database.create_tables(in_postgres)
         for job in jobs:
-            self._create(job.name, "status", "created_at", GlobalSecondaryIndexes=[_BY_STATUS])
-            self.fill("accounts", [{"uid": uid, "credit": credit} for uid, credit in job.credits.items()])
+            self.store_of(job).fill("accounts", [{"uid": uid, "credit": credit} for uid, credit in job.credits.items()])
         self._aws.client("secretsmanager").create_secret(Name="stripe-key", SecretString="sk_test_chaos")
         return {
-            "TABLES": " ".join(job.name for job in jobs),
+            "TABLES": " ".join(in_dynamodb),
+            "PG_TABLES": " ".join(in_postgres),
+            "DATABASE_URL": self.database.url,
             "EACHTURN_APP": "proofs.chaos.app",
             "EACHTURN_OWNER_EMAIL": OWNER,
             "EACHTURN_NOTICE_SENDER": "notices@example.com",
@@ -60,8 +70,8 @@ class Account:
 
     def prepare(self, job: Job, night: int) -> None:
         """Adds the night's rows, and leaves a stale number in each total that the job must zero."""
-        self.fill(job.name, job.arrivals[night])
-        self.fill("totals", [{"uid": uid, "total": STALE_TOTAL, "visits": 0} for uid in job.places])
+        self.store_of(job).fill(job.name, job.arrivals[night])
+        self.store_of(job).fill("totals", [{"uid": uid, "total": STALE_TOTAL, "visits": 0} for uid in job.places])
 
     def mend(self, table: str, uid: str) -> None:
         self._dynamodb.update_item(

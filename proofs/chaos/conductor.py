@@ -1,5 +1,6 @@
 """Plays Lambda and the sweep's schedule until a night's runs have ended. Faults never let up."""
 
+import math
 import random
 import signal
 import time
@@ -7,6 +8,7 @@ from collections import Counter
 from typing import Any
 
 from proofs.chaos.clock import Clock
+from proofs.chaos.database import Database
 from proofs.chaos.delivery import Deliveries, Delivery
 from proofs.chaos.faults import FREEZE_AFTER, FREEZE_BEFORE, KILL_AFTER, KILL_BEFORE
 from proofs.chaos.operating import Operator
@@ -15,9 +17,12 @@ from proofs.chaos.ses import NOTES, Accepted, Ses
 
 KILL_ANY_TIME = "SIGKILL at any moment"
 EARLY_EVENT = "SES event at once"
+RESTART = "server restarted"
 WORKERS = 4
 _KILL_SHARE = 0.08
 _EARLY_EVENT_SHARE = 0.1
+# Of the turns of the jobs on PostgreSQL.
+_RESTART_SHARE = 0.03
 _SWEEP = {"action": "sweep"}
 # Seconds on the shared clock. A lease is the handler's timeout and eachturn's margin.
 _LEASE = 360
@@ -36,6 +41,7 @@ class Conductor:
         pool: Pool,
         clock: Clock,
         ses: Ses,
+        database: Database,
         deliveries: Deliveries,
         faults: Counter[tuple[str, str]],
     ) -> None:
@@ -45,7 +51,8 @@ class Conductor:
         # Each event that SES has sent, by its email and its kind.
         self.events: list[tuple[Accepted, str]] = []
         self._emails_seen = 0
-        self._pool, self._clock, self._ses = pool, clock, ses
+        self._restart_at = math.inf
+        self._pool, self._clock, self._ses, self._database = pool, clock, ses, database
         self._deliveries, self._faults = deliveries, faults
         self._chance = random.Random(f"{seed}:conductor")
 
@@ -68,11 +75,14 @@ class Conductor:
                 if not over:
                     self._deliveries.add(_SWEEP)
             self._signal_workers()
+            self._restart_if_due()
             self._send_early_events()
             while len(pool.working) < WORKERS and (delivery := self._deliveries.take_due()):
                 self._start(delivery)
                 if delivery.run:
                     operator.interrupt(*delivery.run)
+                    if operator.uses_postgres(delivery.run[0]) and self._chance.random() < _RESTART_SHARE:
+                        self._restart_at = min(self._restart_at, clock.now() + self._chance.uniform(0, 6))
             if not pool.working:
                 wakings = [worker.wake_at for worker in pool.frozen]
                 clock.jump_to(min([sweep_at, *wakings, *(first.due for first in waiting[:1])]))
@@ -93,6 +103,12 @@ class Conductor:
         for worker in self._pool.frozen:
             if worker.delivery.run == delivery.run and now > worker.frozen_at + _LEASE:
                 worker.wake_at = min(worker.wake_at, now + chance.uniform(0, 3))
+
+    def _restart_if_due(self) -> None:
+        if self._clock.now() >= self._restart_at:
+            self._restart_at = math.inf
+            self._faults[RESTART, "pg"] += 1
+            self._database.restart()
 
     def _send_early_events(self) -> None:
         """Reports some emails as soon as SES has them, ahead of the queue, so that the event races the log entry."""

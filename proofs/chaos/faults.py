@@ -1,14 +1,20 @@
-"""Faults at a worker's HTTP calls. They strike below botocore and the Stripe SDK, whose own retries stay in play."""
+"""Faults at a worker's HTTP calls, and at its statements and COMMITs.
+
+They strike below botocore, the Stripe SDK and SQLAlchemy, whose own retries stay in play.
+"""
 
 import io
 import json
 import os
 import random
 import signal
+import socket
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
+import psycopg
 from urllib3 import HTTPConnectionPool, HTTPResponse
 from urllib3.exceptions import ProtocolError
 
@@ -30,8 +36,8 @@ _CHANCES = {
     ANSWER_LOST: 0.006,
     THROTTLED: 0.005,
 }
-# Calls to the runs table and the queue are few, and each one moves a run.
-_WEIGHTS = {"runs": 3, "sqs": 4, "other": 2}
+# Calls to the runs table and the queue are few, and each one moves a run. Few jobs use PostgreSQL.
+_WEIGHTS = {"runs": 3, "sqs": 4, "other": 2, "pg": 3}
 # How many calls in a row a network fault lasts. 4 outlasts botocore's tries, and 7 eachturn's.
 _BURSTS = (1, 1, 1, 1, 1, 1, 2, 2, 4, 7)
 # A throttle can last longer, so that it also strikes the calls that end the turn.
@@ -48,6 +54,8 @@ _OTHER_THROTTLE = (400, {"__type": "ThrottlingException", "message": "Rate excee
 # DynamoDB throttles any call with one of these codes, and cancels a transaction with one of these reasons.
 _THROTTLE_CODES = ("ProvisionedThroughputExceededException", "ThrottlingException", "RequestLimitExceeded")
 _THROTTLE_REASONS = ("ThrottlingError", "ProvisionedThroughputExceeded")
+
+_execute, _commit = psycopg.Cursor.execute, psycopg.Connection.commit
 
 
 class Faults:
@@ -73,6 +81,10 @@ class Faults:
             return self._call(_service(url, target, request["body"]), target, request["body"], send)
 
         HTTPConnectionPool.urlopen = faulty
+        psycopg.Cursor.execute = lambda cursor, *given, **named: self._statement(
+            cursor.connection, lambda: _execute(cursor, *given, **named)
+        )
+        psycopg.Connection.commit = lambda connection: self._statement(connection, lambda: _commit(connection))
 
     def stop(self) -> None:
         """A thread that outlives the invocation must not freeze or kill a worker that has been given another."""
@@ -98,6 +110,23 @@ class Faults:
             self._signal(fault, service)
         return answer
 
+    def _statement(self, connection: psycopg.Connection, send: Callable[[], Any]) -> Any:
+        """A lost request or answer breaks the connection. In place of a throttle, the server reports a conflict."""
+        in_transaction = connection.info.transaction_status == psycopg.pq.TransactionStatus.INTRANS
+        fault = self._draw("pg", can_throttle=in_transaction) if self.on and not connection.closed else None
+        if fault == THROTTLED and in_transaction:
+            _execute(connection.cursor(), "DO 'BEGIN RAISE serialization_failure; END'")
+        if fault == REQUEST_LOST:
+            _break(connection)
+        if fault in (KILL_BEFORE, FREEZE_BEFORE):
+            self._signal(fault, "pg")
+        answer = send()
+        if fault == ANSWER_LOST:
+            _break(connection)
+        if fault in (KILL_AFTER, FREEZE_AFTER):
+            self._signal(fault, "pg")
+        return answer
+
     def _throttle(self, service: str, target: str, body: Any) -> HTTPResponse:
         if not target.startswith("DynamoDB"):
             return _answer(*_THROTTLES.get(service, _OTHER_THROTTLE))
@@ -121,12 +150,12 @@ class Faults:
         answer.drain_conn()
         return _answer(200, {"UnprocessedItems": {table: writes[made:]}})
 
-    def _draw(self, service: str) -> str | None:
+    def _draw(self, service: str, *, can_throttle: bool = True) -> str | None:
         if lasting := self._lasting.setdefault((threading.get_ident(), service), []):
             return lasting.pop()
         roll = self._chance.random() / _WEIGHTS.get(service, 1)
         for fault, chance in _CHANCES.items():
-            if (roll := roll - chance) < 0:
+            if (roll := roll - chance) < 0 and (can_throttle or fault != THROTTLED):
                 if fault in (REQUEST_LOST, ANSWER_LOST, THROTTLED):
                     lasting += [fault] * (self._chance.choice(_THROTTLE_BURSTS if fault == THROTTLED else _BURSTS) - 1)
                     self._report(fault, service)
@@ -143,6 +172,13 @@ class Faults:
             # A worker that sees the time stops at its next call. One that does not races its successor for rows.
             if self._chance.random() < _STALE_CLOCK_SHARE:
                 self._clock.lag += self._clock.now() - before
+
+
+def _break(connection: psycopg.Connection) -> None:
+    with socket.socket(fileno=os.dup(connection.fileno())) as wire, suppress(OSError):
+        wire.shutdown(socket.SHUT_RDWR)
+    connection.pgconn.consume_input()
+    raise psycopg.OperationalError("server closed the connection unexpectedly")
 
 
 def _answer(status: int, body: dict[str, Any]) -> HTTPResponse:

@@ -9,7 +9,7 @@ from proofs.chaos.delivery import Deliveries
 from proofs.chaos.evidence import Claims, Night
 from proofs.chaos.expected import PAYOUT, POST, TEXT
 from proofs.chaos.firing import Firing
-from proofs.chaos.workload import Item, Job
+from proofs.chaos.workload import DYNAMODB, Item, Job
 
 PAUSED, CANCELLED, ABANDONED = "runs paused and resumed", "runs cancelled and resumed", "runs cancelled for good"
 RETRIED, STOPPED = "runs of retry_failed", "stops resumed"
@@ -41,6 +41,9 @@ class Operator:
     def firings(self) -> dict[str, Firing]:
         runs = [run for run in self._account.scan(RUNS_TABLE) if run["run"].startswith(self._window)]
         return {name: Firing([run for run in runs if run["job"] == name]) for name in self._jobs}
+
+    def uses_postgres(self, job: str) -> bool:
+        return self._jobs[job].store != DYNAMODB
 
     def stops(self, job: str) -> int:
         return sum(seen[:2] == (STOPPED, job) for seen in self._noted)
@@ -126,7 +129,7 @@ class Operator:
     def _mend(self, job: Job, firing: Firing) -> None:
         mendable = {row["uid"] for rows in job.arrivals.values() for row in rows if row["mendable"]}
         for uid in mendable & firing.failed.keys() - self.mended:
-            self._account.mend(job.name, uid)
+            self._account.store_of(job).mend(job.name, uid)
             self.mended.add(uid)
 
     def _send(self, action: str, run: Item, **fields: bool) -> None:

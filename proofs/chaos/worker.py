@@ -17,8 +17,10 @@ from typing import Any
 from unittest.mock import patch
 
 from botocore.client import BaseClient
+from msgspec.structs import replace
 
 from eachturn import handler
+from eachturn._databases.database import Database
 from eachturn._engine.handler_history import HandlerHistory
 from eachturn._engine.journal import TurnJournal
 from eachturn._store import runtime as store
@@ -39,6 +41,8 @@ def main(scratch: Path, without: list[str]) -> None:
         _forget_claims()
     if "handler-history" in without:
         _forget_handler_history()
+    if "marker" in without:
+        _forget_markers()
     if "stripe-key" in without:
         patch("eachturn._effects.stripe.client._key_header", lambda key: {}).start()
     _warm_up()
@@ -97,6 +101,16 @@ def _forget_handler_history() -> None:
     HandlerHistory.__init__ = blank
 
 
+def _forget_markers() -> None:
+    """Gives each write to PostgreSQL a marker that no later turn will look for."""
+    write = Database.write
+
+    def forgetful(database: Database, markers: Any, *others: Any, **named: Any) -> Any:
+        return write(database, [replace(one, key=uuid.uuid4().hex) for one in markers], *others, **named)
+
+    Database.write = forgetful
+
+
 def _warm_up() -> None:
     """Hundreds of workers die, so what is slow to make is made once. None of it opens a connection."""
     runtime = handler._runtime()
@@ -104,7 +118,13 @@ def _warm_up() -> None:
         runtime.client(service)
     runtime.client("sqs").meta.events.register("before-parameter-build.sqs.SendMessage", _delay_by_our_clock)
     clients = ("eachturn._effects.stripe.client", "eachturn._effects.http.session")
-    for module in (*clients, "email_validator", "proofs.chaos.app.jobs.work"):
+    for module in (
+        *clients,
+        "sqlalchemy.dialects.postgresql.psycopg",
+        "sqlalchemy.orm",
+        "email_validator",
+        "proofs.chaos.app.jobs.work",
+    ):
         importlib.import_module(module)
     stripe = importlib.import_module("stripe")
     _ = stripe.StripeClient("sk_test_chaos").v1.payment_intents, stripe.PaymentIntent

@@ -22,8 +22,17 @@ SHAPES: dict[str, dict[str, Any]] = {
     "lanes": {"lanes": 3},
     "all": {"lanes": 2, "concurrency": 3, "rate": 20},
 }
+# Where a job's rows are: in a table of DynamoDB or of PostgreSQL, or in PostgreSQL behind SQL of the job's own.
+DYNAMODB, POSTGRES, SQL = "dynamodb", "pg", "sql"
 # Whether a job bills or emails, and whether its rows leave the filter.
 _KINDS = ((False, False), (False, True), (True, False), (True, True))
+# The jobs on PostgreSQL all bill. By shape: each one's store, and whether its rows leave the filter.
+_ON_POSTGRES = {
+    "serial": ((POSTGRES, True), (SQL, False)),
+    "threads": ((POSTGRES, False), (SQL, False)),
+    "lanes": ((POSTGRES, False),),
+    "all": ((POSTGRES, True),),
+}
 _FIRST_NIGHT_SHARE = 0.7
 # Of each planted trouble. A run lists only its first 100 failures, and the audit needs them all.
 _PLANTED_SHARE = 0.01
@@ -44,10 +53,11 @@ class Job:
     credits: dict[str, int]
     # The night on which the operator cancels the run and leaves it so.
     abandoned_on: int | None = None
+    store: str = DYNAMODB
 
     @property
     def data(self) -> dict[str, Any]:
-        return {"bills": self.bills, "leaves": self.leaves, "options": self.options}
+        return {"bills": self.bills, "leaves": self.leaves, "store": self.store, "options": self.options}
 
     @property
     def places(self) -> dict[str, str]:
@@ -66,20 +76,26 @@ def address(uid: str) -> str:
 def plan(seed: int, rows: int, shapes: list[str]) -> list[Job]:
     """Every kind of job in every shape, with `rows` matching rows between them and a tenth more that do not match."""
     chance = random.Random(f"{seed}:rows")
-    each = -(-rows // (len(shapes) * len(_KINDS)))
+    kinds = [(shape, DYNAMODB, *kind) for shape, kind in itertools.product(shapes, _KINDS)]
+    kinds += [(shape, store, True, leaves) for shape in shapes for store, leaves in _ON_POSTGRES[shape]]
+    each = -(-rows // len(kinds))
     first = round(each * _FIRST_NIGHT_SHARE)
     # One job of each shape is abandoned, and each is of another kind.
     abandoned = dict(zip(shapes, chance.sample(_KINDS, len(shapes)), strict=True))
     jobs = []
-    for shape, (bills, leaves) in itertools.product(shapes, _KINDS):
-        name = f"{'bill' if bills else 'mail'}-{'leave' if leaves else 'stay'}-{shape}"
+    for shape, store, bills, leaves in kinds:
+        name = f"{'bill' if bills else 'mail'}-{'leave' if leaves else 'stay'}-{store}-{shape}"
         # Only a serial loop is sure to meet the outage's rows in succession.
         outage = _OUTAGE if shape == "serial" else 0
         arrivals = {1: _rows(chance, name, 1, first, outage), 2: _rows(chance, name, 2, each - first)}
+        if store == SQL:
+            # A retry sees the visit that `write_sql` added, so what a row owes must not depend on its visits.
+            arrivals = {night: [row | {"late_fee": 0} for row in new] for night, new in arrivals.items()}
         credits = {row["uid"]: chance.choice((0, chance.randrange(1, 99))) for row in arrivals[1] + arrivals[2]}
         page_size = min(chance.randint(10, 40), max(2, first // chance.randint(4, 6)))
-        abandoned_on = 1 if abandoned[shape] == (bills, leaves) else None
-        jobs.append(Job(name, bills, leaves, SHAPES[shape] | {"page_size": page_size}, arrivals, credits, abandoned_on))
+        abandoned_on = 1 if store == DYNAMODB and abandoned[shape] == (bills, leaves) else None
+        options = SHAPES[shape] | {"page_size": page_size}
+        jobs.append(Job(name, bills, leaves, options, arrivals, credits, abandoned_on, store))
     return jobs
 
 

@@ -1,8 +1,8 @@
 """Emails or bills each open row, and then pays each payable one over HTTP. It acts above, between and after the loops.
 
-Some open rows are first sent an SMS and posted to a service. The job's data says whether it bills, and gives the loops
-their options. It takes no care over crashes: it updates first, branches on values that it then changes, and leaves
-`Add` and `create` bare, inside the loops and outside them.
+Some open rows are first sent an SMS and posted to a service. The job's data says whether it bills and where its rows
+are, and gives the loops their options. It takes no care over crashes: it updates first, branches on values that it then
+changes, and leaves `Add` and `create` bare, inside the loops and outside them.
 `proofs.chaos.expected` says what it must come to.
 """
 
@@ -12,21 +12,23 @@ from typing import Any
 
 import requests
 
-from eachturn import Add, Context, Hold, NotMade, Row, job
+from eachturn import Context, Hold, NotMade, Row, job
 from eachturn.errors import EffectInDoubt, EmailInDoubt
+from proofs.chaos.app.books import SqlBooks, TableBooks
+from proofs.chaos.workload import DYNAMODB, SQL
 
 
 @job(timeout=300, row_timeout=120)
 def handler(data: dict[str, Any], ctx: Context) -> dict[str, int]:
     table, sdk = ctx.job.name, ctx.sdk
+    books = SqlBooks(ctx) if data["store"] == SQL else TableBooks(ctx, "" if data["store"] == DYNAMODB else "pg-")
 
     def act_outside(place: str, news: str) -> None:
         """Makes one act of each kind. The rows of the next loop add to the total that it zeroes."""
         uid = f"{table}-{place}"
         ctx.job.count(place)
-        sdk.update("totals", uid, {"total": 0})
-        sdk.update("totals", uid, {"visits": Add(1)})
-        sdk.create("ledger", {"row": uid, "owed": 0})
+        books.zero_total(uid)
+        books.enter(uid, 0)
         with suppress(EffectInDoubt):
             sdk.once(f"sms/{uid}", lambda: text(uid, 0))
         with suppress(EffectInDoubt):
@@ -36,28 +38,25 @@ def handler(data: dict[str, Any], ctx: Context) -> dict[str, int]:
 
     def begin(row: Row, total: str) -> None:
         ctx.job.count("cents", row["cents"])
-        sdk.update(table, row["uid"], {"status": "closed"} if data["leaves"] else {"visits": Add(1)})
-        sdk.update("totals", f"{table}-{total}", {"total": Add(1)})
+        (books.close if data["leaves"] else books.visit)(row["uid"])
+        books.add_to_total(f"{table}-{total}")
 
     def pay_out(row: Row) -> None:
         begin(row, "between")
         owed = row["cents"] + row["visits"] * row["late_fee"]
         sdk.http("bank").post("/payouts", json={"row": row["uid"], "owed": owed})
-        sdk.create("ledger", {"row": row["uid"], "owed": owed})
+        books.enter(row["uid"], owed)
         sdk.send_email("mail", to=row["email"], subject=f"Paid {owed}", body="It is on its way.")
 
     def handle(row: Row) -> None:
         begin(row, "above")
-        owed = row["cents"] + row["visits"] * row["late_fee"]
-        if credit := sdk.read("accounts", row["uid"])["credit"]:
-            sdk.update("accounts", row["uid"], {"credit": 0})
-            owed -= credit
+        owed = row["cents"] + row["visits"] * row["late_fee"] - books.spend_credit(row["uid"])
         if row["posts_to"]:
             sdk.once("sms", lambda: text(row["uid"], owed))
             sdk.http(row["posts_to"]).post("/", json={"row": row["uid"], "owed": owed})
         (bill if data["bills"] else remind)(row, owed)
         if data["leaves"]:
-            sdk.update(table, row["uid"], {"visits": Add(1)})
+            books.visit(row["uid"])
 
     def text(uid: str, owed: int) -> None:
         url = f"{os.environ['SERVICES_URL']}/sms"
@@ -67,13 +66,13 @@ def handler(data: dict[str, Any], ctx: Context) -> dict[str, int]:
     def remind(row: Row, owed: int) -> None:
         subject = f"{'Final' if row['visits'] else 'First'} reminder for {owed}"
         sdk.send_email("mail", to=row["email"], subject=subject, body="Please pay.")
-        sdk.create("ledger", {"row": row["uid"], "owed": owed})
+        books.enter(row["uid"], owed)
 
     def bill(row: Row, owed: int) -> None:
         def charge() -> None:
             intent = {"amount": owed, "currency": "usd", "payment_method": row["card"], "confirm": True}
             payment = sdk.stripe("payments").v1.payment_intents.create(intent | {"metadata": {"row": row["uid"]}})
-            sdk.create("ledger", {"row": row["uid"], "owed": owed, "payment": payment.id})
+            books.enter(row["uid"], owed, payment=payment.id)
 
         if data["leaves"] and row["keyed"]:
             sdk.with_idempotency(f"bill:{row['uid']}", charge)
@@ -82,8 +81,8 @@ def handler(data: dict[str, Any], ctx: Context) -> dict[str, int]:
         sdk.send_email("mail", to=row["email"], subject=f"Receipt for {owed}", body="Thank you.")
 
     act_outside("above", "Starting.")
-    handled = ctx.job.each(table, {"status": "open"}, handle, **data["options"])
+    handled = books.each("open", handle, **data["options"])
     act_outside("between", f"{handled.done} handled.")
-    paid = ctx.job.each(table, {"status": "payable"}, pay_out, **data["options"])
+    paid = books.each("payable", pay_out, **data["options"])
     act_outside("after", f"{paid.done} paid.")
     return {"done": handled.done + paid.done, "failed": handled.failed + paid.failed}
