@@ -75,6 +75,7 @@ class Proxy:
         self.port = self._listener.getsockname()[1]
         self._lock, self._fault, self._left = threading.Lock(), None, 0
         self._struck, self._errors, self._is_over = [], [], False
+        self._clients = []
 
     def __enter__(self):
         threading.Thread(target=self._accept, daemon=True).start()
@@ -97,12 +98,17 @@ class Proxy:
         if self._errors:
             raise self._errors[0]
 
+    def hang_up_on_all(self):
+        for client in list(self._clients):
+            _cut(client)
+
     def _accept(self):
         with suppress(OSError):
             while True:
                 threading.Thread(target=self._serve, args=(self._listener.accept()[0],), daemon=True).start()
 
     def _serve(self, client):
+        self._clients.append(client)
         with client, suppress(OSError), socket.create_connection(self._target) as server:
             for side in (client, server):
                 side.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -129,8 +129,9 @@ class Shop:
             wait_until(lambda: connection.execute(query).rowcount, "the write was repeated")
 
     def kill(self):
-        """The function makes no further call of any kind."""
+        """The function makes no further call of any kind, and its connections close, as a dead process's do."""
         self.stack.faults.kill_before()
+        self.proxy.hang_up_on_all()
 
 
 def kill_before(shop, commit):
