@@ -45,6 +45,7 @@ from eachturn.errors import (
     SetupError,
     StopRun,
     StoreUnavailable,
+    TurnEnd,
     Vanish,
 )
 
@@ -241,6 +242,19 @@ def _stop_endless_chain(run: Run) -> None:
         )
 
 
+class _NotApproved(TurnEnd):
+    def __init__(self, outcome: Outcome) -> None:
+        super().__init__()
+        self.outcome = outcome
+
+
+def _require_approval(turn: Turn) -> None:
+    from eachturn._commands.approval_gate import why_not_approved
+
+    if outcome := why_not_approved(turn):
+        raise _NotApproved(outcome)
+
+
 def run_handler(turn: Turn, executor: Executor) -> Outcome:
     outcome, token = None, EXECUTOR.set(executor)
     try:
@@ -251,6 +265,8 @@ def run_handler(turn: Turn, executor: Executor) -> Outcome:
             spec = loader.load(turn.runtime, turn.run.handler)
             turn.checkpoints.adopt(spec.policy)
             with turn.handler_scope.shielded():
+                if spec.policy.approval and not turn.is_dry:
+                    _require_approval(turn)
                 turn.begin_limits(spec.policy)
                 if turn.run.lease and not turn.is_dry:
                     turn.scope.state(MailWatch).begin(turn.run, turn.checkpoints.parent, spec.policy.limits)
@@ -285,6 +301,8 @@ def run_handler(turn: Turn, executor: Executor) -> Outcome:
 
 def _outcome(turn: Turn, error: BaseException) -> Outcome:
     if isinstance(error, HarmfulMail):
+        return error.outcome
+    if isinstance(error, _NotApproved):
         return error.outcome
     if isinstance(error, LimitReached):
         return turn.limiter.outcome(error.needed, turn.run_so_far.own_usage)

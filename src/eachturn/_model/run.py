@@ -303,6 +303,9 @@ class Approval(msgspec.Struct, frozen=True, kw_only=True):
     allows: Usage | None = None
     expires_at: datetime | None = None
     is_given: bool = False
+    # Why an earlier plan was dropped, and how often the run had been resumed when this one began.
+    again: str | None = None
+    resumes: int = 0
 
 
 class Commits(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -478,7 +481,7 @@ class Run(Progress, frozen=True, kw_only=True):
     @property
     def approve_by(self) -> datetime | None:
         """When a run that waits with its plan is cancelled."""
-        is_asking = self.awaits_approval and self.approval and not self.approval.is_given
+        is_asking = self.awaits_approval and self.error and self.error.code == "JOB_NEEDS_APPROVAL"
         return self.approval.expires_at if is_asking and self.approval else None
 
     @property

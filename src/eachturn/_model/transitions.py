@@ -19,6 +19,7 @@ from eachturn._model.run import (
     ACTIVE,
     INDEX_LAG,
     READY,
+    Approval,
     Changed,
     Error,
     HaltRequest,
@@ -85,7 +86,24 @@ class AtLimit(Struct, frozen=True):
     error: Error
 
 
-Outcome = Returned | More | Split | Held | Failed | AtLimit
+class Planning(Struct, frozen=True):
+    """The run waits for its plan, and looks again in `seconds`. Like `Unapproved`, this does not count as a turn."""
+
+    approval: Approval
+    seconds: float
+    reason: Error
+
+
+class Unapproved(Struct, frozen=True):
+    """The handler may not run until a person approves. `error` says what they are asked."""
+
+    error: Error
+    approval: Approval | None
+    defaults: str | None
+    breach: Breach | None = None
+
+
+Outcome = Returned | More | Split | Held | Failed | AtLimit | Planning | Unapproved
 
 
 def ready(run: Run, status: Status, now: datetime, wait: float = 0) -> Run:
@@ -245,6 +263,12 @@ def _after(run: Run, outcome: Outcome, now: datetime) -> Run:
             return waiting(good, now)
         case AtLimit(breach, error):
             return paused_at_limit(good, breach, error, now)
+        case Planning(approval, seconds, reason):
+            # What was approved for an earlier plan does not carry over.
+            planning = replace(run, approval=approval, planned=None, raised=None, error=reason, held_since=now)
+            return ready(planning, Status.HELD, now, seconds)
+        case Unapproved(error, approval, defaults, breach):
+            return paused_at_limit(replace(run, approval=approval, defaults=defaults, held_since=None), breach, error, now)
         case Held(seconds, reason, progressed):
             since = now if progressed else run.held_since or now
             if now - since >= _LONGEST_HOLD:
@@ -436,7 +460,7 @@ def noted(before: Run | None, run: Run, now: datetime) -> Run:
     is_explained = run.history != before.history
     if run.code_version != before.code_version:
         run = with_happening(run, "deployed" if before.code_version else "first turn", now, version=run.code_version)
-    if before.status is Status.RUNNING and run.error and run.error is not before.error:
+    if before.status is Status.RUNNING and run.error and run.error is not before.error and not run.pause_id:
         what, error = "held" if run.held_since and run.status is not Status.STOPPED else "turn failed", run.error
         facts = {"code": error.code, "where": run.error_at if what != "held" else None, "request_id": run.request_id}
         run = with_happening(run, what, now, note=error.message, **facts)

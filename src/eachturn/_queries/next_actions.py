@@ -122,7 +122,7 @@ def allowed_actions(runtime: Runtime, run: Run) -> AllowedActions:
     is_resumable = not (_why_no_resume(runtime, run, retries) or _cannot_go_on(run) or _needs_approval(runtime, run))
     if run.awaits_approval:
         actions |= {"approve", "reject"}
-    if is_resumable and not _blocks(_newer_run(runtime, run), run):
+    if is_resumable and not _is_planning(run) and not _blocks(_newer_run(runtime, run), run):
         actions.add("resume")
     warning = next((one.warning for one in next_steps(runtime, run) if one.force and one.run == run.run), None)
     retried = len(retries) if run.status is Status.PARTIAL else 0
@@ -175,9 +175,11 @@ def _for_approval(run: Run, request: ApprovalRequest) -> list[Advice]:
     who = f" It must be someone other than {request.not_by}." if request.not_by else ""
     until = f" It is cancelled at {when(request.expires_at)} if nobody does." if request.expires_at else ""
     said = f"If this is as it should be, approve it.{who}{until} {request.effect}"
+    see = [Advice("The whole plan has its largest rows and sample emails.", "plan", run.job, fields={"show": request.plan})]
     return [
         Advice(said, "approve", run.job, run.run, fields=pause | limit, lead_in=lead_in),
         Advice("If not, reject it. It then ends, and does nothing more.", "reject", run.job, run.run, fields=pause),
+        *(see if request.plan else ()),
     ]
 
 
@@ -290,6 +292,8 @@ def next_steps(runtime: Runtime, run: Run) -> list[Advice]:
             return _for_halted(runtime, run)
         case Status.PARTIAL | Status.STOPPED | Status.PAUSED:
             return [_start_again(runtime, run, "It is too old to go on. Start a new run.")]
+        case Status.CANCELLED if run.error and run.error.code == "JOB_APPROVAL_EXPIRED":
+            return [_start_again(runtime, run, "If it is still wanted, start a new run, which plans again.")]
         case Status.CANCELLED if _undo_until(run) > now:
             undo = f"If the cancel was a mistake, it can be undone until {when(_undo_until(run))}."
             return [_go_on(runtime, run, f"Nothing to do. {undo}", "resume", warning=undo)]
@@ -298,10 +302,16 @@ def next_steps(runtime: Runtime, run: Run) -> list[Advice]:
     return [_for_going(runtime, run)]
 
 
+def _is_planning(run: Run) -> bool:
+    return run.status is Status.HELD and run.error is not None and run.error.code == "JOB_PLANNING"
+
+
 def _for_going(runtime: Runtime, run: Run) -> Advice:
     job, now = run.job, runtime.now()
     if run.due_at and run.due_at + OVERDUE < now:
         return Advice(f"It should have moved on at {when(run.due_at)}. Check the stack.", "doctor")
+    if _is_planning(run):
+        return Advice("It is making its plan. The owner is told when that is ready to approve.", "watch", job, run.run)
     if run.status in (Status.RETRYING, Status.HELD) and run.due_at:
         said = f"It goes on by itself at {when(run.due_at)}. If the cause is fixed, it need not wait."
         return _go_on(runtime, run, said, "resume")

@@ -34,6 +34,7 @@ def unsettled(visit: Visit) -> Response:
         job=job,
         after=after,
         doubts=doubts[:_DOUBTS_SHOWN],
+        waiting=[] if after else visit.client.awaiting_approval(job or None, org=visit.org)[:_DOUBTS_SHOWN],
         has_more=len(doubts) > _DOUBTS_SHOWN,
         following=later[JOBS_A_PAGE - 1] if len(later) > JOBS_A_PAGE else None,
     )
