@@ -1,4 +1,4 @@
-"""Five days of the sample app: good nights, declined cards, an email in doubt and a stopped run."""
+"""Five days of the sample app: good nights, declined cards, a doubt, a stopped run and a plan to approve."""
 
 from datetime import timedelta
 from itertools import islice
@@ -28,6 +28,8 @@ def live_through(stack, *, until):
     stack.client.start("remind_overdue", by="demo")
     # This price list was never uploaded. The run's four tries take 21 minutes.
     stack.client.start("import_prices", ["2027/01.csv"], by="demo")
+    stack.fill("subscriptions", _readdressed(fill.subscriptions(12), "email"))
+    stack.client.start("suspend_subscriptions", by="demo")
     stack.run_until(until)
 
     for job in RESTING:
@@ -35,7 +37,6 @@ def live_through(stack, *, until):
     stack.fill("orders", orders)
     stack.fill("invoices", invoices)
     stack.fill("payments", fill.payments(2))
-    stack.fill("subscriptions", _readdressed(fill.subscriptions(12), "email"))
 
 
 def _readdressed(rows, column):

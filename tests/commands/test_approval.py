@@ -101,7 +101,12 @@ def test_a_deploy_or_an_expiry_between_the_approval_and_the_first_turn_plans_aga
     stack.client.approve(waiting(limits=Limits(emails=2)), limits=Limits(emails=9))
     deploy() if cause == "deployed" else stack.advance(24 * HOUR)
     run = settled(stack)
-    assert (run.approval.reason, cause in run.approval.text, run.limits, club.mailed) == ("plan", True, ("2 emails",), [])
+    assert (run.approval.reason, cause in run.approval.text, run.limits, club.mailed) == (
+        "plan",
+        True,
+        ("2 emails",),
+        [],
+    )
 
 
 @pytest.mark.parametrize("loop", [{"page_size": 1}, {"page_size": 1, "lanes": 2}], ids=["alone", "lanes"])
@@ -140,7 +145,8 @@ def test_the_owner_is_reminded_once_and_an_unanswered_run_ends(stack, club, wait
     later(stack, 2 * HOUR)
     later(stack, HOUR)
     assert club.told[1:] == ["dues still needs approval"]
-    assert "would email 4 people" in stack.notices[1].text and run.approval.pause in stack.notices[1].text
+    assert "would email 4 people" in stack.notices[1].text
+    assert run.approval.pause in stack.notices[1].text
     stack.advance(19 * HOUR)
     assert refusal(stack.client.approve, run) == "TOO_OLD"
     stack.sweep()
@@ -185,7 +191,11 @@ def test_a_plan_that_fails_stops_the_run_and_a_resume_plans_again(stack, club):
     stack.define(job(approval=True)(lambda data, ctx: 1 / 0), name="dues")
     stack.fire("dues")
     run = settled(stack)
-    assert (run.status, run.error_code, "ZeroDivisionError" in run.error_message) == ("stopped", "JOB_PLAN_FAILED", True)
+    assert (run.status, run.error_code, "ZeroDivisionError" in run.error_message) == (
+        "stopped",
+        "JOB_PLAN_FAILED",
+        True,
+    )
     club.define(declare=job(approval=True))
     stack.client.resume(run)
     assert settled(stack).approval.reason == "plan"

@@ -30,7 +30,8 @@ def test_a_limit_is_raised_in_ordinary_money_and_only_by_the_form(stack, console
     page = console.get(path)
     assert "The next 9.00 USD would pass its limit of 10.00 USD. So far: " in page.text
     assert ("Limits 10.00 USD" in page.text, page.link("Resume")) == (True, None)
-    assert "needs approval" in console.get("/").text and console.get("/unsettled").link("A run of dues") == path
+    assert "needs approval" in console.get("/").text
+    assert console.get("/unsettled").link("A run of dues") == path
     form = console.get(page.link("Approve")).form("/approve")
     question = console.get(f"{path}/approve", limit="27", pause=form.fields["pause"][0])
     assert "for real. The run goes on, and pauses again before the total would pass the new limit" in question.text

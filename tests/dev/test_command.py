@@ -79,3 +79,4 @@ def test_make_dev_has_good_nights_declined_cards_a_doubt_and_a_stopped_run(monke
         assert pages.text("/calls?q=Declined").count(" 402 ") == 2
         assert "import_prices stopped" in pages.text("/inbox?kind=notices")
         assert "invoice-000004" in pages.text("/unsettled")
+        assert "A run waits for approval. This run would email 12 people" in pages.text("/")

@@ -11,7 +11,7 @@ import boto3
 import pytest
 from botocore.stub import Stubber
 
-from eachturn import BadEvent
+from eachturn import BadEvent, Limits
 from invoicing import app, fill
 
 EVENTS = Path(__file__).parents[2] / "events"
@@ -102,10 +102,18 @@ def test_sync_catalog_without_a_url_says_what_to_give(stack):
         stack.run_now("sync_catalog")
 
 
+def approved(stack):
+    """Approves the run of suspend_subscriptions once it has planned, and returns it at its end."""
+    run = stack.client.approve(stack.client.wait("suspend_subscriptions"), limits=Limits(rows=100))
+    return stack.client.wait(run)
+
+
 def test_suspend_subscriptions_reminds_everyone_once_and_suspends_those_out_of_grace(stack):
     rows = stack.fill("subscriptions", fill.subscriptions(4))
-    assert stack.invoke(event("suspend_subscriptions")).result == {"reminded": 4, "suspended": 2}
-    assert stack.run_to_end("suspend_subscriptions").result == {"reminded": 0, "suspended": 0}
+    stack.invoke(event("suspend_subscriptions"))
+    assert approved(stack).result == {"reminded": 4, "suspended": 2}
+    stack.client.start("suspend_subscriptions")
+    assert approved(stack).result == {"reminded": 0, "suspended": 0}
     assert stack.recipients == [row.email for row in rows]
     assert [row.status for row in stack.rows("subscriptions")] == ["suspended", "past_due"] * 2
 
@@ -116,7 +124,8 @@ def test_a_subscriber_who_could_not_be_reminded_or_has_just_paid_is_not_suspende
     pay = stack.faults.run_before(
         lambda: stack.fill("subscriptions", [third | {"status": "active"}]), 2, operation="UpdateItem"
     )
-    run = stack.run_to_end("suspend_subscriptions")
+    stack.client.start("suspend_subscriptions")
+    run = approved(stack)
     assert pay.hits
     assert (run.failed, run.result) == (1, {"reminded": 1, "suspended": 0})
     assert [row.status for row in stack.rows("subscriptions")] == ["past_due", "active"]

@@ -192,7 +192,7 @@ def test_the_samples_schedules_fire_and_their_runs_are_worked(stack):
     stack.run_until("2027-01-11T10:00:00Z")
     assert [(run.job, run.status) for run in sorted(stack.runs(), key=lambda run: run.job)] == [
         ("remind_overdue", "completed"),
-        ("suspend_subscriptions", "completed"),
+        ("suspend_subscriptions", "paused"),
     ]
     assert len(stack.emails) == 2
 

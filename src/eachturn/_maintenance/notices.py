@@ -116,13 +116,8 @@ def _worded(runtime: Runtime, run: Run, notice: Notice) -> tuple[str, list[str]]
     if run.awaits_approval and run.seq != notice.id and run.error:
         # A reminder repeats what the first notice said.
         paragraphs.append(run.error.message)
-    if (
-        run.awaits_approval
-        and run.breach
-        and run.breach.limit != "plan"
-        and not run.breach.reported
-        and run.breach.usual is None
-    ):
+    breach = run.breach if run.awaits_approval else None
+    if breach and breach.needed and not breach.reported and breach.usual is None:
         paragraphs.append("There are no usual figures yet, since the job has no finished firing to compare with.")
     steps = next_steps(runtime, run)
     if alert == "empty":

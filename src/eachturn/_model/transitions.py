@@ -268,7 +268,9 @@ def _after(run: Run, outcome: Outcome, now: datetime) -> Run:
             planning = replace(run, approval=approval, planned=None, raised=None, error=reason, held_since=now)
             return ready(planning, Status.HELD, now, seconds)
         case Unapproved(error, approval, defaults, breach):
-            return paused_at_limit(replace(run, approval=approval, defaults=defaults, held_since=None), breach, error, now)
+            return paused_at_limit(
+                replace(run, approval=approval, defaults=defaults, held_since=None), breach, error, now
+            )
         case Held(seconds, reason, progressed):
             since = now if progressed else run.held_since or now
             if now - since >= _LONGEST_HOLD:

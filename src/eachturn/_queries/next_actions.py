@@ -175,7 +175,9 @@ def _for_approval(run: Run, request: ApprovalRequest) -> list[Advice]:
     who = f" It must be someone other than {request.not_by}." if request.not_by else ""
     until = f" It is cancelled at {when(request.expires_at)} if nobody does." if request.expires_at else ""
     said = f"If this is as it should be, approve it.{who}{until} {request.effect}"
-    see = [Advice("The whole plan has its largest rows and sample emails.", "plan", run.job, fields={"show": request.plan})]
+    see = [
+        Advice("The whole plan has its largest rows and sample emails.", "plan", run.job, fields={"show": request.plan})
+    ]
     return [
         Advice(said, "approve", run.job, run.run, fields=pause | limit, lead_in=lead_in),
         Advice("If not, reject it. It then ends, and does nothing more.", "reject", run.job, run.run, fields=pause),

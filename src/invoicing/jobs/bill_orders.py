@@ -2,13 +2,17 @@
 
 from typing import Any
 
-from eachturn import Context, Cron, EachturnError, Row, job
+from eachturn import Context, Cron, EachturnError, Limits, Row, job
 
 # A bank debit takes days to succeed or fail, so its order is neither billed nor to be billed again.
 ORDER_STATUS = {"succeeded": "billed", "processing": "processing"}
 
 
-@job(schedule=Cron("0 6 * * *", enabled=["production"]))
+# The amounts are in cents: 250,000 dollars for a firing, and 5,000 for one order.
+@job(
+    schedule=Cron("0 6 * * *", enabled=["production"]),
+    limits=Limits(money={"usd": 250_000_00}, money_per_row={"usd": 5_000_00}),
+)
 def handler(data: dict[str, Any], ctx: Context) -> dict[str, Any]:
     def bill(order: Row) -> None:
         def charge() -> str | None:

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from eachturn import Context, Cron, Row, job
+from eachturn import Context, Cron, Limits, Row, job
 
 
-@job(schedule=Cron("0 17 * * MON-FRI", enabled=["production"]))
+@job(schedule=Cron("0 17 * * MON-FRI", enabled=["production"]), limits=Limits(emails=50_000))
 def handler(data: dict[str, Any], ctx: Context) -> dict[str, Any]:
     def advise(payment: Row) -> None:
         vendor = ctx.sdk.read("vendors", payment["vendor_uid"])

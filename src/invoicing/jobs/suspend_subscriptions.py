@@ -6,7 +6,8 @@ from typing import Any
 from eachturn import ConditionFailed, Context, Cron, Row, job
 
 
-@job(schedule=Cron("0 10 * * *", enabled=["production"]))
+# Cutting customers off is hard to take back, so each run plans first and waits for a person.
+@job(schedule=Cron("0 10 * * *", enabled=["production"]), approval=True)
 def handler(data: dict[str, Any], ctx: Context) -> dict[str, Any]:
     # Take the day from window_start and not from the clock, so that every turn and retry agrees on it.
     today = ctx.job.window_start.date()
