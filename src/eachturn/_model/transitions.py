@@ -467,7 +467,8 @@ def noted(before: Run | None, run: Run, now: datetime) -> Run:
         facts = {"code": error.code, "where": run.error_at if what != "held" else None, "request_id": run.request_id}
         run = with_happening(run, what, now, note=error.message, **facts)
     if run.status is not before.status and run.status in _NOTED and not is_explained:
-        run = with_happening(run, run.status, now, code=run.error and run.error.code)
+        note = run.error.message if run.error and run.pause_id else None
+        run = with_happening(run, run.status, now, note=note, code=run.error and run.error.code)
     return run
 
 

@@ -187,7 +187,7 @@ def _summary(explained: Explanation) -> Iterator[RenderableType]:
         yield text(f"Result: {compact(run.result)}", "dim")
     if run.error_code:
         title = f"Error, on attempt {run.attempt}" if run.attempt else "Error"
-        yield heading("Waits for approval" if run.approval else title)
+        yield heading("Approval" if run.approval or run.error_code == "JOB_PLANNING" else title)
         yield text(run.error_code, "red") + text(f": {run.error_message}")
         if run.error_at and run.status != "held":
             yield text(f"Raised at {run.error_at}", "dim")
