@@ -189,7 +189,7 @@ def test_the_samples_schedules_fire_and_their_runs_are_worked(stack):
     stack.fill("invoices", fill.invoices(2))
     stack.client.schedules.pause("bill_orders")
     stack.advance(timedelta(days=6, hours=20))
-    stack.run_until("2027-01-11T10:00:00Z")
+    stack.run_until("2027-01-11T10:01:00Z")
     assert [(run.job, run.status) for run in sorted(stack.runs(), key=lambda run: run.job)] == [
         ("remind_overdue", "completed"),
         ("suspend_subscriptions", "paused"),

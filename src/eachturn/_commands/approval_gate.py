@@ -16,7 +16,7 @@ from datetime import datetime, timedelta
 from msgspec.structs import replace
 
 from eachturn._engine.turn import Turn
-from eachturn._model.approvals import APPROVAL_LAPSED, NEEDS_APPROVAL, with_margin
+from eachturn._model.approvals import with_margin
 from eachturn._model.encoding.codec import digest
 from eachturn._model.plans import plan_report
 from eachturn._model.run import FINISHED, Approval, Error, Run, Trigger
@@ -36,7 +36,7 @@ def why_not_approved(turn: Turn) -> Planning | Unapproved | Failed | None:
     """How the turn must end, or None if it may call the handler."""
     run, now, parent = turn.run_so_far, turn.runtime.now(), turn.checkpoints.parent
     if run.trigger is Trigger.TRY:
-        raise StopRun("The job requires approval, so it cannot be tried live. Start a run.", code=NEEDS_APPROVAL)
+        raise StopRun("The job requires approval, so it cannot be tried live. Start a run.", code="JOB_NEEDS_APPROVAL")
     approval = parent.approval if parent and run.lane is not None else run.approval
     has_begun = bool(run.turns or run.steps or run.usage)
     if approval is None or approval.version != run.code_version:
@@ -58,7 +58,7 @@ def _needs_new_approval(run: Run, *, is_expired: bool) -> Unapproved:
         said = "The approval of the run that this one retries has expired."
     # A parent follows a lane into its pause only if the lane has a breach.
     breach = Breach("plan", ROWS, 0, so_far=run.usage, needed=Usage())
-    return Unapproved(Error(APPROVAL_LAPSED, said), run.approval, run.defaults, breach)
+    return Unapproved(Error("JOB_APPROVAL_LAPSED", said), run.approval, run.defaults, breach)
 
 
 def _start_plan(runtime: Runtime, run: Run, again: str | None) -> Planning:
@@ -94,4 +94,4 @@ def _after_a_look(runtime: Runtime, run: Run, approval: Approval, now: datetime)
     sentences += [f"This run {report.summary}.", *report.limits_passed, *report.unforeseen]
     approval = replace(approval, allows=with_margin(report.totals), expires_at=expires_at)
     # The run takes the plan's defaults, so that it has the very parameters that were approved.
-    return Unapproved(Error.of(NEEDS_APPROVAL, " ".join(sentences)), approval, plan.defaults)
+    return Unapproved(Error.of("JOB_NEEDS_APPROVAL", " ".join(sentences)), approval, plan.defaults)

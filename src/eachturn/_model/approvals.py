@@ -10,7 +10,6 @@ from eachturn._model.run import Run
 from eachturn._model.usage import EMAILS, ROWS, Breach, Usage, figure_text
 
 Reason = Literal["limit", "canary", "mail", "plan", "change"]
-NEEDS_APPROVAL, APPROVAL_LAPSED = "JOB_NEEDS_APPROVAL", "JOB_APPROVAL_LAPSED"
 _MARGIN_PERCENT = 10
 _REASONS: dict[str, Reason] = {"canary": "canary", "bounces": "mail", "complaints": "mail"}
 _SOURCES = {"growth": ", set by its usual size", "plan": ", set by the approved plan"}
@@ -51,13 +50,13 @@ def request_of(run: Run) -> ApprovalRequest | None:
     started_by = run.history[0].by if run.history and run.policy.approval == "second_person" else None
     figure = least = plan = expires_at = None
     reason: Reason
-    if code == NEEDS_APPROVAL and approval and approval.allows is not None:
+    if code == "JOB_NEEDS_APPROVAL" and approval and approval.allows is not None:
         reason, text, plan, expires_at = "plan", run.error.message, approval.plan, approval.expires_at
         effect = (
             f"The run starts, and may use up to {approval.allows}: the plan and {_MARGIN_PERCENT}% more. "
             "It pauses again before it would pass that, or one of the job's own limits."
         )
-    elif code == APPROVAL_LAPSED or breach is None:
+    elif code == "JOB_APPROVAL_LAPSED" or breach is None:
         reason, text = "change", run.error.message
         effect = "The run goes on with the job as it is deployed now, under the limits that it already has."
     else:

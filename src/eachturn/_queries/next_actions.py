@@ -159,9 +159,8 @@ def require_no_approval(runtime: Runtime, run: Run) -> None:
         approve = _for_approval(run, request)[0]
         command = shlex.join(["eachturn", *approve.words])
         remedy = f"{approve.lead_in} Use: {command}".lstrip()
-        raise refusal_for(
-            run, "NEEDS_APPROVAL", f"waits for approval, which a resume cannot give. {request.text}", remedy
-        )
+        why = f"waits for approval, which a resume cannot give. {request.text}"
+        raise refusal_for(run, "NEEDS_APPROVAL", why, remedy)
 
 
 def _for_approval(run: Run, request: ApprovalRequest) -> list[Advice]:

@@ -135,9 +135,10 @@ class Tables(Deployment):
         return [Record(row) for row in self._database(database).execute(statement, parameters)]
 
     def runs(self, job: str | None = None) -> list[Record]:
-        """The records in RunsTable of one job or of all, oldest first."""
+        """The records in RunsTable of one job or of all, oldest first. Plans are left out."""
         of_job = {"FilterExpression": "job = :job", "ExpressionAttributeValues": {":job": {"S": job}}}
-        return sorted(self._scan("RunsTable", **({} if job is None else of_job)), key=lambda run: run.run)
+        found = self._scan("RunsTable", **({} if job is None else of_job))
+        return sorted((run for run in found if job or run.get("trigger") != "plan"), key=lambda run: run.run)
 
     def _busy_runs(self) -> list[Record]:
         """Returns the runs that can go on by themselves, or that still owe an event or a notice that SES may take."""
