@@ -164,7 +164,7 @@ def test_an_iterable_job_is_planned_in_a_record_that_does_not_grow(stack):
     for rows in (100, 1_100):
         plan = planned("many", {"rows": rows})
         assert totals(plan) == {"rows": rows, "emails": rows, "money": {}}
-        (record,) = (one for one in stack.runs() if one.run == plan.plan)
+        (record,) = (one for one in stack.runs(f"{plan.job}#plans") if one.run == plan.plan)
         sizes.append((len(json.dumps(record, default=str)), record.turns))
     assert abs(sizes[1][0] - sizes[0][0]) < 100
     assert sizes[1][1] == 2
