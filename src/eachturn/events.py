@@ -87,7 +87,7 @@ class Try(RunStart, frozen=True, kw_only=True, tag="try"):
     rows: _Some = []
 
 
-class Plan(RunStart, frozen=True, kw_only=True, tag="plan"):
+class StartPlan(RunStart, frozen=True, kw_only=True, tag="plan"):
     window_start: _Moment | None = None
     rows: _Some = []
     by: _Text | None = None
@@ -250,7 +250,21 @@ class _SesDetail(msgspec.Struct, rename="camel"):
 
 
 _KINDS = (
-    *(Fire, RunNow, Try, Plan, PlanStatus, Resume, Pause, Cancel, StatusQuery, RetryFailed, Settle, Sweep, Describe),
+    *(
+        Fire,
+        RunNow,
+        Try,
+        StartPlan,
+        PlanStatus,
+        Resume,
+        Pause,
+        Cancel,
+        StatusQuery,
+        RetryFailed,
+        Settle,
+        Sweep,
+        Describe,
+    ),
     *(Backfill, CancelBackfill, Dismiss, Jobs, Unsettled, Find, Forget, CheckDatabases, Approve, Reject),
 )
 _ACTIONS = {str(kind.__struct_config__.tag): kind for kind in _KINDS}

@@ -98,6 +98,18 @@ def test_a_killed_plan_counts_each_act_once(stack, work, loop, at):
     assert stack.notices == []
 
 
+def test_a_key_that_was_noted_just_before_a_kill_still_counts(stack, work):
+    armed = []
+
+    def act(row, ctx):
+        email(ctx, "desk", key="desk")
+        if not armed:
+            armed.append(stack.faults.kill_before(operation="PutItem", where=lambda call: "run" in call.params["Item"]))
+
+    work.act, work.loop = act, {}
+    assert totals(planned("work")) == {"rows": 6, "emails": 1, "money": {}}
+
+
 SHARED = {
     "key": lambda ctx, name: email(ctx, name, key=name),
     "block": lambda ctx, name: ctx.sdk.with_idempotency(name, lambda: charge(ctx).id),
@@ -173,8 +185,9 @@ def test_an_iterable_job_is_planned_in_a_record_that_does_not_grow(stack):
 def test_a_plan_stops_at_a_call_that_it_cannot_hold_back_and_tells_nobody(stack, work):
     work.act = lambda row, ctx: boto3.client("s3").create_bucket(Bucket="made-by-a-plan")
     plan = planned("work")
-    stack.run_until(timedelta(minutes=5))
+    stack.sweep()
     assert (plan.status, plan.error.code, stack.notices) == ("stopped", "JOB_NOT_DRY", [])
+    assert [(one.notices, one.watch) for one in stack.runs()] == [([], "plan")]
     assert "made-by-a-plan" not in str(boto3.client("s3").list_buckets())
 
 

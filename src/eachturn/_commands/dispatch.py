@@ -18,7 +18,7 @@ def answer(runtime: Runtime, time: Time, event: events.Action) -> Any:
     match event:
         case events.Try():
             return try_run.try_once(runtime, time, event)
-        case events.Plan():
+        case events.StartPlan():
             return attributes(plan_report(plan.plan(runtime, time, event)))
         case events.PlanStatus():
             return attributes(plan_report(lookup.find_plan(runtime, event.job, event.plan, event.org)))

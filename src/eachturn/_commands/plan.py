@@ -18,7 +18,7 @@ from eachturn._store.runtime import Runtime
 _SEVERAL_SCHEDULES = "The job's schedules have different parameters, and none were given, so the plan has none of them."
 
 
-def plan(runtime: Runtime, time: Time, event: events.Plan) -> Run:
+def plan(runtime: Runtime, time: Time, event: events.StartPlan) -> Run:
     wanted = wanted_run(runtime, Trigger.PLAN, event.window_start or runtime.now(), event)
     if event.data is None:
         scheduled = _scheduled_data(runtime, wanted, time)
