@@ -187,7 +187,7 @@ def test_a_plan_stops_at_a_call_that_it_cannot_hold_back_and_tells_nobody(stack,
     plan = planned("work")
     stack.sweep()
     assert (plan.status, plan.error.code, stack.notices) == ("stopped", "JOB_NOT_DRY", [])
-    assert [(one.notices, one.watch) for one in stack.runs()] == [([], "plan")]
+    assert [(one.notices, one.watch) for one in stack.runs("work#plans")] == [([], "plan")]
     assert "made-by-a-plan" not in str(boto3.client("s3").list_buckets())
 
 

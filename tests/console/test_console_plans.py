@@ -22,7 +22,7 @@ def bill(stack):
 
 def test_a_plan_is_made_from_the_jobs_page_and_read_in_plain_words(stack, console):
     question = console.get(console.get("/jobs/bill").link("Plan"))
-    assert stack.runs() == []
+    assert stack.queued == []
     page = console.send(question.form("/plan"))
     assert "Still adding up" in page.text
     stack.settle()

@@ -31,9 +31,11 @@ def ask(visitor, method, path, **fields):
 
 @pytest.fixture
 def doubt(stack):
-    """The parts of addresses that lead to a run of org-1, and to its payment in doubt."""
+    """The parts of addresses that lead to a run of org-1, to its payment in doubt, and to a plan."""
     run = scenes.payment_in_doubt(stack, org="org-1")
-    return {"job": run.job, "run": run.run, "kind": "stripe", "key": stack.client.unsettled()[0].key}
+    plan = stack.client.plan(run.job, org="org-1").plan
+    stack.client.cancel(run.job, plan)
+    return {"job": run.job, "run": run.run, "kind": "stripe", "key": stack.client.unsettled()[0].key, "plan": plan}
 
 
 @pytest.mark.parametrize(
@@ -58,7 +60,7 @@ def test_a_user_needs_a_name_and_no_empty_organisation(fields):
 @pytest.mark.parametrize("answer", [None, True])
 def test_every_route_refuses_whom_the_hook_does_not_name(open_console, answer):
     visitor = open_console(answer)
-    pages = [ask(visitor, *one) for one in addresses(visitor, job="j", run="r", kind="k", key="k")]
+    pages = [ask(visitor, *one) for one in addresses(visitor, job="j", run="r", kind="k", key="k", plan="p")]
     assert {(page.status, "shop-production" in page.html) for page in pages} == {(403, False)}
 
 
@@ -163,7 +165,7 @@ def test_a_reader_can_open_only_the_pages_that_show_and_is_offered_no_change(sta
     before = stack.runs(), stack.log()
     pages = {one: ask(reader, *one) for one in addresses(reader, **doubt)}
     run = "/jobs/{job}/runs/{run}".format(**doubt)
-    showing = ["/", "/find", "/unsettled", "/jobs/bill_orders", run]
+    showing = ["/", "/find", "/unsettled", "/jobs/bill_orders", run, f"/jobs/bill_orders/plans/{doubt['plan']}"]
     showing += [f"{run}/{part}" for part in ("failures", "failures.csv", "effects")]
     assert {one: page.status for one, page in pages.items() if page.status != 403} == {("GET", p): 200 for p in showing}
     assert (stack.runs(), stack.log()) == before
@@ -182,6 +184,7 @@ def test_no_route_shows_or_changes_another_organisations_runs(stack, open_consol
     pages = {one: ask(visitor, *one, **wanted) for one in addresses(visitor, **doubt)}
 
     of_theirs = [one for one in pages if "/runs/" in one[1] or doubt["key"] in one[1] or "/schedule/" in one[1]]
+    of_theirs += [one for one in pages if "/plans/" in one[1]]
     assert {pages[one].status for one in of_theirs} == {404, 409}
     assert [one for one, page in pages.items() if re.search("order-00000|IN_DOUBT|07:07|failed rows", page.text)] == [
         ("GET", "/find")
