@@ -8,6 +8,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import date, datetime, timedelta
+from decimal import Decimal
 from pathlib import Path
 
 import boto3
@@ -180,3 +181,17 @@ eachturn.Client("shop").schedules
 """
     env = os.environ | {"PYTHONPATH": str(Path(eachturn.__file__).parents[1])}
     assert subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True).stderr == ""
+
+
+@pytest.mark.parametrize("amount", [Decimal("0.25"), Decimal("0.12345678901234567890123")])
+def test_a_run_with_a_fractional_count_can_be_steered(stack, amount):
+    def handler(data, ctx):
+        ctx.job.each_in(
+            lambda at: ((n, n + 1) for n in range(at or 0, 3)), lambda n: ctx.job.count("kg", amount), page_size=1
+        )
+
+    stack.define(handler, name="weigh")
+    stack.fire("weigh")
+    paused = stack.client.pause("weigh")
+    assert (paused.status, paused.counts) == ("paused", stack.client.get("weigh").counts)
+    assert round(paused.counts["kg"], 2) == round(amount, 2)

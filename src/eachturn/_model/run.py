@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from datetime import datetime, timedelta
-from decimal import Context
+from decimal import Context, Decimal
 from enum import StrEnum
 from typing import Any, Literal
 
@@ -707,11 +707,11 @@ def rows_finished(steps: Iterable[Step]) -> int:
 
 
 def added(*counts: Mapping[str, Any]) -> dict[str, Any]:
-    """Adds up counts, name by name."""
+    """Adds up counts, name by name. In the function's JSON answers, a Decimal has become a float or text."""
     total: dict[str, Any] = {}
     for part in counts:
         for name, n in part.items():
-            total[name] = added_exactly(total.get(name, 0), n)
+            total[name] = added_exactly(total.get(name, 0), n if type(n) is int else Decimal(str(n)))
     return total
 
 
