@@ -406,6 +406,25 @@ def test_a_turn_that_was_taken_over_leaves_its_successors_share_alone(stack, wor
     assert (work.run().status, len(stack.emails)) == ("paused", 8)
 
 
+def test_a_shared_allowance_costs_each_later_turn_one_write(stack, work):
+    work.loop = {"page_size": 1}
+    work.deploy(rows=100, emails=100, per="day")
+    run = work.run()
+    writes = [call for call in stack.calls if call.operation == "PutItem" and "allowance#" in str(call.params)]
+    # The first turn reserves rows and emails apart, and the last closes its share.
+    assert (run.status, len(writes)) == ("completed", 6 + 2)
+
+
+def test_the_share_of_a_run_that_was_cancelled_between_turns_is_not_lost(stack, work):
+    work.loop = {"page_size": 2}
+    work.deploy(emails=8, per="month")
+    stack.fire("work")
+    stack.cancel("work")
+    stack.advance(60)
+    assert (work.run().status, len(stack.emails)) == ("completed", 8)
+    assert (work.run().status, len(stack.emails)) == ("paused", 8)
+
+
 def test_limits_with_no_shared_allowance_cost_no_call(stack, work):
     def calls(**limits):
         work.deploy(**limits)

@@ -30,7 +30,7 @@ from eachturn._model import transitions
 from eachturn._model.encoding.codec import cut, from_json, jsonable, size, to_wire
 from eachturn._model.entries import new_id
 from eachturn._model.limits import HOLD_INTERVAL, MAX_CHAIN, RESULT_BYTES
-from eachturn._model.run import Error, JournalState, Progress, Run
+from eachturn._model.run import Error, JournalState, Progress, Run, Status
 from eachturn._model.transitions import Failed, More, Outcome, Returned
 from eachturn._store import legacy, starts
 from eachturn._store.aws_errors import is_throttled
@@ -127,7 +127,8 @@ def _run_claimed(turn: Turn, lease: str, seq: int, time: Time) -> Run | None:
     if released is None:
         runtime.log.warning("turn.superseded", job=claimed.job, run=claimed.run, seq=seq)
         return None
-    if released.journal is not JournalState.KILLED:
+    # A queued run's next turn closes its shares in the write that reserves new ones, as can a run that needs room.
+    if released.journal is not JournalState.KILLED and released.status is not Status.QUEUED:
         turn.limiter.close(released.own_usage)
     done, failed, number = released.done - claimed.done, released.failed - claimed.failed, turn.scope.info.turn
     runtime.log.info(

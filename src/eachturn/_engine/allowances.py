@@ -92,22 +92,25 @@ class SharedAllowance(Allowance):
         return not self.is_held_by_others(wanted)
 
     def _grown(self, wanted: dict[str, int]) -> Share:
-        """A try reserves only what it needs, since all of its share counts as used if it is killed."""
+        """A turn's first share also has some of each figure that its run has used, which saves a write for each.
+
+        A try reserves only what it needs, since all of its share counts as used if it is killed.
+        """
         reserved = self._share.reserved.figures
-        for figure, n in wanted.items():
-            if n <= reserved.get(figure, 0):
-                continue
+        expected = {} if self._is_open else dict.fromkeys(self._share.base.figures, 0)
+        short = {figure: n for figure, n in wanted.items() if n > reserved.get(figure, 0)}
+        for figure, n in (expected | short).items():
             if self._run.trigger is Trigger.TRY:
                 reserved[figure] = n
             elif (most := self.most(figure)) is None:
                 reserved[figure] = _EVERYTHING
             else:
                 free = most - self.before[figure] - self._others[figure] - n
-                reserved[figure] = n + free // (_PARTS * self._lanes)
+                reserved[figure] = n + max(free, 0) // (_PARTS * self._lanes)
         return replace(self._share, reserved=Usage.of(reserved))
 
     def _without_own_earlier_share(self, ledger: Ledger) -> Ledger:
-        """Closes the share of an earlier turn, such as a killed one. Its journal has told this turn what it used."""
+        """Closes the share that an earlier turn left open. The run, or its journal, has told this turn what it used."""
         found = ledger.shares.get(self._run.run_uid)
         if found.seq > self._share.seq if found else self._is_open:
             raise LeaseLost
@@ -128,11 +131,14 @@ class SharedAllowance(Allowance):
 
     def close(self, usage: Usage) -> None:
         holder = self._run.run_uid
-        while self._is_open:
+        # A turn that reserved nothing may still have to close the share of the turn before it.
+        may_be_open = self._is_open or bool(self._share.base)
+        while may_be_open:
             seen = self._runtime.stores.log.ledger(self._run.job, self._name)
             found = seen.shares.get(holder) if seen else None
-            is_own = found is not None and found.seq == self._share.seq
-            self._is_open = bool(seen and is_own and not self._save(seen.closed(holder, usage), seen))
+            is_own = found is not None and found.seq <= self._share.seq
+            may_be_open = bool(seen and is_own and not self._save(seen.closed(holder, usage), seen))
+        self._is_open = False
 
     def _save(self, ledger: Ledger, seen: Ledger | None) -> bool:
         # A month's ledger must outlast its month, also when a run that is about to expire writes it.
