@@ -5,7 +5,7 @@ import re
 import sys
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -84,6 +84,8 @@ class Operator:
             fault.arm(stack, **actions, spared=self._is_acting, busy=self.tables.busy) for fault in case.plan
         ]
         """The calls that each fault has struck."""
+        self.approves: Callable[[Record], bool] = lambda status: False
+        """Is shown each run that has come to rest, and says whether it has approved it."""
 
     @property
     def struck(self) -> list[Fault]:
@@ -142,9 +144,8 @@ class Operator:
     def _see_through(self, key: str) -> Record:
         """Returns the run's status once it has ended, or no resume gets it further."""
         for resumes in range(MOST_RESUMES + 1):
-            self.stack.settle()
+            status = self._at_rest(key)
             with self._acting():
-                status = self.stack.status(JOB, run=key)
                 if status.status not in ("paused", "stopped") or resumes == MOST_RESUMES:
                     break
                 if status.status == "stopped":
@@ -157,6 +158,14 @@ class Operator:
                 wants_answer = status.status == "stopped" and "has no answer" in status.error.message
                 self.stack.resume(JOB, run=key, **({"changed": "same"} if wants_answer else {}))
         return status
+
+    def _at_rest(self, key: str) -> Record:
+        while True:
+            self.stack.settle()
+            with self._acting():
+                status = self.stack.status(JOB, run=key)
+                if not self.approves(status):
+                    return status
 
     def _settle(self, status: Record) -> None:
         """Settles the doubts that have no failed row, since those fail the turn."""
