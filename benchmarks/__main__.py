@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median, quantiles
 
-from benchmarks import chart, cold_start, cost, flat, kills, peers, reading, speed, sql
+from benchmarks import chart, cold_start, cost, flat, kills, limits, peers, reading, speed, sql
 from benchmarks.arena import ROOT, opened
 from benchmarks.findings import figure, markdown, spread, verdicts
 from benchmarks.servers import postgres
@@ -31,7 +31,11 @@ SECTIONS = {
     "other": _named(cold_start.cold, speed.plain, speed.lanes, flat.long, flat.failing),
     "reading": _named(reading.reading),
     "postgres": _named(sql.sql_updates, sql.sql_long),
+    "limits": _named(limits.limited),
+    "plans": _named(limits.long_plan),
 }
+# A plan of a million rows takes as long as all the other sections together.
+_ONLY_IF_NAMED = ("plans", "long_plan")
 NAMES = list(dict.fromkeys(name for section, measurements in SECTIONS.items() for name in (section, *measurements)))
 
 
@@ -50,6 +54,7 @@ class Size:
     long: int
     failing: int
     sql_long: int
+    plan: int
     cold_starts: int
     jobs: int
     runs: int
@@ -67,6 +72,7 @@ FULL = Size(
     long=100_000,
     failing=20_000,
     sql_long=10_000_000,
+    plan=1_000_000,
     cold_starts=5,
     jobs=200,
     runs=10_000,
@@ -83,6 +89,7 @@ QUICK = Size(
     long=10_000,
     failing=4_000,
     sql_long=200_000,
+    plan=10_000,
     cold_starts=1,
     jobs=10,
     runs=100,
@@ -152,7 +159,8 @@ def main():
         size = replace(size, rounds=given.rounds, serial_rounds=given.rounds)
     if given.all_peers:
         size = replace(size, peers=speed.PEERS)
-    wanted, findings, failures = given.only or NAMES, [], []
+    wanted = given.only or [name for name in NAMES if given.quick or name not in _ONLY_IF_NAMED]
+    findings, failures = [], []
     if speed.DBOS in size.peers and not given.only:
         postgres.programs()
     with opened() as arena:

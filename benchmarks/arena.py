@@ -15,7 +15,7 @@ from benchmarks.servers import postgres
 from benchmarks.servers.control import HOST, LATENCY, Control, reset, variable
 
 ROOT = Path(__file__).parent.parent
-_PATIENCE = 900
+_PATIENCE = 1_800
 # For each row: emails, rows written, payments and posts.
 _MADE = {
     "mail": (1, 0, 0, 0),

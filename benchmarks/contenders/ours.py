@@ -2,14 +2,17 @@
 
 import os
 import re
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
+import benchmarks.app
 from benchmarks.contenders.profiling import Profiler
 from benchmarks.contenders.work import client, main, timed
 from benchmarks.servers.control import Control, reset, rows_table
+from eachturn import Limits
 from eachturn.handler import handle
 
 LAMBDA = SimpleNamespace(get_remaining_time_in_millis=lambda: 900_000)
@@ -79,9 +82,20 @@ def cost_of(events):
 
 
 def measure(
-    rows, row_bytes=300, worker=0, workers=1, delayed=True, profile=None, gauged=False, aftermath=False, **data
+    rows,
+    row_bytes=300,
+    worker=0,
+    workers=1,
+    delayed=True,
+    profile=None,
+    gauged=False,
+    aftermath=False,
+    limits=None,
+    **data,
 ):
     """`aftermath` also measures some of SES's events about the run's emails, and some sweeps."""
+    if limits:
+        benchmarks.app.app = replace(benchmarks.app.app, limits=Limits(**limits))
     profiler = Profiler() if profile else None
     warm_up(workers=workers, **data)
     os.environ["ROWS_TABLE"] = rows_table(rows, row_bytes)
@@ -119,6 +133,16 @@ def list_failed():
     return len({row.failure.uid for row in failures.every(_runtime(), run)})
 
 
+def plan(rows, **data):
+    """A whole plan, without latency, and the process's peak memory after it."""
+    os.environ["ROWS_TABLE"] = rows_table(rows)
+    reset(delayed=False)
+    key = handle({"action": "plan", "job": JOB, "data": data}, LAMBDA)["plan"]
+    cpu = sum(turn["cpu"] for turn in take_turns())
+    report = handle({"action": "plan_status", "job": JOB, "plan": key}, LAMBDA)
+    return {"cpu": cpu, "peak": peak(), "totals": report["totals"]}
+
+
 def start(rows, **data):
     os.environ["ROWS_TABLE"] = rows_table(rows)
     fire(**data)
@@ -148,4 +172,4 @@ def keep_sweeping(jobs):
 
 
 if __name__ == "__main__":
-    main(measure=measure, start=start, recover=recover, keep_sweeping=keep_sweeping)
+    main(measure=measure, plan=plan, start=start, recover=recover, keep_sweeping=keep_sweeping)
