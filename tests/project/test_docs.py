@@ -26,6 +26,7 @@ EXPECTED = {
     "final_notice": (3, 3, 0),
     "add_late_fees": (3, 3, 0),
     "bill": (3, 0, 3),
+    "bill_within_limits": (3, 0, 3),
     "mail_overdue": (3, 3, 0),
 }
 
@@ -43,6 +44,21 @@ def test_each_job_in_the_manual_runs(stack, name):
 
     assert (run.status, run.warnings) == ("completed", [])
     assert (run.done, len(stack.emails), len(stack.stripe.payments)) == EXPECTED[name]
+
+
+def test_the_guide_to_limits_does_what_its_commands_say(stack, cli):
+    module = {}
+    exec(JOBS["bill_within_limits"], module)
+    stack.define(module["handler"], name="bill_within_limits")
+    stack.fill("orders", [order | {"amount_cents": 400_00} for order in fill.orders(3)])
+    (commands,) = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/guides/limits.md").read_text(), re.DOTALL)
+    plan, run, approve = cli.suggested(re.sub("#.*", "", commands))
+
+    planned = cli(*plan)
+    assert (planned.exit_code, "1,200.00 USD" in planned.stdout, stack.stripe.money) == (1, True, {})
+    cli(*run)
+    assert (stack.run("bill_within_limits").status, stack.stripe.money) == ("paused", {"usd": 800_00})
+    assert (cli(*approve, typed="y\n").exit_code, stack.stripe.money) == (0, {"usd": 1_200_00})
 
 
 @pytest.mark.slow
