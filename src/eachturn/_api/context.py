@@ -196,8 +196,14 @@ class Job:
         repeatable: bool = False,
         descending: bool = False,
         total: int | None = None,
+        collect: bool = False,
     ) -> LoopResult:
-        """Calls `fn` on each matching row, a page in each turn, and returns once they are all done."""
+        """Calls `fn` on each matching row, a page in each turn, and returns once they are all done.
+
+        With `collect`, what `fn` returns is kept once for each done row, for `result.values()` and `eachturn results`.
+        None is not kept, nor are secret fields such as `client_secret`. A value may take 100,000 bytes as JSON. One
+        that cannot be kept fails its row with VALUE_NOT_KEPT. Values expire 97 days after the run began.
+        """
         turn = self._turn
         options = Options(
             page_size=page_size,
@@ -209,6 +215,7 @@ class Job:
             fresh=fresh,
             repeatable=repeatable,
             total=total,
+            collect=collect,
         )
         with entered(self._turn.control) as scope:
             step = self._name_step(scope, name, table, fn, options)
@@ -247,6 +254,7 @@ class Job:
         fresh: bool = False,
         repeatable: bool = False,
         total: int | None = None,
+        collect: bool = False,
     ) -> LoopResult:
         """The same loop over anything: `source(cursor)` yields `(item, new_cursor)` for what lies after `cursor`."""
         options = Options(
@@ -259,6 +267,7 @@ class Job:
             fresh=fresh,
             repeatable=repeatable,
             total=total,
+            collect=collect,
         )
         with entered(self._turn.control) as scope:
             step = self._name_step(scope, name, "each_in", fn, options)

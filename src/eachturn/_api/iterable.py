@@ -12,7 +12,7 @@ from eachturn._api.context import Context, prepared
 from eachturn._api.functions import require_plain
 from eachturn._api.sdk import Sdk
 from eachturn._engine import narrowing
-from eachturn._engine.loop import Loop, Options
+from eachturn._engine.loop import Loop, LoopResult, Options
 from eachturn._engine.progress import OpenStep
 from eachturn._engine.scope import CURRENT, entered
 from eachturn._engine.sources import Items
@@ -38,6 +38,9 @@ class IterableJob:
     arguments: list[Any]
     current_object: Any = None
     _execution: _Execution
+
+    # Set for `on_complete` if `loop_options` gives `collect`. Its `values()` are what `each_iteration` returned.
+    loop_result: LoopResult
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -149,8 +152,10 @@ class _Execution:
         given = job.loop_options()
         if not isinstance(given, dict):
             raise SetupError(f"loop_options returned a {type(given).__name__}. Return a dict, such as {{'limit': 50}}.")
-        if unknown := set(given) - {"limit", "fresh", "repeatable", "total"}:
-            raise SetupError(f"loop_options gave {min(unknown)!r}. Give only limit, fresh, repeatable and total.")
+        if unknown := set(given) - {"limit", "fresh", "repeatable", "total", "collect"}:
+            raise SetupError(
+                f"loop_options gave {min(unknown)!r}. Give only limit, fresh, repeatable, total and collect."
+            )
         Options(page_size=1, **given).check()
         options = turn.checkpoints.adapt(Options(page_size=None, skips_failures=False, **given))
         loop = Loop(name=name, named=True, source=source, fn=self._iteration(), options=options)
@@ -159,7 +164,9 @@ class _Execution:
             if self._is_first:
                 # It is the code above the loop, so the handler's history sees to it that it acts once.
                 self._call_hook(job.on_start)
-            run_loop(turn, prepared(turn, loop))
+            result = run_loop(turn, prepared(turn, loop))
+            if options.collect:
+                job.loop_result = result
             if self._step is None:
                 # Only on_complete is left. If on_resume fails or cancels, on_complete is not called.
                 with turn.each_turn():

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from eachturn._effects.effect import stating_money
 from eachturn._engine.deadlines import TurnControl
+from eachturn._engine.loop import LoopResult, values_behind
 from eachturn._engine.scope import RowScope, entered
 from eachturn._model.app import Attachment, Row, check_range, declared, resolve
 from eachturn._model.encoding.values import fingerprint
@@ -26,12 +27,14 @@ from eachturn._tables.filters import Filters, Term
 from eachturn._tables.interface import Plan
 from eachturn._tables.plan import plan
 from eachturn._tables.target import target
+from eachturn.errors import SetupError
 
 if TYPE_CHECKING:
     from stripe import StripeClient
 
     from eachturn._effects.email.headers import Addresses
     from eachturn._effects.email.send import SentEmail
+    from eachturn._effects.files import WrittenFile
     from eachturn._effects.http.session import HttpSession
     from eachturn._effects.once import Errors
 
@@ -263,6 +266,20 @@ class Sdk:
             )
             message = meant.redirected(configured(redirect, "redirect_to")) if redirect else meant
             return EmailSend(scope, connection, meant, message, key).send_once()
+
+    def write_results(self, bucket: str, key: str, result: LoopResult) -> WrittenFile:
+        """Writes a loop's collected values to one of `App(buckets=...)`: once, and whole or not at all.
+
+        `key` ends with .csv or .jsonl, and an object that has it is replaced. The file is put together on the
+        function's disk, which holds 512 MB unless its EphemeralStorage is raised. S3 takes up to 5 GB.
+        """
+        with entered(self._turn) as scope:
+            with scope.shielded():
+                from eachturn._effects.files import FileWrite
+            found = declared(scope.runtime.app.buckets, bucket, "bucket", "buckets")
+            if not isinstance(key, str):
+                raise SetupError(f"write_results was given the key {key!r:.80}. Give text, such as '2027-01.csv'.")
+            return FileWrite(scope, resolve(found.name), found.prefix + key, values_behind(result)[0]).write_once()
 
     def stripe(self, connection: str) -> StripeClient:
         """A real Stripe client. Each of its writes carries the row's idempotency key and is logged.

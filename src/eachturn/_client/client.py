@@ -16,6 +16,7 @@ from eachturn._client.connection import Connection, translated
 from eachturn._client.schedules import Schedules
 from eachturn._commands.erase import Erasure
 from eachturn._effects.registry import KINDS
+from eachturn._model import exports
 from eachturn._model.plans import PlanReport, plan_report
 from eachturn._model.run import Run, Selection, Status
 from eachturn._model.schedules import Cron, Every
@@ -38,7 +39,7 @@ from eachturn._model.views import (
     SettlementReport,
     report_of,
 )
-from eachturn._queries import before_start, effects, failures, lookup, overview, runs
+from eachturn._queries import before_start, effects, failures, lookup, overview, results, runs
 from eachturn._queries.before_start import StartReview
 from eachturn._queries.next_actions import AllowedActions, allowed_actions
 from eachturn._queries.runs import RunReader
@@ -276,6 +277,30 @@ class Client:
     ) -> Iterator[str]:
         """The failed rows as pieces of a CSV file that is safe to open in a spreadsheet."""
         return failures.as_csv(self.failures(job, run, org=org, cause=cause))
+
+    def results(
+        self,
+        job: str | Report,
+        run: str | None = None,
+        *,
+        org: str | None = None,
+        step: str | None = None,
+        format: Literal["csv", "jsonl"] = "csv",
+    ) -> Iterator[str]:
+        """What a loop with `collect=True` has kept, as pieces of a CSV or JSON Lines file, read as they are needed.
+
+        It covers the run with its lanes and retries, each as of its last checkpoint. `step` picks one of several loops.
+
+        The CSV has a column for each key that any dict has, or each place in a tuple. Other values go under "value".
+        Text that a spreadsheet would take for a formula gets a leading apostrophe, and control characters are escaped.
+        JSON Lines changes no text. A value that `forget` has erased reads "(forgotten)".
+        """
+        if format not in exports.CONTENT_TYPES:
+            raise ValueError(f"format is {format!r}. Give 'csv' or 'jsonl'.")
+        found = self._find(job, run, org).run
+        with translated():
+            values = results.values_of(self._connection.runtime, found, step)
+        return _translating(exports.exported(values.chunks, format))
 
     def failures_page(
         self,

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from eachturn import events
 from eachturn._commands.erase_results import StoredResults
+from eachturn._commands.erase_values import CollectedValues
 from eachturn._commands.leftovers import Leftovers
 from eachturn._commands.retry import recount
 from eachturn._effects.email.send import EmailSend
@@ -18,8 +19,10 @@ from eachturn._engine.deadlines import Time
 from eachturn._engine.guards import calls_under
 from eachturn._maintenance.follow_up import clean_up_journal
 from eachturn._model.children import retry_prefix
+from eachturn._model.collected import Chunk, uid_in
 from eachturn._model.encoding.codec import attributes, digest, from_json, to_json, when
 from eachturn._model.entries import FAILURE, GUARD, MARK, Entry, Reference, State, StoredFailure
+from eachturn._model.exports import FORGOTTEN
 from eachturn._model.journal import Journal, StoredTape
 from eachturn._model.run import ACTIVE, Error, Failure, JournalState, Run, Status
 from eachturn._model.tally import Tally
@@ -29,7 +32,6 @@ from eachturn._store import failures, legacy, mentions
 from eachturn._store.runtime import Runtime
 from eachturn.errors import SetupError
 
-FORGOTTEN = "(forgotten)"
 _LISTED = 100
 
 
@@ -41,6 +43,8 @@ class Erasure:
     effects: int
     failures: int
     runs: int
+    # How many collected values.
+    values: int = 0
     rows: tuple[str, ...]
     kept: tuple[str, ...]
     more: bool
@@ -66,6 +70,7 @@ class _Eraser:
         self._scrubbed: set[tuple[str, str, str | None]] = set()
         self._rows: dict[str, None] = {}
         self._results = StoredResults(runtime, self._keep, self._check_time, dry=dry)
+        self._values = CollectedValues(runtime, self._release_values, self._check_time, dry=dry)
 
     def erase(self, job: str | None, org: str | None) -> Erasure:
         more = False
@@ -83,6 +88,7 @@ class _Eraser:
         except _OutOfTime:
             more = True
         if not more:
+            self._erase_values(job, org)
             self._name_the_rest(job, org)
         self._runtime.log.info("person.forgotten", effects=self._effects, failures=self._failures, dry=self._dry)
         return Erasure(
@@ -90,10 +96,27 @@ class _Eraser:
             effects=self._effects,
             failures=self._failures,
             runs=len(self._runs),
+            values=len(self._values.erased),
             rows=tuple(self._rows)[:_LISTED],
             kept=tuple(self._kept)[:_LISTED],
             more=more,
         )
+
+    def _erase_values(self, job: str | None, org: str | None) -> None:
+        """Erases the values of the row that the term names, and any value that holds the address."""
+        search = self._search
+        quotes = _quoting([search.term, search.address]) if search.address else None
+        try:
+            for one in [job] if job else self._values.jobs():
+                self._values.erase(one, org, is_row=search.is_term, quotes=quotes)
+        except _OutOfTime:
+            self._keep("There were too many collected values to search in time. Send forget for one job at a time.")
+
+    def _release_values(self, chunk: Chunk) -> bool:
+        """Whether the chunk's firing no longer needs it. If so, erases the copies that its journal may hold."""
+        if is_at_rest := self._has_come_to_rest(chunk.job, chunk.run):
+            self._scrub_firing(chunk.job, chunk.run, None)
+        return is_at_rest
 
     def _scrub_plans(self, job: str | None, org: str | None) -> None:
         """No reference leads to a plan, so each is read. They are few, since they expire."""
@@ -151,18 +174,21 @@ class _Eraser:
             raise _OutOfTime
 
     def _is_in_journal(self, journal: Journal) -> bool:
-        """Whether the person has a row in flight, or one that failed since the checkpoint. No reference leads there."""
+        """Whether the person has a row in flight, or one that failed or gave a value since the checkpoint."""
         search, rows = self._search, journal.rows.values()
         if any(search.is_term(row.uid) for row in rows):
             return True
-        tapes = [journal.failed if journal.step else StoredTape(), *(row.tape for row in rows)]
+        tapes = [one if journal.step else StoredTape() for one in (journal.failed, journal.values)]
+        tapes += [row.tape for row in rows]
         try:
-            failed, *histories = ("".join(self._runtime.stores.journals.texts(tape)) for tape in tapes)
+            failed, values, *histories = ("".join(self._runtime.stores.journals.texts(tape)) for tape in tapes)
         except SetupError:
             # A checkpoint has just deleted a part, so the run is still going.
             return True
         uids = (StoredFailure.of(from_json(line)).failure.uid for line in failed.splitlines())
-        return any(map(search.is_term, uids)) or any(map(_quoting([search.term]), (failed, *histories)))
+        if any(search.is_term(uid_in(line)) for line in values.splitlines()):
+            return True
+        return any(map(search.is_term, uids)) or any(map(_quoting([search.term]), (failed, values, *histories)))
 
     def _erase_under(self, row: LedTo | None) -> bool:
         """Erases what the references of the term, or of `row`, lead to. Returns False if something had to be kept."""
@@ -189,7 +215,7 @@ class _Eraser:
         is_their_row = search.is_term(entry.row) or (row in search.rows and not self._wrote_to_others(row))
         if is_their_row and row in search.rows and row not in self._followed:
             self._followed.add(row)
-            if not (self._erase_under(row) and self._erase_results_of(row)):
+            if not (self._erase_under(row) and self._erase_results_of(row) and self._erase_values_of(row)):
                 return False
         is_to_them = [one.lower() for one in entry.recipients[:1]] == [search.address]
         self._effects += 1
@@ -206,6 +232,9 @@ class _Eraser:
             if seen and seen.unsettled:
                 return self._keep(f"A call of {entry.job} began just now. Send forget again once its run has ended.")
         return True
+
+    def _erase_values_of(self, row: LedTo) -> bool:
+        return self._values.erase(row.job, row.org, is_row=lambda uid: uid == row.uid, firing=row.firing)
 
     def _erase_results_of(self, row: LedTo) -> bool:
         """A marker does not say which firing made it, so the results under a number are only named."""

@@ -60,6 +60,9 @@ class Leftovers:
                 loose_parts[name] = f"A note on a batch, or on a row's history, names them. {until}"
             elif kind in ("commit", "journal", "failed") and name in self._runs:
                 yield from self._in_rows(item, *self._runs[name])
+            elif kind == "values" and self._is_wanted(item):
+                remedy = "Once that run has ended, forget the row that returned it by its uid."
+                yield f"A value that run {item['run']} of {item['job']} collected names them. {remedy} {until}"
             elif self._is_wanted(item):
                 of = f" of {item['job']}" if "job" in item else ""
                 yield f"The log item {kind}#{name[:12]}{of} names them, and is in use or is not theirs alone. {until}"

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from eachturn._deploy.template_file import Node, at, load, long_form, of_function, pascal, references, replaced, sub
-from eachturn._model.app import App, Env, Postgres, groups_of
+from eachturn._model.app import App, Bucket, Env, Postgres, groups_of
 from eachturn._model.firings import BEFORE_THE_STACK
 from eachturn._model.jobs import Declaration, followers_setting
 from eachturn._model.schedules import DECLARED, Schedule, fire_input, named
@@ -22,6 +22,7 @@ ADDRESS = r"AllowedPattern: '[^@\s<>,]+@[^@\s<>,]+'"
 
 _KINDS_OF_PARAMETER = {
     "name": "Description: The name of a table",
+    "bucket": "Description: The name of an S3 bucket",
     "sender": f"{ADDRESS}, Description: A sender verified in SES",
     "secret_id": "AllowedPattern: '[A-Za-z0-9/_+=.@!-]+', Description: The name of a secret",
     "secret_arn": "AllowedPattern: 'arn:.+', Description: The whole ARN of a secret",
@@ -44,7 +45,7 @@ class Connections:
             for declared in group.values():
                 for attribute, setting in vars(declared).items():
                     if isinstance(setting, Env) and self._given(setting) is None:
-                        self._bind(setting, attribute, reserved)
+                        self._bind(setting, "bucket" if isinstance(declared, Bucket) else attribute, reserved)
 
     def grants(self) -> Iterator[Node]:
         if tables := _distinct(map(self._table_arn, self._dynamodb_tables())):
@@ -62,6 +63,9 @@ class Connections:
             yield grant("Secrets", ["secretsmanager:GetSecretValue"], list(map(self._secret_arn, secrets)))
         if users := _distinct(self._user_arn(database) for database in self._app.databases.values() if database.iam):
             yield grant("Databases", ["rds-db:connect"], users)
+        if files := _distinct(map(self._files_arn, self._app.buckets.values())):
+            # After a lost answer, the object's metadata shows whether the write arrived. Reading that takes GetObject.
+            yield grant("Files", ["s3:PutObject", "s3:GetObject"], files)
 
     def configuration_sets(self) -> list[Any]:
         own = (self._value(email.configuration_set) for email in self._app.email.values())
@@ -103,6 +107,10 @@ class Connections:
         if self._kind(name) in _TABLES:
             return {"Fn::GetAtt": [name["Ref"], "Arn"]}
         return name if not name or self._is_arn(name) else arn("dynamodb", "table/%s", name)
+
+    def _files_arn(self, bucket: Bucket) -> Node | None:
+        name = self._value(bucket.name)
+        return sub(f"arn:${{AWS::Partition}}:s3:::%s/{bucket.prefix}*", name) if name else None
 
     def _secret_arn(self, secret: Any) -> Any:
         if self._kind(secret) in _SECRETS or self._is_arn(secret):

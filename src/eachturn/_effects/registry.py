@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from eachturn._effects.effect import Effect
 from eachturn._effects.email.send import EmailSend
+from eachturn._effects.files import FileWrite
 from eachturn._effects.http.writes import HttpWrite
 from eachturn._effects.once import Once
 from eachturn._effects.starts import JobStart
@@ -12,7 +13,7 @@ from eachturn._effects.transaction import Transaction
 from eachturn._model.entries import Entry
 from eachturn.errors import NewerFormat
 
-KINDS: tuple[type[Effect], ...] = (EmailSend, StripeWrite, Once, HttpWrite, Transaction, JobStart)
+KINDS: tuple[type[Effect], ...] = (EmailSend, StripeWrite, Once, HttpWrite, Transaction, JobStart, FileWrite)
 
 
 def kind_of(entry: Entry) -> type[Effect]:

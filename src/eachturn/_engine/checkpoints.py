@@ -72,7 +72,7 @@ class Checkpointer:
             self._store(lambda run: replace(run, defaults=defaults))
 
     def progress_to_save(self) -> Progress:
-        """Stores outcomes and failed rows first, so that a checkpoint never counts a row that the log lacks."""
+        """Stores outcomes, failed rows and values first, so that a checkpoint never counts a row that the log lacks."""
         progress = self._progress
         self._scope.turn.journal.writer.flush()
         # Nobody retries a plan's failed rows, so it keeps only those that its record lists.
@@ -81,6 +81,7 @@ class Checkpointer:
                 self._runtime, self.run, progress.failure_batches, progress.unsaved
             )
         progress.unsaved = []
+        progress.save_values()
         if progress.open:
             progress.open.take_reading()
         return replace(progress.snapshot(), memory_used=memory_nearly_full())
@@ -94,6 +95,10 @@ class Checkpointer:
         if self.run.lane is not None and not self.request:
             # A pause or a cancel may have reached the parent and not this lane.
             self._store(lambda run: self._halted_with_parent(run) or run)
+
+    def save_soon(self) -> None:
+        """Makes a checkpoint due before the next row."""
+        self._saved_at = self.next_check_at = 0
 
     def _halted_with_parent(self, lane: Run) -> Run | None:
         parent = self._runtime.stores.runs.read(lane.job, str(lane.parent))

@@ -30,6 +30,7 @@ class RowCounter:
         self._members = members
         self._progress = turn.progress
         self._journal = turn.journal
+        self._checkpoints = turn.checkpoints
         self._resumes = turn.run.resumes
         self._loop = loop
         self._step = step
@@ -65,6 +66,8 @@ class RowCounter:
                 step.done, step.unfinished_streak = step.done + 1, 0
                 if scope.counts:
                     step.counts = added(step.counts, scope.counts)
+                if self._loop.options.collect and self._progress.collect(step, scope.collected):
+                    self._checkpoints.save_soon()
             elif isinstance(verdict, Failure):
                 self._fail(scope, verdict, error)
             else:

@@ -53,7 +53,7 @@ class TurnJournal:
         self._runtime, self._run, self._warn = runtime, run, warn
         self._expires = log_expiry(run.expires_at)
         self._in_flight: dict[str, History] = {}
-        self._failed = Tape()
+        self._failed, self._values = Tape(), Tape()
         # The handler's stored history, until `open_handler` has read it, and those of its earlier positions.
         self._stored_handler: StoredRow | None = None
         self._positions: dict[int, StoredRow] = {}
@@ -69,15 +69,16 @@ class TurnJournal:
     def new_history(self, events: Sequence[Event] = (), *, recording: bool = True) -> History:
         return History(events, warn=self._warn, changed=self._run.changed, recording=recording)
 
-    def take_over(self, *, seq: int) -> tuple[StoredStep | None, list[StoredFailure]]:
-        """Shuts earlier turns out, and stores what they owed. Returns the progress since the checkpoint."""
+    def take_over(self, *, seq: int) -> tuple[StoredStep | None, list[StoredFailure], list[str]]:
+        """Shuts earlier turns out, and stores what they owed. Returns the progress, failed rows and values."""
         run, stores = self._run, self._runtime.stores
         if self._loaded:
-            return None, []
+            return None, [], []
         folded = self.writer.take_over(seq=seq)
         stored = folded.journal
         step = stored.step if stored.step and stored.step.rows >= run.rows_finished else None
         lines = "".join(stores.journals.texts(stored.failed)).splitlines() if step else []
+        values = "".join(stores.journals.texts(stored.values)).splitlines(keepends=True) if step else []
         # If the checkpoint is the newer, a row that it does not name as in flight has finished since.
         self.unfinished = {mark: row for mark, row in stored.rows.items() if step or mark in run.in_hand}
         self.outbox.store_each(logged for logged, _ in folded.logged.values())
@@ -86,7 +87,7 @@ class TurnJournal:
                 self._store_guard(guard)
         self.writer.flush()
         self._stored_handler, self._positions, self._loaded = stored.outside, stored.positions, True
-        return step, [StoredFailure.of(from_json(text)) for text in lines]
+        return step, [StoredFailure.of(from_json(text)) for text in lines], values
 
     def entry(self, kind: str, key: str) -> Entry | None:
         """An effect's entry as the log has it, or is about to."""
@@ -233,9 +234,13 @@ class TurnJournal:
         if not self._run.is_plan:
             self._failed.add(to_json(attributes(row)) + "\n")
 
+    def add_value(self, line: str) -> None:
+        if self.is_stored and not self._run.is_plan:
+            self._values.add(line)
+
     def checkpoint_saved(self, run: Run) -> None:
         with self.lock:
-            self._failed, self.writer.needs_whole = Tape(), True
+            self._failed, self._values, self.writer.needs_whole = Tape(), Tape(), True
         self.writer.delete_waste(run)
 
     def marks_in_flight(self) -> tuple[str, ...]:
@@ -293,7 +298,9 @@ class TurnJournal:
             if self._has_handler:
                 closed = self._tape(self.handler.closed_tape, _CLOSED_CHARACTERS)
                 handler = replace(self._stored(self.handler.tape), closed=closed, nexts=self._run.nexts)
-            return Journal(self.step(), self._tape(self._failed), rows, handler, self._positions)
+            return Journal(
+                self.step(), self._tape(self._failed), rows, handler, self._positions, self._tape(self._values)
+            )
 
     def _describe(self, whole: bool) -> Commit:
         """Describes the next commit. The writer holds the lock."""
@@ -309,5 +316,12 @@ class TurnJournal:
             if (text := history.tape.take_new())
         }
         return Commit(
-            None, self.step(), dropped, self._failed.take_new(), rows, tape.take_new() if tape else "", guards
+            None,
+            self.step(),
+            dropped,
+            self._failed.take_new(),
+            rows,
+            tape.take_new() if tape else "",
+            guards,
+            values=self._values.take_new(),
         )

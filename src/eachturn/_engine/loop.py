@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from msgspec import Struct
 
-from eachturn._engine.scope import Rows
+from eachturn._engine.scope import Rows, entered
 from eachturn._engine.sources import Source
-from eachturn._model.app import check_range
+from eachturn._model.app import Attachment, check_range
+from eachturn._model.collected import ERASED, value_in
 from eachturn._model.encoding.values import unpack
-from eachturn._model.limits import MAX_CONCURRENCY, MAX_LANES, MAX_PAGE_SIZE
+from eachturn._model.limits import MAX_CONCURRENCY, MAX_EMAIL_BYTES, MAX_LANES, MAX_PAGE_SIZE
 from eachturn._model.run import Failure, Step
-from eachturn.errors import SetupError
+from eachturn._store.collected import StepValues
+from eachturn.errors import InvalidEmail, SetupError
 
 
 class Options(Struct, frozen=True, kw_only=True):
@@ -30,6 +32,7 @@ class Options(Struct, frozen=True, kw_only=True):
     fresh: bool = False
     repeatable: bool = False
     total: int | None = None
+    collect: bool = False
 
     def check(self) -> None:
         if self.page_size is not None:
@@ -42,6 +45,10 @@ class Options(Struct, frozen=True, kw_only=True):
             check_range("total", self.total, 0, 10**12)
         if self.rate is not None:
             check_range("rate", self.rate, 0.001, 100_000, whole=False)
+        if not isinstance(self.collect, bool):
+            raise SetupError(
+                f"collect is {self.collect!r:.80}. Give True, and return each row's value from its function."
+            )
         limit = self.max_failures
         if not (limit is None or (type(limit) is int and limit >= 0) or (type(limit) is float and 0 < limit < 1)):
             raise SetupError(f"max_failures is {limit!r}. Give a count, such as 50, or a fraction, such as 0.1.")
@@ -92,3 +99,70 @@ class LoopResult:
     firing: FiringTotals = field(
         default_factory=lambda: FiringTotals(done=0, failed=0, retried=0, counts={}, passed_over={})
     )
+
+    def values(self) -> Iterator[Any]:
+        """Yields what the rows' function returned under `collect=True`, with its types, reading as it goes.
+
+        Each done row gives one value, unless it returned None. They come in the order in which the rows finished,
+        which on one thread is the source's: lane after lane, and then those of each retry. Every call gives that order.
+        """
+        return _revived(*values_behind(self))
+
+    def attachment(self, filename: str) -> Attachment:
+        """The values as a file for `send_email(attachments=[...])`. Its name must end with .csv or .jsonl.
+
+        An email holds 25 MB, and a larger file is refused before anything is sent. Use `sdk.write_results` for that.
+        """
+        from eachturn._model import exports
+
+        with entered(acts=False):
+            file_format, content = exports.format_of(filename), bytearray()
+            for piece in exports.as_file(values_behind(self)[0].chunks, file_format):
+                content += piece
+                if len(content) > MAX_EMAIL_BYTES:
+                    raise InvalidEmail(
+                        f"The results are too large for the attachment {filename!r:.100}: an email holds 25 MB. Write "
+                        "them to S3 with sdk.write_results, and send the file's address."
+                    )
+        return Attachment(filename, bytes(content), exports.CONTENT_TYPES[file_format])
+
+
+# Finds a step's values, and gives the function that makes a stored one whole again.
+FindValues = Callable[[], tuple[StepValues, Callable[[str], Any]]]
+# Not a field of the result, so that a handler can still return the result, or compare it.
+_FIND_VALUES = "_find_values"
+
+
+def with_values(result: LoopResult, find: FindValues) -> LoopResult:
+    object.__setattr__(result, _FIND_VALUES, find)
+    return result
+
+
+def values_behind(result: LoopResult) -> tuple[StepValues, Callable[[str], Any]]:
+    with entered(acts=False):
+        find: FindValues | None = getattr(result, _FIND_VALUES, None)
+        if find is None:
+            raise SetupError("There are no values to read. Give the loop collect=True, and use what the loop returns.")
+        return find()
+
+
+def _revived(values: StepValues, revive: Callable[[str], Any]) -> Iterator[Any]:
+    chunks = values.chunks()
+    while True:
+        # A failed read ends the turn, so that the job cannot catch it and go on with some of the values.
+        with entered(acts=False) as scope:
+            if (lines := next(chunks, None)) is None:
+                return
+            if ERASED in lines:
+                scope.turn.warn(f"Some values of step {values.step!r} were erased by forget, and are left out.")
+        for line in lines:
+            if line != ERASED:
+                yield _value(line, revive)
+
+
+def _value(line: str, revive: Callable[[str], Any]) -> Any:
+    try:
+        return value_in(line, revive)
+    except ValueError as error:
+        with entered(acts=False):
+            raise SetupError(f"A collected value cannot be read: {error}. Deploy the class as it was.") from None

@@ -23,7 +23,7 @@ from eachturn._model.children import position_to_retry
 from eachturn._model.encoding.codec import mark_of
 from eachturn._model.entries import StoredFailure
 from eachturn._model.journal import Act, Read, Start
-from eachturn._model.run import PassedOver, Run, Step, Trigger
+from eachturn._model.run import Collected, PassedOver, Run, Step, Trigger
 from eachturn._model.transitions import More
 from eachturn._store import failures, legacy
 from eachturn.errors import StepChanged
@@ -105,7 +105,10 @@ def account_for_failed_rows(turn: Turn) -> None:
     progress.note_missed(missed)
     # A further retry needs every step of the firing, in its order, also those that this one did not come to.
     empty: dict[str, Any] = {"done": 0, "pages": 0, "rt": 0, "counts": {}, "passed_over": {}, "lanes": 1}
-    progress.steps = {step.name: replace(step, carried=step.whole, **empty) for step in parent.steps} | progress.steps
+    progress.steps = {
+        step.name: replace(step, carried=step.whole, collected=step.collected and Collected(), **empty)
+        for step in parent.steps
+    } | progress.steps
 
 
 def warn_of_missing_rows(turn: Turn) -> None:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from msgspec.structs import replace
 
+from eachturn._engine.collecting import UnsavedValues
 from eachturn._engine.loop import Loop
 from eachturn._engine.planning import planner_of
 from eachturn._engine.scope import TurnScope
@@ -24,7 +26,7 @@ from eachturn._model.limits import (
     OTHER_COUNTS,
     STEPS_BYTES,
 )
-from eachturn._model.run import Failure, Progress, Run, Step, added, first_failures, rows_finished
+from eachturn._model.run import Collected, Failure, Progress, Run, Step, added, first_failures, rows_finished
 from eachturn.errors import InvalidValue, SetupError, StepChanged, StopRun
 
 _DROPPED: dict[str, Any] = {
@@ -61,6 +63,7 @@ class OpenStep:
         self.unfinished_streak = record.unfinished_streak
         self.ahead = dict.fromkeys(record.ahead)
         self.next_row_at = record.next_row_at
+        self.collected_rows = record.collected.rows if record.collected else 0
         # Brings the record's measure up to date. It is called for each checkpoint.
         self.take_reading: Callable[[], None] = lambda: None
 
@@ -79,6 +82,7 @@ class OpenStep:
             # A page at most is truly ahead. Any older ones are rows that left the filter.
             ahead=tuple(self.ahead)[-MAX_PAGE_SIZE:],
             next_row_at=round(self.next_row_at, 3),
+            collected=self.record.collected and replace(self.record.collected, rows=self.collected_rows),
         )
 
 
@@ -97,6 +101,7 @@ class ProgressTracker:
         self.failures = run.failures
         self._all_listed = run.failed == len(run.failures)
         self.unsaved: list[StoredFailure] = []
+        self.unsaved_values: dict[str, UnsavedValues] = defaultdict(UnsavedValues)
         self.failure_batches = run.failure_batches
         self.doubts = run.doubts
         self.counts_outside_rows = run.counts_outside_rows
@@ -112,6 +117,7 @@ class ProgressTracker:
         if (step := step or self._just_finished) is None:
             return None
         rows, warnings = rows_finished((self.steps | {step.name: step}).values()), tuple(self._scope.warnings)
+        unsaved = self.unsaved_values[step.name].count if step.collected else 0
         return StoredStep(
             step.name,
             rows,
@@ -125,11 +131,12 @@ class ProgressTracker:
             step.stuck_row,
             step.first,
             step.unfinished_streak,
+            (step.collected.rows, step.collected.values + unsaved) if step.collected else None,
         )
 
     def recover(self) -> None:
         """Takes over the journal, and counts the rows that it shows as finished after the last checkpoint."""
-        stored, failed = self._scope.journal.take_over(seq=self._run.seq)
+        stored, failed, values = self._scope.journal.take_over(seq=self._run.seq)
         if stored is None or (record := self.steps.get(stored.name)) is None or record.finished:
             return
         step = OpenStep(record, self._scope.runtime.clock)
@@ -138,6 +145,12 @@ class ProgressTracker:
         step.cursor, step.done, step.ahead = stored.cursor, stored.done, dict.fromkeys(stored.ahead)
         step.counts, step.passed_over, step.stuck_row = stored.counts, stored.passed_over, stored.stuck_row
         step.first = stored.first
+        if stored.collected:
+            step.record = replace(step.record, collected=(saved := record.collected or Collected()))
+            rows, count = stored.collected
+            for line in values[len(values) - (count - saved.values) :]:
+                self.collect(step, line)
+            step.collected_rows = rows
         # A resume has set the checkpoint's count back to 0, and then the journal has no row that the checkpoint lacks.
         if stored.done + stored.failed > record.done + record.failed:
             step.unfinished_streak = stored.unfinished_streak
@@ -266,6 +279,7 @@ class ProgressTracker:
             position=self._position,
             nexts=self._nexts if loop.nexts is None else loop.nexts,
             lanes=loop.options.lanes,
+            collected=Collected() if loop.options.collect else None,
             table=source.label if source.filters else None,
             named=loop.named,
             captured=loop.captured,
@@ -298,6 +312,28 @@ class ProgressTracker:
             own = self.first_of(step.record)
             kept = first_failures([*own, failure])[len(own) :] if len(own) == step.failed - 1 else ()
             step.record = replace(step.record, failures=step.record.failures + kept)
+
+    def collect(self, step: OpenStep, line: str | None) -> bool:
+        """Adds a done row's value, if it gave one. Returns whether enough are waiting for a checkpoint to be due."""
+        step.collected_rows += 1
+        if line is None:
+            return False
+        self._scope.journal.add_value(line)
+        return self.unsaved_values[step.record.name].add(line)
+
+    def save_values(self) -> None:
+        """Stores the collected values. Only the checkpoint that follows makes them count."""
+        for name, unsaved in list(self.unsaved_values.items()):
+            step = self.open if self.open and self.open.record.name == name else None
+            record = step.record if step else self.steps[name]
+            saved = unsaved.save(self._scope.runtime, self._run, name, record.collected or Collected())
+            with self._scope.journal.lock:
+                del self.unsaved_values[name]
+                self.steps[name] = record = replace(record, collected=saved)
+                if step:
+                    step.record = record
+                if self._just_finished and self._just_finished.name == name:
+                    self._just_finished = replace(self._just_finished, collected=saved)
 
     def note_missed(self, steps: list[str]) -> None:
         self.missed_steps = tuple(dict.fromkeys([*self.missed_steps, *steps]))

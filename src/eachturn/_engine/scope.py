@@ -194,6 +194,8 @@ class RowScope(TimeLimits, _Holder):
     # The guarded calls that this run has made for the row.
     own_calls: tuple[Act, ...] = ()
     counts: dict[str, int | Decimal] | None = None
+    # Under `collect=True`: the line that keeps what the row's function returned.
+    collected: str | None = None
     doubts: dict[str, EachturnError] | None = None
 
     def __init__(

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from eachturn._engine.hooks import Hooks
 from eachturn._engine.job_errors import refuse_deferred
 from eachturn._engine.limiter import ONE_ROW, LimitReached
-from eachturn._engine.loop import FiringTotals, Loop, LoopResult
+from eachturn._engine.loop import FiringTotals, Loop, LoopResult, with_values
 from eachturn._engine.meter import Meter
 from eachturn._engine.page import PageInFlight
 from eachturn._engine.planning import planner_of
@@ -22,7 +22,9 @@ from eachturn._engine.progress import OpenStep
 from eachturn._engine.scope import CURRENT, RowScope
 from eachturn._engine.threads import RowPool
 from eachturn._engine.turn import Turn, take_back
-from eachturn._model.run import Failure, PassedOver, Step, added
+from eachturn._model.collected import line_of
+from eachturn._model.run import Collected, Failure, PassedOver, Step, added
+from eachturn._store.collected import StepValues
 from eachturn.errors import AwaitLanes, LaneEnd, TurnEnd
 
 
@@ -38,8 +40,18 @@ def run_loop(turn: Turn, loop: Loop) -> LoopResult:
     scope.loops_passed += 1
     if scope.runtime.page_size:
         # A page size that a test has imposed must not show in what the job makes.
-        return dataclasses.replace(result, pages=min(result.pages, 1))
+        result = dataclasses.replace(result, pages=min(result.pages, 1))
+    if loop.options.collect:
+        return with_values(result, lambda: (_values_of(turn, loop.name), loop.revive))
     return result
+
+
+def _values_of(turn: Turn, name: str) -> StepValues:
+    """A lane holds its parent's earlier steps only to skip them, so their values are the parent's."""
+    run = (turn.run.lane is not None and turn.checkpoints.parent) or turn.run
+    return StepValues.of(
+        turn.runtime, run, turn.progress.steps[name], tuple(turn.progress.unsaved_values.get(name, ()))
+    )
 
 
 def _reach(turn: Turn, loop: Loop, *, is_new: bool) -> None:
@@ -63,6 +75,8 @@ def _run_step(turn: Turn, loop: Loop) -> LoopResult:
             raise LaneEnd
         return _result(record, progress.first_of(record), skipped=not turn.journal.handler.continues_after(loop.name))
     step = progress.begin(record or progress.new_step(loop))
+    if loop.options.collect and step.record.collected is None:
+        step.record = replace(step.record, collected=Collected())
     turn.scope.source_is_query = False
     turn.keep_counts()
     if not step.record.joined:
@@ -95,7 +109,7 @@ def _run_step(turn: Turn, loop: Loop) -> LoopResult:
 
 def _run_page(turn: Turn, loop: Loop, step: OpenStep) -> None:
     page, before = PageInFlight(turn, loop, step), step.done + step.failed
-    call_row = turn.scope.state(Hooks).in_row_span(_call_row)
+    call_row = turn.scope.state(Hooks).in_row_span(_call_and_collect if loop.options.collect else _call_row)
     with turn.scope.runtime.observer.page_running(loop.fn), closing(page.entries()) as entries:
         if loop.options.concurrency > 1 and not page.names_each_row:
             RowPool(page, partial(call_row, loop.fn), loop.options.concurrency).run(entries)
@@ -133,6 +147,15 @@ def _call_row(fn: Callable[[Any], Any], scope: RowScope, value: Any) -> BaseExce
     finally:
         CURRENT.reset(token)
     return None
+
+
+def _call_and_collect(fn: Callable[[Any], Any], scope: RowScope, value: Any) -> BaseException | None:
+    """As `_call_row`. A value that cannot be kept fails its row, whose history then keeps its acts from repeating."""
+
+    def call(row: Any) -> None:
+        scope.collected = line_of(scope.logged_uid, refuse_deferred(fn(row), "The row's function"))
+
+    return _call_row(call, scope, value)
 
 
 def _result(step: Step, failures: list[Failure], *, skipped: bool) -> LoopResult:

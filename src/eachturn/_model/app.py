@@ -183,6 +183,7 @@ class App:
     email: Mapping[str, Email] = field(default_factory=dict)
     stripe: Mapping[str, Stripe] = field(default_factory=dict)
     http: Mapping[str, Http | Webhooks] = field(default_factory=dict)
+    buckets: Mapping[str, Bucket] = field(default_factory=dict)
     limits: Limits | None = None
     publish_notices: bool = False
     keep_runs_days: int | None = None
@@ -211,6 +212,7 @@ def groups_of(app: App) -> dict[str, Mapping[str, Any]]:
         "email": app.email,
         "stripe": app.stripe,
         "http": app.http,
+        "buckets": app.buckets,
     }
 
 
@@ -251,6 +253,21 @@ class Attachment:
     filename: str
     content: bytes | str
     content_type: str | None = None
+
+
+@dataclass(frozen=True)
+class Bucket:
+    """An S3 bucket for `sdk.write_results`. `prefix` starts every key, and `eachturn sync` grants only those keys."""
+
+    name: str | Env
+    _: KW_ONLY
+    prefix: str = ""
+
+    def __post_init__(self) -> None:
+        if isinstance(self.name, str) and not re.fullmatch(r"[\w.-]{3,255}", self.name):
+            raise SetupError(f"Bucket was given {self.name!r:.100}. Give the bucket's name alone, and any prefix=.")
+        if not (isinstance(self.prefix, str) and re.fullmatch(r"[\w./=-]*", self.prefix)):
+            raise SetupError(f"prefix is {self.prefix!r:.100}. Give letters, digits and ./=_-, such as 'billing/'.")
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,8 @@ class Commit(Struct, frozen=True, omit_defaults=True):
     stored_below: int = 0
     # The emails and money of all the run's own acts so far, with this commit's claims.
     spent: Usage | None = None
+    # The new lines of the collected values.
+    values: str = ""
 
 
 class CommitPage(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -89,7 +91,8 @@ def _continued(journal: Journal, commit: Commit) -> Journal:
     for mark, new in commit.rows.items():
         rows[mark] = replace(rows[mark], tape=_longer(rows[mark].tape, new.tape.text)) if mark in rows else new
     handler = journal.outside and replace(journal.outside, tape=_longer(journal.outside.tape, commit.handler))
-    return replace(journal, step=commit.step, failed=_longer(journal.failed, commit.failed), rows=rows, outside=handler)
+    failed, values = _longer(journal.failed, commit.failed), _longer(journal.values, commit.values)
+    return replace(journal, step=commit.step, failed=failed, values=values, rows=rows, outside=handler)
 
 
 def _longer(tape: StoredTape, text: str) -> StoredTape:

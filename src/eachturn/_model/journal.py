@@ -199,6 +199,8 @@ class StoredStep(Struct, frozen=True, omit_defaults=True):
     stuck_row: StuckRow | None = None
     first: str | None = None
     unfinished_streak: int = 0
+    # Under `collect=True`: how many done rows were asked for a value, and how many gave one.
+    collected: tuple[int, int] | None = None
 
 
 class Journal(Struct, frozen=True, omit_defaults=True):
@@ -209,11 +211,14 @@ class Journal(Struct, frozen=True, omit_defaults=True):
     # The handler's history and, by their count of `next` calls, the earlier ones that a retry will need.
     outside: StoredRow | None = None
     positions: dict[int, StoredRow] = {}
+    # The values that have been collected since the last checkpoint.
+    values: StoredTape = StoredTape()
 
     @property
     def parts(self) -> list[str]:
         rows = [*self.rows.values(), *self.positions.values(), *filter(None, [self.outside])]
-        return [*self.failed.parts, *(part for row in rows for part in (*row.closed.parts, *row.tape.parts))]
+        tapes = [self.failed, self.values, *(tape for row in rows for tape in (row.closed, row.tape))]
+        return [part for tape in tapes for part in tape.parts]
 
 
 class JournalPage(Struct, frozen=True, kw_only=True):

@@ -46,6 +46,8 @@ MESSAGE_BYTES = 400
 NAME_BYTES = 100
 # SES takes no email for more addresses than this.
 MAX_RECIPIENTS = 50
+# Before encoding. SES takes 40 MB after it.
+MAX_EMAIL_BYTES = 25 * 2**20
 
 # What the journal keeps of a row and its reads, and of the handler's reads. Past that it keeps their digests.
 JOURNAL_ROW_BYTES = 100_000

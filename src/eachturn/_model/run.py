@@ -146,6 +146,14 @@ class StuckRow(msgspec.Struct, frozen=True):
     resumes: int
 
 
+class Collected(msgspec.Struct, frozen=True):
+    """Under `collect=True`: how many done rows were asked for a value, and how many values and chunks are stored."""
+
+    rows: int = 0
+    values: int = 0
+    chunks: int = 0
+
+
 class Step(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     name: str
     finished: bool
@@ -155,6 +163,8 @@ class Step(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     counts: dict[str, Any] = {}
     passed_over: dict[str, int] = {}
     carried: Carried | None = None
+    # What this run or lane has collected itself, without its lanes or the runs that it retries.
+    collected: Collected | None = None
     order: str | None = None
     # `rt` is the seconds that it has run. An IterableJob also has its executions, `ex`, and the epoch time of a cancel.
     rt: float = 0

@@ -152,6 +152,8 @@ class StepReport:
     passed_over: dict[str, int]
     pages: int
     counts: dict[str, Any]
+    # Whether `Client.results` has its values.
+    collects: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -416,6 +418,7 @@ def report_of(run: Run) -> Report:
                 passed_over=dict(one.passed_over),
                 pages=one.pages,
                 counts=dict(one.counts),
+                collects=one.collected is not None,
             )
             for one in run.own_steps
         ),

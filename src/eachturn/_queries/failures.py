@@ -1,7 +1,5 @@
 """A run's failed rows: grouped by cause, a page at a time, and as CSV. Only the CSV reads all of them."""
 
-import csv
-import io
 import json
 import math
 import re
@@ -12,13 +10,13 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import asdict
 
-from eachturn._model import entries
+from eachturn._model import entries, exports
 from eachturn._model.encoding.codec import digest, jsonable
 from eachturn._model.run import Failure, Run
 from eachturn._model.views import CauseReport, FailedRow, Page
 from eachturn._store import failures
 from eachturn._store.runtime import Runtime
-from eachturn.errors import SetupError, inert, refusal
+from eachturn.errors import SetupError, refusal
 
 # A stored batch of failed rows: the run or lane that holds it, and its number there.
 Batch = tuple[Run, int]
@@ -29,8 +27,6 @@ _MOST_BATCHES = 20
 _ROWS_A_PAGE = 50
 # The parts of a message that differ from row to row: a word with a digit or an @, and a quotation after other words.
 _PARTICULAR = re.compile(r"""(?<=\s)'[^']*'|(?<=\s)"[^"]*"|(?<!\S)\S*[\d@]\S*""")
-# Where a spreadsheet would start a formula. Some split cells at semicolons, whatever the quotes say.
-_FORMULA = re.compile(r'(?:^|(?<=;))(?=[\s"\ufeff]*[-=+@\uff0d\uff1d\uff0b\uff20])')
 
 
 class Causes(NamedTuple):
@@ -88,22 +84,12 @@ def page(runtime: Runtime, batches: Sequence[Batch], start: str | None, cause: s
 
 
 def as_csv(rows: Iterable[FailedRow]) -> Iterator[str]:
-    """Yields a CSV file in pieces. No cell starts a formula in a spreadsheet, or holds a control character.
+    return exports.as_csv(["step", "uid", "key", "code", "message", "where", "dismissed"], map(_cells, rows))
 
-    The header comes with the first rows, so an expired log raises before anything has been written.
-    """
-    text = io.StringIO()
-    writer = csv.writer(text, quoting=csv.QUOTE_ALL, lineterminator="\n")
-    writer.writerow(["step", "uid", "key", "code", "message", "where", "dismissed"])
-    for count, row in enumerate(rows, 1):
-        key = json.dumps(jsonable(row.key), ensure_ascii=False)
-        cells = row.step, row.uid, key, row.code, row.message, row.where or "", "yes" if row.dismissed else "no"
-        writer.writerow([_FORMULA.sub("'", inert(cell)) for cell in cells])
-        if count % MOST_ROWS == 0:
-            yield text.getvalue()
-            text.seek(0)
-            text.truncate()
-    yield text.getvalue()
+
+def _cells(row: FailedRow) -> tuple[str | None, ...]:
+    key = json.dumps(jsonable(row.key), ensure_ascii=False)
+    return row.step, row.uid, key, row.code, row.message, row.where, "yes" if row.dismissed else "no"
 
 
 def _cause_id(failure: Failure) -> str:

@@ -136,7 +136,7 @@ class JournalStore:
         return [*(_inflated(self._part(part)).decode() for part in tape.parts), tape.text]
 
     def failed_rows_erasure(self, run: Run) -> list[Put]:
-        """Describes, in order, the writes that erase the failed rows from the commit that a turn left when it ended.
+        """Describes, in order, the writes that erase the failed rows and the values from a turn's last commit.
 
         The turn's last checkpoint has stored the same rows, so the journal no longer needs them.
         """
@@ -144,14 +144,15 @@ class JournalStore:
         if not is_kept or (page := self.page(run.run_uid, run.commits.base)) is None:
             return []
         self._add(folded := Folded(), page)
-        if not ((failed := folded.journal.failed).text or failed.parts):
+        failed, values = folded.journal.failed, folded.journal.values
+        if not (failed.text or failed.parts or values.text or values.parts):
             return []
         # The parts stay named, so that a repeat after a crash deletes them. Without a step, nothing reads them.
-        journal = replace(folded.journal, step=None, failed=StoredTape("", failed.parts))
+        journal = replace(folded.journal, step=None, failed=replace(failed, text=""), values=replace(values, text=""))
         pk, sk = _address(run.run_uid, run.commits.base)
         erased = attributes(replace(page, body=self.body([Commit(journal)]), parts=()))
         put = self._commits.put({"pk": pk, "sk": sk} | erased, self._commits.pk.exists())
-        return [put, *map(self.part_removal, (*failed.parts, *page.parts))]
+        return [put, *map(self.part_removal, (*failed.parts, *values.parts, *page.parts))]
 
     def waste(self, run: Run, expires: int) -> list[Put]:
         """Describes the deletion of the commits and parts that the run's checkpoint has passed."""

@@ -18,6 +18,7 @@ from pynamodb.indexes import AllProjection, GlobalSecondaryIndex, KeysOnlyProjec
 from pynamodb.models import Model
 
 from eachturn._model.allowances import Ledger
+from eachturn._model.collected import Chunk
 from eachturn._model.commits import CommitPage
 from eachturn._model.encoding.codec import Item, from_wire, to_item, to_wire
 from eachturn._model.entries import (
@@ -320,6 +321,11 @@ class BackfillItem(LogItem[PendingBackfill]):
 
 class FailedRowsItem(LogItem[FailedRows]):
     holds = FailedRows
+    seq = NumberAttribute()
+
+
+class ChunkItem(LogItem[Chunk]):
+    holds = Chunk
     seq = NumberAttribute()
 
 

@@ -34,7 +34,7 @@ from eachturn.settings import Settings
 T = TypeVar("T")
 
 # Tries, and seconds to wait for an answer. SES gets one try: botocore would repeat a send whose answer was lost.
-_CALLS = {"dynamodb": (4, 5), "sesv2": (1, 10), "events": (2, 3)}
+_CALLS = {"dynamodb": (4, 5), "sesv2": (1, 10), "events": (2, 3), "s3": (1, 60)}
 _OTHER_CALLS = (3, 10)
 _CONNECTIONS = 70
 # A client that makes only one try opens a new connection after this many idle seconds.

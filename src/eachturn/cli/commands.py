@@ -61,6 +61,7 @@ Profile = Annotated[str | None, Option("--profile", metavar="NAME", help="The AW
 Region = Annotated[str | None, Option("--region", metavar="NAME", help="The AWS region.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Csv = Annotated[bool, Option("--csv", help="Print all of them as CSV that is safe in a spreadsheet.")]
+OfStep = Annotated[str | None, Option(metavar="NAME", help="The step, if more than one collects.")]
 Senders = Annotated[list[str] | None, Option(metavar="ADDRESS", help="Another sender to check.")]
 Rows = Annotated[int | None, Option(metavar="N", help="Rows for each loop. By default, its first page.")]
 Live = Annotated[bool, Option("--live", help="Really send, write and bill.")]
@@ -330,6 +331,11 @@ def watch(timeout: Timeout = None) -> None:
 @_on_a_stack("lists.failures", _a_run)
 def failures(as_csv: Csv = False) -> None:
     """List a run's failed rows."""
+
+
+@_on_a_stack("lists.results", _a_run)
+def results(step: OfStep = None) -> None:
+    """Print what a run has collected, as CSV that is safe in a spreadsheet, or with --json as JSON Lines."""
 
 
 @_on_a_stack("lists.emails", _a_run)

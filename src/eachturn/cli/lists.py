@@ -1,4 +1,4 @@
-"""The commands that list: `jobs`, `runs`, `failures`, `emails`, `find`, `unsettled`, `logs` and `doctor`."""
+"""The commands that list: `jobs`, `runs`, `failures`, `results`, `emails`, `find`, `unsettled`, `logs` and `doctor`."""
 
 import io
 import json
@@ -94,9 +94,7 @@ def failures(deployed: Deployed, job: str, run: str | None, *, org: str | None, 
     if as_csv and as_json:
         fail("--csv and --json were both given. Choose one.")
     if as_csv:
-        if isinstance(sys.stdout, io.TextIOWrapper):
-            sys.stdout.reconfigure(encoding="utf-8")
-        sys.stdout.writelines(deployed.client.failures_csv(job, run, org=org))
+        _print_file(deployed.client.failures_csv(job, run, org=org))
         return
     failed = deployed.client.failures(job, run, org=org)
     if as_json:
@@ -107,6 +105,22 @@ def failures(deployed: Deployed, job: str, run: str | None, *, org: str | None, 
             print(f"These are the first {_LISTED}. Add --csv or --json for all of them.", file=sys.stderr)
     else:
         show(text(f"No row has failed in run {deployed.client.get(job, run, org=org).run} of {job}."))
+
+
+def results(deployed: Deployed, job: str, run: str | None, *, org: str | None, step: str | None, as_json: bool) -> None:
+    report = deployed.client.get(job, run, org=org)
+    _print_file(deployed.client.results(report, step=step, format="jsonl" if as_json else "csv"))
+    if (firing := report.firing or {"status": report.status, "summary": report.summary})["status"] != "completed":
+        print(
+            f"Only done rows have results, and the run is {firing['status']}: {firing['summary']}.",
+            file=sys.stderr,
+        )
+
+
+def _print_file(pieces: Iterable[str]) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
+    sys.stdout.writelines(pieces)
 
 
 def find(deployed: Deployed, term: str, *, job: str | None, org: str | None, limit: int, as_json: bool) -> Exit:

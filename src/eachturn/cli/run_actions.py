@@ -147,7 +147,9 @@ def forget(
         if not is_terminal():
             fail("Erasing cannot be undone, and there is no terminal to ask on. Add --yes, or --dry to only look.")
         planned = deployed.client.forget(term, job=job, org=org, dry=True)
-        if (planned.effects or planned.failures or planned.runs) and not agrees(f"{_said(planned)} Go ahead?"):
+        if (planned.effects or planned.failures or planned.runs or planned.values) and not agrees(
+            f"{_said(planned)} Go ahead?"
+        ):
             fail("Nothing was erased.")
     erased = deployed.client.forget(term, job=job, org=org, dry=dry)
     if as_json:
@@ -159,6 +161,7 @@ def forget(
 
 def _said(erasure: Erasure) -> str:
     what = f"{counted(erasure.effects, 'log entry', 'log entries')}, {counted(erasure.failures, 'failure')}"
+    what += f", {counted(erasure.values, 'collected value')}" * bool(erasure.values)
     rows = f" The rows: {', '.join(erasure.rows[:10])}{' and more' * (len(erasure.rows) > 10)}." * bool(erasure.rows)
     final = " A forgotten failure cannot be retried." * bool(erasure.failures)
     verb, more = "This would erase" if erasure.dry_run else "Erased", " There is more." * erasure.more

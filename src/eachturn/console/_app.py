@@ -40,6 +40,7 @@ ROUTES = [
     page(_RUN, _runs.run_page),
     page(f"{_RUN}/failures", _runs.failures_page),
     page(f"{_RUN}/failures.csv", _runs.failures_csv),
+    page(f"{_RUN}/results", _runs.results_file),
     page(f"{_RUN}/effects", _runs.effects_page),
     change(f"{_RUN}/pause", _runs.pause, methods=["POST"]),
     change(f"{_RUN}/resume", _runs.resume),

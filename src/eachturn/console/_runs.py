@@ -1,6 +1,7 @@
 """A run's pages, and its actions: pause, resume, cancel, retry and dismiss. All but pause ask first."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain
 from typing import Any, Literal
@@ -9,6 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response, StreamingResponse
 
 from eachturn import AllowedActions, Report
+from eachturn._model.exports import BYTE_ORDER_MARK, CONTENT_TYPES, Format
 from eachturn._model.limits import MAX_CHOSEN
 from eachturn.console._jobs import followers
 from eachturn.console._request import Visit
@@ -43,12 +45,22 @@ def failures_page(visit: Visit, job: str, run: str) -> Response:
 def failures_csv(visit: Visit, job: str, run: str) -> Response:
     report = visit.client.get(job, run, org=visit.org)
     pieces = visit.client.failures_csv(report, cause=visit.query.get("cause") or None)
-    # Read the first piece now, while an error can still become a page. The byte order mark tells Excel it is UTF-8.
-    body = chain(["\ufeff" + next(pieces)], pieces)
-    name = re.sub(r"[^A-Za-z0-9_-]+", "-", f"{job}-{report.run}-failures")
-    return StreamingResponse(
-        body, media_type="text/csv", headers={"Content-Disposition": f'attachment; filename="{name}.csv"'}
-    )
+    return _download(pieces, f"{job}-{report.run}-failures", "csv")
+
+
+def results_file(visit: Visit, job: str, run: str) -> Response:
+    report = visit.client.get(job, run, org=visit.org)
+    file_format: Format = "jsonl" if visit.query.get("format") == "jsonl" else "csv"
+    pieces = visit.client.results(report, step=visit.query.get("step") or None, format=file_format)
+    return _download(pieces, f"{job}-{report.run}-results", file_format)
+
+
+def _download(pieces: Iterator[str], name: str, file_format: Format) -> Response:
+    # Read the first piece now, while an error can still become a page.
+    body = chain([BYTE_ORDER_MARK * (file_format == "csv") + next(pieces)], pieces)
+    filename = f"{re.sub(r'[^A-Za-z0-9_-]+', '-', name)}.{file_format}"
+    headers = {"Content-Disposition": f'attachment; filename="{filename}"'}
+    return StreamingResponse(body, media_type=CONTENT_TYPES[file_format], headers=headers)
 
 
 def effects_page(visit: Visit, job: str, run: str) -> Response:

@@ -28,7 +28,7 @@ from eachturn._effects.email.headers import (
     is_line,
 )
 from eachturn._model.app import Attachment
-from eachturn._model.limits import MAX_RECIPIENTS
+from eachturn._model.limits import MAX_EMAIL_BYTES, MAX_RECIPIENTS
 from eachturn.errors import InvalidEmail, SetupError
 
 _LITERAL_BRACES = "For a literal brace, as in CSS, write it twice: {{ and }}."
@@ -37,7 +37,6 @@ UTF_8 = "; charset=utf-8"
 _CONTENT_TYPE = re.compile(r"[ -~]{1,78}")
 _MAX_SUBJECT = 900
 _MAX_HEADERS = 15
-_MAX_BYTES = 25 * 2**20
 
 
 def fill(template: str, data: Mapping[str, Any] | None, part: str, escape: Callable[[str], str] = str) -> str:
@@ -221,7 +220,7 @@ def _check_whole(message: ComposedEmail) -> None:
         raise InvalidEmail(
             "The email's text is not valid Unicode. Decode its values with the right encoding."
         ) from None
-    if (total := written + sum(len(file.content) for file in message.attachments)) > _MAX_BYTES:
+    if (total := written + sum(len(file.content) for file in message.attachments)) > MAX_EMAIL_BYTES:
         raise InvalidEmail(f"The email holds {total:,} bytes, past the limit of 25 MB. Link to large files instead.")
 
 
