@@ -10,6 +10,7 @@ from aws_lambda_powertools import Logger
 from club import Club
 from command_line import CommandLine
 from eachturn.testing.postgres_server import GIVEN_URL, find_pg_ctl
+from gym import Gym
 from quick_moto import speed_up
 
 # moto and botocore keep millions of objects alive, and by default the collector walks them again and again.
@@ -51,6 +52,11 @@ def quick_moto():
 @pytest.fixture
 def club(stack):
     return Club(stack)
+
+
+@pytest.fixture
+def gym(stack):
+    return Gym(stack)
 
 
 @pytest.fixture

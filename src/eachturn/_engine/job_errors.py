@@ -12,6 +12,8 @@ from pathlib import Path
 from types import AsyncGeneratorType, CoroutineType, FrameType, GeneratorType
 from typing import TypeVar
 
+from eachturn._model.encoding.codec import cut
+from eachturn._model.limits import NAME_BYTES
 from eachturn.errors import ProcessEnded, SetupError
 
 T = TypeVar("T")
@@ -49,6 +51,14 @@ def explain(error: BaseException) -> tuple[str, str]:
     except Exception:
         message = f"A {name} whose text cannot be read."
     return (code if isinstance(code, str) and code and not isinstance(error, SystemExit) else name), message
+
+
+def decline_code(error: BaseException) -> str | None:
+    """Stripe's reason for declining a card, if the error is that decline."""
+    if not type(error).__module__.startswith("stripe."):
+        return None
+    found = getattr(getattr(error, "error", None), "decline_code", None)
+    return cut(found, NAME_BYTES) if isinstance(found, str) and found else None
 
 
 def frames(error: BaseException) -> list[str]:

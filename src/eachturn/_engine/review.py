@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from eachturn._engine.hooks import Hooks
-from eachturn._engine.job_errors import explain, frames, raised_by_job
+from eachturn._engine.job_errors import decline_code, explain, frames, raised_by_job
 from eachturn._engine.loop import Loop
 from eachturn._engine.scope import RowScope
 from eachturn._model.encoding.codec import cut
@@ -48,7 +48,8 @@ def review(scope: RowScope, error: BaseException | None, loop: Loop) -> Failure 
         raise _leave_in_flight(scope, error)
     code, message = explain(error)
     uid, key = (loop.rows or loop.source).describe(scope.key)
-    failure = Failure(loop.name, cut(uid, MESSAGE_BYTES), key, cut(code, NAME_BYTES), cut(message, MESSAGE_BYTES))
+    cause = cut(code, NAME_BYTES), cut(message, MESSAGE_BYTES), decline_code(error)
+    failure = Failure(loop.name, cut(uid, MESSAGE_BYTES), key, *cause)
     place = {"job": scope.turn.info.job, "run": scope.turn.info.run, "step": failure.step, "row": failure.uid}
     scope.runtime.log.warning("row.failed", extra=place | {"code": failure.code, "at": frames(error)[1:]})
     scope.turn.state(Hooks).row_failed(scope, failure.code, error)

@@ -105,14 +105,18 @@ class Error(msgspec.Struct, frozen=True):
         return cls(cut(code, NAME_BYTES), cut(message, ERROR_BYTES))
 
 
-class Failure(msgspec.Struct, frozen=True):
-    """A row that failed. `uid` is its key as text, and `key` the whole key."""
+class Failure(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A row that failed. `uid` is its key as text, and `key` the whole key.
+
+    `decline_code` is Stripe's reason for declining a card, such as "insufficient_funds".
+    """
 
     step: str
     uid: str
     key: Any
     code: str
     message: str
+    decline_code: str | None = None
 
 
 class Carried(msgspec.Struct, frozen=True):

@@ -46,6 +46,8 @@ class FailedRow:
     key: Any
     code: str
     message: str
+    # Stripe's reason for declining a card, such as "insufficient_funds".
+    decline_code: str | None = None
     # The rest is not set in `Report.failures`. `where` is the file and line of the job's code.
     where: str | None = None
     request_id: str | None = None
@@ -66,6 +68,8 @@ class CauseReport:
     uid: str
     message: str
     where: str | None
+    # Stripe's reason for declining these cards. Each reason is a cause of its own.
+    decline_code: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -93,7 +93,7 @@ def _cells(row: FailedRow) -> tuple[str | None, ...]:
 
 
 def _cause_id(failure: Failure) -> str:
-    return digest(failure.step, failure.code, _PARTICULAR.sub("*", failure.message))[:12]
+    return digest(failure.step, failure.code, failure.decline_code, _PARTICULAR.sub("*", failure.message))[:12]
 
 
 def _has_cause(row: entries.StoredFailure, cause: str | None) -> bool:
@@ -120,6 +120,7 @@ def _grouped(
                 uid=example.failure.uid,
                 message=example.failure.message,
                 where=example.where,
+                decline_code=example.failure.decline_code,
             )
         )
     return tuple(sorted(causes, key=lambda one: -one.rows))
