@@ -31,7 +31,7 @@ def column(row, name):
 
 def totals(result):
     counts = {name: int(total * 100) for name, total in sorted(result.counts.items())}
-    return f"{result.done} done, {result.failed} failed, {counts}"
+    return f"{result.done} done, {result.failed} failed, {counts}, values of {sorted(result.values())}"
 
 
 def email(sdk, row, mark, said, subject, **options):
@@ -237,4 +237,4 @@ class _Handler:
             leave = f'sdk.update("{table}", row["uid"], DONE)'
             body = self._draw.choice(([leave, *body], [*body, leave], [*body, leave], body))
         at = f"""at = f"loop_{number}{self._suffix}/{{row['uid']}}\""""
-        return [f"def loop_{number}(row):", *indented([at, *body])]
+        return [f"def loop_{number}(row):", *indented([at, *body, 'return row["uid"]'])]

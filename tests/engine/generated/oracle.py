@@ -231,10 +231,12 @@ class Oracle(Tables):
 
     def each_in(self, source: Callable, function: Callable, name: str | None = None) -> SimpleNamespace:
         step, outer = SimpleNamespace(done=0, failed=0, counts=Counter()), self._counts
+        values: list[Any] = []
+        step.values = values.copy
         for row in source(None):
             self._row, self._counts = f"{name or function.__name__}/{row['uid']}", Counter()
             try:
-                function(row)
+                values.append(function(row))
             except Exception as error:
                 step.failed += 1
                 self.outcome.failures.append((self._row, getattr(error, "code", type(error).__name__)))

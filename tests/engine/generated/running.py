@@ -247,6 +247,7 @@ def deployed(job: Job, case: Case, store: str = "dynamodb") -> Iterator[Operator
 def _define(module: ModuleType, job: Job, case: Case) -> None:
     vendor = Vendor()
     each_in = {"page_size": case.page_size, "concurrency": THREADS if case.width == "threads" else 1}
+    each_in["collect"] = True
     names = vars(module)
     names |= {name: getattr(eachturn, name) for name in PUBLIC_NAMES}
     names |= {"CardError": CardError, "sequence": sequence, "table_rows": table_rows}
