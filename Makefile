@@ -6,7 +6,7 @@ UV_VERSION := 0.13.15
 UV := .tools/uv/bin/uv
 UV_INSTALLED := .tools/uv/installed-$(UV_VERSION)
 BIN := .venv/bin
-EXPORT := $(UV) export --locked --no-default-groups --no-emit-project --no-hashes --no-header --no-annotate
+EXPORT := $(UV) export --locked --no-default-groups --extra templates --no-emit-project --no-hashes --no-header --no-annotate
 
 .PHONY: help setup test test-slow test-postgres test-browser dev demo rehearse chaos bench lint requirements fill
 

@@ -19,6 +19,8 @@ _PATIENCE = 1_800
 # For each row: emails, rows written, payments and posts.
 _MADE = {
     "mail": (1, 0, 0, 0),
+    "mail_ready": (1, 0, 0, 0),
+    "mail_rendered": (1, 0, 0, 0),
     "mail_and_update": (1, 1, 0, 0),
     "update": (0, 1, 0, 0),
     "bill": (0, 2, 1, 0),

@@ -27,7 +27,7 @@ def live_through(stack, *, until):
     stack.faults.lose_answer(4, operation="SendEmail")
     stack.client.start("remind_overdue", by="demo")
     # This price list was never uploaded. The run's four tries take 21 minutes.
-    stack.client.start("import_prices", ["2027/01.csv"], by="demo")
+    stack.client.start("import_prices", {"key": "2027/01.csv"}, by="demo")
     stack.fill("subscriptions", _readdressed(fill.subscriptions(12), "email"))
     stack.client.start("suspend_subscriptions", by="demo")
     stack.run_until(until)
@@ -36,6 +36,7 @@ def live_through(stack, *, until):
         stack.client.schedules.resume(job)
     stack.fill("orders", orders)
     stack.fill("invoices", invoices)
+    stack.fill("invoices", _readdressed(fill.paid_invoices(6), "billing_email"))
     stack.fill("payments", fill.payments(2))
 
 

@@ -105,7 +105,7 @@ def _finish_the_mailing(stack: Deployed, started: Item, count: int, chain: int) 
     queued = run["turns"] - started["turns"]
     if queued <= chain:
         raise Failed(f"The queue carried {queued} turns of the mailing, not more than {chain}.")
-    invoices = stack.items("InvoicesTable")
+    invoices = [row for row in stack.items("InvoicesTable") if row["status"] == "overdue"]
     expect("Invoices marked as reminded", sum(row.get("reminder_status") == "sent" for row in invoices), count)
     stack.expect_one_email_each("is overdue", (row["billing_email"] for row in invoices))
     say(f"the mailing completed, {queued} of its turns carried by the queue: {count:,} customers, one email each")

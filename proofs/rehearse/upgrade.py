@@ -111,7 +111,9 @@ def _finish(stack: Deployed, started: Item) -> None:
     expect("The run", found, wanted)
     mailed = {to for email in stack.aws.mail() for to in email["To"]}
     invoices = [
-        row for row in stack.items("InvoicesTable") if row["uid"] not in doubts or row["billing_email"] in mailed
+        row
+        for row in stack.items("InvoicesTable")
+        if row["status"] == "overdue" and (row["uid"] not in doubts or row["billing_email"] in mailed)
     ]
     stack.expect_one_email_each("is overdue", (row["billing_email"] for row in invoices))
     expect("The states of the declared schedules", set(_schedules(stack).values()), {"DISABLED"})

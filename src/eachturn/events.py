@@ -247,6 +247,7 @@ class _SesDetail(msgspec.Struct, rename="camel"):
     mail: _Mail
     bounce: dict[str, Any] = {}
     complaint: dict[str, Any] = {}
+    subscription: dict[str, Any] = {}
 
 
 _KINDS = (
@@ -316,5 +317,5 @@ def _check_year(value: object) -> None:
 
 
 def _ses_event(detail: _SesDetail) -> SesEvent:
-    note, about = read_event(detail.event_type, detail.bounce, detail.complaint)
+    note, about = read_event(detail.event_type, detail.bounce, detail.complaint, detail.subscription)
     return SesEvent(next(iter(detail.mail.tags.get(KEY_TAG, [])), None), detail.mail.message_id, note, about)

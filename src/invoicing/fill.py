@@ -13,6 +13,11 @@ from eachturn import Row
 
 FIRST_CREATED = datetime(2026, 1, 1, tzinfo=UTC)
 PRICES_KEY = "2026/12.csv"
+_CUSTOMERS = (
+    {"name": "Jonas Weber", "locale": "de-DE", "time_zone": "Europe/Berlin", "currency": "eur"},
+    {"name": "Maya Chen", "locale": "en-US", "time_zone": "America/New_York", "currency": "usd"},
+    {"name": "Ana Souza", "locale": "pt-BR", "time_zone": "America/Sao_Paulo", "currency": "brl"},
+)
 
 
 def invoices(count: int) -> list[Row]:
@@ -25,6 +30,27 @@ def invoices(count: int) -> list[Row]:
             "billing_email": _address("invoice", n),
             "amount": _amount(n),
             "due_date": (FIRST_CREATED + timedelta(days=30 + n % 28)).date().isoformat(),
+        }
+        for n in range(1, count + 1)
+    ]
+
+
+def paid_invoices(count: int) -> list[Row]:
+    """Invoices that wait for their receipts, for customers in three countries."""
+    return [
+        {
+            **_row("invoice", n),
+            **_CUSTOMERS[n % len(_CUSTOMERS)],
+            "uid": _uid("paid", n),
+            "status": "paid",
+            "invoice_number": f"INV-P{n:05}",
+            "billing_email": _address("paid", n),
+            "paid_at": (FIRST_CREATED + timedelta(days=n)).isoformat(),
+            "lines": [
+                {"name": "Team plan, monthly", "amount": _cents(n)},
+                {"name": "5 extra seats", "amount": 6000},
+                {"name": "Priority support", "amount": 1900},
+            ],
         }
         for n in range(1, count + 1)
     ]
@@ -117,7 +143,7 @@ def main(arguments: list[str] | None = None) -> None:
         description="Put sample rows and a price list in a deployed stack. Filling again resets them.",
     )
     parser.add_argument("stack", help="the CloudFormation stack's name")
-    parser.add_argument("--count", type=int, default=500, help="how many invoices (default: 500)")
+    parser.add_argument("--count", type=int, default=500, help="how many overdue invoices (default: 500)")
     options = parser.parse_args(arguments)
     if options.count < 1:
         parser.error(f"--count is {options.count}. Give 1 or more.")
@@ -131,7 +157,7 @@ def main(arguments: list[str] | None = None) -> None:
 
 def _fill(stack: str, count: int) -> None:
     rows = {
-        "InvoicesTable": invoices(count),
+        "InvoicesTable": invoices(count) + paid_invoices(6),
         "VendorsTable": vendors(10),
         "PaymentsTable": payments(20),
         "OrdersTable": orders(20),

@@ -44,7 +44,7 @@ def test_the_overview_begins_with_what_needs_a_person(stack, console):
     assert "Needs a person Nothing." in console.get("/").text
     run, _ = scenes.failing(stack, BROKEN)
     page = console.get("/")
-    assert re.search(r"Needs a person failed rows post · 3 rows have failed\..* Jobs 8", page.text)
+    assert re.search(r"Needs a person failed rows post · 3 rows have failed\..* Jobs 9", page.text)
     assert page.link("See the run") == path_of(run)
 
 
@@ -87,7 +87,7 @@ def test_many_jobs_are_shown_a_page_at_a_time_for_the_same_number_of_calls(stack
     while link:
         page = console.get(link)
         seen, link = seen + re.findall(r'id="job-(\w+)"', page.html), page.link("Next jobs")
-    assert len(seen) == len(set(seen)) == 47
+    assert len(seen) == len(set(seen)) == 48
     assert re.findall(r'id="job-(\w+)"', console.get("/", name="OVERDUE").html) == ["chase_overdue", "remind_overdue"]
 
 

@@ -280,9 +280,9 @@ def test_a_bundle_that_could_not_start_or_would_ask_an_index_for_eachturn_is_ref
     assert "has boto3==1.20.0, and eachturn needs" in problem()
     shutil.rmtree("src/eachturn")
     assert "holds no copy of eachturn" in problem()
-    requirements.write_text("eachturn==0.1.0\n")
+    requirements.write_text("babel\njinja2\ntzdata\neachturn==0.1.0\n")
     assert "a stranger's package" in problem()
-    requirements.write_text("eachturn @ git+https://example.com/eachturn.git\n")
+    requirements.write_text("babel\njinja2\ntzdata\neachturn @ git+https://example.com/eachturn.git\n")
     assert report()["problems"] == []
 
 

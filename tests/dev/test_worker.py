@@ -117,9 +117,9 @@ def test_an_edit_is_taken_up_even_if_it_keeps_the_files_size_and_second(monkeypa
     os.utime(WELCOME, (1e9, 1e9))
 
     def steps(local):
-        edit(WELCOME, "Welcome, {name}", "Goodbye, {name}")
+        edit(WELCOME, '"message": params.message', '"message": 1, "name": "X"')
         os.utime(WELCOME, (1e9 + 0.5, 1e9 + 0.5))
-        assert previewed_subjects(local) == ["Goodbye, Ana", "Goodbye, Bo"]
+        assert previewed_subjects(local) == ["Welcome, X", "Welcome, X"]
 
     while_working(steps)
 

@@ -49,6 +49,7 @@ class CommandLine:
         quota = {"Max24HourSend": 50_000, "MaxSendRate": 14, "SentLast24Hours": 10}
         self.account = {"SendingEnabled": True, "ProductionAccessEnabled": True, "SendQuota": quota}
         self.verified = {"example.com"}
+        self.dkim = {}
         self._send = stack._wire.send_aws
         monkeypatch.setattr(stack._wire, "send_aws", self._answer)
         # The function shares this process, and would write into the command's output.
@@ -119,7 +120,7 @@ class CommandLine:
 
     def _GetEmailIdentity(self, request):
         if request.url.rpartition("/")[2].replace("%40", "@") in self.verified:
-            return _response(request, json.dumps({"VerifiedForSendingStatus": True}))
+            return _response(request, json.dumps({"VerifiedForSendingStatus": True, "DkimAttributes": self.dkim}))
         return _response(request, "{}", 404, {"x-amzn-errortype": "NotFoundException"})
 
 

@@ -76,6 +76,7 @@ def test_events_that_are_no_real_bounce_or_complaint_do_not_count(stack):
     key = start(stack, rows=11)
     report(stack, "Bounce", 30, bounceType="Transient")
     report(stack, "Bounce", 30, email=1, bounceSubType="OnAccountSuppressionList")
+    report(stack, "Bounce", 30, email=4, bounceSubType="UnsubscribedRecipient")
     report(stack, "Complaint", 30, email=2, complaintSubType="OnAccountSuppressionList")
     report(stack, "Complaint", 30, email=3, complaintFeedbackType="not-spam")
     assert end(stack, key).status == "completed"

@@ -158,7 +158,7 @@ def test_import_prices_finishes_after_a_kill_and_counts_each_row_once(stack):
     before = stack.fill("products", fill.products(3))
     upload_prices(stack, fill.prices_csv(3))
     kill = stack.faults.kill_after(2, operation="UpdateItem")
-    run = stack.run_to_end("import_prices", data=[fill.PRICES_KEY])
+    run = stack.run_to_end("import_prices", data={"key": fill.PRICES_KEY})
     assert kill.hits
     assert (run.status, run.counts) == ("completed", {"priced": 3})
     assert [row.price_cents for row in stack.rows("products")] == [row.price_cents + 100 for row in before]
@@ -185,7 +185,7 @@ def test_fill_puts_rows_in_each_table_and_filling_again_adds_none(stack, cloudfo
         fill.main(["sample", "--count", "3"])
     counts = {table: len(stack.rows(table)) for table in app.tables}
     twenty = dict.fromkeys(("payments", "orders", "subscriptions", "products"), 20)
-    assert counts == {"invoices": 3, "vendors": 10, "charges": 0} | twenty
+    assert counts == {"invoices": 3 + 6, "vendors": 10, "charges": 0} | twenty
 
 
 def test_fill_uploads_the_file_that_the_import_prices_event_names(stack, cloudformation):

@@ -9,6 +9,16 @@ def handler(data, ctx):
     def mail(row):
         ctx.sdk.send_email("billing", to=row["email"], subject=SUBJECT, body=BODY, data=row)
 
+    def mail_ready(row):
+        from benchmarks.app.receipts import READY
+
+        ctx.sdk.send_email("billing", to=row["email"], **READY)
+
+    def mail_rendered(row):
+        from benchmarks.app.receipts import to_render
+
+        ctx.sdk.send_email("billing", to=row["email"], **to_render(row))
+
     def update(row):
         ctx.sdk.update("rows", row, {"handled": True})
 
@@ -34,7 +44,8 @@ def handler(data, ctx):
         raise ValueError("This row cannot be handled.")
 
     options = dict(data)
-    work = {one.__name__: one for one in (mail, update, mail_and_update, bill, post, nothing, wait, fail)}[
-        options.pop("work")
-    ]
+    work = {
+        one.__name__: one
+        for one in (mail, mail_ready, mail_rendered, update, mail_and_update, bill, post, nothing, wait, fail)
+    }[options.pop("work")]
     ctx.job.each("rows", {}, work, **options)

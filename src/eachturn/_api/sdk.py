@@ -27,7 +27,7 @@ from eachturn._tables.filters import Filters, Term
 from eachturn._tables.interface import Plan
 from eachturn._tables.plan import plan
 from eachturn._tables.target import target
-from eachturn.errors import SetupError
+from eachturn.errors import InvalidEmail, SetupError
 
 if TYPE_CHECKING:
     from stripe import StripeClient
@@ -230,10 +230,12 @@ class Sdk:
         connection: str,
         *,
         to: Addresses,
-        subject: str,
+        subject: str | None = None,
         body: str | Sequence[str] | None = None,
         data: Mapping[str, Any] | None = None,
         html: str | None = None,
+        template: str | None = None,
+        locale: str | None = None,
         cc: Addresses = None,
         bcc: Addresses = None,
         sender: str | None = None,
@@ -242,30 +244,53 @@ class Sdk:
         attachments: Sequence[Attachment | Mapping[str, Any]] = (),
         key: object = None,
     ) -> SentEmail:
-        """Sends the email unless this run has sent it for this row. With `key`, unless any run has sent that key."""
+        """Sends the email unless this run has sent it for this row. With `key`, unless any run has sent that key.
+
+        Give `subject` with `body` or `html`, whose `{name}` placeholders are filled from `data`. Or give `template`,
+        which renders `emails/NAME.subject.txt`, and `NAME.txt` or `NAME.html` or both, from the app's package with
+        Jinja2. That needs the extra `eachturn[templates]`.
+
+        - Values are escaped in the HTML. Printing one that is missing or None fails the row.
+        - With `locale="pt-BR"`, each file, a layout too, comes from the first of `emails/pt_BR/`, `emails/pt-BR/`,
+          `emails/pt/` and `emails/` that has it. A language with no folder, or text that is no locale, gets the
+          connection's `locale`. `lang` holds the one in use.
+        - `amount | money(currency)` takes the currency's smallest unit, as Stripe counts it. `n | number` takes a
+          Babel pattern, if any.
+        - `when | date("long", tz="UTC")`, `datetime("medium")` and `time("short")` take a date, a datetime, ISO 8601
+          text or epoch seconds, and one of Babel's formats or patterns. A time with no zone is in UTC.
+        """
         with entered(self._turn) as scope:
             with scope.shielded():
                 from eachturn._effects.email.headers import address
-                from eachturn._effects.email.message import compose, configured
-                from eachturn._effects.email.send import EmailSend
+                from eachturn._effects.email.message import compose, configured, filled
+                from eachturn._effects.email.send import EmailSend, contact_list_of, templates_of
             email = declared(scope.runtime.app.email, connection, "email connection", "email")
             redirect = resolve(email.redirect_to or "")
+            contact_list = contact_list_of(email)
+            if not isinstance(data, Mapping | None):
+                raise InvalidEmail(f"The email's data is a {type(data).__name__}. Give a dict of values.")
+            if template is None:
+                if subject is None or locale is not None:
+                    raise InvalidEmail("Give the email a `subject` and no `locale`, or give it a `template`.")
+                content = filled(subject, body, html, data)
+            elif (subject, body, html) == (None, None, None):
+                content = templates_of(scope).render(template, data, locale, email.locale, has_list=bool(contact_list))
+            else:
+                raise InvalidEmail("The email's template gives its subject, body and html. Leave those three out.")
             meant = compose(
                 sender=configured(resolve(email.sender), "sender") if sender is None else address(sender, "sender"),
                 to=to,
-                subject=subject,
-                body=body,
-                data=data,
-                html=html,
+                content=content,
                 cc=cc,
                 bcc=bcc,
                 reply_to=reply_to,
                 headers=headers,
                 attachments=attachments,
                 configuration_set=resolve(email.configuration_set or ""),
+                has_list=bool(contact_list),
             )
             message = meant.redirected(configured(redirect, "redirect_to")) if redirect else meant
-            return EmailSend(scope, connection, meant, message, key).send_once()
+            return EmailSend(scope, connection, meant, message, key, None if redirect else contact_list).send_once()
 
     def write_results(self, bucket: str, key: str, result: LoopResult) -> WrittenFile:
         """Writes a loop's collected values to one of `App(buckets=...)`: once, and whole or not at all.

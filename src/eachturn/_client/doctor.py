@@ -20,10 +20,21 @@ from eachturn._model.views import CheckReport
 from eachturn._queries import overview
 from eachturn._queries.runs import RunReader, recent
 from eachturn._store.aws_errors import AWS_ERRORS, aws_code
-from eachturn.errors import Refused, RequestError, counted
+from eachturn.errors import Refused, RequestError, counted, suggestion
 
 # Each is the method of `_Checks` with that name.
-_CHECKS = ("SES account", "SES quota", "senders", "sweep", "dead letters", "stopped runs", "alarms", "databases")
+_CHECKS = (
+    "SES account",
+    "SES quota",
+    "senders",
+    "contact list",
+    "DKIM",
+    "sweep",
+    "dead letters",
+    "stopped runs",
+    "alarms",
+    "databases",
+)
 _SILENT = timedelta(minutes=5)
 _NEARLY_SPENT = 0.8
 _POLL_SECONDS = 2
@@ -106,16 +117,53 @@ class _Checks:
                 yield "problem", f"{address} is not verified in {self._region}. Verify it or its domain in SES."
 
     def _is_verified(self, address: str) -> bool:
-        """A verified domain covers its addresses and its subdomains."""
+        return any(identity["VerifiedForSendingStatus"] for identity in self._identities(address))
+
+    def _identities(self, address: str) -> Iterator[Any]:
+        """What SES has of the address and of each domain above it, since a domain covers its subdomains."""
         labels = address.rpartition("@")[2].lower().split(".")
         for identity in filter(None, (address, *(".".join(labels[n:]) for n in range(len(labels) - 1)))):
             try:
-                if self._ses.get_email_identity(EmailIdentity=identity)["VerifiedForSendingStatus"]:
-                    return True
+                yield self._ses.get_email_identity(EmailIdentity=identity)
             except ClientError as error:
                 if aws_code(error) != "NotFoundException":
                     raise
-        return False
+
+    @cached_property
+    def _lists(self) -> list[tuple[str, str, str]]:
+        """The sender, the list and the topic of each connection that has a list."""
+        parts = self._environment.get("EACHTURN_CONTACT_LISTS", "").split("|")
+        return [one for one in zip(parts[::3], parts[1::3], parts[2::3], strict=False) if one[1]]
+
+    def contact_list(self) -> Iterator[Verdict]:
+        for name, topic in sorted({one[1:] for one in self._lists}):
+            try:
+                found = self._ses.get_contact_list(ContactListName=name)
+            except ClientError as error:
+                if aws_code(error) != "NotFoundException":
+                    raise
+                yield "problem", f"SES has no list {name} in {self._region}. Create it: aws sesv2 create-contact-list"
+                continue
+            defaults = {one["TopicName"]: one["DefaultSubscriptionStatus"] for one in found.get("Topics") or ()}
+            if topic and topic not in defaults:
+                yield "problem", f"The list {name} has no topic {topic}.{suggestion(topic, defaults)} Add it in SES."
+            elif defaults.get(topic) == "OPT_OUT":
+                yield "warning", f"The topic {topic} is OPT_OUT by default, so only those who opted in get its mail."
+            else:
+                yield "ok", f"The list {name} has the topic {topic}." if topic else f"The list {name} exists."
+
+    def dkim(self) -> Iterator[Verdict]:
+        """SES adds the unsubscribe headers only to mail that it signs."""
+        for address in sorted({parseaddr(one[0])[1] for one in self._lists}):
+            settings = (identity.get("DkimAttributes", {}) for identity in self._identities(address))
+            dkim: Any = next((one for one in settings if one.get("Status") == "SUCCESS"), {})
+            if not dkim.get("SigningEnabled"):
+                remedy = "Turn on Easy DKIM for its domain, and publish the three CNAME records."
+                yield "problem", f"SES does not sign mail from {address}, so nobody could unsubscribe. {remedy}"
+            elif dkim.get("SigningAttributesOrigin") == "EXTERNAL":
+                yield "warning", f"{address} is signed with a key of your own. SES documents its lists for Easy DKIM."
+            else:
+                yield "ok", f"SES signs mail from {address} with Easy DKIM."
 
     def sweep(self) -> Iterator[Verdict]:
         beat, now = overview.last_sweep(self._runtime), self._runtime.now()

@@ -19,6 +19,7 @@ from eachturn._api import loader
 from eachturn._deploy.report import AppReport, did_you_mean
 from eachturn._deploy.schedule_timing import Timing
 from eachturn._deploy.template import REGION
+from eachturn._effects.email.template_files import NOT_INSTALLED, TemplateFiles
 from eachturn._model.app import App
 from eachturn._model.jobs import Declaration, is_declared
 from eachturn._model.params import from_data, schema_of
@@ -44,6 +45,7 @@ class Imported:
     jobs: dict[str, Declaration] = field(default_factory=dict)
     # True if the app and every job were imported.
     is_whole: bool = False
+    emails: TemplateFiles = field(default_factory=TemplateFiles)
 
 
 def import_app(
@@ -58,6 +60,7 @@ def import_app(
         )
         return found
     found.modules = [module.name for module in pkgutil.iter_modules([str(jobs)])]
+    found.emails = TemplateFiles([jobs.parent])
     names = [name for name in found.modules if with_jobs and not name.startswith("_")]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")}
     with (
@@ -93,6 +96,17 @@ def import_app(
     found.is_whole = imported and len(found.jobs) == len(names)
     _check_declarations(found, report)
     return found
+
+
+def template_problems(app: App, files: TemplateFiles) -> list[str]:
+    """Compiles every email template. A folder that holds no subject is not eachturn's, and is left alone."""
+    if not files.names:
+        return []
+    try:
+        from eachturn._effects.email.templates import EmailTemplates
+    except ModuleNotFoundError:
+        return [NOT_INSTALLED]
+    return list(EmailTemplates(files).problems({email.locale for email in app.email.values()}))
 
 
 def _misplaced(module: str, handler: object) -> Iterator[str]:

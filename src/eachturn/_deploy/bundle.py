@@ -101,8 +101,15 @@ def library() -> dict[str, bytes]:
     return files | {"__init__.py": files["__init__.py"] + _FOOTER % _MARK, "py.typed": b""}
 
 
-def dependencies() -> list[Requirement]:
-    return [needed for needed in map(Requirement, requires("eachturn") or ()) if needed.marker is None]
+def dependencies(extra: str | None = None) -> list[Requirement]:
+    """What eachturn always needs, or else what one of its extras adds."""
+    every = list(map(Requirement, requires("eachturn") or ()))
+    if extra is None:
+        return [needed for needed in every if needed.marker is None]
+    chosen = [needed for needed in every if needed.marker and needed.marker.evaluate({"extra": extra})]
+    for needed in chosen:
+        needed.marker = None
+    return chosen
 
 
 def pins(needed: Iterable[Requirement]) -> str:
@@ -118,11 +125,8 @@ def _needed_by(imported: Imported) -> list[Requirement]:
     """What the app and its jobs' declarations need, beside eachturn's own dependencies."""
     uses_pydantic = any(hasattr(job.params, "__pydantic_validator__") for job in imported.jobs.values())
     needed = [Requirement("pydantic>=2.12")] if uses_pydantic else []
-    for each in map(Requirement, requires("eachturn") or ()) if imported.app.databases else ():
-        if each.marker and each.marker.evaluate({"extra": "postgres"}):
-            each.marker = None
-            needed.append(each)
-    return needed
+    needed += dependencies("postgres") if imported.app.databases else []
+    return needed + (dependencies("templates") if imported.emails.names else [])
 
 
 def _replace_copy(copy: Path) -> None:

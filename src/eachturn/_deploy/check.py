@@ -13,7 +13,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from eachturn._deploy.app_loading import Imported
+from eachturn._deploy.app_loading import Imported, template_problems
 from eachturn._deploy.bundle import bundle_problems
 from eachturn._deploy.check_code import check_code
 from eachturn._deploy.check_databases import check_databases
@@ -102,6 +102,9 @@ def check_grants(
             else:
                 role.require_table(subject, actual, index, ("Query",))
     for connection, email in app.email.items():
+        if list_name := _value(email.contact_list, variables):
+            target = f"contact-list/{list_name}"
+            role.require(f"The email connection {connection!r}", "ses", [("SendEmail",)], target, target)
         if set_name := _value(email.configuration_set, variables):
             subject, target = f"The email connection {connection!r}", f"configuration-set/{set_name}"
             role.require(subject, "ses", [("SendEmail",)], target, target)
@@ -203,6 +206,8 @@ def run_checks(path: Path, parameters: Mapping[str, str], now: datetime) -> AppR
     report.problems += _function_problems(template)
     report.problems += bundle_problems(Path(os.path.relpath(template.code())), imported)
     check_code(template, settings.app, imported, report)
+    report.problems += template_problems(imported.app, imported.emails)
+    report.problems += _owned_lists(document)
     report.problems += limit_problems(template, document)
     report.notes += _function_notes(template)
     report.problems += _unset(imported.app, variables)
@@ -217,6 +222,16 @@ def _stale(plan: SyncPlan) -> Iterator[str]:
     if files:
         option = "" if plan.path == Path("template.yaml") else f" --template {shlex.quote(str(plan.path))}"
         yield f"Out of step with the app and its jobs: {', '.join(map(str, files))}. Run: eachturn sync{option}"
+
+
+def _owned_lists(document: Node) -> Iterator[str]:
+    for name, resource in document["Resources"].items():
+        is_kept = all(str(at(resource, f"{on}Policy")).startswith("Retain") for on in ("Deletion", "UpdateReplace"))
+        if at(resource, "Type") == "AWS::SES::ContactList" and not is_kept:
+            yield (
+                f"{name} is the account's one contact list, and deleting this stack would erase every opt-out. Give it "
+                "`DeletionPolicy: Retain` and `UpdateReplacePolicy: Retain`, deploy, and take it out of the template."
+            )
 
 
 def _unknown_stages(document: Node, imported: Imported) -> Iterator[str]:

@@ -24,6 +24,8 @@ _KINDS_OF_PARAMETER = {
     "name": "Description: The name of a table",
     "bucket": "Description: The name of an S3 bucket",
     "sender": f"{ADDRESS}, Description: A sender verified in SES",
+    "contact_list": "Description: The name of the account's contact list in SES",
+    "topic": "Description: A topic of the contact list",
     "secret_id": "AllowedPattern: '[A-Za-z0-9/_+=.@!-]+', Description: The name of a secret",
     "secret_arn": "AllowedPattern: 'arn:.+', Description: The whole ARN of a secret",
     "url": "NoEcho: true, Description: The URL of a database",
@@ -54,6 +56,7 @@ class Connections:
             yield grant("Indexes", ["dynamodb:Query", "dynamodb:Scan"], [sub("%s/index/*", arn) for arn in tables])
         if senders := _distinct(_address(self._value(email.sender)) for email in self._app.email.values()):
             sets = [arn("ses", "configuration-set/%s", name) for name in self.configuration_sets()]
+            sets += [arn("ses", "contact-list/%s", name) for name in _distinct(one[1] for one in self.contact_lists())]
             # The verified identity may be the address or any domain above it, so the condition does the narrowing.
             # SES asks for SendRawEmail on raw MIME, and may on mail with attachments.
             sending = grant("Email", ["ses:SendEmail", "ses:SendRawEmail"], [arn("ses", "identity/%s", "*"), *sets])
@@ -70,6 +73,14 @@ class Connections:
     def configuration_sets(self) -> list[Any]:
         own = (self._value(email.configuration_set) for email in self._app.email.values())
         return _distinct(iter([{"Ref": "ConfigurationSet"}, *own]))
+
+    def contact_lists(self) -> list[list[Any]]:
+        """The sender, the list and the topic of each connection that has a list."""
+        return [
+            [_address(self._value(email.sender)), name, self._value(email.topic) or ""]
+            for email in self._app.email.values()
+            if (name := self._value(email.contact_list))
+        ]
 
     def outputs(self) -> Node:
         return {name["Ref"]: {"Value": name} for name in self._dynamodb_tables() if self._kind(name) in _TABLES}
@@ -221,6 +232,10 @@ class Sections:
             self.variables["EACHTURN_FOLLOWERS"] = followers
         if app.databases:
             self.variables["EACHTURN_DATABASES"] = ",".join(app.databases)
+        if lists := self._connections.contact_lists():
+            # For `doctor`, which cannot import the app.
+            self.variables["EACHTURN_CONTACT_LISTS"] = {"Fn::Join": ["|", [part for one in lists for part in one]]}
+            self._properties("ConfigurationSetEvents")["EventDestination"]["MatchingEventTypes"].append("subscription")
         if app.keep_runs_days:
             _require_expiry(at(own, "Resources", "RunsTable"))
             self._properties("RunsTable")["TimeToLiveSpecification"] = {"AttributeName": "expires", "Enabled": True}

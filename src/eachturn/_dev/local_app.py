@@ -17,10 +17,12 @@ from typing import TYPE_CHECKING, Any, Self
 from botocore.exceptions import BotoCoreError, ClientError
 
 from eachturn._api import loader
+from eachturn._deploy.app_loading import template_problems
 from eachturn._deploy.template import Template
 from eachturn._deploy.template_file import load
 from eachturn._dev.seed import SEED_NAME, BadSeed, Seed, SeedRun, SeedTable, read_seed
 from eachturn._dev.stack import DevStack, Worker
+from eachturn._effects.email.template_files import TemplateFiles
 from eachturn._engine.job_errors import explain
 from eachturn._model.app import App
 from eachturn._model.encoding import codec
@@ -113,6 +115,8 @@ class Code:
                 problems.append(replace(problem, has_earlier_code=is_kept, job=name))
         for name in self._jobs.keys() - jobs.keys():
             self._stack._schedules.declare(name, ())
+        files = TemplateFiles(sys.modules[self._stack.package].__path__)
+        problems += [Problem("An email", said, None, None) for said in template_problems(self._stack.app, files)]
         os.environ["EACHTURN_FOLLOWERS"] = followers_setting(jobs)
         self._stack.cold_start()
         self._jobs, self.problems = jobs, problems

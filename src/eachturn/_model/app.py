@@ -121,11 +121,33 @@ class Email:
     """A sender verified in SES. With `redirect_to`, all its mail goes to that address instead.
 
     With `configuration_set`, its mail is sent through that SES configuration set in place of the stack's.
+
+    `locale` is the language of the default templates, and is used for a row whose own locale has none.
+
+    With `contact_list`, the name of the account's list in SES, SES adds the one-click unsubscribe headers, hosts the
+    page, and drops mail to those who have left. With `topic` they leave that topic, and without it the whole list.
+    Each email then has one address in `to`, and no cc or bcc. Its text and HTML may hold `{{amazonSESUnsubscribeUrl}}`
+    twice in all. Create the list yourself: if a stack owned it, deleting the stack would erase every opt-out.
+    Redirected mail is sent without the list and with a dead link, so that a tester's click unsubscribes nobody.
     """
 
     sender: str | Env
     redirect_to: str | Env | None = None
     configuration_set: str | Env | None = None
+    _: KW_ONLY
+    locale: str = "en_US"
+    contact_list: str | Env | None = None
+    topic: str | Env | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.locale, str):
+            raise SetupError(f"locale is {self.locale!r}. Give a locale, such as 'en_GB' or 'pt'.")
+        for name in ("contact_list", "topic"):
+            value = getattr(self, name)
+            if not (isinstance(value, Env | None) or (isinstance(value, str) and _HEADER_NAME.fullmatch(value))):
+                raise SetupError(f"{name} is {value!r}. Give its name in SES, of letters, digits, - and _.")
+        if self.topic is not None and self.contact_list is None:
+            raise SetupError("Email has a topic and no contact_list. Name the list in SES that holds the topic.")
 
 
 @dataclass(frozen=True)

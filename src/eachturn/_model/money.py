@@ -22,8 +22,13 @@ def decimals_of(currency: str) -> int:
     return _DECIMALS.get(currency.upper(), 2)
 
 
+def in_major_units(amount: int, currency: str) -> Decimal:
+    """Converts an amount in a currency's smallest unit: 4900 is 49.00 in USD, and 4900 in JPY."""
+    return Decimal(amount).scaleb(-decimals_of(currency))
+
+
 def money_text(amount: int, currency: str) -> str:
     """Formats an amount in a currency's smallest unit, as in "1,234.50 USD" or "500 JPY"."""
     if not currency:
         return f"{amount:,} in the smallest unit"
-    return f"{Decimal(amount).scaleb(-decimals_of(currency)):,f} {currency.upper()}"
+    return f"{in_major_units(amount, currency):,f} {currency.upper()}"

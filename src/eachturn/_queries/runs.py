@@ -12,6 +12,7 @@ from typing import Any
 
 from msgspec.structs import asdict, replace
 
+from eachturn._effects.email.ses_events import DROPPED, UNSUBSCRIBED
 from eachturn._effects.registry import KINDS, kind_of
 from eachturn._model.approvals import limits_in_words, request_of
 from eachturn._model.children import FiringSummary, firing_of, retry_prefix, summed_step
@@ -146,9 +147,11 @@ class RunReader:
 
     def status_answer(self) -> dict[str, Any]:
         runtime, run = self._runtime, self.run
-        lists: dict[str, list[Any]] = {"sent_after_all": [], "bounces": []} | {one.unsettled_list: [] for one in KINDS}
+        lists: dict[str, list[Any]] = {name: [] for name in ("sent_after_all", "bounces", "unsubscribed")}
+        lists |= {one.unsettled_list: [] for one in KINDS}
         for entry in self.notable_effects:
-            name = kind_of(entry).unsettled_list if entry.unsettled else "bounces" if entry.note else "sent_after_all"
+            noted = "unsubscribed" if entry.note in (UNSUBSCRIBED, DROPPED) else "bounces"
+            name = kind_of(entry).unsettled_list if entry.unsettled else noted if entry.note else "sent_after_all"
             lists[name].append(_effect_fields(entry))
         guards, earlier = unsettled.of_job(runtime, run.job, run.origin, run.org)
         lists["unfinished_payments"] = [{name: getattr(guard, name) for name in _GUARD} for guard in guards]

@@ -165,7 +165,7 @@ def _files(package: str, stack: str) -> dict[str, bytes]:
         path.relative_to(_STARTER / "app").as_posix().removesuffix(".txt"): path.read_text(encoding="utf-8")
         for path in (_STARTER / "app").rglob("*.txt")
     }
-    texts["src/requirements.txt"] = bundle.pins(bundle.dependencies())
+    texts["src/requirements.txt"] = bundle.pins(bundle.dependencies() + bundle.dependencies("templates"))
     texts |= _generated(texts)
     library = {f"src/eachturn/{path}": content for path, content in bundle.library().items()}
     return {named(path): named(text).encode() for path, text in texts.items()} | library

@@ -26,7 +26,7 @@ _COLOURS = {
     "green": ("completed", "sent", "ok", "finished", "on", "done on retry"),
     "yellow": ("partial", "retrying", "held", "paused", "warning", "unknown", "sending", "missing"),
     "red": ("stopped", "failed", "in_doubt", "problem", "bounced", "complained", "rejected", "suppressed", "declined"),
-    "dim": ("cancelled", "skipped", "off", "dismissed", "failed again"),
+    "dim": ("cancelled", "skipped", "off", "dismissed", "failed again", "unsubscribed", "dropped as unsubscribed"),
 }
 
 

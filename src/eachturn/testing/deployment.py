@@ -159,6 +159,8 @@ class Deployment:
         for name, email in self._app.email.items():
             self.verify(self._setting(email.sender, f"{name}@example.com"))
             self._add_configuration_set(self._setting(email.configuration_set or "", f"{STACK_NAME}-{name}"))
+            if contact_list := self._setting(email.contact_list or "", f"{STACK_NAME}-list"):
+                self._add_topic(contact_list, self._setting(email.topic or "", name))
         for name, connection in self._app.stripe.items():
             self.set_stripe_key(name, "sk_live_testing" if connection.livemode else "sk_test_testing")
         for name, service in self._app.http.items():
@@ -301,6 +303,17 @@ class Deployment:
         if name and name not in self._mailbox.configuration_sets:
             self._account.client("sesv2").create_configuration_set(ConfigurationSetName=name)
             self._mailbox.configuration_sets.add(name)
+
+    def _add_topic(self, contact_list: str, topic: str) -> None:
+        """Makes the list anew with one more topic, since moto cannot update a list."""
+        ses, lists = self._account.client("sesv2"), self._mailbox.contact_lists
+        if contact_list in lists:
+            ses.delete_contact_list(ContactListName=contact_list)
+        names = lists[contact_list] = lists.get(contact_list, set()) | {topic} - {""}
+        topics = [
+            {"TopicName": one, "DisplayName": one, "DefaultSubscriptionStatus": "OPT_IN"} for one in sorted(names)
+        ]
+        ses.create_contact_list(ContactListName=contact_list, Topics=topics)
 
     def _set_environment(self) -> None:
         for name in [name for name in os.environ if name.startswith(("AWS_", "EACHTURN_"))]:

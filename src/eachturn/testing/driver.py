@@ -133,6 +133,25 @@ class Driver(Tables):
         """Deliver SES's event about an email. `details` join its outcome, as in `bounceType="Transient"`."""
         return self.invoke(ses_event(email, kind, details))
 
+    def unsubscribe(self, who: AcceptedEmail | str, *, topic: str | None = None) -> None:
+        """Opt somebody out, so that their later mail goes to `dropped` and not to `emails`.
+
+        Given an email, its reader clicks its unsubscribe link, and SES's event is delivered. Given an address, it
+        leaves `topic`, or else the whole list, with no event.
+        """
+        if isinstance(who, str):
+            self._mailbox.opt_outs.add((who.lower(), topic))
+            return
+        if who.contact_list is None:
+            raise ValueError("This email has no unsubscribe link. Give its connection's Email a contact_list.")
+        self._mailbox.opt_outs.add((who.recipients[0].lower(), who.topic))
+        self.deliver_ses_event(who, "Subscription")
+
+    @property
+    def dropped(self) -> list[AcceptedEmail]:
+        """Mail to people who had unsubscribed. `deliver_ses_event(email, "Bounce")` reports one as SES does."""
+        return list(self._mailbox.dropped)
+
     def enqueue(self, body: str) -> None:
         """Put any text in the turn queue."""
         self._account.client("sqs").send_message(QueueUrl=self._queue.url, MessageBody=body)

@@ -6,14 +6,16 @@ import re
 import time
 import uuid
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from email.utils import parseaddr
 from typing import Any
+from urllib.parse import urlencode
 
 from eachturn._deploy.template import ACCOUNT, REGION
 from eachturn._effects.email.headers import MAX_ENCODED
 from eachturn._effects.email.message import UTF_8, type_by_name
+from eachturn._effects.email.unsubscribe import MOST_LINKS, PLACEHOLDER
 from eachturn._model.app import Attachment
 from eachturn.testing.faults import ErrorAnswer
 from eachturn.testing.invocation import iso
@@ -52,6 +54,10 @@ class AcceptedEmail:
     configuration_set: str | None
     message_id: str
     time: datetime
+    contact_list: str | None = None
+    topic: str | None = None
+    # True if its recipient had unsubscribed, so that SES took it and did not send it.
+    dropped: bool = False
 
     @property
     def recipients(self) -> list[str]:
@@ -63,6 +69,11 @@ class Mailbox:
     def __init__(self) -> None:
         self.emails: list[AcceptedEmail] = []
         self.notices: list[AcceptedEmail] = []
+        self.dropped: list[AcceptedEmail] = []
+        # The topics of each contact list.
+        self.contact_lists: dict[str, set[str]] = {}
+        # An address in lower case, with the topic that it has left, or None for the whole list.
+        self.opt_outs: set[tuple[str, str | None]] = set()
         self.verified: set[str] = set()
         self.configuration_sets: set[str] = set()
         self.daily_quota: int | None = None
@@ -81,6 +92,12 @@ class Mailbox:
                 return ErrorAnswer("BadRequestException", 400, f"Invalid tag <{text}>.")
         if (name := params.get("ConfigurationSetName")) is not None and name not in self.configuration_sets:
             return ErrorAnswer("NotFoundException", 404, f"Configuration set <{name}> does not exist.")
+        if options := params.get("ListManagementOptions"):
+            name, topic = options["ContactListName"], options.get("TopicName")
+            if name not in self.contact_lists:
+                return ErrorAnswer("NotFoundException", 404, f"List with name: {name} doesn't exist.")
+            if topic and topic not in self.contact_lists[name]:
+                return ErrorAnswer("BadRequestException", 400, f"List: {name} doesn't contain Topic: {topic}")
         address = parseaddr(sender)[1]
         if not self.verified & {address, address.rpartition("@")[2]}:
             failed = f"The following identities failed the check in region {REGION.upper()}: {address}"
@@ -103,7 +120,24 @@ class Mailbox:
             time=datetime.now(UTC),
             **(_read_raw(content["Raw"]) if "Raw" in content else _read_simple(content["Simple"])),
         )
-        (self.notices if NOTICE_TAG in sent.tags else self.emails).append(sent)
+        if options := params.get("ListManagementOptions"):
+            sent = self._for_a_list(sent, options["ContactListName"], options.get("TopicName"))
+        (self.notices if NOTICE_TAG in sent.tags else self.dropped if sent.dropped else self.emails).append(sent)
+
+    def _for_a_list(self, sent: AcceptedEmail, name: str, topic: str | None) -> AcceptedEmail:
+        """Adds the headers and fills the link, as SES does."""
+        address = sent.recipients[0].lower()
+        link = f"https://unsubscribe.invalid/{name}/{topic or ''}?{urlencode({'address': address})}"
+        headers = {"List-Unsubscribe": f"<{link}>", "List-Unsubscribe-Post": "List-Unsubscribe=One-Click"}
+        return replace(
+            sent,
+            text=sent.text and sent.text.replace(PLACEHOLDER, link, MOST_LINKS),
+            html=sent.html and sent.html.replace(PLACEHOLDER, link, MOST_LINKS),
+            headers=sent.headers | headers,
+            contact_list=name,
+            topic=topic,
+            dropped=bool(self.opt_outs & {(address, topic), (address, None)}),
+        )
 
     def account(self) -> dict[str, Any]:
         """The answer to GetAccount, which moto lacks."""
@@ -151,7 +185,16 @@ def _read_raw(content: Mapping[str, Any]) -> dict[str, Any]:
 def ses_event(sent: AcceptedEmail, kind: str, details: Mapping[str, Any]) -> dict[str, Any]:
     now = iso(time.time())
     listed = [{"emailAddress": address} for address in sent.recipients]
-    bounce = {"timestamp": now, "bounceType": "Permanent", "bounceSubType": "General", "bouncedRecipients": listed}
+    cause = "UnsubscribedRecipient" if sent.dropped else "General"
+    left = [{"topicName": sent.topic, "subscriptionStatus": "OptOut"}] if sent.topic else []
+    subscription = {
+        "timestamp": now,
+        "contactList": sent.contact_list,
+        "source": "UnsubscribeHeader",
+        "newTopicPreferences": {"unsubscribeAll": not left, "topicSubscriptionStatus": left},
+        "oldTopicPreferences": {"unsubscribeAll": False, "topicSubscriptionStatus": []},
+    }
+    bounce = {"timestamp": now, "bounceType": "Permanent", "bounceSubType": cause, "bouncedRecipients": listed}
     complaint = {"timestamp": now, "complaintFeedbackType": "abuse", "complainedRecipients": listed}
     delay = {"timestamp": now, "delayType": "General", "delayedRecipients": listed}
     failure = {"errorMessage": "An attribute is missing from the rendering data."}
@@ -162,6 +205,7 @@ def ses_event(sent: AcceptedEmail, kind: str, details: Mapping[str, Any]) -> dic
         "Complaint": ("Email Complaint Received", "complaint", complaint),
         "Reject": ("Email Rejected", "reject", {"reason": "Bad content"}),
         "DeliveryDelay": ("Email Delivery Delayed", "deliveryDelay", delay),
+        "Subscription": ("Email Subscribed", "subscription", subscription),
         "Rendering Failure": ("Email Rendering Failed", "failure", failure),
     }
     if kind not in kinds:

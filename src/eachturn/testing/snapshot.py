@@ -32,7 +32,7 @@ class Snapshot:
         self.emails, self.calls = len(mailbox.emails), len(stack._wire.calls)
         lists = (mailbox.emails, mailbox.notices, queue.sent, queue.dead_letters, stack._wire.calls, stripe.calls)
         http = stack._wire.http
-        self._lengths = [(grows, len(grows)) for grows in (*lists, http.calls)]
+        self._lengths = [(grows, len(grows)) for grows in (*lists, mailbox.dropped, http.calls)]
         self._scripted = [(one, one.times) for one in http._script]
         self._waiting = copy.deepcopy(queue.waiting)
         self._tokens = dict(stack._account.tokens)

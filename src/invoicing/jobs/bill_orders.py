@@ -1,6 +1,9 @@
 """Charges the saved card for each unbilled order, once however many runs try."""
 
-from typing import Any
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from msgspec import Meta
 
 from eachturn import Context, Cron, EachturnError, Limits, Row, job
 
@@ -8,12 +11,20 @@ from eachturn import Context, Cron, EachturnError, Limits, Row, job
 ORDER_STATUS = {"succeeded": "billed", "processing": "processing"}
 
 
+@dataclass
+class Params:
+    max_failures: Annotated[
+        float, Meta(ge=0, lt=1, description="The share of orders that may fail before the run stops")
+    ] = 0.2
+
+
 # The amounts are in cents: 250,000 dollars for a firing, and 5,000 for one order.
 @job(
     schedule=Cron("0 6 * * *", enabled=["production"]),
     limits=Limits(money={"usd": 250_000_00}, money_per_row={"usd": 5_000_00}),
+    params=Params,
 )
-def handler(data: dict[str, Any], ctx: Context) -> dict[str, Any]:
+def handler(params: Params, ctx: Context) -> dict[str, Any]:
     def bill(order: Row) -> None:
         def charge() -> str | None:
             intent = ctx.sdk.stripe("payments").v1.payment_intents.create(
@@ -49,5 +60,5 @@ def handler(data: dict[str, Any], ctx: Context) -> dict[str, Any]:
                 code="PAYMENT_NEEDS_ACTION",
             )
 
-    result = ctx.job.each("orders", {"status": "unbilled"}, bill, max_failures=0.2)
+    result = ctx.job.each("orders", {"status": "unbilled"}, bill, max_failures=params.max_failures)
     return {"billed": result.done, "failed": result.failed}

@@ -1,20 +1,27 @@
-"""Sets each product's price from a CSV file with the columns `sku` and `price_cents`.
-
-`data` is a list of one argument: the file's key in the stack's bucket.
-"""
+"""Sets each product's price from a CSV file with the columns `sku` and `price_cents`."""
 
 import os
 from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Annotated
 
-from eachturn import IterableJob
+from msgspec import Meta
+
+from eachturn import IterableJob, job
 from eachturn.enumerators import csv_rows
 
 
-class ImportPrices(IterableJob):
-    def build_enumerator(self, key: str, *, cursor: str | None) -> Iterable[tuple[dict[str, str], str]]:
-        return csv_rows(f"s3://{os.environ['PRICES_BUCKET']}/{key}", cursor=cursor)
+@dataclass
+class Params:
+    key: Annotated[str, Meta(description="The file's key in the stack's bucket, such as 2026/12.csv")]
 
-    def each_iteration(self, price: dict[str, str], key: str) -> None:
+
+@job(params=Params)
+class ImportPrices(IterableJob):
+    def build_enumerator(self, params: Params, *, cursor: str | None) -> Iterable[tuple[dict[str, str], str]]:
+        return csv_rows(f"s3://{os.environ['PRICES_BUCKET']}/{params.key}", cursor=cursor)
+
+    def each_iteration(self, price: dict[str, str], params: Params) -> None:
         sku, cents = price["sku"].strip(), price["price_cents"].strip()
         # Raising would stop the run at this row, and a corrected file can only be read by a new run.
         if not sku or not cents.isdecimal():

@@ -1,12 +1,22 @@
 """Emails a reminder for each overdue invoice."""
 
-from typing import Any
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from msgspec import Meta
 
 from eachturn import Context, Cron, Row, job
 
 
-@job(schedule=Cron("0 9 * * MON", enabled=["production"]), timeout=300)
-def handler(data: dict[str, Any], ctx: Context) -> dict[str, Any]:
+@dataclass
+class Params:
+    max_failures: Annotated[
+        float, Meta(ge=0, lt=1, description="The share of rows that may fail before the run stops")
+    ] = 0.2
+
+
+@job(schedule=Cron("0 9 * * MON", enabled=["production"]), timeout=300, params=Params)
+def handler(params: Params, ctx: Context) -> dict[str, Any]:
     def remind(invoice: Row) -> None:
         ctx.sdk.send_email(
             "billing",
@@ -17,5 +27,5 @@ def handler(data: dict[str, Any], ctx: Context) -> dict[str, Any]:
         )
         ctx.sdk.update("invoices", invoice["uid"], {"reminder_status": "sent"})
 
-    result = ctx.job.each("invoices", {"status": "overdue"}, remind, max_failures=0.2)
+    result = ctx.job.each("invoices", {"status": "overdue"}, remind, max_failures=params.max_failures)
     return {"reminded": result.done}

@@ -1,12 +1,20 @@
 """Tells each vendor of a payment made to them, and of those still to come."""
 
-from typing import Any
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from msgspec import Meta
 
 from eachturn import Context, Cron, Limits, Row, job
 
 
-@job(schedule=Cron("0 17 * * MON-FRI", enabled=["production"]), limits=Limits(emails=50_000))
-def handler(data: dict[str, Any], ctx: Context) -> dict[str, Any]:
+@dataclass
+class Params:
+    vendor: Annotated[str | None, Meta(description="The uid of one vendor, to advise only their payments")] = None
+
+
+@job(schedule=Cron("0 17 * * MON-FRI", enabled=["production"]), limits=Limits(emails=50_000), params=Params)
+def handler(params: Params, ctx: Context) -> dict[str, Any]:
     def advise(payment: Row) -> None:
         vendor = ctx.sdk.read("vendors", payment["vendor_uid"])
         if vendor is None:
@@ -26,5 +34,6 @@ def handler(data: dict[str, Any], ctx: Context) -> dict[str, Any]:
         )
         ctx.sdk.update("payments", payment["uid"], {"status": "advised"})
 
-    result = ctx.job.each("payments", {"status": "paid"}, advise)
+    only = {"vendor_uid": params.vendor} if params.vendor else {}
+    result = ctx.job.each("payments", {"status": "paid", **only}, advise)
     return {"advised": result.done}

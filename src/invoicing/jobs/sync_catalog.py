@@ -5,16 +5,17 @@ cursor back as `?cursor=`.
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import requests
+from msgspec import Meta
 
 from eachturn import Context, job
 
 
 @dataclass
 class Params:
-    url: str
+    url: Annotated[str, Meta(description="The address of the supplier's catalog")]
 
 
 @job(params=Params)

@@ -10,12 +10,13 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from hashlib import sha256
 from string import Formatter
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from eachturn._effects.email import unsubscribe
 from eachturn._effects.email.headers import (
     CONTROLS,
     MAX_HEADER,
@@ -43,6 +44,7 @@ def fill(template: str, data: Mapping[str, Any] | None, part: str, escape: Calla
     """Fills `{name}` and `{name:spec}` from `data`, in one pass and with no access to attributes or items."""
     if not isinstance(template, str):
         raise InvalidEmail(f"The email's {part} is a {type(template).__name__}. Give text.")
+    template = unsubscribe.marked(template)
     if data is None:
         return template
     try:
@@ -74,6 +76,23 @@ def _value(name: str, spec: str, conversion: str | None, data: Mapping[str, Any]
             f"The email's {part} has {{{name}:{spec}}}, and that format does not fit a {type(data[name]).__name__}. "
             "Change the format or convert the value."
         ) from None
+
+
+class Content(NamedTuple):
+    """What an email says, with its values in place. It is never formatted again."""
+
+    subject: str
+    text: str | None
+    html: str | None
+
+
+def filled(subject: Any, body: str | Sequence[str] | None, html: str | None, data: Mapping[str, Any] | None) -> Content:
+    paragraphs: Sequence[Any] = body if isinstance(body, list | tuple) else [] if body is None else [body]
+    return Content(
+        fill(subject, data, "subject"),
+        "\n\n".join(fill(paragraph, data, "body") for paragraph in paragraphs) or None,
+        None if html is None else fill(html, data, "html", markup.escape),
+    )
 
 
 def attachment(given: Attachment | Mapping[str, Any]) -> Attachment:
@@ -141,7 +160,10 @@ class ComposedEmail(Struct, frozen=True, kw_only=True):
         name = "X-Original-Recipients"
         meant = {name: ", ".join(self.recipients)[: MAX_HEADER - len(name)]}
         headers = self.headers | meant if len(self.headers) < _MAX_HEADERS else self.headers
-        return replace(self, to=[to], cc=[], bcc=[], headers=headers)
+        text, html = (
+            part and part.replace(unsubscribe.PLACEHOLDER, unsubscribe.DEAD_LINK) for part in (self.text, self.html)
+        )
+        return replace(self, to=[to], cc=[], bcc=[], headers=headers, text=text, html=html)
 
     def digest(self) -> str:
         """A hash that is the same for two emails only if they are equal in every part."""
@@ -167,38 +189,44 @@ def compose(
     *,
     sender: Address,
     to: Addresses,
-    subject: str,
-    body: str | Sequence[str] | None,
-    data: Mapping[str, Any] | None,
-    html: str | None,
+    content: Content,
     cc: Addresses,
     bcc: Addresses,
     reply_to: Addresses,
     headers: Mapping[str, str] | None,
     attachments: Sequence[Attachment | Mapping[str, Any]],
     configuration_set: str | None = None,
+    has_list: bool = False,
 ) -> ComposedEmail:
-    if not isinstance(data, Mapping | None):
-        raise InvalidEmail(f"The email's data is a {type(data).__name__}. Give a dict of the placeholders' values.")
     if not isinstance(headers, Mapping | None):
         raise InvalidEmail(f"The email's headers are a {type(headers).__name__}. Give a dict of names and values.")
     if isinstance(attachments, Attachment | Mapping | str | bytes):
         raise InvalidEmail(f"The email's attachments are one {type(attachments).__name__}. Give a list of them.")
-    paragraphs: Sequence[Any] = body if isinstance(body, list | tuple) else [] if body is None else [body]
+    subject, text, html = content
+    if unsubscribe.MARK in subject:
+        said = f"The email's subject has {unsubscribe.PLACEHOLDER}, which SES does not fill. Move it to the body."
+        raise InvalidEmail(said, code="EMAIL_LIST_RULE")
+    links = sum(part.count(unsubscribe.MARK) for part in (text, html) if part)
+    if has_list:
+        text, html = text and unsubscribe.linked(text), html and unsubscribe.linked(html)
+    elif links:
+        raise InvalidEmail(f"The email {unsubscribe.NEEDS_A_LIST}", code="EMAIL_LIST_RULE")
     message = ComposedEmail(
         sender=sender,
         to=addresses(to, "to"),
         cc=addresses(cc or [], "cc"),
         bcc=addresses(bcc or [], "bcc"),
         reply_to=addresses(reply_to or [], "reply_to"),
-        subject=CONTROLS.sub(" ", fill(subject, data, "subject")).strip(),
-        text="\n\n".join(fill(paragraph, data, "body") for paragraph in paragraphs) or None,
-        html=None if html is None else fill(html, data, "html", markup.escape),
+        subject=CONTROLS.sub(" ", subject).strip(),
+        text=text,
+        html=html,
         headers={name: header_value(name, value) for name, value in (headers or {}).items()},
         attachments=[attachment(file) for file in attachments or ()],
         configuration_set=configuration_set,
     )
     _check_whole(message)
+    if has_list:
+        unsubscribe.check_list_mail(len(message.to), bool(message.cc or message.bcc), list(message.headers), links)
     return message
 
 

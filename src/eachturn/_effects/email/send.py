@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import importlib
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
@@ -13,17 +14,42 @@ from eachturn._effects.email import ses
 from eachturn._effects.email.message import ComposedEmail
 from eachturn._effects.email.reputation import MailWatch
 from eachturn._effects.email.ses_events import CALL_TIME, KEY_TAG
+from eachturn._effects.email.template_files import NOT_INSTALLED, TemplateFiles
+from eachturn._effects.email.unsubscribe import ContactList
 from eachturn._effects.keys import chosen_email_key, email_key, further_email_key
 from eachturn._effects.protocol import perform
 from eachturn._engine.handler_history import REPEATED_AFTER_NEXT
 from eachturn._engine.scope import RowScope
+from eachturn._model.app import Email, resolve
 from eachturn._model.encoding.codec import cut, key_text
 from eachturn._model.encoding.values import fingerprint
 from eachturn._model.entries import Entry, State
 from eachturn._model.journal import Act
 from eachturn._model.limits import MESSAGE_BYTES
 from eachturn._model.usage import Usage
-from eachturn.errors import EmailInDoubt, InvalidEmail
+from eachturn.errors import EmailInDoubt, InvalidEmail, SetupError
+
+if TYPE_CHECKING:
+    from eachturn._effects.email.templates import EmailTemplates
+
+
+def templates_of(scope: RowScope) -> EmailTemplates:
+    """The app's templates. The first call of a warm function imports Jinja2 and Babel."""
+
+    def load() -> EmailTemplates:
+        try:
+            from eachturn._effects.email.templates import EmailTemplates
+        except ModuleNotFoundError:
+            raise SetupError(NOT_INSTALLED) from None
+        return EmailTemplates(TemplateFiles(importlib.import_module(scope.runtime.settings.app).__path__))
+
+    with scope.shielded():
+        return scope.runtime.once("email templates", load)
+
+
+def contact_list_of(email: Email) -> ContactList | None:
+    name = resolve(email.contact_list or "")
+    return ContactList(name, resolve(email.topic or "") or None) if name else None
 
 
 @dataclass(frozen=True)
@@ -45,7 +71,13 @@ class EmailSend(Effect):
     is_call = False
 
     def __init__(
-        self, scope: RowScope, connection: str, meant: ComposedEmail, message: ComposedEmail, key: object
+        self,
+        scope: RowScope,
+        connection: str,
+        meant: ComposedEmail,
+        message: ComposedEmail,
+        key: object,
+        contact_list: ContactList | None = None,
     ) -> None:
         """`message` is what leaves, `meant` is what it was before any redirect, and `key` is the job's own."""
         if key is not None and not key_text(key):
@@ -53,6 +85,8 @@ class EmailSend(Effect):
         super().__init__(scope, "an email", key)
         self.meant, self.key = meant, key
         self._connection, self._message = connection, message
+        # No part of the email's identity, so a deploy that adds a list does not make a sent email a new one.
+        self._contact_list = contact_list
         self._whole = fingerprint([connection, meant.digest()])
 
     def send_once(self) -> SentEmail:
@@ -119,7 +153,7 @@ class EmailSend(Effect):
     def call(self, claim: Entry) -> Verdict:
         runtime = self.scope.runtime
         try:
-            request = ses.request(runtime.settings, self._message, {KEY_TAG: claim.key})
+            request = ses.request(runtime.settings, self._message, {KEY_TAG: claim.key}, self._contact_list)
             message_id = runtime.client("sesv2").send_email(**request)["MessageId"]
         except Exception as error:
             return ses.judge(claim, self._message, error)

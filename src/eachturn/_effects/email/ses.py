@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from eachturn._effects.effect import Verdict
 from eachturn._effects.email.headers import QUOTED
 from eachturn._effects.email.message import ComposedEmail, literal
+from eachturn._effects.email.unsubscribe import ContactList
 from eachturn._model.encoding.codec import cut
 from eachturn._model.entries import Entry, State
 from eachturn._model.limits import HOLD_INTERVAL, MESSAGE_BYTES
@@ -28,9 +29,12 @@ _NEVER_LEFT = (
 )
 _THROTTLED = ("TooManyRequestsException", "ThrottlingException", "Throttling", "LimitExceededException")
 _ABOUT_THE_MESSAGE = ("MessageRejected", "BadRequestException", "InvalidParameterValue")
+_ABOUT_THE_LIST = re.compile(r"(?<![\w<-])((contact ?)?list|topic)(?![\w>-])", re.IGNORECASE)
 
 
-def request(settings: Settings, message: ComposedEmail, tags: dict[str, str]) -> dict[str, Any]:
+def request(
+    settings: Settings, message: ComposedEmail, tags: dict[str, str], contact_list: ContactList | None = None
+) -> dict[str, Any]:
     """Returns the arguments of SES's SendEmail."""
     parts = {"Text": message.text, "Html": message.html}
     content = {
@@ -59,6 +63,7 @@ def request(settings: Settings, message: ComposedEmail, tags: dict[str, str]) ->
         Content={"Simple": _given(**content)},
         EmailTags=[{"Name": name, "Value": value} for name, value in tags.items()],
         ConfigurationSetName=message.configuration_set or settings.configuration_set,
+        ListManagementOptions=contact_list and _given(ContactListName=contact_list.name, TopicName=contact_list.topic),
     )
 
 
@@ -89,6 +94,10 @@ def judge(claim: Entry, message: ComposedEmail, error: Exception) -> Verdict:
         remedy = "Verify the address or its domain in SES, in this region."
         trouble = FailTurn(f"SES refuses the sender {message.sender.mailbox}. {remedy}", code="SES_SENDER_UNVERIFIED")
         return Verdict(failed, 1, trouble)
+    # A missing list or topic is no fault of this row. An error that quotes an address is about that address.
+    if code in ("NotFoundException", "BadRequestException") and _ABOUT_THE_LIST.search(said) and "@" not in said:
+        remedy = "Create the list and its topic in SES, in this region, or correct the Email's contact_list and topic."
+        return Verdict(failed, 1, FailTurn(f"SES refuses the list: {said} {remedy}", code="SES_LIST_MISSING"))
     if (status == 413 or code in _ABOUT_THE_MESSAGE) and not re.search(r"paused|suspended", said, re.IGNORECASE):
         return Verdict(failed)
     remedy = remedy_for(error, "Check the account's standing in SES.")

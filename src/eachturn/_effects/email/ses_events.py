@@ -28,14 +28,23 @@ _LOOKED_THROUGH = 100
 _MOST_WAITS = 12
 _RECEIPT_KEPT = 2 * DAY
 
+# The reader opted out through this email, or had done so before and SES dropped it. Neither is a bounce.
+UNSUBSCRIBED, DROPPED = "unsubscribed", "dropped as unsubscribed"
 # Most serious first. An entry's `note` is the most serious that it has had.
-_NOTES = ("complained", "bounced", "rejected", "suppressed", "undetermined", "transient")
+_NOTES = ("complained", "bounced", "rejected", "suppressed", DROPPED, UNSUBSCRIBED, "undetermined", "transient")
 
 
-def read_event(kind: str, bounce: Mapping[str, Any], complaint: Mapping[str, Any]) -> tuple[str | None, list[str]]:
+def read_event(
+    kind: str, bounce: Mapping[str, Any], complaint: Mapping[str, Any], subscription: Mapping[str, Any]
+) -> tuple[str | None, list[str]]:
     """Returns the event's note, or None if it reports no trouble, and the addresses that it is about."""
     cause = str(bounce.get("bounceSubType") or complaint.get("complaintSubType")).lower()
-    if "suppress" in cause or cause == "unsubscribedrecipient":
+    if kind == "Subscription":
+        new, old = (_opt_outs(subscription.get(f"{age}TopicPreferences")) for age in ("new", "old"))
+        return UNSUBSCRIBED if new - old else None, []
+    if cause == "unsubscribedrecipient":
+        note = DROPPED
+    elif "suppress" in cause:
         note = "suppressed"
     elif kind == "Bounce":
         note = {"Transient": "transient", "Undetermined": "undetermined"}.get(str(bounce.get("bounceType")), "bounced")
@@ -45,6 +54,17 @@ def read_event(kind: str, bounce: Mapping[str, Any], complaint: Mapping[str, Any
         return "rejected" if kind == "Reject" else None, []
     listed = bounce.get("bouncedRecipients") or complaint.get("complainedRecipients") or ()
     return note, [str(one["emailAddress"]) for one in listed if isinstance(one, Mapping) and "emailAddress" in one]
+
+
+def _opt_outs(preferences: object) -> set[str]:
+    """The topics that a contact has left, with "*" for the whole list."""
+    if not isinstance(preferences, Mapping):
+        return set()
+    listed = preferences.get("topicSubscriptionStatus")
+    topics = [one for one in listed if isinstance(one, Mapping)] if isinstance(listed, list) else []
+    # SES's events spell the status OptOut, and its API OPT_OUT.
+    left = {str(one.get("topicName")) for one in topics if one.get("subscriptionStatus") in ("OptOut", "OPT_OUT")}
+    return left | {"*"} if preferences.get("unsubscribeAll") else left
 
 
 def record_report(runtime: Runtime, report: SesReport) -> bool:
