@@ -221,7 +221,11 @@ class Sdk:
             return committing.with_transaction(fn)
 
     def with_idempotency(self, key: object, fn: Callable[[], Any], *, keep_days: int = KEEP_DAYS) -> Any:
-        """Like `with_transaction`, but once for `key`: a later call returns the first result and skips `fn`."""
+        """Like `with_transaction`, but once for `key`: a later call returns the first result and skips `fn`.
+
+        Let every block with one key write to the same store: DynamoDB, or one database. Only that store can refuse the
+        second of two runs that are inside the block at the same moment. If they write to different ones, both commit.
+        """
         with entered(self._turn):
             return committing.with_idempotency(key, fn, keep_days)
 
