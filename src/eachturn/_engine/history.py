@@ -69,7 +69,7 @@ class History:
             self.subject, self.command = "The function given to every_turn", "resume"
         self.start: Start | None = None
         self.uid: str | None = None
-        # The row came from a query on one of the app's databases, so it cannot be read again by its key.
+        # The row came from a query on one of the app's databases, which cannot hide the row's own writes.
         self.is_from_query = False
         self.tape = Tape(events)
         # The open with_idempotency blocks and `once` functions, outermost first.

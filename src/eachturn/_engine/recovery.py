@@ -17,6 +17,7 @@ from eachturn._engine.sources import BadItem, Entry, LeftFailed
 from eachturn._engine.tape import load
 from eachturn._engine.turn import Turn
 from eachturn._model.app import Row
+from eachturn._model.encoding.codec import from_json
 from eachturn._model.encoding.values import fingerprint
 from eachturn._model.journal import Start
 from eachturn._model.run import PassedOver
@@ -132,11 +133,29 @@ def reread(table: LoopTable, home: tuple[str, str], history: History, stored: Ro
 
 
 def require_in_filter(scope: RowScope) -> None:
-    """Reads a table's row again, and stops it if another writer has deleted it or taken it out of the filter."""
+    """Reads a row again, and stops it if another writer has deleted it or taken it out of its filter or query."""
     if (table := scope.table) and (home := scope.home):
         hidden = scope.history.own_writes.hide_all(table.row_at(home[1]), table.current([home[1]])[0])
         if not table.in_filter(hidden):
             raise scope.leave_to_other_writer(PassedOver.NO_LONGER_MATCHES if hidden.row else PassedOver.DELETED)
+    else:
+        require_in_query(scope)
+
+
+def require_in_query(scope: RowScope) -> None:
+    """Before a new act: passes over a row of `sql_rows` that its query no longer gives.
+
+    Nothing can be hidden from SQL. So once the row has made a call or written to a database, it may itself be why the
+    query does not give it, and it is no longer asked for.
+    """
+    history = scope.history
+    if not (scope.step and (still_gives := scope.step.rows.gauge.still_gives) and history.start):
+        return
+    others = (act for act in history.acts() if act.number != history.met[-1].number)
+    if any(act.may_be_made and (act.is_call or act.shows_in) for act in others):
+        return
+    if history.start.cursor and not still_gives(from_json(history.start.cursor)):
+        raise scope.leave_to_other_writer(PassedOver.NO_LONGER_MATCHES)
 
 
 def read_again(rows: Rows, key: str, value: Any, cursor: str) -> Any:

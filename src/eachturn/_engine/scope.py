@@ -26,6 +26,7 @@ from eachturn._model.entries import Entry, State, log_expiry, new_id
 from eachturn._model.journal import Act, Result, Start
 from eachturn._model.limits import FORMAT, JOURNAL_ROW_BYTES, MAX_WARNINGS, MESSAGE_BYTES
 from eachturn._model.run import Changed, PassedOver, added
+from eachturn._model.sources import Gauge
 from eachturn._store.models import Put
 from eachturn._store.runtime import Runtime
 from eachturn.errors import EachturnError, LeaseLost, PassOver, RowDiverged, SetupError, StoreUnavailable
@@ -128,6 +129,8 @@ class LoopTable(Protocol):
 
 class Rows(Protocol):
     """What a scope knows of the source that its row came from."""
+
+    gauge: Gauge
 
     @property
     def label(self) -> str:

@@ -47,8 +47,6 @@ class LeftFailed(msgspec.Struct, frozen=True):
 class Source(Rows, Protocol):
     """Keys and cursors are JSON text."""
 
-    gauge: Gauge
-
     @property
     def identity(self) -> str:
         """What a cursor is bound to."""

@@ -39,6 +39,8 @@ class Gauge:
     names_items: bool = False
     # True if it gives its items in the strict order of their identities, so that none can come twice.
     is_ordered: bool = False
+    # From a query on one of the app's databases: asks whether it still gives the item that had this cursor.
+    still_gives: Callable[[Any], bool] | None = None
     # How many items lie after the cursor.
     left: int | None = None
     file_size: int | None = None

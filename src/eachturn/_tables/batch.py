@@ -16,6 +16,7 @@ from eachturn._effects.effect import Verdict
 from eachturn._effects.protocol import EXECUTOR, perform
 from eachturn._effects.transaction import Transaction
 from eachturn._engine.history import Course, named
+from eachturn._engine.recovery import require_in_query
 from eachturn._engine.scope import RowScope
 from eachturn._model.app import REMOVE, Add, Row
 from eachturn._model.encoding.values import fingerprint, pack, unpack
@@ -164,6 +165,8 @@ class WriteBatch(Struct):
         try:
             if refusal and not repeated:
                 raise refusal
+            if act.shows_in and not repeated:
+                require_in_query(scope)
             store_history(scope)
             committed = self._send(scope, act, repeated=repeated)
         except (ConditionFailed, InvalidTransaction, InvalidValue) as error:

@@ -91,7 +91,7 @@ def throttle(source: Source[T], when: Callable[[], object], seconds: float, *, c
     while not when():
         if (pair := next(pairs, None)) is None:
             return
-        gauge.names_items = source_gauge.names_items
+        gauge.names_items, gauge.still_gives = source_gauge.names_items, source_gauge.still_gives
         yield pair
     raise Hold(seconds, "The job's throttle is on.")
 

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
+from datetime import datetime
+from functools import partial
 from itertools import islice
 from operator import index
 from typing import Any, NamedTuple, Protocol
 from uuid import UUID
 
 from eachturn._engine.scope import entered
+from eachturn._model.limits import MAX_PAGE_SIZE
 from eachturn._model.sources import ID, gauge_of, report_named_items, report_order
 from eachturn._tables.sql.text import bare, check_query
 from eachturn.enumerators.cursors import pack, reading_cursor, require_count, require_same_direction, unpack
@@ -65,6 +69,11 @@ def sql_rows(
     dict of `params`, or a SQLAlchemy `select()`; `select(Model)` gives the model's columns. It cannot write. A job
     that acts for one organisation must limit the query itself, and say so with `unscoped=True`.
 
+    If this is the loop's own source, or that of its `throttle`, the query is asked for a row's key again before the
+    row's first call or write to a database. A row that it no longer gives is passed over, unless only `now()` has moved
+    on. It is not asked if it has a window function, a subquery limited to several rows, `random()` or another clock.
+    Nor is it under `batch_size`.
+
     `connection` may also be a DB-API connection, with text and `params` in its driver's style, or in `paramstyle`.
     Whatever is open on it is committed before each read, and no transaction is left open after it.
     """
@@ -78,10 +87,14 @@ def sql_rows(
         with entered() as scope:
             with scope.shielded():
                 from eachturn._tables.sql.reading import DatabaseQuery
-            opened: _Query = DatabaseQuery(scope, connection, query, params, columns, descending, unscoped=unscoped)
+            opened = DatabaseQuery(scope, connection, query, params, columns, descending, unscoped=unscoped)
+        reader = _Reader(opened, columns, descending)
+        if gauge := gauge_of(sql_rows):
+            gauge.still_gives = partial(reader.ask_again, opened.still_gives)
     else:
-        opened = _ConnectionQuery(connection, query, params, columns, descending, paramstyle)
-    reader = _Reader(opened, columns, descending)
+        reader = _Reader(
+            _ConnectionQuery(connection, query, params, columns, descending, paramstyle), columns, descending
+        )
     after, bound = (None, _new_bound(reader)) if cursor is None else _read_cursor(cursor, len(reader.key))
     if bound is None:
         return
@@ -164,6 +177,8 @@ class _Query(Protocol):
     has_inner_limit: bool
     converts_values: bool
     """A row may hold another value than the driver gave, such as a member of an Enum, which cannot be sent back."""
+    read_at: datetime | None
+    """What `now()` was in the last read, if the query asks for it and its rows can be asked for again."""
 
     def bind(self, values: list[Any]) -> tuple[list[str], Any]:
         """Returns a placeholder for each value, and all the params of a statement that has them."""
@@ -176,6 +191,7 @@ class _ConnectionQuery:
     """A query on the job's own DB-API connection, in the placeholder style of its driver."""
 
     converts_values = False
+    read_at: datetime | None = None
 
     def __init__(
         self, connection: Any, query: str, params: Params, key: list[str], descending: bool, paramstyle: str | None
@@ -238,6 +254,8 @@ class _Reader:
         rising, falling = self._key, ", ".join(f"{column} DESC" for column in self._columns)
         self._forwards, self._backwards = (falling, rising) if descending else (rising, falling)
         self._after, self._until = ("<", ">=") if descending else (">", "<=")
+        # When each of the latest rows was read. They may wait in a page of the loop, or in one of this reader.
+        self._read_at: OrderedDict[str, datetime] = OrderedDict()
 
     def page(self, after: RowKey | None, until: RowKey | None, limit: int) -> list[tuple[dict[str, Any], RowKey]]:
         """Returns up to `limit` rows, each with its key, from after one key up to and including another."""
@@ -246,6 +264,12 @@ class _Reader:
         if after and _stored(after) in (_stored(key) for _, key in rows):
             raise self._inexact()
         return rows
+
+    def ask_again(self, ask: Callable[[str, Any, datetime | None], bool], cursor: Any) -> bool:
+        """Has `ask` run a statement that finds only the row with this cursor."""
+        key, _ = _read_cursor(cursor, len(self.key))
+        selected, _, params = self._select([(self._key, "=", key)], self._forwards, 1)
+        return ask(f"SELECT 1 FROM {selected}", params, self._read_at.get(_stored(key)))
 
     def last_key(self) -> RowKey | None:
         return next((key for _, key in self._exact_rows([], self._backwards, 1)), None)
@@ -287,6 +311,10 @@ class _Reader:
         A driver may give the nearest value that Python has, such as `date.max` for infinity, or 365 days for a year.
         """
         rows = self._rows(terms, order, limit)
+        if read_at := self._query.read_at:
+            self._read_at.update((_stored(key), read_at) for _, key in rows)
+            while len(self._read_at) > 2 * (MAX_PAGE_SIZE + limit):
+                self._read_at.popitem(last=False)
         for place, column in enumerate(self._columns):
             converted = (key[place] for _, key in rows if not isinstance(key[place], str | int | bytes | UUID))
             values = {_stored(value): unpack(pack(value)) for value in converted}

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from datetime import datetime
 from typing import Any
 
-from sqlalchemy import Connection, SelectBase, TextClause, text
+from sqlalchemy import Connection, SelectBase, TextClause, event, text
 
 from eachturn._engine.planning import note_read
 from eachturn._engine.scope import RowScope, entered
@@ -12,7 +13,7 @@ from eachturn._model.app import Row
 from eachturn._model.encoding.values import pack
 from eachturn._model.journal import sql_reads
 from eachturn._tables.sql.statements import Statement, as_dicts, reachable, recordable
-from eachturn._tables.sql.text import check_query, without_end
+from eachturn._tables.sql.text import at_time, check_query, is_unsteady, reads_clock, without_end
 from eachturn.errors import SetupError
 
 
@@ -50,6 +51,7 @@ class DatabaseQuery:
     """
 
     source = "eachturn_source"
+    read_at: datetime | None = None
 
     def __init__(
         self, scope: RowScope, name: str, query: Any, params: Any, key: list[str], descending: bool, *, unscoped: bool
@@ -57,6 +59,8 @@ class DatabaseQuery:
         self._database = reachable(scope, name, "sql_rows", unscoped=unscoped)
         statement = Statement(without_end(query) if isinstance(query, str) else query, params, "sql_rows")
         _, self.has_inner_limit = check_query(statement.text, key, descending)
+        self._is_unsteady = self.has_inner_limit or is_unsteady(statement.text)
+        self._reads_clock = reads_clock(statement.text)
         selected = statement.clause.columns() if isinstance(statement.clause, TextClause) else statement.clause
         if not isinstance(selected, SelectBase):
             raise SetupError(f"sql_rows was given a {type(query).__name__}. Give it a select(), or the text of one.")
@@ -75,9 +79,37 @@ class DatabaseQuery:
         whole = text(statement).columns(**self._types).add_cte(self._with)
 
         def run(connection: Connection) -> tuple[list[str], list[Any]]:
+            if self._reads_clock:
+                self.read_at = connection.exec_driver_sql("SELECT now()").scalar_one()
             result = connection.execute(whole, params)
             return list(result.keys()), [list(map(recordable, row)) for row in result]
 
         with entered():
             note_read("database", self._database.name, is_source=True)
             return self._database.read(run)
+
+    def still_gives(self, statement: str, params: Any, read_at: datetime | None) -> bool:
+        """Asks again for a row that was given at `read_at`. Says no only if a change of the data has taken it out."""
+        whole = text(statement).columns().add_cte(self._with)
+
+        def set_clock(_: object, __: object, sql: str, values: Any, *___: object) -> tuple[str, Any]:
+            return at_time(sql, read_at) if read_at else sql, values
+
+        def run(connection: Connection) -> bool:
+            if (found := connection.execute(whole, params).first()) or not read_at:
+                return bool(found)
+            # Time alone may have taken it out, as midnight does with `due = CURRENT_DATE`.
+            event.listen(connection, "before_cursor_execute", set_clock, retval=True)
+            try:
+                return bool(connection.execute(whole, params).first())
+            finally:
+                event.remove(connection, "before_cursor_execute", set_clock)
+
+        with entered() as scope:
+            if not self._is_unsteady:
+                return self._database.read(run)
+            scope.turn.warn(
+                "The query of sql_rows picks rows by a LIMIT, a window function, chance or a running clock, so a row "
+                "is not asked for again before it acts. If others may change it meanwhile, check it with sdk.read."
+            )
+            return True

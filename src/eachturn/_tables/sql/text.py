@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from datetime import datetime
 
 from eachturn.errors import SetupError
 
@@ -30,6 +31,18 @@ _SETS_SESSION = re.compile(
     r"|\bset_config\s*\((?:[^()]|\([^()]*\))*,\s*false\s*\)",
     re.IGNORECASE,
 )
+# What gives the time at which the transaction began.
+_CLOCK = re.compile(
+    r"(?<![\w.])(?:(?:pg_catalog\.)?(?P<function>now|transaction_timestamp)\s*\(\s*\)"
+    r"|(?P<word>current_timestamp|current_date|current_time|localtimestamp|localtime)\b(?P<digits>\s*\(\d\))?)",
+    re.IGNORECASE,
+)
+_CLOCK_TYPES = {"current_date": "date", "current_time": "timetz", "localtimestamp": "timestamp", "localtime": "time"}
+# What picks rows by their rank or by chance, or reads a clock that `at_time` cannot set.
+_UNSTEADY = re.compile(
+    r"\)\s*OVER\b|\bTABLESAMPLE\b|\b(?:random|clock_timestamp|statement_timestamp|timeofday|age)\s*\(", re.IGNORECASE
+)
+_CLOCK_LITERAL = re.compile(r"'(?:now|today|tomorrow|yesterday)'", re.IGNORECASE)
 
 
 def _masked(query: str) -> tuple[str, str]:
@@ -58,6 +71,26 @@ def ends_transaction(query: str) -> bool:
 def sets_session(query: str) -> bool:
     """Whether one of the statements makes a setting that stays on the connection after its transaction."""
     return _SETS_SESSION.search(_masked(query)[1]) is not None
+
+
+def is_unsteady(query: str) -> bool:
+    """Whether a row can leave the query's result although nobody has changed it, other than by `reads_clock`."""
+    uncommented, code = _masked(query)
+    return bool(_UNSTEADY.search(code) or _CLOCK_LITERAL.search(uncommented))
+
+
+def reads_clock(query: str) -> bool:
+    return _CLOCK.search(_masked(query)[1]) is not None
+
+
+def at_time(query: str, moment: datetime) -> str:
+    """The query with `now()`, CURRENT_DATE and their like set to a moment. Each keeps its type and its name."""
+    for found in reversed(list(_CLOCK.finditer(_masked(query)[1]))):
+        name = (found["function"] or found["word"]).lower()
+        kind = _CLOCK_TYPES.get(name, "timestamptz") + (found["digits"] or "")
+        fixed = f"""(SELECT CAST(timestamptz '{moment.isoformat()}' AS {kind}) AS "{name}")"""
+        query = query[: found.start()] + fixed + query[found.end() :]
+    return query
 
 
 def check_query(query: str, key: list[str], descending: bool) -> tuple[str, bool]:

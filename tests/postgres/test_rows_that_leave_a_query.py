@@ -1,0 +1,119 @@
+"""A row of `sql_rows` is asked for again before it acts, and is passed over only if the data has changed."""
+
+import pytest
+from billing import DUE, PAID, Customer, define_billing, deploy
+from sqlalchemy import func, select
+
+from eachturn.enumerators import sql_rows, throttle
+
+VOID = "UPDATE customers SET status = 'void' WHERE id = 2"
+
+
+@pytest.fixture(autouse=True)
+def shop(stack):
+    deploy(stack)
+
+
+def statuses(stack):
+    return [row.status for row in stack.rows("customers")]
+
+
+def charging(stack, source, *, change=VOID, first=lambda sdk, row: None):
+    """Defines `bill`, in which someone makes `change` during the first charge. Returns the list of those charged."""
+    charged = []
+
+    def charge(row):
+        charged.append(row["id"])
+        if len(charged) == 1:
+            stack.sql("main", change)
+
+    @stack.define
+    def bill(data, ctx):
+        def each(row):
+            first(ctx.sdk, row)
+            ctx.sdk.once("charge", lambda: charge(row))
+
+        ctx.job.each_in(source, each)
+
+    return charged
+
+
+def rows_of(query, key="id"):
+    return lambda cursor: sql_rows("main", query, key=key, cursor=cursor)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        rows_of(DUE),
+        rows_of(DUE, ("balance", "id")),
+        rows_of(f"{DUE} AND CURRENT_DATE <= now() AND localtime(0) IS NOT NULL AND \"emailAddress\" NOT LIKE '%now()'"),
+        rows_of(select(Customer).where(Customer.status == "due", func.now().is_not(None)), ("plan", "id")),
+        lambda cursor: throttle(rows_of(DUE), lambda: False, 1, cursor=cursor),
+    ],
+)
+def test_a_row_that_was_voided_after_its_page_was_read_is_not_charged(stack, source):
+    charged = charging(stack, source)
+    run = stack.run_to_end("bill")
+    assert (run.status, charged, run.steps[0]["passed_over"]) == ("completed", [1, 3], {"no_longer_matches": 1})
+
+
+@pytest.mark.parametrize("fault", [None, "kill_before", "kill_after"])
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda sdk, row: sdk.update("customers", row["id"], {"status": "paid"}),
+        lambda sdk, row: sdk.write_sql("main", PAID, {"id": row["id"]}),
+    ],
+)
+def test_a_row_that_writes_first_is_asked_for_before_that_and_not_after(stack, write, fault):
+    charged = charging(stack, rows_of(DUE), first=write)
+    if fault:
+        getattr(stack.faults, fault)(operation="commit")
+    assert stack.run_to_end("bill").status == "completed"
+    assert (charged, statuses(stack)) == ([1, 3], ["paid", "void", "paid"])
+
+
+def test_a_row_that_left_the_query_by_its_own_call_is_still_recorded(stack):
+    def bill(sdk, row):
+        sdk.once("charge", lambda: stack.sql("main", PAID, {"id": row["id"]}) and None)
+        sdk.update("customers", row["id"], {"balance": 0})
+
+    define_billing(stack, bill, concurrency=3)
+    assert stack.run_to_end("bill").done == 3
+    assert [row.balance for row in stack.rows("customers")] == [0, 0, 0]
+
+
+def test_a_row_that_only_the_clock_has_taken_out_is_still_charged(stack):
+    stack.sql("main", "CREATE TABLE offers AS SELECT timestamptz 'infinity' AS ends")
+    query = f"{DUE} AND now() < (SELECT ends FROM offers)"
+    charged = charging(stack, rows_of(query), change="UPDATE offers SET ends = now()")
+    assert (stack.run_to_end("bill").done, charged) == (3, [1, 2, 3])
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        "SELECT id FROM (SELECT id FROM customers ORDER BY balance DESC, id LIMIT 2) top",
+        "SELECT id FROM (SELECT id, rank() OVER (ORDER BY balance DESC, id) AS n FROM customers) top WHERE n <= 2",
+    ],
+)
+def test_a_row_that_another_has_outranked_is_still_charged_and_the_run_says_so(stack, query):
+    charged = charging(stack, rows_of(query), change="UPDATE customers SET balance = 99 WHERE id = 3")
+    run = stack.run_to_end("bill")
+    assert charged == [1, 2]
+    assert "is not asked for again" in run.warnings[0]
+
+
+def test_a_retry_asks_again_too(stack):
+    def first(sdk, row):
+        if broken:
+            raise ValueError("not yet")
+
+    broken = True
+    charged = charging(stack, rows_of(DUE), first=first)
+    assert stack.run_to_end("bill").failed == 3
+    broken = False
+    stack.retry_failed("bill")
+    stack.drain()
+    assert charged == [1, 3]
