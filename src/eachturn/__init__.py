@@ -22,10 +22,10 @@ from eachturn._model.app import (
     Table,
     Webhooks,
 )
+from eachturn._model.declared_limits import Limits
 from eachturn._model.jobs import job
 from eachturn._model.limits import CANCELLATION_PERIOD, STATE_FLUSH_INTERVAL, STATE_TTL
 from eachturn._model.schedules import Cron, Every
-from eachturn._model.usage import Limits, Usage
 from eachturn.errors import (
     BadEvent,
     ConditionFailed,
@@ -63,6 +63,7 @@ if TYPE_CHECKING:
     from eachturn._model.approvals import ApprovalRequest
     from eachturn._model.firings import ScheduleReport
     from eachturn._model.plans import PlanReport
+    from eachturn._model.usage import Usage
     from eachturn._model.views import (
         BackfillReport,
         CauseReport,
@@ -182,6 +183,7 @@ _LAZY = {
     "ApprovalRequest": "_model.approvals",
     "ScheduleReport": "_model.firings",
     "PlanReport": "_model.plans",
+    "Usage": "_model.usage",
     "StartReview": "_queries.before_start",
     "AllowedActions": "_queries.next_actions",
     "Erasure": "_commands.erase",

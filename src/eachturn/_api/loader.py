@@ -21,11 +21,11 @@ from eachturn._api.functions import require_plain
 from eachturn._effects.starts import JobStart, StartedRun
 from eachturn._engine.job_errors import explain
 from eachturn._engine.scope import RowScope
+from eachturn._model.declared_limits import Limits
 from eachturn._model.encoding.codec import from_json, without_exact_copy
 from eachturn._model.jobs import PROBE, Declaration, Policy, declaration_of, policy_of
 from eachturn._model.run import Run, Trigger
 from eachturn._model.starts import new_run, stored_data, tag
-from eachturn._model.usage import Limits
 from eachturn._store.runtime import Runtime
 from eachturn._tables.committing import in_transaction
 from eachturn.errors import BadEvent, InvalidValue, OutOfReach, SetupError, refusal, suggestion

@@ -17,11 +17,11 @@ from eachturn._client.schedules import Schedules
 from eachturn._commands.erase import Erasure
 from eachturn._effects.registry import KINDS
 from eachturn._model import exports
+from eachturn._model.declared_limits import Limits, check_limits
 from eachturn._model.plans import PlanReport, plan_report
 from eachturn._model.run import Run, Selection, Status
 from eachturn._model.schedules import Cron, Every
 from eachturn._model.sent_params import to_data
-from eachturn._model.usage import Limits, check_limits
 from eachturn._model.views import (
     BackfillReport,
     CheckReport,

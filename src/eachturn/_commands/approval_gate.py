@@ -17,11 +17,12 @@ from msgspec.structs import replace
 
 from eachturn._engine.turn import Turn
 from eachturn._model.approvals import with_margin
+from eachturn._model.declared_limits import ROWS
 from eachturn._model.encoding.codec import digest
 from eachturn._model.plans import plan_report
 from eachturn._model.run import FINISHED, Approval, Error, Run, Trigger
 from eachturn._model.transitions import Failed, Planning, Unapproved
-from eachturn._model.usage import ROWS, Breach, Usage
+from eachturn._model.usage import Breach, Usage
 from eachturn._store import starts
 from eachturn._store.runtime import Runtime
 from eachturn.errors import StopRun

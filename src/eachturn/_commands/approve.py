@@ -15,10 +15,11 @@ from eachturn._commands.take_turn import code_version
 from eachturn._maintenance.follow_up import follow_up
 from eachturn._model import transitions
 from eachturn._model.approvals import ApprovalRequest, request_of
+from eachturn._model.declared_limits import EMAILS, ROWS, Limits
 from eachturn._model.encoding.codec import cut, when
 from eachturn._model.run import Approval, HaltRequest, Run
 from eachturn._model.transitions import BY_BYTES, with_happening
-from eachturn._model.usage import EMAILS, ROWS, Limits, figure_text
+from eachturn._model.usage import figure_text
 from eachturn._queries.lookup import find
 from eachturn._queries.next_actions import refusal_for
 from eachturn._store.overlap import Overlap

@@ -20,9 +20,10 @@ from msgspec.structs import replace
 from eachturn._engine.allowances import Allowance, Most, SharedAllowance
 from eachturn._model import children
 from eachturn._model.allowances import Share, period_of
+from eachturn._model.declared_limits import ROWS, Limits
 from eachturn._model.run import Error, Run
 from eachturn._model.transitions import LEASE_MARGIN, AtLimit, Held, More, Outcome
-from eachturn._model.usage import ROWS, Bounds, Breach, Limits, Usage, total
+from eachturn._model.usage import Bounds, Breach, Usage, total
 from eachturn._store import starts
 from eachturn._store.runtime import Runtime
 from eachturn.errors import StoreUnavailable, TurnEnd

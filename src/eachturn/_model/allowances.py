@@ -11,8 +11,9 @@ from datetime import datetime
 from msgspec import Struct
 from msgspec.structs import replace
 
+from eachturn._model.declared_limits import Per
 from eachturn._model.limits import FORMAT
-from eachturn._model.usage import Per, Usage, total
+from eachturn._model.usage import Usage, total
 
 
 class Share(Struct, frozen=True, kw_only=True):

@@ -11,8 +11,8 @@ from dataclasses import KW_ONLY, dataclass, field
 from inspect import iscoroutinefunction
 from typing import Any, TypeVar
 
+from eachturn._model.declared_limits import Limits, check_limits
 from eachturn._model.limits import DAY, KEEP_DAYS, MIN_KEEP_RUNS_DAYS
-from eachturn._model.usage import Limits, check_limits
 from eachturn.errors import SetupError
 
 Row = dict[str, Any]

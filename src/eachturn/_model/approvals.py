@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal
 
+from eachturn._model.declared_limits import EMAILS, ROWS
 from eachturn._model.run import Run
-from eachturn._model.usage import EMAILS, ROWS, Breach, Usage, figure_text
+from eachturn._model.usage import Breach, Usage, figure_text
 
 Reason = Literal["limit", "canary", "mail", "plan", "change"]
 _MARGIN_PERCENT = 10

@@ -10,9 +10,9 @@ from types import FunctionType
 from typing import Any, Literal, Never, TypeVar, cast, get_args
 
 from eachturn._model.app import check_range
+from eachturn._model.declared_limits import Limits, check_limits
 from eachturn._model.limits import DAY, MAX_TIMEOUT, RUN_LIFETIME, STATE_TTL
 from eachturn._model.schedules import Schedule
-from eachturn._model.usage import Limits, check_limits
 from eachturn.errors import SetupError
 
 Overlap = Literal["skip", "queue", "allow"]

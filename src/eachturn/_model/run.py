@@ -11,6 +11,7 @@ from typing import Any, Literal
 import msgspec
 
 from eachturn._model import measures
+from eachturn._model.declared_limits import Limits
 from eachturn._model.encoding.codec import added_exactly, attributes, cut, from_json, iso, size
 from eachturn._model.jobs import Policy
 from eachturn._model.limits import (
@@ -24,7 +25,7 @@ from eachturn._model.limits import (
     STATE_TTL,
 )
 from eachturn._model.tally import Tally
-from eachturn._model.usage import Bounds, Breach, Limits, Usage, total
+from eachturn._model.usage import Bounds, Breach, Usage, total
 
 # A fractional max_failures is measured against at least this many rows.
 _SAMPLE = 50

@@ -12,6 +12,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
+from eachturn._model.declared_limits import Limits
 from eachturn._model.encoding.codec import cut, digest
 from eachturn._model.jobs import Policy
 from eachturn._model.limits import MAX_DELAY, MESSAGE_BYTES
@@ -30,7 +31,7 @@ from eachturn._model.run import (
     Run,
     Status,
 )
-from eachturn._model.usage import MAIL_LIMITS, Breach, Limits
+from eachturn._model.usage import MAIL_LIMITS, Breach
 
 RETRY_WAITS = (60, 300, 900)
 LONGEST_NUDGE = 900

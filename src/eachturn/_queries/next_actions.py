@@ -18,11 +18,12 @@ from eachturn._effects.registry import KINDS, kind_of
 from eachturn._model.allowances import period_of
 from eachturn._model.approvals import ApprovalRequest, request_of
 from eachturn._model.children import retry_prefix
+from eachturn._model.declared_limits import EMAILS, ROWS
 from eachturn._model.encoding.codec import from_json, iso, when
 from eachturn._model.entries import GUARD, Entry, MissedFiring
 from eachturn._model.run import ACTIVE, FINISHED, HaltRequest, Run, Status, Trigger
 from eachturn._model.transitions import HALTS_FROM
-from eachturn._model.usage import EMAILS, ROWS, figure_text
+from eachturn._model.usage import figure_text
 from eachturn._queries import unsettled
 from eachturn._queries.lookup import follower, may_resume
 from eachturn._store.runtime import Runtime

@@ -6,10 +6,11 @@ from typing import Any
 
 from rich.console import RenderableType
 
+from eachturn._model.declared_limits import EMAILS, ROWS
 from eachturn._model.encoding.codec import attributes
 from eachturn._model.money import money_text
 from eachturn._model.plans import PlanReport
-from eachturn._model.usage import EMAILS, ROWS, figure_text
+from eachturn._model.usage import figure_text
 from eachturn.cli import Exit
 from eachturn.cli.deployed import Deployed, user_name
 from eachturn.cli.params import with_params

@@ -7,8 +7,9 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from eachturn import ApprovalRequest, Limits, Report
+from eachturn._model.declared_limits import EMAILS, ROWS
 from eachturn._model.money import decimals_of
-from eachturn._model.usage import EMAILS, ROWS, figure_text
+from eachturn._model.usage import figure_text
 from eachturn.console._jobs import followers
 from eachturn.console._request import Visit
 from eachturn.console._templates import run_path

@@ -5,8 +5,8 @@ from urllib.parse import quote
 
 from starlette.responses import Response
 
+from eachturn._model.declared_limits import EMAILS, ROWS
 from eachturn._model.money import money_text
-from eachturn._model.usage import EMAILS, ROWS
 from eachturn.console._request import Visit
 from eachturn.console._start import StartForm, form_page
 from eachturn.console._templates import job_path

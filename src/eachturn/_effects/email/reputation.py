@@ -16,12 +16,13 @@ from typing import Any
 from msgspec.structs import replace
 
 from eachturn._engine.scope import RowScope
+from eachturn._model.declared_limits import EMAILS, Limits
 from eachturn._model.encoding.codec import digest
 from eachturn._model.entries import REPORTS, Entry, State, new_id
 from eachturn._model.limits import FORMAT, STATE_FLUSH_INTERVAL
 from eachturn._model.run import Error, Run
 from eachturn._model.transitions import AtLimit
-from eachturn._model.usage import EMAILS, LEAST_SAMPLE, MAIL_LIMITS, Breach, LimitName, Limits, Usage, amount_in
+from eachturn._model.usage import LEAST_SAMPLE, MAIL_LIMITS, Breach, LimitName, Usage, amount_in
 from eachturn._store.runtime import Runtime
 from eachturn._store.starts import SesReport
 from eachturn.errors import TurnEnd
