@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median, quantiles
 
-from benchmarks import chart, cold_start, cost, flat, kills, limits, peers, reading, speed, sql, templates
+from benchmarks import chart, cold_start, cost, flat, kills, limits, peers, reading, results, speed, sql, templates
 from benchmarks.arena import ROOT, opened
 from benchmarks.findings import figure, markdown, spread, verdicts
 from benchmarks.servers import postgres
@@ -31,6 +31,7 @@ SECTIONS = {
     "other": _named(cold_start.cold, speed.plain, speed.lanes, flat.long, flat.failing),
     "reading": _named(reading.reading),
     "templates": _named(templates.templates),
+    "results": _named(results.collecting, results.million),
     "postgres": _named(sql.sql_updates, sql.sql_long),
     "limits": _named(limits.limited),
     "plans": _named(limits.long_plan),

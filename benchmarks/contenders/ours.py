@@ -115,7 +115,7 @@ def measure(
     if run["status"] != ("partial" if data["work"] == "fail" else "completed"):
         throttles = found["billed"]["dynamodb"]["throttles"]
         raise SystemExit(f"The run is {run['status']}, after {throttles} throttled writes. Its error: {run['error']}")
-    found["done"] = run["done"] + run["failed"]
+    found |= {"done": run["done"] + run["failed"], "result": run["result"], "peak": peak()}
     if aftermath:
         found["events"] = cost_of(Control("sesv2")("events", count=_EVENTS))
         # The first sweep is left out: it has the run to look at.

@@ -243,3 +243,14 @@ def test_backquotes_in_a_description_are_code_and_its_markup_is_text(stack, cons
 
     for path in ("/", "/jobs/explain", "/jobs/explain/new"):
         assert "Reads <code>sku</code> from &lt;b&gt;a file&lt;/b&gt;." in console.get(path).html
+
+
+def test_a_steps_results_are_downloaded_in_either_format(stack, club, console):
+    club.join("ana")
+    run = club.run(lambda ctx, member: {"name": "=" + member["uid"], "owes": -9}, collect=True)
+    page = console.get(f"/jobs/dues/runs/{run.run}")
+    as_csv, as_lines = (console.get(page.link(text)).response for text in ("CSV", "JSON Lines"))
+    assert as_csv.content.decode() == '\ufeff"name","owes"\n"\'=ana","-9"\n'
+    assert as_lines.text == '{"name":"=ana","owes":-9}\n'
+    assert as_lines.headers["content-disposition"].endswith('-results.jsonl"')
+    assert "no results from a step 'other'" in console.get(f"/jobs/dues/runs/{run.run}/results", step="other").text

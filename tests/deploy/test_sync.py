@@ -311,3 +311,17 @@ def test_the_apps_retention_and_topic_reach_the_template_only_when_they_are_set(
 
     as_first_released(".")
     assert "keep_runs_days would delete nothing" in eachturn("sync").stderr
+
+
+def test_a_bucket_is_granted_only_under_its_prefix():
+    APP.write_text("""from eachturn import *
+app = App(buckets={"reports": Bucket(Env("REPORTS_BUCKET"), prefix="billing/"), "old": Bucket("old")})""")
+    assert "Added ReportsBucket to Parameters in template.yaml." in sync()
+    template = Template(TEMPLATE, {"ReportsBucket": "shop-reports"})
+    statements = template.get("JobsRole", "Policies")[1]["PolicyDocument"]["Statement"]
+    (granted,) = [one for one in statements if one["Sid"] == "Files"]
+    assert (granted["Action"], template.variables()["REPORTS_BUCKET"]) == (
+        ["s3:PutObject", "s3:GetObject"],
+        "shop-reports",
+    )
+    assert granted["Resource"] == ["arn:aws:s3:::shop-reports/billing/*", "arn:aws:s3:::old/*"]

@@ -31,7 +31,7 @@ EXPECTED = {
 }
 
 
-@pytest.mark.parametrize("name", sorted(JOBS | EXPECTED))
+@pytest.mark.parametrize("name", sorted((JOBS | EXPECTED).keys() - {"bill_monthly"}))
 def test_each_job_in_the_manual_runs(stack, name):
     stack.fill("invoices", [invoice | {"due_date": "2027-01-03"} for invoice in fill.invoices(3)])
     stack.fill("payments", fill.payments(6))
@@ -59,6 +59,30 @@ def test_the_guide_to_limits_does_what_its_commands_say(stack, cli):
     cli(*run)
     assert (stack.run("bill_within_limits").status, stack.stripe.money) == ("paused", {"usd": 800_00})
     assert (cli(*approve, typed="y\n").exit_code, stack.stripe.money) == (0, {"usd": 1_200_00})
+
+
+def test_the_monthly_billing_job_is_short_and_sends_receipts_and_a_csv(stack):
+    lines = [{"name": "Team plan, 5 seats", "amount": 4_500}, {"name": "Extra storage", "amount": 400}]
+    more = {"name": "=Ana", "email": "ana@example.com", "invoice_number": "2027-001", "lines": lines}
+    first, second, third = (order | more for order in fill.orders(3))
+    stack.fill("orders", [first, second | {"payment_method": "pm_card_chargeDeclined"}, third | {"locale": "de"}])
+    exec(JOBS["bill_monthly"], module := {})
+    stack.define(module["handler"], name="bill_monthly")
+    tried = stack.try_job("bill_monthly")
+    assert (tried.failures, len(tried.emails)) == ([], 4)
+
+    run = stack.run_to_end("bill_monthly")
+
+    english, german, finance = stack.emails
+    assert (run.summary, len(JOBS["bill_monthly"].splitlines()) <= 30) == ("2 done, 1 failed", True)
+    assert ("$49.00" in english.html, "49,00" in german.html, finance.text) == (True, True, "2 billed, 1 failed.")
+    assert finance.attachments[0].content.decode("utf-8-sig").splitlines() == [
+        '"order","customer","cents","payment"',
+        *(
+            f'"{order["uid"]}","\'=Ana","4900","{payment.id}"'
+            for order, payment in zip((first, third), stack.stripe.payments, strict=True)
+        ),
+    ]
 
 
 @pytest.mark.slow

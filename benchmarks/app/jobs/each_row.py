@@ -48,4 +48,11 @@ def handler(data, ctx):
         one.__name__: one
         for one in (mail, mail_ready, mail_rendered, update, mail_and_update, bill, post, nothing, wait, fail)
     }[options.pop("work")]
-    ctx.job.each("rows", {}, work, **options)
+
+    def work_and_report(row):
+        work(row)
+        return {"uid": row["uid"], "email": row["email"], "cents": 4_900}
+
+    read_back = options.pop("read_back", False)
+    result = ctx.job.each("rows", {}, work_and_report if options.get("collect") else work, **options)
+    return sum(1 for _ in result.values()) if read_back else None

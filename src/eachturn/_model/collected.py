@@ -14,9 +14,11 @@ from collections.abc import Callable, Mapping, Sequence, Set
 from enum import Enum
 from typing import Any
 
+import msgspec
 from msgspec import Struct
 
 from eachturn._model.encoding.objects import parts_of, public_attributes
+from eachturn._model.encoding.secrets import blanked
 from eachturn._model.encoding.values import is_stripe_object, pack, pack_without_secrets, stripe_fields, unpack
 from eachturn.errors import InvalidValue
 
@@ -24,6 +26,8 @@ VALUE_BYTES = 100_000
 # Takes the place of a line that `forget` has erased, so that the number of values still adds up.
 ERASED = "\n"
 _NAMES_A_CLASS = re.compile(r'\{"\$":\["(?:class|object|pydantic|stripe)"')
+_FLAT, _TEXT = frozenset({str, int, bool, type(None)}), frozenset({str})
+_encode = msgspec.json.Encoder().encode
 
 
 class Chunk(Struct, frozen=True, kw_only=True):
@@ -55,9 +59,7 @@ def line_of(uid: str | None, value: Any) -> str | None:
     if value is None:
         return None
     try:
-        text = pack_without_secrets(value, exact=False, parts=parts_of)
-        if _NAMES_A_CLASS.search(text):
-            text += "\t" + pack_without_secrets(_without_classes(value), exact=False)
+        text = _as_flat_json(value) or _packed(value)
         if len(text) > VALUE_BYTES:
             raise ValueError(f"it takes {len(text):,} bytes, past the limit of {VALUE_BYTES:,}")
     except (ValueError, TypeError, RecursionError) as error:
@@ -67,6 +69,27 @@ def line_of(uid: str | None, value: Any) -> str | None:
             code="VALUE_NOT_KEPT",
         ) from None
     return f"{json.dumps(uid)}\t{text}\n"
+
+
+def _as_flat_json(value: Any) -> str | None:
+    """A quick way to the packed text of the commonest value: a dict of text and whole numbers, with no secret."""
+    if type(value) is not dict or "$" in value or not _FLAT.issuperset(map(type, value.values())):
+        return None
+    if not _TEXT.issuperset(map(type, value)):
+        return None
+    try:
+        text = _encode(value).decode("ascii")
+    except UnicodeError:
+        # msgspec leaves other characters unescaped, and some of them would end a line.
+        return None
+    return text if blanked(text) == text else None
+
+
+def _packed(value: Any) -> str:
+    text = pack_without_secrets(value, exact=False, parts=parts_of)
+    if _NAMES_A_CLASS.search(text):
+        return text + "\t" + pack_without_secrets(_without_classes(value), exact=False)
+    return text
 
 
 def uid_in(line: str) -> str | None:
