@@ -1,6 +1,6 @@
 """What `collect=True` costs a loop, and the memory in which a million values are collected and read back."""
 
-from benchmarks.findings import Target, by_turns, noted, ratios
+from benchmarks.findings import Line, Target, by_turns, ratios, spread
 
 
 def collecting(arena, size):
@@ -15,7 +15,7 @@ def collecting(arena, size):
 
         speeds = by_turns(size.rounds, {"with": True, "without": False}, speed)
         shares = ratios(speeds["with"], speeds["without"])
-        yield from noted(Target(title, "speed with `collect=True` against without", shares, low=0.9))
+        yield from _noted(Target(title, "speed with `collect=True` against without", shares, low=0.9))
 
 
 def million(arena, size):
@@ -24,6 +24,13 @@ def million(arena, size):
     found = arena.measure("ours", "nothing", rows, collect=True, read_back=True, page_size=None, delayed=False)
     if found["result"] != rows:
         raise SystemExit(f"{found['result']} of {rows:,} values were read back.")
-    yield from noted(
+    yield from _noted(
         Target(f"{rows:,} rows, collected and read back", "peak memory, MB", [found["peak"] / 1e6], high=100)
+    )
+
+
+def _noted(target):
+    yield target
+    yield Line(
+        "Collecting results", {"work": target.work, "measure": target.measure, "measured": spread(target.values)}
     )
