@@ -97,6 +97,13 @@ def test_sync_catalog_changes_known_products_adds_new_ones_and_retries_only_a_fa
     assert stored == [tuple(product.values()) for product in CATALOG]
 
 
+def test_every_job_of_the_sample_has_typed_parameters_with_descriptions(stack):
+    described = stack.invoke({"action": "describe"}).jobs
+    fields = [field for one in described for field in one["params"]["properties"].values()]
+    assert len(fields) >= len(described) == 8
+    assert [field for field in fields if not field.get("description")] == []
+
+
 def test_sync_catalog_without_a_url_says_what_to_give(stack):
     with pytest.raises(BadEvent, match="`url`"):
         stack.run_now("sync_catalog")

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, date, datetime
 from decimal import Decimal
-from functools import lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 from zoneinfo import ZoneInfo
 
@@ -35,8 +35,11 @@ def known_locale(locale: str) -> Locale | None:
     return None
 
 
+@cache
 def filters_for(locale: Locale) -> dict[str, Callable[..., str]]:
-    # An email's text and its HTML show the same amounts, and Babel takes longer over each than Jinja2 does.
+    """Amounts and days are remembered: an email's text and HTML show the same ones, and Babel is slower than Jinja2."""
+    day_text = lru_cache(maxsize=256)(partial(dates.format_date, locale=locale))
+
     @lru_cache(maxsize=256)
     def amount_text(amount: int, currency: str) -> str:
         # Without quantization, an amount is not rounded where the locale shows fewer decimals than Stripe counts.
@@ -60,7 +63,8 @@ def filters_for(locale: Locale) -> dict[str, Callable[..., str]]:
         return numbers.format_decimal(value, format, locale=locale, decimal_quantization=format is not None)
 
     def day(value: object, format: str = "long", tz: object = "UTC") -> str:
-        return dates.format_date(_in_zone(value, tz), format, locale=locale)
+        when = _in_zone(value, tz)
+        return day_text(when.date() if isinstance(when, datetime) else when, format)
 
     def moment(value: object, format: str = "medium", tz: object = "UTC") -> str:
         return dates.format_datetime(_with_time(_in_zone(value, tz)), format, locale=locale)
