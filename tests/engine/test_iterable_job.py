@@ -185,7 +185,10 @@ def test_state_is_saved_once_in_each_flush_interval(stack):
 
     stack.fire("slow")
     # 100 seconds, then the step's end, the release, a look at the lock, the event of the end and its note.
-    assert 19 + 5 <= len(stack.calls) <= 21 + 5
+    # In each of the other seconds, it looks for a pause or a cancel.
+    looks = [call for call in stack.calls if call.operation == "GetItem" and "run" in call.params["Key"]]
+    assert 78 <= len(looks) <= 82
+    assert 19 + 5 <= len(stack.calls) - len(looks) <= 21 + 5
 
 
 @pytest.mark.parametrize(

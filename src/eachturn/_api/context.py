@@ -133,8 +133,8 @@ class Job:
         """Whether time is nearly up, or a pause or cancel has been noticed."""
         turn = self._turn
         with self._reading_runs():
-            turn.checkpoints.look_for_request()
-        return turn.checkpoints.request is not None or turn.runtime.clock() >= turn.control.last_row_start_at
+            is_halted = turn.checkpoints.is_asked_to_halt()
+        return is_halted or turn.runtime.clock() >= turn.control.last_row_start_at
 
     @cached_property
     def previous(self) -> PreviousRun | None:

@@ -102,7 +102,7 @@ class IterableJob:
 
     @property
     def cancelled(self) -> bool:
-        """A cancel from elsewhere is looked for once in a flush interval at most."""
+        """A cancel from elsewhere is looked for once a second at most."""
         return self.ctx.job.interrupted and self._execution.turn.checkpoints.request is HaltRequest.CANCEL
 
     def cancel(self) -> int:

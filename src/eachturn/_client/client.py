@@ -474,7 +474,11 @@ class Client:
         by: str | None = None,
         why: str | None = None,
     ) -> Report:
-        """Halts a run until it is resumed. A turn under way notices at its next checkpoint."""
+        """Halts a run until it is resumed.
+
+        Within about a second no row starts, and a row that has not acted stops before its first email or call. A row
+        that has acted finishes first, so that nobody is left charged and unrecorded.
+        """
         return _answered(self._send("pause", job, run, org, by=by, why=why))
 
     def resume(
@@ -503,7 +507,7 @@ class Client:
         by: str | None = None,
         why: str | None = None,
     ) -> Report:
-        """Ends a run, leaving its other rows unhandled."""
+        """Ends a run, leaving its other rows unhandled. A turn under way stops as it does for `pause`."""
         return _answered(self._send("cancel", job, run, org, by=by, why=why))
 
     def approve(

@@ -157,6 +157,9 @@ class DevClock(MovableClock):
     moving_to = 0.0
     """Waits are skipped until the clock reads this."""
 
+    def elapsed(self) -> float:
+        return self.time() if self.waits else super().elapsed()
+
     def sleep_until(self, when: float) -> None:
         run_timers()
         invocation = INVOCATION.get(None)

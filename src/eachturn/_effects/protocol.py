@@ -25,7 +25,7 @@ from eachturn._model.encoding.values import pack, unpack
 from eachturn._model.entries import MARK, Entry, State, new_id
 from eachturn._model.journal import Act, Result
 from eachturn._store.models import Put
-from eachturn.errors import EachturnError, FailTurn, Hold, OutOfReach, PassOver, StoreUnavailable
+from eachturn.errors import EachturnError, FailTurn, Hold, OutOfReach, PassOver, StoreUnavailable, TurnEnd
 
 MAX_UNANSWERED = 3
 _LOOK_AGAIN = 0.25
@@ -179,6 +179,8 @@ class Executor:
             # Shield, then check: a row is abandoned only while it is unshielded and past the deadline.
             with scope.shielded():
                 scope.check()
+                if is_new:
+                    _stop_if_halted(scope)
                 fresh = replace(entry, claim=new_id(), at=runtime.now())
                 # Claim first: dying here leaves one effect in doubt, whereas claiming afterwards could make it twice.
                 if is_unlogged:
@@ -224,6 +226,16 @@ class Executor:
 
 
 EXECUTOR: ContextVar[Executor] = ContextVar("eachturn_executor")
+
+
+def _stop_if_halted(scope: RowScope) -> None:
+    """Ends the turn at a pause or a cancel, if this would be the first act of its row. A resume runs the row again."""
+    if scope.step is None or not scope.control.halts_rows():
+        return
+    history = scope.history
+    if not any(act.may_be_made for act in history.acts() if act is not history.met[-1]):
+        _not_made(scope)
+        raise scope.end_turn(TurnEnd())
 
 
 def _is_own_claim(scope: RowScope, entry: Entry) -> bool:

@@ -1,8 +1,15 @@
-"""Saving a turn's progress in its run, and noticing a pause or a cancel."""
+"""Saving a turn's progress in its run, and noticing a pause or a cancel.
+
+A turn reads its run at most once a second, and only before a row or before a row's first email or call. Once it has
+seen a pause or a cancel, no row starts, and a row that has not acted stops before its first email or call. A row that
+has acted finishes, so a customer who was charged is also recorded. A table write is never held back, since it may
+record something that the job did outside the sdk.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import UTC, datetime
 from functools import cached_property
 
@@ -14,7 +21,7 @@ from eachturn._engine.progress import ProgressTracker
 from eachturn._engine.scope import RowScope
 from eachturn._model import children, transitions
 from eachturn._model.jobs import Policy
-from eachturn._model.limits import MAX_PAGE_SIZE, PAGE_SIZE, STATE_FLUSH_INTERVAL
+from eachturn._model.limits import HALT_CHECK_INTERVAL, MAX_PAGE_SIZE, PAGE_SIZE, STATE_FLUSH_INTERVAL
 from eachturn._model.run import HaltRequest, Progress, Run, Status
 from eachturn._store import failures, starts
 from eachturn.errors import Interrupted, LeaseLost, NewerFormat, SetupError, StoreUnavailable, TurnEnd
@@ -31,12 +38,18 @@ class Checkpointer:
         self._runtime = handler_scope.runtime
         self._control = handler_scope.control
         self._progress = progress
-        self._saved_at = self._looked_at = self._control.started
+        self._saved_at = self._control.started
+        # By `Runtime.elapsed`.
+        self._looked_at = self._runtime.elapsed()
+        # The job has asked about a halt and heard of it, or has cancelled itself. Its rows then decide for themselves.
+        self._job_knows = False
+        self._control.halts_rows = self._halts_rows
         self._plan_next_check()
 
     def _plan_next_check(self) -> None:
         """Sets the time from which the loop must call `may_go_on` before each row."""
-        due = min(self._saved_at + STATE_FLUSH_INTERVAL, self._control.last_row_start_at)
+        look_at = self._runtime.clock() + self._looked_at + HALT_CHECK_INTERVAL - self._runtime.elapsed()
+        due = min(self._saved_at + STATE_FLUSH_INTERVAL, self._control.last_row_start_at, look_at)
         self.next_check_at = 0 if self.request else due
 
     def _store(self, transition: Callable[[Run], Run | None]) -> None:
@@ -49,7 +62,7 @@ class Checkpointer:
                 raise self._scope.end_turn(error) from error
             if saved is None:
                 raise self._scope.end_turn(LeaseLost())
-            self.run, self.request, self._looked_at = saved, saved.request, self._runtime.clock()
+            self.run, self.request, self._looked_at = saved, saved.request, self._runtime.elapsed()
             self._plan_next_check()
 
     def adopt(self, policy: Policy) -> None:
@@ -126,27 +139,48 @@ class Checkpointer:
         """Cancels the run at the job's own wish. It is stored at once, so that a crash cannot undo it."""
         now = self._runtime.now()
         self._store(lambda run: transitions.requested(run, HaltRequest.CANCEL, now))
-        self.request, self.next_check_at = HaltRequest.CANCEL, 0
+        self.request, self.next_check_at, self._job_knows = HaltRequest.CANCEL, 0, True
         return self.run.cancelled_at or now
 
     def may_go_on(self) -> bool:
         """Saves a checkpoint if one is due, and says whether another row may start."""
         now = self._runtime.clock()
-        if not self._must_end(now) and now >= self._saved_at + STATE_FLUSH_INTERVAL:
+        if self._must_end(now):
+            return False
+        if now >= self._saved_at + STATE_FLUSH_INTERVAL:
             self.save()
+        else:
+            self._look_for_request()
+            self._plan_next_check()
         return not self._must_end(now)
 
     def _must_end(self, now: float) -> bool:
         # A turn that has finished no row goes on, so that every turn makes some progress.
         return self.request is not None or (now >= self._control.last_row_start_at and self._progress.progressed)
 
-    def look_for_request(self) -> None:
-        """Reads the run to see whether a pause or a cancel was asked for, once in a flush interval at most."""
-        now = self._runtime.clock()
-        if not self.request and now >= self._looked_at + STATE_FLUSH_INTERVAL:
-            self._looked_at = now
+    def is_asked_to_halt(self) -> bool:
+        """Whether there is a pause or a cancel, for a job that asks."""
+        self._look_for_request(in_parent=True)
+        self._job_knows |= self.request is not None
+        return self.request is not None
+
+    def _halts_rows(self) -> bool:
+        self._look_for_request()
+        return self.request is not None and not self._job_knows
+
+    def _look_for_request(self, *, in_parent: bool = False) -> None:
+        """Reads the run, if a second has passed since it was last seen. Any thread may call this.
+
+        A pause of a parent is copied to its lanes, so a lane need read its parent only in case that was cut short.
+        """
+        now = self._runtime.elapsed()
+        if self.request or now < self._looked_at + HALT_CHECK_INTERVAL:
+            return
+        self._looked_at = now
+        # A failed read is tried again in a second. If the table stays away, the next checkpoint ends the turn.
+        with suppress(StoreUnavailable, NewerFormat):
             stored = self._runtime.stores.runs.read(self.run.job, self.run.run)
-            if stored and stored.lane is not None:
+            if stored and stored.lane is not None and in_parent:
                 stored = self._halted_with_parent(stored) or stored
             if stored and stored.request:
                 self.request, self.next_check_at = stored.request, 0
@@ -188,7 +222,7 @@ class NoCheckpoints(Checkpointer):
     def may_go_on(self) -> bool:
         return self.request is None
 
-    def look_for_request(self) -> None:
+    def _look_for_request(self, *, in_parent: bool = False) -> None:
         pass
 
     def adapt(self, options: Options) -> Options:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from msgspec import Struct
@@ -48,6 +48,8 @@ class TurnControl:
         self.is_closed = False
         # A thread of the job's own was refused a call. It may have worked for any row in flight, so none is done.
         self.lost_a_call = False
+        # Whether a pause or a cancel stops the rows that have not acted. It may read the run.
+        self.halts_rows: Callable[[], bool] = lambda: False
         self._time = time
         self.set_limits(policy)
 

@@ -4,6 +4,8 @@ DAY = 86_400
 
 # Seconds.
 STATE_FLUSH_INTERVAL = 5
+# How often a turn looks for a pause or a cancel.
+HALT_CHECK_INTERVAL = 1
 STATE_TTL = 30 * DAY
 CANCELLATION_PERIOD = 3 * DAY
 RUN_LIFETIME = 90 * DAY

@@ -77,7 +77,7 @@ class RunReader:
 
     @property
     def is_moving(self) -> bool:
-        """True while the run or a lane is going. A lane notices its parent's halt only at its next checkpoint."""
+        """True while the run or a lane is going. A lane notices its parent's halt a moment later."""
         return self.run.is_going or any(lane.status is Status.RUNNING for lane in self.lanes)
 
     @property

@@ -86,6 +86,10 @@ class Clock:
     def time(self) -> float:
         return time.time()
 
+    def elapsed(self) -> float:
+        """Seconds since an arbitrary moment, for deciding when to poll. A test's clock counts only what it skips."""
+        return self.time()
+
     def sleep_until(self, when: float) -> None:
         time.sleep(max(0, when - self.time()))
 
@@ -209,6 +213,7 @@ class Runtime:
         self.observer = observer or Observer()
         clock = clock or Clock()
         self.clock, self.sleep_until, self.call_later = clock.time, clock.sleep_until, clock.call_later
+        self.elapsed = clock.elapsed
         self.log = Logger(service="eachturn")
         # Lambda's id of the invocation under way.
         self.request_id: str | None = None

@@ -107,6 +107,7 @@ class MovableClock(Clock):
         """While one of these holds, a timer runs as soon as it is set."""
         self._travel = time_machine.travel(start.timestamp(), tick=True)
         self._lock = threading.RLock()
+        self._skipped = 0.0
 
     def __enter__(self) -> None:
         self._traveller = self._travel.start()
@@ -118,13 +119,20 @@ class MovableClock(Clock):
         if seconds < 0:
             raise ValueError(f"The clock cannot move by {seconds} seconds: it only goes forward.")
         run_timers(seconds)
-        with self._lock:
-            self._traveller.shift(seconds)
+        self._skip(seconds)
 
     def advance_to(self, when: float) -> None:
         run_timers(when - time.time())
         with self._lock:
-            self._traveller.shift(max(0.0, when - time.time()))
+            self._skip(max(0.0, when - time.time()))
+
+    def _skip(self, seconds: float) -> None:
+        with self._lock:
+            self._traveller.shift(seconds)
+            self._skipped += seconds
+
+    def elapsed(self) -> float:
+        return self._skipped
 
     def sleep_until(self, when: float) -> None:
         self.advance_to(when)
