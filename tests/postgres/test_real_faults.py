@@ -205,10 +205,12 @@ def test_a_fault_at_each_commit_leaves_every_balance_right(shop, bill, threads, 
 def test_a_single_statement_that_arrives_after_its_repeat_has_committed_changes_nothing(shop):
     def delay(commit):
         commit.hang_up()
-        wait_until(lambda: shop.stack.stripe.payments, "the row went on")
+        wait_until(lambda: len(shop.stack.stripe.payments) == 2, "the row went on")
         commit.deliver()
 
     shop.define(with_bare_writes, threads=1)
+    # A function's first write is always a whole transaction.
+    shop.stack.run_to_end("bill", **shop.add_customers(1))
     event = shop.add_customers(1)
     with shop.proxy.striking(1, delay) as struck:
         assert shop.stack.run_to_end("bill", **event).status == "completed"
