@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import psycopg
 import pytest
-from sqlalchemy import text
+from sqlalchemy import func, select, text
 
 from eachturn import Add, App, Postgres, Table, job
 from eachturn._databases.markers import markers_ddl
@@ -327,6 +327,9 @@ def test_an_update_that_waits_for_its_row_already_holds_its_marker(stack, rival)
     [
         ("SET search_path = acme", True),
         ("SELECT set_config('search_path', lower('ACME'), false)", True),
+        (text("SELECT set_config('search_path', 'acme', :local)").bindparams(local=False), True),
+        (text("SELECT set_config('search_path', 'acme', :local)").bindparams(local=True), False),
+        (select(func.set_config("search_path", "acme", False)), True),
         ("SET  LOCAL search_path = acme", False),
         ("SELECT set_config('search_path', 'acme', true), coalesce(NULL, false)", False),
     ],

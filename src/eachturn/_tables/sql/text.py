@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from datetime import datetime
+from typing import Any
 
 from eachturn.errors import SetupError
 
@@ -28,7 +29,7 @@ _ENDS_TRANSACTION = re.compile(
 )
 _SETS_SESSION = re.compile(
     r"(?:^|;)\s*SET\s+(?!LOCAL\b|CONSTRAINTS\b|TRANSACTION\b|\s)"
-    r"|\bset_config\s*\((?:[^()]|\([^()]*\))*,\s*false\s*\)",
+    r"|\bset_config\s*\((?:[^()]|\([^()]*\))*,\s*(?:false|%\((?P<is_local>\w+)\)s)(?:::\w+)?\s*\)",
     re.IGNORECASE,
 )
 # What gives the time at which the transaction began.
@@ -68,9 +69,16 @@ def ends_transaction(query: str) -> bool:
     return _ENDS_TRANSACTION.search(_masked(query)[1]) is not None
 
 
-def sets_session(query: str) -> bool:
-    """Whether one of the statements makes a setting that stays on the connection after its transaction."""
-    return _SETS_SESSION.search(_masked(query)[1]) is not None
+def sets_session(query: str, params: Any) -> bool:
+    """Whether one of the statements makes a setting that stays on the connection after its transaction.
+
+    `params` are those that the driver is given: a dict, or a list of them.
+    """
+    each = params if isinstance(params, list) else [params]
+    return any(
+        (name := found["is_local"]) is None or any(one.get(name) is False for one in each)
+        for found in _SETS_SESSION.finditer(_masked(query)[1])
+    )
 
 
 def is_unsteady(query: str) -> bool:

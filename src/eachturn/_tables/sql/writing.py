@@ -199,7 +199,7 @@ class SqlWrite:
             if ends_transaction(statement):
                 scope.end_turn(error := transaction_ended())
                 raise error
-            if sets_session(statement):
+            if sets_session(statement, params):
                 error = SetupError(
                     "The SQL of write_sql changes a setting of its connection, which other rows and jobs use next. "
                     "Write SET LOCAL, or set_config(..., true), which end with the transaction."
