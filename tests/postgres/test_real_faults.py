@@ -3,7 +3,6 @@
 A proxy makes them, and not the harness, so the driver and the server meet them as they would in production.
 """
 
-import itertools
 from collections import Counter
 from pathlib import Path
 
@@ -65,7 +64,9 @@ def with_sql(sdk, customer):
     sdk.write_sql("main", statement, values | {"payment": charge(sdk, customer)})
 
 
-WAYS = pytest.mark.parametrize("bill", [with_bare_writes, with_transactions, with_a_block, with_sql])
+# How many times each way commits for a customer.
+COMMITS = {with_bare_writes: 3, with_transactions: 2, with_a_block: 1, with_sql: 2}
+WAYS = pytest.mark.parametrize("bill", COMMITS)
 WIDTHS = pytest.mark.parametrize("threads", [1, 3])
 
 
@@ -102,17 +103,19 @@ class Shop:
         self._customers += count
         return {"data": {"batch": self._batch}}
 
-    def strike_each_commit(self, fault, customers):
-        """Makes one run for each COMMIT of a run, with the fault at that one."""
-        for nth in itertools.count(1):
-            event = self.add_customers(customers)
-            with self.proxy.striking(nth, lambda commit: fault(self, commit)) as struck:
-                run = self.stack.run_to_end("bill", **event)
-            assert (run.status, run.done, run.failed) == ("completed", customers, 0), (nth, run.get("failures"))
-            self.assert_right()
-            if not struck:
-                break
-        assert nth > customers, "The proxy did not see each customer's COMMIT."
+    def strike_each_commit(self, bill, fault):
+        """Makes one run for each COMMIT of a run that bills two customers, with the fault at that one."""
+        for nth in range(1, 2 * COMMITS[bill] + 1):
+            assert self.bill_two(nth, fault), f"The proxy did not see COMMIT {nth}."
+
+    def bill_two(self, nth, fault):
+        """Returns whether the run had an `nth` COMMIT for the fault to strike."""
+        event = self.add_customers(2)
+        with self.proxy.striking(nth, lambda commit: fault(self, commit)) as struck:
+            run = self.stack.run_to_end("bill", **event)
+        assert (run.status, run.done, run.failed) == ("completed", 2, 0), (nth, run.get("failures"))
+        self.assert_right()
+        return bool(struck)
 
     def assert_right(self):
         everyone, rows = range(self._customers), self.stack.rows
@@ -199,7 +202,14 @@ def shop(server, port, monkeypatch):
 @pytest.mark.parametrize("fault", FAULTS + LATE_FAULTS)
 def test_a_fault_at_each_commit_leaves_every_balance_right(shop, bill, threads, fault):
     shop.define(bill, threads)
-    shop.strike_each_commit(fault, customers=2)
+    shop.strike_each_commit(bill, fault)
+
+
+@WIDTHS
+def test_a_run_has_no_more_commits_than_are_struck(shop, threads):
+    for bill, commits in COMMITS.items():
+        shop.define(bill, threads)
+        assert not shop.bill_two(2 * commits + 1, lose_the_answer)
 
 
 def test_a_single_statement_that_arrives_after_its_repeat_has_committed_changes_nothing(shop):
@@ -269,4 +279,4 @@ class TestBehindPgBouncer:
     @pytest.mark.parametrize("fault", [kill_after, lose_the_commit, lose_the_answer])
     def test_a_fault_at_each_commit_leaves_every_balance_right(self, shop, bill, fault):
         shop.define(bill, threads=3)
-        shop.strike_each_commit(fault, customers=2)
+        shop.strike_each_commit(bill, fault)
