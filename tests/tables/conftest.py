@@ -14,11 +14,12 @@ from eachturn import Add, App, Postgres, Table
 
 # `write` matches the call that begins a plain write, `transaction` one that begins a block's, and `commit` any that
 # makes a write last. `order` is what a step's record calls the order of the key, and `number_type` what an error
-# calls the type of a column of numbers.
+# calls the type of a column of numbers. `shape_reads` is how many reads a warm turn spends on a table's columns.
 KINDS = {
     "dynamodb": SimpleNamespace(
         order="dynamodb",
         number_type="DynamoDB type N",
+        shape_reads=0,
         write={"operation": "UpdateItem"},
         transaction={"operation": "TransactWriteItems"},
         commit={"where": lambda call: call.operation != "DescribeTable"},
@@ -27,6 +28,7 @@ KINDS = {
     "postgres": SimpleNamespace(
         order="key",
         number_type="numeric",
+        shape_reads=1,
         write={"operation": "write"},
         transaction={"operation": "write"},
         commit={"operation": "commit"},

@@ -115,14 +115,14 @@ def test_columns_keep_the_key_and_the_organisation(stack, loop):
     assert met == [{"uid": uid, "org_uid": "acme", "amount": 5}]
 
 
-def test_a_warm_turn_asks_for_one_page_in_one_read(stack, loop):
+def test_a_warm_turn_asks_for_one_page_in_one_read(stack, loop, kind):
     invoices(stack, 40)
     loop("invoices", {"status": "overdue"}, page_size=10)
     stack.fire("walk")
     stack.calls.clear()
     stack.take_turn()
-    assert len(reads(stack)) == 1
-    assert len(stack.calls) <= 6
+    assert len(reads(stack)) == 1 + kind.shape_reads
+    assert len(stack.calls) <= 6 + kind.shape_reads
 
 
 def test_an_interrupted_row_runs_again_and_is_counted_once(stack, loop):
