@@ -152,3 +152,30 @@ def test_a_run_behind_one_that_waits_for_approval_is_not_stuck(stack, club, paus
     stack.advance(3 * 3_600)
     stack.sweep()
     assert club.told == ["dues needs approval"]
+
+
+def test_a_cancelled_retry_that_is_resumed_as_another_starts_does_not_run_beside_it(stack, club):
+    club.decline("ana")
+    club.run(declare=job(overlap="allow", limits=Limits(emails=1)))
+    first = stack.client.cancel(stack.client.retry_failed("dues"))
+    stack.faults.run_before(lambda: stack.client.resume(first, force=True), operation="TransactWriteItems")
+    with pytest.raises(Refused, match="replaced by the retry"):
+        stack.client.retry_failed("dues")
+    assert [run.status for run in stack.runs("dues")] == ["partial", "queued"]
+
+
+@pytest.mark.parametrize("fault", ["kill_before", "kill_after", "lose_answer"])
+def test_lanes_that_reach_a_limit_tell_the_owner_once_when_the_pause_meets_a_fault(stack, club, fault):
+    def pauses_the_parent(call):
+        item = call.params["Item"] if call.operation == "PutItem" else {}
+        return "S" in item.get("pause_id", {}) and "#lane" not in item["run"]["S"]
+
+    club.join("ana", "bo", "cy")
+    club.define(declare=job(limits=Limits(emails=2)), lanes=2)
+    struck = getattr(stack.faults, fault)(where=pauses_the_parent)
+    stack.client.start("dues")
+    stack.settle()
+    stack.advance(3_600)
+    stack.sweep()
+    stack.settle()
+    assert (len(struck.hits), stack.client.get("dues").status, len(club.mailed), len(club.told)) == (1, "paused", 2, 1)

@@ -34,13 +34,14 @@ def retry_failed(runtime: Runtime, time: Time, event: events.RetryFailed) -> Run
     child = replace(child, only=only, dismissed=dismissed)
     if event.dry:
         return try_run.take(runtime, time, child, DryExecutor(KINDS), None) | {"rows": chosen}
-    require_allowed(runtime, parent, "retry_failed", force=event.force)
     what = f"started on {chosen:,} of {parent.failed:,} failed rows"
     what = with_options(what, force=event.force, resend_in_doubt=event.resend_in_doubt, changed=event.changed)
 
     def create(stored: Run | None) -> Run:
         if stored is not None:
             raise refusal_for(parent, "ALREADY_RETRIED", f"is being retried as run {stored.run}. Wait for that to end.")
+        # Checked here, under the lock's conditional write, so that a cancelled retry cannot be resumed meanwhile.
+        require_allowed(runtime, parent, "retry_failed", force=event.force)
         return with_happening(child, what, now, by=event.by, note=event.why)
 
     return follow_up(runtime, Overlap(runtime).take(child.job, child.run, create))
