@@ -234,6 +234,18 @@ def test_forget_erases_a_person_from_a_plan(stack, work, client, term):
     assert name not in [one.row for one in (*after.emails, *after.largest)]
 
 
+@pytest.mark.parametrize("term", ["i1", "boss@example.com"])
+def test_forget_erases_a_blocks_result_from_a_plan_once_that_has_ended(stack, work, client, term):
+    work.act = lambda row, ctx: ctx.sdk.with_idempotency("shared", lambda: {"told": "boss@example.com"})
+    client.plan("work")
+    stack.take_turn()
+    assert "Let it end" in " ".join(client.forget(term).kept)
+    stack.settle()
+    assert client.forget(term).kept == ()
+    items = stack.client("dynamodb").scan(TableName=stack.table_name("LogTable"))["Items"]
+    assert [item for item in items if item["pk"]["S"].startswith("part#")] == []
+
+
 def test_a_plan_is_kept_for_30_days_and_from_other_organisations(stack, work, client):
     plan = planned("work", org="acme")
     assert client.get_plan("work", plan.plan, org="acme").org == "acme"

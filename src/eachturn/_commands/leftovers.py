@@ -6,7 +6,8 @@ from datetime import UTC, datetime
 from typing import Any
 
 from eachturn._model.encoding.codec import attributes, when
-from eachturn._model.run import Run
+from eachturn._model.run import ACTIVE, Run
+from eachturn._model.tally import NOTE_PREFIX
 from eachturn._store import mentions
 from eachturn._store.runs import job_of
 from eachturn._store.runtime import Runtime
@@ -56,7 +57,9 @@ class Leftovers:
                 continue
             kind, name, *_ = f"{item['pk']}#".split("#")
             until = _expiry(item.get("expires"))
-            if kind == "part":
+            if kind == "part" and name.startswith(f"{NOTE_PREFIX}:"):
+                yield from self._erase_plans_note(name)
+            elif kind == "part":
                 loose_parts[name] = f"A note on a batch, or on a row's history, names them. {until}"
             elif kind in ("commit", "journal", "failed") and name in self._runs:
                 yield from self._in_rows(item, *self._runs[name])
@@ -68,6 +71,14 @@ class Leftovers:
                 yield f"The log item {kind}#{name[:12]}{of} names them, and is in use or is not theirs alone. {until}"
         if not (self.job or self.org):
             yield from (why for part, why in loose_parts.items() if part not in named_parts)
+
+    def _erase_plans_note(self, name: str) -> Iterator[str]:
+        """Deletes a plan's note of a block's result, which only that plan's later turns read."""
+        stores, key = self.runtime.stores, self._runs.get(name.split(":")[1])
+        if (plan := stores.runs.read(*key) if key else None) and plan.status in ACTIVE:
+            yield f"The plan {plan.run} of {plan.job} is {plan.status}. Let it end, or cancel it."
+        elif key or not (self.job or self.org):
+            stores.log.write([stores.journals.part_removal(name)])
 
     def _in_rows(self, item: dict[str, Any], job: str, key: str) -> Iterator[str]:
         """Names a commit or a batch of failed rows, unless scrubbing its run takes the person out of it."""

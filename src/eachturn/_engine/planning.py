@@ -18,10 +18,9 @@ from msgspec.structs import replace
 
 from eachturn._engine.scope import CURRENT, RowScope, TurnScope
 from eachturn._model.encoding.codec import cut, digest
-from eachturn._model.entries import log_expiry
-from eachturn._model.limits import MAX_WARNINGS, MESSAGE_BYTES
+from eachturn._model.limits import DAY, MAX_WARNINGS, MESSAGE_BYTES
 from eachturn._model.run import Failure, PassedOver, Run
-from eachturn._model.tally import LARGEST_ROWS, SAMPLE_EMAILS, LargeRow, SampleEmail, Tally
+from eachturn._model.tally import LARGEST_ROWS, NOTE_PREFIX, PLAN_DAYS, SAMPLE_EMAILS, LargeRow, SampleEmail, Tally
 from eachturn._model.usage import Usage
 
 _OWNER_CHARACTERS = 32
@@ -46,6 +45,7 @@ class Planner:
         self.tally = run.tally or Tally()
         self._steps_begun = len(run.steps)
         self._turn = turn
+        self._notes_expire = int(run.created_at.timestamp()) + PLAN_DAYS * DAY
 
     def row_counted(self, scope: RowScope, verdict: Failure | PassedOver | None) -> None:
         held = scope.state(HeldBack)
@@ -119,8 +119,8 @@ class Planner:
     def keep_key(self, scope: RowScope, key: str, value: str = "") -> None:
         """Notes that this row has used a key. The note is stored before the checkpoint that counts the row."""
         turn = self._turn
-        text, expires = self._owner(scope) + value, log_expiry(turn.info.expires_at)
-        turn.journal.outbox.add([turn.runtime.stores.journals.put_text(self._note(key), text, expires)])
+        text = self._owner(scope) + value
+        turn.journal.outbox.add([turn.runtime.stores.journals.put_text(self._note(key), text, self._notes_expire)])
 
     def used_earlier(self, scope: RowScope, key: str) -> str | None:
         """Returns the value that was kept with the key, if another row of an earlier turn has used it."""
@@ -130,7 +130,7 @@ class Planner:
         return text[_OWNER_CHARACTERS:]
 
     def _note(self, key: str) -> str:
-        return digest("planned", self._turn.info.run_uid, key)
+        return f"{NOTE_PREFIX}:{self._turn.info.run_uid}:{digest(key)}"
 
     def _owner(self, scope: RowScope) -> str:
         info = self._turn.info

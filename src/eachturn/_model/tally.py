@@ -12,6 +12,8 @@ SAMPLE_EMAILS = 3
 SAMPLE_BYTES = 8_000
 # A plan is deleted this long after its end, since its samples hold customers' mail.
 PLAN_DAYS = 30
+# A plan's note of a key is stored under this, the plan's uid and the key's digest, with a colon between each.
+NOTE_PREFIX = "planned"
 
 
 class LargeRow(Struct, frozen=True):
