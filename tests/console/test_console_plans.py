@@ -29,6 +29,7 @@ def test_a_plan_is_made_from_the_jobs_page_and_read_in_plain_words(stack, consol
     page = console.get(page.response.url.path)
     assert "A run would email 2 people and charge 11.00 USD; the largest is 6.00, for row 600; 1 row" in page.text
     assert "2 emails is past the limit of 1 email" in page.text
+    assert ("Money 11.00 USD" in page.text, "then declined" in page.text) == (True, True)
     assert "For b500" in page.text
     assert "retry_failed" not in page.text
     assert (stack.emails, page.form("/cancel")) == ([], None)

@@ -24,6 +24,7 @@ class Limits:
     - `emails` counts recipients.
     - `money` gives an amount for each currency, in its smallest unit: `{"usd": 500_00}`. A currency that it does not
       name has a limit of 0. A call in doubt counts, a refused one does not, and one that was made before counts once.
+      It is what the job asks to move, refunds too: an intent or an invoice still counts if a later call is declined.
     - `money_per_row` has the same form. A row that would pass it fails before the call, and the run goes on. It does
       not apply to calls outside the loops.
     - `growth=3` allows three times the usual rows, emails and money: the median of the job's last 7 finished firings

@@ -45,7 +45,7 @@ def plan_page(visit: Visit, job: str, plan: str) -> Response:
     counts = {"Rows": ROWS, "Emails": EMAILS}
     figures = [(label, [f"{usage[figure]:,}" for usage in known.values()]) for label, figure in counts.items()]
     for currency in sorted({currency for usage in known.values() for currency in usage.money}):
-        figures.append(("Charged", [money_text(usage[currency], currency) for usage in known.values()]))
+        figures.append(("Money", [money_text(usage[currency], currency) for usage in known.values()]))
     shown: dict[str, Any] = {"columns": list(known), "figures": figures, "money_text": money_text, "reasons": _REASONS}
     return visit.render("plan.html", job=job, plan=report, here=plan_path(job, plan), **shown)
 
