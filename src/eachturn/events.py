@@ -204,6 +204,7 @@ class Backfill(Action, frozen=True, kw_only=True, tag="backfill"):
     org: _Text | None = None
     firings: Annotated[list[BackfillFiring], msgspec.Meta(max_length=MAX_FIRINGS)]
     dry_run: bool = False
+    by: _Text | None = None
 
 
 class CancelBackfill(Action, frozen=True, kw_only=True, tag="cancel_backfill"):

@@ -2,11 +2,11 @@
 
 import itertools
 from dataclasses import dataclass, field
-from datetime import timedelta
+from datetime import date, timedelta
 
 import pytest
 
-from eachturn import Limits, Refused, SetupError, job
+from eachturn import Cron, Limits, Refused, SetupError, job
 
 HOUR = 3_600
 
@@ -206,6 +206,15 @@ def test_a_job_can_require_a_second_person(stack, club, waiting):
     assert [refusal(stack.client.approve, run, by=by) for by in (None, " ", "Ana", "ana ")] == ["SECOND_PERSON"] * 4
     stack.client.approve(run, by="Bo")
     assert settled(stack).status == "completed"
+
+
+def test_whoever_asks_for_a_backfill_is_not_the_second_person_for_any_of_its_runs(stack, club):
+    club.define(declare=job(approval="second_person", schedule=Cron("0 1 * * *")))
+    stack.client.backfill("dues", date(2026, 12, 1), date(2026, 12, 2), by="Ana")
+    for day in (1, 2):
+        run = settled(stack)
+        assert (run.window_start.day, refusal(stack.client.approve, run, by="Ana")) == (day, "SECOND_PERSON")
+        stack.client.approve(run, by="Bo")
 
 
 @pytest.mark.parametrize("options", [{"approval": "yes"}, {"approval": 1}, {"approve_within": timedelta(days=30)}])

@@ -641,15 +641,17 @@ class Client:
         org: str | None = None,
         schedule: Cron | Every | str | None = None,
         dry_run: bool = False,
+        by: str | None = None,
     ) -> BackfillReport:
         """Has the engine run, oldest first, each firing from `start` to `end` that has no run. It is safe to repeat.
 
-        A date is a whole day in the schedule's zone. `schedule` names one of the job's, or gives other times.
+        A date is a whole day in the schedule's zone. `schedule` names one of the job's, or gives other times. `by` goes
+        in each run's history as the person who started it.
         """
         check_names(job=job, org=org)
         with translated():
             due = schedules.due_between(self._connection, job, start, end, org, schedule)
-        report = schedules.send_backfill(self._connection, job, org, due, dry_run=dry_run)
+        report = schedules.send_backfill(self._connection, job, org, due, dry_run=dry_run, by=by)
         with translated():
             warning = before_start.before_first_run(self._connection.runtime, job, report.firings) if dry_run else None
         return dataclasses.replace(report, warning=warning)

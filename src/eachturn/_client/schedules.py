@@ -349,10 +349,16 @@ def _moved(
 
 
 def send_backfill(
-    connection: Connection, job: str, org: str | None, due: Mapping[datetime, Due], *, dry_run: bool
+    connection: Connection,
+    job: str,
+    org: str | None,
+    due: Mapping[datetime, Due],
+    *,
+    dry_run: bool,
+    by: str | None = None,
 ) -> BackfillReport:
     listed = [{"time": moment.isoformat(), "data": one.data} for moment, one in due.items() if not one.moved]
-    answer = connection.send("backfill", job=job, org=org, firings=listed, dry_run=dry_run)
+    answer = connection.send("backfill", job=job, org=org, firings=listed, dry_run=dry_run, by=by)
     reports = [
         FiringReport(
             time=due[datetime.fromisoformat(one["time"])].local,

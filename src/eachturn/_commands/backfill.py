@@ -10,10 +10,11 @@ from eachturn._commands import control
 from eachturn._commands.start import wanted_run
 from eachturn._commands.take_turn import as_declared
 from eachturn._engine.deadlines import Time
-from eachturn._model.encoding.codec import from_json, iso, size
+from eachturn._model.encoding.codec import cut, from_json, iso, size
 from eachturn._model.entries import Missing, PendingBackfill
 from eachturn._model.run import ACTIVE, HaltRequest, Run, Status, Trigger
 from eachturn._model.starts import firing_key, overlap_key_of
+from eachturn._model.transitions import BY_BYTES
 from eachturn._store import starts
 from eachturn._store.runtime import Runtime
 from eachturn.errors import BadEvent, refusal
@@ -38,7 +39,9 @@ def backfill(runtime: Runtime, time: Time, event: events.Backfill) -> dict[str, 
         raise refusal("TOO_OLD", reason, "Start the backfill later, or start that firing by its window_start.")
     found = [_locate_firing(runtime, as_declared(runtime, run, time)) for run in wanted.values()]
     missing = [
-        Missing(run.run, run.window_start, run.handler, run.data, overlap_key_of(run))
+        Missing(
+            run.run, run.window_start, run.handler, run.data, overlap_key_of(run), event.by and cut(event.by, BY_BYTES)
+        )
         for run, stored in found
         if starts.firing_needs_run(stored)
     ]

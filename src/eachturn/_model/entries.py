@@ -193,6 +193,8 @@ class Missing(msgspec.Struct, frozen=True, array_like=True):
     handler: str
     data: str | None
     overlap_key: str | None = None
+    # Who asked for it.
+    by: str | None = None
 
 
 class PendingBackfill(msgspec.Struct, frozen=True, kw_only=True):

@@ -96,7 +96,8 @@ def job(
 
     `approval="second_person"` also refuses an approval whose `by` is missing, or is the `by` that started the run.
     In a console behind your sign-in, `by` is the signed-in user. Anywhere else it is whatever the caller says, so it
-    only prevents a slip: whoever may invoke the function can give any name.
+    only prevents a slip: whoever may invoke the function can give any name. A run that a schedule or another job
+    started has no `by`, so any named person may approve it.
     """
     if misused:
         raise SetupError(

@@ -26,7 +26,7 @@ from eachturn._model.limits import FORMAT
 from eachturn._model.run import FINISHED, READY, Run, Status, Trigger, run_key
 from eachturn._model.starts import deferred, new_run, plan_key, set_apart
 from eachturn._model.tally import Tally
-from eachturn._model.transitions import LONGEST_NUDGE, ready
+from eachturn._model.transitions import LONGEST_NUDGE, ready, with_happening
 from eachturn._model.usage import Usage, median
 from eachturn._store import legacy
 from eachturn._store.aws_errors import AWS_ERRORS
@@ -234,6 +234,7 @@ def start_next_firing(runtime: Runtime, wanted: PendingBackfill, seen: PendingBa
             continue
         if stored:
             run = replace(run, version=stored.version, seq=stored.seq, notices=stored.notices)
+        run = with_happening(run, "started", runtime.now(), by=firing.by)
         rest = replace(wanted, claim=new_id(), current=run.run, pending=wanted.pending[number + 1 :])
         put = runtime.stores.locks.put_backfill_if_unchanged(rest, seen)
         if created := create(runtime, deferred(run), put, in_place_of=stored):

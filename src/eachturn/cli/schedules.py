@@ -9,7 +9,7 @@ from eachturn import BackfillReport, ScheduleReport
 from eachturn._model.firings import is_called
 from eachturn._model.schedules import Cron
 from eachturn.cli import fail
-from eachturn.cli.deployed import Deployed, require_force
+from eachturn.cli.deployed import Deployed, require_force, user_name
 from eachturn.cli.params import with_params
 from eachturn.cli.terminal import agrees, compact, is_terminal, local, print_json, show, state, table, text
 from eachturn.errors import SetupError, counted
@@ -115,7 +115,9 @@ def _fill(
     started = wanted and not unasked and (yes or agrees(f"Run {counted(missing, 'firing')} of {job}, oldest first?"))
     if started:
         # End at the last firing that was listed, in case another has fallen due since.
-        report = deployed.client.backfill(job, first, report.firings[-1].time, org=org, schedule=schedule)
+        report = deployed.client.backfill(
+            job, first, report.firings[-1].time, org=org, schedule=schedule, by=user_name()
+        )
     if as_json:
         print_json(asdict(report) | {"started": started})
     elif wanted and not (started or unasked):

@@ -154,7 +154,7 @@ def backfill(visit: Visit, job: str) -> Response:
             if not visit.is_asking and plan.warning and "force" not in visit.form:
                 errors[""] = "Nothing was started. Read the warning below, and tick “Go ahead all the same”."
             elif not visit.is_asking:
-                plan = send()
+                plan = send(by=visit.by)
         except Refused as error:
             errors[""] = str(error)
     if plan and not visit.is_asking and not errors:
