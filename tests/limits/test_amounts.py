@@ -293,3 +293,20 @@ def test_a_bad_statement_fails_the_row_before_the_call(stack, held, stated):
 
     define(stack, work)
     assert "smallest unit" in stack.run_to_end("bill").failures[0].message
+
+
+@pytest.mark.parametrize("limits", [None, Limits(money={"usd": 9_000})])
+def test_a_key_that_may_not_read_the_amount_stops_only_a_job_with_a_money_limit(stack, club, limits):
+    def refund(ctx, member):
+        ctx.sdk.stripe("fees").v1.refunds.create({"payment_intent": club.charge(ctx, member).id})
+
+    club.join("ana")
+    stack.faults.refuse("forbidden", 403, service="stripe", times=None, where=lambda call: "GET" in call.operation)
+    club.define(refund, declare=job(limits=limits))
+    stack.fire("dues")
+    stack.settle()
+    run = stack.client.get("dues")
+    if limits:
+        assert (run.error_code, "GET /v1/payment_intents" in run.error_message) == ("STRIPE_BAD_KEY", True)
+    else:
+        assert (run.status, "leaves out POST /v1/refunds" in run.warnings[0]) == ("completed", True)

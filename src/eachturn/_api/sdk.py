@@ -320,8 +320,9 @@ class Sdk:
         - a new subscription: one period, and the customer's pending items. Renewals do not count.
 
         One row counts the same money once, as when it adds items and then pays their invoice. Two rows or steps each
-        count it. An amount that the write does not state is read from Stripe just before it. For one that cannot be
-        known, see `moving`.
+        count it. An amount that the write does not state is read from Stripe just before it, so under a money
+        limit a restricted key must be allowed that read. For one that cannot be known, see `moving`. Tax that Stripe
+        adds to an invoice counts only if the job itself finalizes, sends or pays it.
         """
         with entered(self._turn) as scope:
             with scope.shielded():
