@@ -201,6 +201,27 @@ def test_a_plan_that_fails_stops_the_run_and_a_resume_plans_again(stack, club):
     assert settled(stack).approval.reason == "plan"
 
 
+def test_a_plan_fails_the_rows_whose_unknown_amount_would_fail_them_in_the_run(stack, club):
+    club.join("ana")
+    club.define(
+        lambda ctx, member: ctx.sdk.stripe("fees").v1.customers.create({"balance": 500}), declare=job(approval=True)
+    )
+    stack.fire("dues")
+    run = settled(stack)
+    assert "1 row would fail" in run.approval.text
+    stack.client.approve(run)
+    assert [one.code for one in settled(stack).failures] == ["AMOUNT_UNKNOWN"]
+
+
+def test_the_command_line_shows_the_parameters_and_rows_that_it_approves(stack, club, cli):
+    club.join("ana", "bo")
+    club.define(declare=job(approval=True))
+    stack.client.start("dues", {"month": "2027-12"}, rows=["bo"])
+    stack.settle()
+    asked = cli("approve", "dues", typed="n\n").output
+    assert ('"month": "2027-12"' in asked, "only for" in asked) == (True, True), asked
+
+
 def test_a_job_can_require_a_second_person(stack, club, waiting):
     run = waiting(approval="second_person")
     assert [refusal(stack.client.approve, run, by=by) for by in (None, " ", "Ana", "ana ")] == ["SECOND_PERSON"] * 4

@@ -116,7 +116,7 @@ class Turn(Struct, frozen=True):
 
     def begin_limits(self, policy: Policy) -> None:
         """Puts the turn under the limits that are deployed now. Call it once the journal has been taken over."""
-        if policy.limits or policy.canary or self.run.planned is not None:
+        if policy.limits or policy.canary or policy.approval or self.run.planned is not None:
             run = self.checkpoints.with_usual_usage(replace(self.run_so_far, policy=policy))
             parent, deadline = self.checkpoints.parent, self.control.deadline
             self.limiter.begin(self.runtime, run, parent, deadline=deadline, is_dry=self.is_dry)

@@ -518,6 +518,7 @@ class Run(Progress, frozen=True, kw_only=True):
             limits=self.policy.limits or Limits(),
             canary=None if self.canary_passed or self.trigger is Trigger.RETRY_FAILED else self.policy.canary,
             usual=self.usual,
+            needs_plan=bool(self.policy.approval),
             planned=self.planned,
             raised=self.raised,
         )

@@ -162,6 +162,8 @@ class Bounds(Struct, frozen=True, kw_only=True):
     limits: Limits
     canary: int | None = None
     usual: Usage | None = None
+    # The job requires approval, so a plan's totals will limit its run.
+    needs_plan: bool = False
     planned: Usage | None = None
     raised: Limits | None = None
 
@@ -188,10 +190,10 @@ class Bounds(Struct, frozen=True, kw_only=True):
 
     @property
     def limits_money(self) -> bool:
-        """Whether any currency has a ceiling, or will have one by `growth` once a firing has finished."""
+        """Whether any currency has a ceiling, or will have one by `growth` or by the approval of a plan."""
         limits = self.limits
         given = (limits.money, limits.money_per_row, limits.growth)
-        return self.planned is not None or any(one not in (None, UNLIMITED) for one in given)
+        return self.needs_plan or self.planned is not None or any(one not in (None, UNLIMITED) for one in given)
 
     def most_per_row(self, currency: str) -> float:
         if self.limits.money_per_row is None:

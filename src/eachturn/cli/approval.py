@@ -8,7 +8,7 @@ from eachturn._model.usage import figure_text
 from eachturn.cli import Exit, fail
 from eachturn.cli.deployed import Deployed
 from eachturn.cli.run_actions import change
-from eachturn.cli.terminal import announce, is_terminal
+from eachturn.cli.terminal import announce, compact, is_terminal
 
 
 def approve(
@@ -39,7 +39,9 @@ def approve(
     said += [f"{growth:g} times the usual figures"] if growth else []
     said += [f"{rate:.2%} {name}" for name, rate in (("bounces", bounces), ("complaints", complaints)) if rate]
     under = f" The new limit: {', '.join(said)}." * bool(said)
-    announce(f"Run {report.run} of {job} waits for approval. {asked.text} {asked.effect}{under}", yes=yes)
+    given = f" Its parameters are {compact(report.params)}." if report.params else ""
+    given += f" It is only for {report.only}." if report.only else ""
+    announce(f"Run {report.run} of {job} waits for approval.{given} {asked.text} {asked.effect}{under}", yes=yes)
     return change(deployed, "approve", job, run=report.run, pause=asked.pause, limits=limits, **options)
 
 
