@@ -404,7 +404,7 @@ def test_forget_erases_a_persons_values_once_the_run_has_ended(stack, club, dues
     assert sorted(kept()) == [*["(forgotten)"] * 3, "the di"]
 
 
-def test_forget_erases_the_copy_in_a_partial_runs_journal(stack, club, dues):
+def test_a_retry_after_forget_leaves_the_erased_value_out_and_warns(stack, club, dues):
     dues.options = {"collect": True}
     dues.value = lambda ctx, member: 1 / 0 if member["uid"] == "bo" else member["email"]
     dues.after = lambda ctx, result: ctx.sdk.read("members", "di") and club.mail(ctx, {"email": "x@example.com"}) and 1
@@ -415,3 +415,22 @@ def test_forget_erases_the_copy_in_a_partial_runs_journal(stack, club, dues):
     retry = club.send("retry_failed")
     assert retry.result == ["bo@example.com", "cy@example.com", "di@example.com"]
     assert any("erased by forget" in warning for warning in retry.warnings)
+
+
+def test_forget_erases_the_copy_in_a_cancelled_runs_journal(stack, club):
+    club.join("ana", "bo")
+
+    @stack.define
+    def dues(data, ctx):
+        club.mail(ctx, {"email": "finance@example.com"})
+        ctx.job.each("members", None, lambda member: member["email"], page_size=1, collect=True)
+
+    stack.fire("dues")
+    stack.cancel("dues")
+    erased = Client("shop").forget(*kept())
+    assert (erased.values, erased.kept) == (1, ())
+
+
+def test_a_job_that_writes_its_results_is_crash_safe(stack, dues):
+    dues.after = write_file
+    stack.assert_crash_safe("dues")
