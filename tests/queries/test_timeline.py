@@ -51,7 +51,7 @@ def test_the_history_has_failures_a_deploy_and_who_did_what(club, stack, cli, mo
     assert f"It was raised at {lines[0]}" in stack.notices[0].text
 
 
-def test_the_version_is_a_digest_of_the_apps_source(stack, tmp_path, monkeypatch):
+def test_the_version_is_a_digest_of_the_apps_source_and_templates(stack, tmp_path, monkeypatch):
     (tmp_path / "choir/jobs").mkdir(parents=True)
     (tmp_path / "choir/__init__.py").write_text("from eachturn import App\napp = App()\n")
     (tmp_path / "choir/jobs/dues.py").write_text("def handler(data, ctx):\n    return ctx.job.next(1)\n")
@@ -62,10 +62,12 @@ def test_the_version_is_a_digest_of_the_apps_source(stack, tmp_path, monkeypatch
     stack.take_turn()
     assert [what for what, _, _ in story(stack)] == ["started", "first turn"]
 
-    (tmp_path / "choir/prices.py").write_text("DUES = 900\n")
-    stack.cold_start()
-    stack.take_turn()
-    assert story(stack)[-1][0] == "deployed"
+    (tmp_path / "choir/emails/de").mkdir(parents=True)
+    for changed in ("prices.py", "emails/de/receipt.txt", "emails/receipt.html"):
+        (tmp_path / "choir" / changed).write_text("DUES = 900\n")
+        stack.cold_start()
+        stack.take_turn()
+    assert [what for what, _, _ in story(stack)[2:]] == ["deployed"] * 3
 
 
 def test_the_history_is_bounded_and_keeps_its_beginning(club, stack):

@@ -54,6 +54,7 @@ T = TypeVar("T")
 _THROTTLE_WAIT = 1
 # The most files that the code version hashes, to keep the cold start short. The jobs' own files come first.
 _MOST_FILES = 300
+_VERSIONED = ("jobs/*.py", "emails/**/*.txt", "emails/**/*.html", "**/*.py")
 
 
 def code_version(runtime: Runtime) -> str:
@@ -64,9 +65,7 @@ def code_version(runtime: Runtime) -> str:
 def _digest(package: str) -> str:
     try:
         folders = [Path(one) for one in getattr(find_spec(package), "submodule_search_locations", None) or ()]
-        files = (
-            file for folder in folders for where in ("jobs/*.py", "**/*.py") for file in sorted(folder.glob(where))
-        )
+        files = (file for folder in folders for where in _VERSIONED for file in sorted(folder.glob(where)))
         return hashlib.sha256(b"\0".join(file.read_bytes() for file in islice(files, _MOST_FILES))).hexdigest()[:8]
     except Exception:
         # The turn itself reports a package that cannot be imported.
