@@ -4,6 +4,7 @@ parameters:
   Stage: production
   OwnerEmail: owner@example.com
   NoticeSender: jobs@example.com
+  SesSendRate: 3  # Slow enough to watch a mailing, and to pause it.
   BillingSender: billing@example.com
 
 env:

@@ -85,6 +85,7 @@ if TYPE_CHECKING:
         ProgressReport,
         Report,
         SettlementReport,
+        Stall,
         StepReport,
     )
     from eachturn._queries.before_start import StartReview
@@ -160,6 +161,7 @@ __all__ = [
     "SentEmail",
     "SettlementReport",
     "SetupError",
+    "Stall",
     "StartReview",
     "StepReport",
     "StillRunning",

@@ -269,8 +269,9 @@ class Client:
         self, job: str | Report, run: str | None = None, *, org: str | None = None, cause: str | None = None
     ) -> Iterator[FailedRow]:
         """Every failed row of the run, read as it is needed. `cause` is the `id` of a `CauseReport`."""
-        found = self._find(job, run, org).run
-        return _translating(failures.every(self._connection.runtime, found, cause))
+        with translated():
+            reader = self._find(job, run, org)
+            return _translating(failures.every(self._connection.runtime, reader.run, cause, reader.later_retries()))
 
     def failures_csv(
         self, job: str | Report, run: str | None = None, *, org: str | None = None, cause: str | None = None
@@ -311,9 +312,14 @@ class Client:
         cause: str | None = None,
         start: str | None = None,
     ) -> Page[FailedRow]:
-        """Up to 50 failed rows. A page of a rare cause may be short or empty, and still have a `next`."""
+        """Up to 50 failed rows. A page of a rare cause may be short or empty, and still have a `next`.
+
+        It leaves `since` unset while the last retry has over 1,000 failed rows. `failures` always sets it.
+        """
         with translated():
-            return failures.page(self._connection.runtime, self._find(job, run, org).failure_batches, start, cause)
+            reader = self._find(job, run, org)
+            later = reader.later_retries(most=failures.MOST_ROWS)
+            return failures.page(self._connection.runtime, reader.failure_batches, start, cause, later)
 
     def effects(
         self,

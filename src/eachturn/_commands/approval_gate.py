@@ -85,7 +85,7 @@ def _after_a_look(runtime: Runtime, run: Run, approval: Approval, now: datetime)
         cause = f" {plan.error.code}: {plan.error.message}" if plan.error else ""
         said = f"Its plan is {plan.status}, so there is nothing to approve. A resume plans again.{cause}"
         return Failed(Error.of("JOB_PLAN_FAILED", said), final=True, at=plan.error_at)
-    if plan.code_version != approval.version or any(one.what == "deployed" for one in plan.history):
+    if plan.code_version != approval.version or any(one.event == "deployed" for one in plan.history):
         return _start_plan(runtime, run, _DEPLOYED)
     expires_at = (plan.ended_at or now) + timedelta(seconds=run.policy.approve_within)
     if expires_at <= now:

@@ -54,7 +54,7 @@ def approve(runtime: Runtime, event: events.Approve) -> Run:
         carried_on = transitions.approved(run, stated, now)
         if request.reason == "limit":
             _require_room(run, carried_on)
-        return with_happening(carried_on, _what(request, stated), now, by=event.by, note=event.why)
+        return with_happening(carried_on, _what(request, stated), now, event="approved", by=event.by, note=event.why)
 
     run = follow_up(runtime, Overlap(runtime).take(found.job, found.run, transition))
     if is_outdated:

@@ -8,7 +8,7 @@ from eachturn._engine.deadlines import Time
 from eachturn._maintenance.follow_up import follow_up
 from eachturn._model import transitions
 from eachturn._model.run import HaltRequest, Run
-from eachturn._model.transitions import with_happening, with_options
+from eachturn._model.transitions import with_happening
 from eachturn._queries.lookup import find, may_resume
 from eachturn._queries.next_actions import refusal_for, require_allowed, require_no_approval
 from eachturn._store.overlap import Overlap
@@ -48,10 +48,9 @@ def resume(runtime: Runtime, time: Time, event: events.Resume) -> Run:
         if event.skip_row and run.stuck_row is None:
             why = "is not stuck on any row, so there is none to skip."
             raise refusal_for(run, "WRONG_STATUS", why, "Send resume without `skip_row`.")
-        what = with_options("resumed", force=event.force, **options, changed=event.changed)
-        return with_happening(
-            transitions.resumed(run, now, changed=event.changed, **options), what, now, by=event.by, note=event.why
-        )
+        resumed = transitions.resumed(run, now, changed=event.changed, **options)
+        given = {"force": event.force, **options, "changed": event.changed}
+        return with_happening(resumed, "resumed", now, options=given, by=event.by, note=event.why)
 
     return follow_up(runtime, Overlap(runtime).take(found.job, found.run, transition))
 

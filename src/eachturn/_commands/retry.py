@@ -13,7 +13,7 @@ from eachturn._maintenance.follow_up import announce, follow_up
 from eachturn._maintenance.old_values import erase_old_values
 from eachturn._model import children
 from eachturn._model.run import FINISHED, Run, Selection, Status
-from eachturn._model.transitions import LOOK_AGAIN, with_happening, with_options
+from eachturn._model.transitions import LOOK_AGAIN, with_happening
 from eachturn._queries.lookup import find
 from eachturn._queries.next_actions import refusal_for, require_allowed
 from eachturn._queries.retryable_rows import RetryableRows
@@ -35,14 +35,16 @@ def retry_failed(runtime: Runtime, time: Time, event: events.RetryFailed) -> Run
     if event.dry:
         return try_run.take(runtime, time, child, DryExecutor(KINDS), None) | {"rows": chosen}
     what = f"started on {chosen:,} of {parent.failed:,} failed rows"
-    what = with_options(what, force=event.force, resend_in_doubt=event.resend_in_doubt, changed=event.changed)
+    given = {"force": event.force, "resend_in_doubt": event.resend_in_doubt, "changed": event.changed}
 
     def create(stored: Run | None) -> Run:
         if stored is not None:
             raise refusal_for(parent, "ALREADY_RETRIED", f"is being retried as run {stored.run}. Wait for that to end.")
         # Checked here, under the lock's conditional write, so that a cancelled retry cannot be resumed meanwhile.
         require_allowed(runtime, parent, "retry_failed", force=event.force)
-        return with_happening(child, what, now, by=event.by, note=event.why)
+        return with_happening(
+            child, what, now, event="retry_started", options=given, rows=chosen, by=event.by, note=event.why
+        )
 
     return follow_up(runtime, Overlap(runtime).take(child.job, child.run, create))
 
@@ -74,7 +76,8 @@ def dismiss(runtime: Runtime, event: events.Dismiss) -> dict[str, Any]:
     what, now = f"dismissed {chosen:,} failed {'row' if chosen == 1 else 'rows'}", runtime.now()
     counted = recount(runtime, rows.run)
     noted = runtime.stores.runs.change(
-        counted, lambda stored: with_happening(stored, what, now, by=event.by, note=event.why)
+        counted,
+        lambda stored: with_happening(stored, what, now, event="dismissed", rows=chosen, by=event.by, note=event.why),
     )
     return (noted or counted).attributes() | {"rows": chosen}
 
@@ -93,7 +96,9 @@ def _dismiss_missed_steps(runtime: Runtime, event: events.Dismiss) -> Run:
     def accept(stored: Run) -> Run:
         if stored.missed_steps_dismissed:
             return stored
-        noted = with_happening(stored, "dismissed its missed steps", now, by=event.by, note=event.why)
+        noted = with_happening(
+            stored, "dismissed its missed steps", now, event="dismissed_missed_steps", by=event.by, note=event.why
+        )
         return replace(noted, missed_steps_dismissed=True)
 
     return _release_followers(runtime, store.change(last, accept) or last)

@@ -175,12 +175,13 @@ def _save(runtime: Runtime, entry: Entry, seen: Entry) -> None:
 def _note_in_run(runtime: Runtime, run: Run, verdict: Settlement) -> None:
     """Copies the settlement into the run, because making the call again replaces the effect's log entry."""
     what = f"settled call {verdict.key[:12]} as {'made' if verdict.happened else 'not made'}"
+    event = "settled_as_made" if verdict.happened else "settled_as_not_made"
     if verdict.released:
-        what = f"released unfinished row {verdict.key[:12]}"
+        what, event = f"released unfinished row {verdict.key[:12]}", "released"
 
     def note(stored: Run) -> Run:
         kept = replace(stored, settlements=(*stored.settlements, verdict)[-_KEPT_IN_A_RUN:])
-        return with_happening(kept, what, verdict.at, by=verdict.by)
+        return with_happening(kept, what, verdict.at, event=event, by=verdict.by)
 
     runtime.stores.runs.change(run, note)
     # The index may still list a call that has just been settled.

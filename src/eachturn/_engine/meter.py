@@ -11,7 +11,7 @@ from eachturn._engine.loop import Loop
 from eachturn._engine.progress import OpenStep
 from eachturn._engine.scope import TurnScope
 from eachturn._model.encoding.codec import from_json
-from eachturn._model.measures import Basis, Measure, Reading
+from eachturn._model.measures import Basis, Measure, Pace, Reading
 from eachturn._model.run import Run, rows_finished
 from eachturn._store import starts
 from eachturn.errors import NewerFormat, StoreUnavailable
@@ -51,6 +51,12 @@ class Meter:
         limit = _RATES.get(rate, "a connection's rate=") if waited > _LIMITING * (now - self._started) else None
         measure = replace(measure, emails=self._before.emails + scope.emails, limit=limit)
         step.record = replace(step.record, measure=measure.with_reading(Reading(round(now, 3), passed, rows)))
+
+    def pace(self) -> Pace:
+        """As `read`, but it reads no table and changes nothing."""
+        rows, stored = self._rows(), self._step.record.measure or self._before
+        measure, passed = self._sized(stored, rows)
+        return Pace.of(measure.with_reading(Reading(self._scope.runtime.clock(), passed, rows)))
 
     def _sized(self, measure: Measure, rows: int) -> tuple[Measure, int]:
         """Returns the measure with the best size that is known, and how much of that has been passed."""

@@ -26,6 +26,7 @@ from eachturn._model.limits import (
     OTHER_COUNTS,
     STEPS_BYTES,
 )
+from eachturn._model.measures import Pace
 from eachturn._model.run import Collected, Failure, Progress, Run, Step, added, first_failures, rows_finished
 from eachturn.errors import InvalidValue, SetupError, StepChanged, StopRun
 
@@ -66,6 +67,8 @@ class OpenStep:
         self.collected_rows = record.collected.rows if record.collected else 0
         # Brings the record's measure up to date. It is called for each checkpoint.
         self.take_reading: Callable[[], None] = lambda: None
+        # The measure as it is now, for each commit. Any thread may call it.
+        self.pace: Callable[[], Pace | None] = lambda: None
 
     def snapshot(self) -> Step:
         return replace(
@@ -132,6 +135,8 @@ class ProgressTracker:
             step.first,
             step.unfinished_streak,
             (step.collected.rows, step.collected.values + unsaved) if step.collected else None,
+            at=round(self._scope.runtime.clock(), 1),
+            pace=self.open.pace() if self.open else None,
         )
 
     def recover(self) -> None:

@@ -87,7 +87,7 @@ def _run_step(turn: Turn, loop: Loop) -> LoopResult:
         if record is None:
             turn.checkpoints.save()
         meter = Meter(turn.scope, turn.run, loop, step)
-        step.take_reading = meter.read
+        step.take_reading, step.pace = meter.read, meter.pace
         try:
             _run_page(turn, loop, step)
         finally:

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from eachturn._model.encoding.values import as_key, fingerprint
 from eachturn._model.limits import FORMAT
+from eachturn._model.measures import Pace
 from eachturn._model.run import StuckRow
 
 # The kinds of act that the engine knows by name. A kind of effect has its own.
@@ -201,6 +202,9 @@ class StoredStep(Struct, frozen=True, omit_defaults=True):
     unfinished_streak: int = 0
     # Under `collect=True`: how many done rows were asked for a value, and how many gave one.
     collected: tuple[int, int] | None = None
+    # For people who watch the run: the epoch time of this commit, and how far and fast the step was then.
+    at: float = 0
+    pace: Pace | None = None
 
 
 class Journal(Struct, frozen=True, omit_defaults=True):

@@ -8,7 +8,7 @@ from enum import StrEnum
 from typing import Any
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 # Speed is taken over the last five to ten minutes, so that it follows a change and does not jitter.
 _WINDOW = 300
@@ -66,6 +66,23 @@ class Measure(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return round(rows * self.size / self.passed) if self.passed else None
 
 
+class Pace(Struct, frozen=True, array_like=True):
+    """The part of a measure that each commit holds, so that progress can be shown between checkpoints."""
+
+    basis: Basis | None
+    size: int | None
+    passed: int
+    speed: float
+    rows_a_second: float
+
+    @classmethod
+    def of(cls, measure: Measure) -> Pace:
+        return cls(measure.basis, measure.size, measure.passed, measure.speed, measure.rows_a_second)
+
+    def applied_to(self, measure: Measure | None) -> Measure:
+        return replace(measure or Measure(), **asdict(self))
+
+
 def summed(parts: Sequence[tuple[Measure, bool]]) -> Measure | None:
     """The measure of a step from those of its lanes, each given with whether that lane has finished."""
     if not parts:
@@ -83,6 +100,13 @@ def summed(parts: Sequence[tuple[Measure, bool]]) -> Measure | None:
     )
 
 
+def _outgrown(measure: Measure, rows: int) -> int | None:
+    """How many rows were expected, if the step has passed that."""
+    if not measure.size or measure.passed <= measure.size:
+        return None
+    return rows * measure.size // measure.passed
+
+
 def shown(measure: Measure, *, step: str, rows: int, at: datetime | None, limit: str | None) -> dict[str, Any]:
     """A run's `progress`. `at` is when it was measured, and None if the run is not moving."""
     total, size = measure.total(rows), measure.size or 0
@@ -92,6 +116,7 @@ def shown(measure: Measure, *, step: str, rows: int, at: datetime | None, limit:
         "rows": rows,
         "total": total,
         "percent": None if total is None else min(99, measure.passed * 100 // size),
+        "outgrown": _outgrown(measure, rows),
         "basis": None if total is None else measure.basis,
         "estimated": total is not None and measure.basis not in (Basis.GIVEN, Basis.COUNTED),
         "rows_a_second": measure.rows_a_second if at and measure.speed else None,

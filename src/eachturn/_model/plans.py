@@ -140,6 +140,6 @@ def _unforeseen(plan: Run) -> list[str]:
         said.append(
             f"The limits are for a whole {limits.per}, so runs that are under way or come first may use them up."
         )
-    if any(one.what == "deployed" for one in plan.history):
+    if any(one.event == "deployed" for one in plan.history):
         said.append("A new version of the job was deployed during the plan, so two versions made these figures.")
     return said

@@ -293,10 +293,17 @@ class Settlement(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Happening(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """One entry in a run's timeline. `note` is an error's message, or the reason that `by` gave."""
+    """One entry in a run's timeline. `note` is an error's message, or the reason that `by` gave.
+
+    `what` is for people, and `event` is its code. Release 0.2.0 stored no code.
+    """
 
     at: datetime
     what: str
+    event: str | None = None
+    # The options that an operator set, such as "force" or "changed=same", and how many rows they chose.
+    options: tuple[str, ...] = ()
+    rows: int | None = None
     note: str | None = None
     by: str | None = None
     code: str | None = None
@@ -443,6 +450,9 @@ class Run(Progress, frozen=True, kw_only=True):
     updated_at: datetime
     checkpoint_at: datetime
     expires_at: datetime
+    # When its latest turn began, and when a checkpoint last found that a row or a step had been finished.
+    claimed_at: datetime | None = None
+    progressed_at: datetime | None = None
     ended_at: datetime | None = None
     cancelled_at: datetime | None = None
     held_since: datetime | None = None

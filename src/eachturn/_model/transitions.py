@@ -6,6 +6,7 @@ A run's timeline lists its changes of status, and who asked for them. It is stor
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -30,6 +31,7 @@ from eachturn._model.run import (
     Progress,
     Run,
     Status,
+    rows_finished,
 )
 from eachturn._model.usage import MAIL_LIMITS, Breach
 
@@ -201,7 +203,7 @@ def claimed(run: Run, seq: int, lease: str, deadline: datetime, now: datetime) -
     if not is_due(run, seq, now):
         return None
     ends = deadline + LEASE_MARGIN
-    return replace(run, status=Status.RUNNING, lease=lease, gated=False, due_at=ends, sweep_at=ends)
+    return replace(run, status=Status.RUNNING, lease=lease, gated=False, claimed_at=now, due_at=ends, sweep_at=ends)
 
 
 def with_policy(run: Run, lease: str, policy: Policy, deadline: datetime) -> Run | None:
@@ -210,7 +212,10 @@ def with_policy(run: Run, lease: str, policy: Policy, deadline: datetime) -> Run
 
 
 def checkpointed(run: Run, lease: str, progress: Progress, now: datetime) -> Run | None:
-    run = replace(run, advanced=run.advanced or _moves_on(run, progress))
+    moves_on = _moves_on(run, progress)
+    run = replace(run, advanced=run.advanced or moves_on)
+    if moves_on or rows_finished(progress.steps) > run.rows_finished:
+        run = replace(run, progressed_at=now)
     if run.lease != lease:
         return None
     return replace(doubted(run, now) if progress.doubts > run.doubts else run, checkpoint_at=now, **asdict(progress))
@@ -443,9 +448,26 @@ BY_BYTES = 100
 _NOTED = frozenset({Status.PAUSED, Status.STOPPED, Status.CANCELLED, Status.COMPLETED, Status.PARTIAL, Status.SKIPPED})
 
 
-def with_happening(run: Run, what: str, now: datetime, *, note: str | None = None, **facts: Any) -> Run:
-    """Adds an entry. A hold or a failure that repeats with the same code is one entry, with a count."""
+def with_happening(
+    run: Run,
+    what: str,
+    now: datetime,
+    *,
+    event: str | None = None,
+    options: Mapping[str, bool | str | None] | None = None,
+    rows: int | None = None,
+    note: str | None = None,
+    **facts: Any,
+) -> Run:
+    """Adds an entry. A hold or a failure that repeats with the same code is one entry, with a count.
+
+    Give `event` unless `what` is a fixed phrase, which is then its own code: "turn failed" is "turn_failed".
+    The options that are set are added to the words, as in "resumed with force and changed=same".
+    """
     facts = {name: value and cut(value, BY_BYTES) for name, value in facts.items()}
+    given = tuple(name if value is True else f"{name}={value}" for name, value in (options or {}).items() if value)
+    facts |= {"event": event or what.replace(" ", "_"), "options": given, "rows": rows}
+    what = f"{what} with {' and '.join(given)}" if given else what
     new, entries = Happening(at=now, what=what, note=note and cut(note, _NOTE_BYTES), **facts), run.history
     if entries and new.code and (entries[-1].what, entries[-1].code) == (what, new.code):
         new, entries = replace(new, at=entries[-1].at, last_at=now, times=entries[-1].times + 1), entries[:-1]
@@ -465,15 +487,11 @@ def noted(before: Run | None, run: Run, now: datetime) -> Run:
         run = with_happening(run, "deployed" if before.code_version else "first turn", now, version=run.code_version)
     if before.status is Status.RUNNING and run.error and run.error is not before.error and not run.pause_id:
         what, error = "held" if run.held_since and run.status is not Status.STOPPED else "turn failed", run.error
-        facts = {"code": error.code, "where": run.error_at if what != "held" else None, "request_id": run.request_id}
-        run = with_happening(run, what, now, note=error.message, **facts)
+        where = run.error_at if what != "held" else None
+        run = with_happening(
+            run, what, now, note=error.message, code=error.code, where=where, request_id=run.request_id
+        )
     if run.status is not before.status and run.status in _NOTED and not is_explained:
         note = run.error.message if run.error and run.pause_id else None
         run = with_happening(run, run.status, now, note=note, code=run.error and run.error.code)
     return run
-
-
-def with_options(what: str, **options: bool | str | None) -> str:
-    """Words an entry with the options that were set, as in "resumed with force and changed=same"."""
-    given = [name if value is True else f"{name}={value}" for name, value in options.items() if value]
-    return f"{what} with {' and '.join(given)}" if given else what

@@ -53,6 +53,8 @@ class FailedRow:
     request_id: str | None = None
     dismissed: bool = False
     forgotten: bool = False
+    # What a later retry made of it. None if no retry has taken it, or if that was not looked up.
+    since: Literal["done", "done_or_passed_over", "failed_again"] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,8 +63,9 @@ class CauseReport:
 
     id: str
     rows: int
-    # How many of the rows have not been dismissed.
+    # How many of the rows are still failed and not dismissed, and how many a later retry has done or passed over.
     open_rows: int
+    done_rows: int = 0
     step: str
     code: str
     uid: str
@@ -129,14 +132,41 @@ class ProgressReport:
     ends_at: datetime | None
     limited_by: str | None
     emails_left: int | None
+    # How many rows were expected, if the step has passed that. `total` is then None.
+    outgrown: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stall:
+    """A run that should be moving and is not.
+
+    Its turn is "silent" if it has not been heard from, which may be a slow row, and "dead" once its time has run out.
+    A turn that has not begun when it should is "late". Unless the turn is heard from first, the run gets the status
+    `then`, and goes on, pauses or stops at about `goes_on_at`.
+    """
+
+    code: Literal["silent", "dead", "late"]
+    since: datetime
+    then: RunStatus
+    goes_on_at: datetime
 
 
 @dataclass(frozen=True, kw_only=True)
 class HistoryEntry:
-    """`note` is an error's message, or the reason that `by` gave. It happened `times` times, the last at `last_at`."""
+    """`note` is an error's message, or the reason that `by` gave. It happened `times` times, the last at `last_at`.
+
+    `what` is for people. Programs go by `event`: a status, or one of started, retry_started, first_turn, deployed,
+    turn_failed, asked_to_pause, asked_to_cancel, resumed, approved, rejected, dismissed, dismissed_missed_steps,
+    settled_as_made, settled_as_not_made and released.
+    """
 
     at: datetime
     what: str
+    event: str
+    # The lane in which it happened, the options that `by` set, such as "force", and how many rows they chose.
+    lane: int | None = None
+    options: tuple[str, ...] = ()
+    rows: int | None = None
     note: str | None
     by: str | None
     code: str | None
@@ -213,16 +243,21 @@ class Report:
     created_at: datetime
     ended_at: datetime | None
     due_at: datetime | None
+    # When it last finished a row or a step.
+    progressed_at: datetime | None
     # The rows, emails and money of the run and its lanes, and its limits in words, such as "500.00 USD a day".
     usage: Usage
     limits: tuple[str, ...]
     # Set while it waits for `approve` or `reject`.
     approval: ApprovalRequest | None
-    # These need more reads, so only `get`, `wait`, `watch`, `explain` and `runs` set them. `firing` and `firing_usage`
-    # hold the totals of the first run and its retries together.
+    # These need more reads, so only `get`, `wait`, `watch`, `explain`, `runs` and `runs_page` set them.
+    # `firing` and `firing_usage` hold the totals of the first run and its retries together.
     lanes: tuple[Report, ...] = field(default=(), compare=False)
     firing: dict[str, Any] | None = field(default=None, compare=False)
     firing_usage: Usage | None = field(default=None, compare=False)
+    # The key of the firing's last retry, if it has any.
+    latest_retry: str | None = field(default=None, compare=False)
+    stall: Stall | None = field(default=None, compare=False)
     # The run in the form that events answer with, and that `--json` prints.
     record: dict[str, Any] = field(compare=False, repr=False)
 
@@ -441,6 +476,7 @@ def report_of(run: Run) -> Report:
         created_at=run.created_at,
         ended_at=run.ended_at,
         due_at=run.due_at,
+        progressed_at=run.progressed_at,
         usage=run.usage,
         limits=limits_in_words(run),
         approval=request_of(run),

@@ -17,7 +17,7 @@ from eachturn._effects.stripe.writes import StripeWrite
 from eachturn._engine.guards import calls_under
 from eachturn._model.children import retry_prefix
 from eachturn._model.commits import Folded, Logged
-from eachturn._model.entries import FAILURE, GUARD, MARK, Entry, Rank, Reference, StoredFailure
+from eachturn._model.entries import FAILURE, GUARD, MARK, Entry, Rank, Reference, State, StoredFailure
 from eachturn._model.money import amount_of, money_text
 from eachturn._model.run import FINISHED, Run
 from eachturn._model.starts import tag
@@ -104,17 +104,19 @@ def finding_of(runtime: Runtime, entry: Entry, run: str | None) -> Finding:
             details={"request": entry.request},
             **(_at_service(made[-1]) if made else {}),
         )
+    # Nothing is making a call that can be settled, so its outcome is unknown even if the log still says "sending".
+    state = State.IN_DOUBT if can_be_settled else entry.state
     kind, is_declined = kind_of(entry), not (entry.made or entry.unsettled) and entry.status == 402
     return Finding(
         at=entry.at,
         **place,
         kind=entry.kind,
-        status="declined" if is_declined else entry.note or ("sent after all" if entry.late else entry.state.value),
+        status="declined" if is_declined else entry.note or ("sent after all" if entry.late else state.value),
         what=kind.describe(entry),
         key=entry.key,
         error=entry.error,
         advice=kind.advice if can_be_settled else None,
-        details={name: getattr(entry, name) for name in ("state", *kind.details, "late")},
+        details={name: getattr(entry, name) for name in (*kind.details, "late")} | {"state": state},
         **_at_service(entry),
     )
 

@@ -5,6 +5,8 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from datetime import datetime
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -12,7 +14,7 @@ from msgspec.structs import asdict
 
 from eachturn._model import entries, exports
 from eachturn._model.encoding.codec import digest, jsonable
-from eachturn._model.run import Failure, Run
+from eachturn._model.run import FINISHED, Failure, Run
 from eachturn._model.views import CauseReport, FailedRow, Page
 from eachturn._store import failures
 from eachturn._store.runtime import Runtime
@@ -37,19 +39,46 @@ class Causes(NamedTuple):
     has_expired: bool = False
 
 
-def failed_row(row: entries.StoredFailure) -> FailedRow:
-    marks: dict[str, Any] = {"dismissed": row.dismissed, "forgotten": row.forgotten}
+class LaterRetries:
+    """Says what the retries after a run have made of its failed rows.
+
+    A retry lists again every row that it leaves out, so a row is done or passed over if the last one lacks it.
+    """
+
+    def __init__(self, runtime: Runtime, run: Run, retries: Sequence[Run], *, most: float = math.inf) -> None:
+        """Nothing is said of any row if that would take reading more than `most`."""
+        own = run.run if run.lane is None else str(run.parent)
+        later = [one for one in retries if one.run > own and one.status in FINISHED]
+        self._gone = "done_or_passed_over" if any(one.passed_over for one in later) else "done"
+        self._listed: dict[tuple[str, str], tuple[datetime | None, bool]] | None = None
+        if later and later[-1].failed <= most:
+            with suppress(SetupError):
+                rows = failures.every(runtime, later[-1])
+                self._listed = {(row.failure.step, row.row): (row.at, row.dismissed) for row in rows}
+
+    def marks(self, row: entries.StoredFailure) -> dict[str, Any]:
+        if self._listed is None or row.forgotten:
+            return {"dismissed": row.dismissed}
+        if (listed := self._listed.get((row.failure.step, row.row))) is None:
+            return {"dismissed": False, "since": self._gone}
+        # A retry that leaves a row out copies its failure with the same time.
+        return {"dismissed": listed[1], "since": None if listed[0] == row.at else "failed_again"}
+
+
+def failed_row(row: entries.StoredFailure, later: LaterRetries) -> FailedRow:
+    marks: dict[str, Any] = later.marks(row) | {"forgotten": row.forgotten}
     return FailedRow(**asdict(row.failure), where=row.where, request_id=row.request_id, **marks)
 
 
-def every(runtime: Runtime, run: Run, cause: str | None) -> Iterator[FailedRow]:
+def every(runtime: Runtime, run: Run, cause: str | None, later: LaterRetries) -> Iterator[FailedRow]:
     """Every failed row, or those of one cause. Raises `SetupError` once they have expired from the log."""
-    return (failed_row(row) for row in failures.every(runtime, run) if _has_cause(row, cause))
+    return (failed_row(row, later) for row in failures.every(runtime, run) if _has_cause(row, cause))
 
 
-def causes_of(runtime: Runtime, run: Run, batches: Sequence[Batch]) -> Causes:
+def causes_of(runtime: Runtime, run: Run, batches: Sequence[Batch], later: LaterRetries | None = None) -> Causes:
     """Groups the failed rows by cause. Past `MOST_ROWS` it reads evenly spaced batches, so its cost is bounded."""
-    chosen = batches
+    chosen, nothing_later = batches, LaterRetries(runtime, run, ())
+    later = later or nothing_later
     try:
         if run.failed <= MOST_ROWS:
             rows = list(failures.every(runtime, run))
@@ -58,14 +87,16 @@ def causes_of(runtime: Runtime, run: Run, batches: Sequence[Batch]) -> Causes:
             rows = [row for one in chosen for row in failures.batch(runtime, *one)]
     except SetupError:
         listed = (entries.StoredFailure("", one) for one in run.failures)
-        return Causes(_grouped(listed), len(run.failures), has_expired=True)
+        return Causes(_grouped(listed, nothing_later), len(run.failures), has_expired=True)
     if len(chosen) == len(batches):
-        return Causes(_grouped(rows))
+        return Causes(_grouped(rows, later))
     open_scale = (run.failed - run.dismissed) / max(sum(not row.dismissed for row in rows), 1)
-    return Causes(_grouped(rows, run.failed / max(len(rows), 1), open_scale), len(rows))
+    return Causes(_grouped(rows, later, run.failed / max(len(rows), 1), open_scale), len(rows))
 
 
-def page(runtime: Runtime, batches: Sequence[Batch], start: str | None, cause: str | None) -> Page[FailedRow]:
+def page(
+    runtime: Runtime, batches: Sequence[Batch], start: str | None, cause: str | None, later: LaterRetries
+) -> Page[FailedRow]:
     """`start` is "batch.row". The search is bounded, so a page of a rare cause may be short, or empty."""
     if not (place := re.fullmatch(r"(\d{1,9})\.(\d{1,9})", start or "0.0")):
         raise refusal("BAD_PAGE", f"{start!r:.80} does not name a page of the failed rows.", "Begin at the first page.")
@@ -79,17 +110,17 @@ def page(runtime: Runtime, batches: Sequence[Batch], start: str | None, cause: s
             if _has_cause(row, cause):
                 if len(found) == _ROWS_A_PAGE:
                     return Page(tuple(found), f"{number}.{at}")
-                found.append(failed_row(row))
+                found.append(failed_row(row, later))
     return Page(tuple(found), None)
 
 
 def as_csv(rows: Iterable[FailedRow]) -> Iterator[str]:
-    return exports.as_csv(["step", "uid", "key", "code", "message", "where", "dismissed"], map(_cells, rows))
+    return exports.as_csv(["step", "uid", "key", "code", "message", "where", "dismissed", "since"], map(_cells, rows))
 
 
 def _cells(row: FailedRow) -> tuple[str | None, ...]:
     key = json.dumps(jsonable(row.key), ensure_ascii=False)
-    return row.step, row.uid, key, row.code, row.message, row.where, "yes" if row.dismissed else "no"
+    return row.step, row.uid, key, row.code, row.message, row.where, "yes" if row.dismissed else "no", row.since
 
 
 def _cause_id(failure: Failure) -> str:
@@ -101,20 +132,23 @@ def _has_cause(row: entries.StoredFailure, cause: str | None) -> bool:
 
 
 def _grouped(
-    failed: Iterable[entries.StoredFailure], scale: float = 1, open_scale: float = 1
+    failed: Iterable[entries.StoredFailure], later: LaterRetries, scale: float = 1, open_scale: float = 1
 ) -> tuple[CauseReport, ...]:
     groups = defaultdict(list)
     for row in failed:
         groups[_cause_id(row.failure)].append(row)
     causes = []
     for cause, rows in groups.items():
-        still_open = [row for row in rows if not row.dismissed]
+        marked = [(row, later.marks(row)) for row in rows]
+        undone = [(row, marks) for row, marks in marked if marks.get("since") in (None, "failed_again")]
+        still_open = [row for row, marks in undone if not marks["dismissed"]]
         example = (still_open or rows)[0]
         causes.append(
             CauseReport(
                 id=cause,
                 rows=round(len(rows) * scale),
                 open_rows=round(len(still_open) * open_scale),
+                done_rows=round((len(rows) - len(undone)) * scale),
                 step=example.failure.step,
                 code=example.failure.code,
                 uid=example.failure.uid,

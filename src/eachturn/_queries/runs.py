@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime
@@ -17,7 +18,7 @@ from eachturn._effects.registry import KINDS, kind_of
 from eachturn._model.approvals import limits_in_words, request_of
 from eachturn._model.children import FiringSummary, firing_of, retry_prefix, summed_step
 from eachturn._model.encoding.codec import attributes
-from eachturn._model.entries import Entry, Rank
+from eachturn._model.entries import Entry, Rank, State
 from eachturn._model.run import ACTIVE, HaltRequest, Happening, Run, Selection, Status, Step
 from eachturn._model.transitions import HALTS_FROM, MAX_HISTORY
 from eachturn._model.usage import total
@@ -30,21 +31,25 @@ from eachturn._model.views import (
     Page,
     Report,
     SettlementReport,
+    Stall,
     report_of,
 )
-from eachturn._queries import unsettled
+from eachturn._queries import live, unsettled
 from eachturn._queries.effects import by_rank, finding_of
-from eachturn._queries.failures import Batch, causes_of
+from eachturn._queries.failures import MOST_ROWS, Batch, LaterRetries, causes_of
 from eachturn._queries.lookup import find, may_resume, runs_of
 from eachturn._queries.next_actions import SETTLING, Advice, about_doubts, next_steps
 from eachturn._queries.retryable_rows import RetryableRows
 from eachturn._queries.unsettled import LISTED
-from eachturn._store import failures, starts
+from eachturn._store import failures, legacy, starts
 from eachturn._store.aws_errors import AWS_ERRORS, aws_code
 from eachturn._store.runtime import Runtime
 from eachturn.errors import JournalDamaged
 
 _MOST_JOURNALS = 5
+_SHOULD_MOVE = (Status.RUNNING, Status.QUEUED)
+# What `progress` does not claim of a run that is standing still.
+_NO_PACE: dict[str, Any] = dict.fromkeys(["rows_a_second", "seconds_left", "ends_at", "limited_by"])
 _RUNS_A_PAGE = 25
 # An organisation's runs are read one by one, so a page that is filtered by status ends after this many.
 _MOST_LOOKED_AT = 50
@@ -55,9 +60,11 @@ _GUARD = ("run", "step", "row", "request", "at", "key")
 class RunReader:
     """Reads what there is to know about one run. Each part is read when it is first needed, and then kept."""
 
-    def __init__(self, runtime: Runtime, stored: Run) -> None:
+    def __init__(self, runtime: Runtime, stored: Run, firing: list[Run] | None = None) -> None:
+        """`firing` is its first run and all the retries, oldest first, if the caller has read them."""
         self._runtime = runtime
         self._stored = stored
+        self._firing_runs = firing
 
     @classmethod
     def find(cls, runtime: Runtime, job: str, key: str | None, org: str | None = None) -> RunReader:
@@ -85,24 +92,74 @@ class RunReader:
         return [(one, number) for one in (self._stored, *self.lanes) for number in range(one.failure_batches)]
 
     @cached_property
-    def history(self) -> list[Happening]:
+    def live_lanes(self) -> list[Run]:
+        """The lanes by their journals. With more than a few, their checkpoints alone move the totals often enough."""
+        if not self._stored.awaits_lanes or self._stored.steps[-1].lanes > _MOST_JOURNALS:
+            return self.lanes
+        return [live.with_journal(self._runtime, lane) for lane in self.lanes]
+
+    @cached_property
+    def live(self) -> Run:
+        """As `run`, with the rows that its journal or its lanes' have counted since the last checkpoint."""
+        run, lanes = self._stored, self.live_lanes
+        if lanes and (times := [one.progressed_at for one in (run, *lanes) if one.progressed_at]):
+            run = replace(run, progressed_at=max(times))
+        if not run.awaits_lanes:
+            return live.with_journal(self._runtime, run)
+        steps = tuple(_summed(step, lanes) for step in run.steps)
+        return replace(run, steps=steps, checkpoint_at=max(one.checkpoint_at for one in (run, *lanes)))
+
+    @cached_property
+    def stall(self) -> Stall | None:
+        """The run's own or, if none of its lanes is moving, that of the lane which goes on first."""
+        now = self._runtime.now()
+        if not (self._stored.awaits_lanes and self._stored.is_going):
+            return live.stall_of(self.live, now)
+        stalls = [live.stall_of(lane, now) for lane in self.live_lanes if lane.status in _SHOULD_MOVE]
+        return min(filter(None, stalls), key=lambda one: one.goes_on_at, default=None) if all(stalls) else None
+
+    @cached_property
+    def retries(self) -> list[Run]:
+        """The retries of its firing, oldest first."""
+        if self._firing_runs is not None:
+            return self._firing_runs[1:]
+        run = self._stored
+        may_have_any = run.parent is not None or run.status is Status.PARTIAL
+        return self._runtime.stores.runs.starting_with(run.job, retry_prefix(run)) if may_have_any else []
+
+    def later_retries(self, *, most: float = math.inf) -> LaterRetries:
+        return LaterRetries(self._runtime, self._stored, self.retries if self.run.failed else (), most=most)
+
+    @cached_property
+    def history(self) -> list[HistoryEntry]:
         """The run's own history, with what went wrong in its lanes and the deploys that they met."""
         in_lanes = [
-            replace(one, what=f"{one.what} in lane {lane.lane}")
+            entry
             for lane in self.lanes
             for one in lane.history
-            if one.what in ("turn failed", "held", "deployed")
+            if (entry := _history_entry(one, lane.lane)).event in ("turn_failed", "held", "deployed")
         ]
-        return sorted([*self.run.history, *sorted(in_lanes, key=_at)[-MAX_HISTORY:]], key=_at)
+        own = [_history_entry(one, None) for one in self.run.history]
+        return sorted([*own, *sorted(in_lanes, key=_at)[-MAX_HISTORY:]], key=_at)
 
     @cached_property
     def rows_in_hand(self) -> list[str]:
-        """For a run whose last turn died: the rows that it had begun and not finished, as far as is known."""
-        died = [one for one in (self._stored, *self.lanes) if one.error and one.error.code == "JOB_LEASE_EXPIRED"]
+        """For a run whose last turn died: the rows that it had begun and not finished, as far as is known.
+
+        There are none once another turn has begun, since the journal then holds that turn's rows.
+        """
+        died = [
+            one
+            for one in (self._stored, *self.lanes)
+            if one.error and one.error.code == "JOB_LEASE_EXPIRED" and one.status is not Status.RUNNING
+        ]
         uids = [one.stuck_row.uid for one in died if one.stuck_row]
         for one in died[:_MOST_JOURNALS]:
             with suppress(JournalDamaged):
-                uids += filter(None, (row.uid for row in self._runtime.stores.journals.read(one).journal.rows.values()))
+                journal = self._runtime.stores.journals.read(one).journal
+                # If the checkpoint is the newer, a row that it does not name as in flight has finished since.
+                is_newer = journal.step is not None and journal.step.rows >= one.rows_finished
+                uids += [row.uid for mark, row in journal.rows.items() if row.uid and (is_newer or mark in one.in_hand)]
         return list(dict.fromkeys(uids))
 
     @cached_property
@@ -112,19 +169,46 @@ class RunReader:
         return sorted(found, key=by_rank)
 
     def report(self) -> Report:
-        firing, lanes = self._firing(), tuple(map(report_of, self.lanes))
-        return dataclasses.replace(report_of(self.run), lanes=lanes, firing=_plain(firing), firing_usage=firing.usage)
+        firing, report = self._firing(), report_of(self.live)
+        if report.progress and self._is_standing_still:
+            report = dataclasses.replace(
+                report,
+                progress=dataclasses.replace(report.progress, **_NO_PACE),
+                record=report.record | {"progress": report.record["progress"] | _NO_PACE},
+            )
+        now = self._runtime.now()
+        return dataclasses.replace(
+            report,
+            lanes=tuple(dataclasses.replace(report_of(one), stall=live.stall_of(one, now)) for one in self.live_lanes),
+            firing=_plain(firing),
+            firing_usage=firing.usage,
+            latest_retry=self.retries[-1].run if self.retries else None,
+            stall=self.stall,
+        )
+
+    @property
+    def _is_standing_still(self) -> bool:
+        """True if it has stalled, or if each of its unfinished lanes is held or waits to be tried again."""
+        lanes = [lane for lane in self.lanes if lane.is_going]
+        return self.stall is not None or (bool(lanes) and not any(lane.status in _SHOULD_MOVE for lane in lanes))
+
+    def _next_steps(self) -> list[NextStep]:
+        steps = [_next_step(one, one.text) for one in next_steps(self._runtime, self.run)]
+        if self.stall is None:
+            return steps
+        said = Advice(live.stall_in_words(self.stall), "watch", self.run.job, self.run.run)
+        return [*(step for step in steps if step.action != "watch"), _next_step(said, None)]
 
     def explanation(self, *, other_runs: bool) -> Explanation:
         runtime, run, notable = self._runtime, self.run, self.notable_effects
         guards, earlier = unsettled.of_job(runtime, run.job, run.origin, run.org) if other_runs else ([], [])
-        causes = causes_of(runtime, run, self.failure_batches)
+        causes = causes_of(runtime, run, self.failure_batches, self.later_retries(most=MOST_ROWS))
         notes = list(about_doubts(run, notable))
         if not run.is_going and (guards or earlier or any(entry.unsettled for entry in notable)):
             notes.append(Advice(SETTLING))
         return Explanation(
             report=self.report(),
-            history=tuple(HistoryEntry(**asdict(one)) for one in self.history),
+            history=tuple(self.history),
             history_dropped=run.history_dropped,
             causes=causes.causes,
             sample=causes.sample,
@@ -140,7 +224,7 @@ class RunReader:
             unsettled_in_other_runs=tuple(finding_of(runtime, one, one.run) for one in earlier),
             settlements=tuple(SettlementReport(job=run.job, run=run.run, **asdict(one)) for one in run.settlements),
             next=(
-                *(_next_step(one, one.text) for one in next_steps(runtime, run)),
+                *self._next_steps(),
                 *(_next_step(one, None) for one in notes),
             ),
         )
@@ -152,16 +236,20 @@ class RunReader:
         for entry in self.notable_effects:
             noted = "unsubscribed" if entry.note in (UNSUBSCRIBED, DROPPED) else "bounces"
             name = kind_of(entry).unsettled_list if entry.unsettled else noted if entry.note else "sent_after_all"
-            lists[name].append(_effect_fields(entry))
+            lists[name].append(_effect_fields(entry, is_going=run.is_going))
         guards, earlier = unsettled.of_job(runtime, run.job, run.origin, run.org)
         lists["unfinished_payments"] = [{name: getattr(guard, name) for name in _GUARD} for guard in guards]
-        lists["unsettled_in_other_runs"] = [{"run": entry.run} | _effect_fields(entry) for entry in earlier]
-        lanes = [lane.attributes() for lane in self.lanes]
-        return run.attributes() | {
-            "firing": _plain(self._firing()),
+        lists["unsettled_in_other_runs"] = [
+            {"run": entry.run} | _effect_fields(entry, is_going=False) for entry in earlier
+        ]
+        report = self.report()
+        lanes = [lane.record for lane in report.lanes]
+        return report.record | {
+            "firing": report.firing,
+            "stall": self.stall and attributes(dataclasses.asdict(self.stall)),
             "limits": list(limits_in_words(run)),
             "waits_for": attributes(request_of(run)),
-            "history": attributes(self.history),
+            "history": [_without_defaults(one) for one in self.history],
             "ses_quota": _ses_quota(runtime, run),
             "rows_in_hand": self.rows_in_hand,
             **{name: entries[:LISTED] for name, entries in lists.items()},
@@ -170,9 +258,12 @@ class RunReader:
         }
 
     def _firing(self) -> FiringSummary:
-        run, store = self.run, self._runtime.stores.runs
-        first = run if run.parent is None else store.read(run.job, run.first_run) or run
-        retries = store.starting_with(run.job, retry_prefix(run)) if first.failed else []
+        run = self.live
+        first = run
+        if run.parent is not None:
+            known = self._firing_runs
+            first = known[0] if known else self._runtime.stores.runs.read(run.job, run.first_run) or run
+        retries = [run if one.run == run.run else live.with_journal(self._runtime, one) for one in self.retries]
         return firing_of(first, retries)
 
 
@@ -215,15 +306,25 @@ def page(runtime: Runtime, job: str, org: str | None, status: str | None, before
     else:
         having = ("status", status) if status else ("lane", None)
         found = (run for run in runtime.stores.runs.having(job, *having, before=before) if run.lane is None)
-    listed: list[Report] = []
+    listed: list[Run] = []
+    following = None
     for looked_at, run in enumerate(found, 1):
         if status in (None, run.status):
             if len(listed) == _RUNS_A_PAGE:
-                return Page(tuple(listed), listed[-1].run)
-            listed.append(report_of(RunReader(runtime, run).run))
+                following = listed[-1].run
+                break
+            listed.append(run)
         if looked_at == _MOST_LOOKED_AT:
-            return Page(tuple(listed), run.run)
-    return Page(tuple(listed), None)
+            following = run.run
+            break
+
+    def whole_firing(run: Run) -> list[Run] | None:
+        """A page of all statuses holds a run's retries too, unless it begins or ends among them."""
+        its = sorted((one for one in listed if one.first_run == run.first_run), key=lambda one: one.run)
+        is_whole = status is None and its[0].parent is None and not (before or "").startswith(run.first_run)
+        return its if is_whole else None
+
+    return Page(tuple(RunReader(runtime, run, whole_firing(run)).report() for run in listed), following)
 
 
 def impact(
@@ -301,10 +402,23 @@ def _next_step(advice: Advice, plain_text: str | None) -> NextStep:
     return NextStep(text=advice.said, command=words, plain_text=plain_text, action=advice.action, run=advice.run)
 
 
-def _effect_fields(entry: Entry) -> dict[str, Any]:
+def _effect_fields(entry: Entry, *, is_going: bool) -> dict[str, Any]:
     """A log entry, less the bookkeeping and the service's answer."""
     names = ("kind", "state", "at", "step", "row", *kind_of(entry).details, "late", "error", "key")
-    return {name: getattr(entry, name) for name in names}
+    is_cut_off = entry.state is State.SENDING and not is_going
+    return {name: getattr(entry, name) for name in names} | ({"state": State.IN_DOUBT} if is_cut_off else {})
+
+
+def _history_entry(happening: Happening, lane: int | None) -> HistoryEntry:
+    what = happening.what if lane is None else f"{happening.what} in lane {lane}"
+    return HistoryEntry(**asdict(replace(happening, what=what, event=legacy.event_of(happening))), lane=lane)
+
+
+def _without_defaults(entry: HistoryEntry) -> dict[str, Any]:
+    """The entry as it is stored, which leaves out what is not set."""
+    fields = dataclasses.asdict(entry)
+    lane = fields.pop("lane")
+    return dict(attributes(Happening(**fields))) | ({} if lane is None else {"lane": lane})
 
 
 def _summed(step: Step, lanes: list[Run]) -> Step:
@@ -314,5 +428,5 @@ def _summed(step: Step, lanes: list[Run]) -> Step:
     return replace(summed_step(step, [lane.steps[-1] for lane in its]), lanes_usage=total(lane.usage for lane in its))
 
 
-def _at(happening: Happening) -> datetime:
-    return happening.at
+def _at(entry: HistoryEntry) -> datetime:
+    return entry.at

@@ -74,6 +74,17 @@ class JournalStore:
             run = replace(run, journal=JournalState.KILLED)
         return self.read(run) if run.journal else Folded()
 
+    def newest(self, run: Run) -> Commit | None:
+        """The newest commit that fits in one item. A query finds one shard's last, and a batch the few after it."""
+        model, first = self._commits, max(run.commits.base, 1)
+        pk, sk = _address(run.run_uid, first)
+        for item in model.select(pk, model.sk >= sk, consistent_read=True, scan_index_forward=False, limit=1):
+            first = int(item.sk)
+        # The item before is read too, in case the shard's last is a fence.
+        keys = [_address(run.run_uid, number) for number in range(max(first - 1, run.commits.base), first + _SHARDS)]
+        commits = [_commits_in(page.body)[-1] for page in model.find_many(keys) if page.body and not page.parts]
+        return max(commits, key=_age_order, default=None)
+
     def read_on(self, run_uid: str, folded: Folded) -> None:
         """Adds the commits from `folded.next` up to the first that is missing."""
         model = self._commits
@@ -169,6 +180,12 @@ class JournalStore:
 
 def _address(run_uid: str, number: int) -> tuple[str, str]:
     return f"commit#{run_uid}#{number % _SHARDS}", f"{number:012}"
+
+
+def _age_order(commit: Commit) -> tuple[int, float, int]:
+    """Orders commits without their numbers, which a batch read does not give. A row's emails follow its start."""
+    step = commit.whole.step if commit.whole else commit.step
+    return (step.rows, step.at, commit.spent.emails if commit.spent else 0) if step else (-1, 0, 0)
 
 
 def _journal(page: JournalPage | None) -> Journal:

@@ -15,9 +15,17 @@ from eachturn._model.encoding.values import fingerprint, pack, unpack
 from eachturn._model.entries import Entry
 from eachturn._model.journal import STRIPE, WRITE, Act, Change, Event, Note, Read, Result, Start, StoredRow
 from eachturn._model.limits import FORMAT
-from eachturn._model.run import Commits, Run, Step, run_key
+from eachturn._model.run import Commits, Happening, Run, Step, run_key
 from eachturn._model.starts import firing_key
 from eachturn._store.runtime import Runtime
+
+_EVENTS = {
+    "started on": "retry_started",
+    "resumed": "resumed",
+    "dismissed its missed steps": "dismissed_missed_steps",
+    "dismissed": "dismissed",
+    "released": "released",
+}
 
 
 def run_keyed_by_time(runtime: Runtime, wanted: Run) -> Run | None:
@@ -50,6 +58,16 @@ def lock_may_omit_runs(run: Run, latest: Sequence[Run], since: datetime) -> bool
 def has_unlisted_doubts(run: Run) -> bool:
     """True for a run of 0.1.0, which kept no history, with a row in doubt. Nothing lists it under its job."""
     return not run.history and any(failure.code.endswith("IN_DOUBT") for failure in run.failures)
+
+
+def event_of(happening: Happening) -> str:
+    """The code of a timeline's entry. Release 0.2.0 stored only words, whose beginnings are fixed."""
+    if happening.event:
+        return happening.event
+    what = happening.what
+    if what.startswith("settled call"):
+        return "settled_as_not_made" if what.endswith("not made") else "settled_as_made"
+    return next((event for words, event in _EVENTS.items() if what.startswith(words)), what.replace(" ", "_"))
 
 
 def runs_without_references(runtime: Runtime, job: str, org: str | None) -> Iterator[Run]:

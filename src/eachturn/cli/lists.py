@@ -11,7 +11,7 @@ from rich.console import RenderableType
 from rich.padding import Padding
 from rich.text import Text
 
-from eachturn import Finding, JobOverview
+from eachturn import FailedRow, Finding, JobOverview
 from eachturn._model.encoding.codec import jsonable
 from eachturn._model.views import RunStatus
 from eachturn.cli import Exit, fail
@@ -47,13 +47,16 @@ def runs(
     if as_json:
         print_json([run.record | {"firing": run.firing} for run in found])
     elif found:
+        firings = {f"{run.job} {run.run.partition('#')[0]}": run.firing for run in found if run.latest_retry}
+        for name, firing in firings.items():
+            if firing:
+                show(text(f"{name} as a whole: ") + state(firing["status"]) + text(f", {firing['summary']}"))
         rows = [[run.job, run.run, state(run.status), run.done, run.failed] for run in found]
         show(table(["job", "run", "status", "done", "failed"], rows))
-        show(*(text(f"{run.job} {run.run}: {said}") for run in found if (said := progress_in_words(run.progress))))
-        firings = {f"{run.job} {run.run.partition('#')[0]}": run.firing for run in found}
-        for name, firing in firings.items():
-            if firing and firing["retried"]:
-                show(text(f"{name} as a whole: ") + state(firing["status"]) + text(f", {firing['summary']}"))
+        for run in found:
+            silence = run.stall and f"no sign of life since {in_utc(run.stall.since)}"
+            if said := silence or progress_in_words(run.progress):
+                show(text(f"{run.job} {run.run}: {said}"))
     else:
         start = f"No job has run yet. Start one with {deployed.command('run', 'JOB')}."
         whose = f" of {org}" if org else ""
@@ -99,12 +102,18 @@ def failures(deployed: Deployed, job: str, run: str | None, *, org: str | None, 
     failed = deployed.client.failures(job, run, org=org)
     if as_json:
         print_json_list(failed)
-    elif rows := [[one.uid, text(one.code, "red"), one.message] for one in islice(failed, _LISTED)]:
+    elif rows := [[one.uid, text(one.code, "red"), _with_fate(one)] for one in islice(failed, _LISTED)]:
+        if (report := deployed.client.get(job, run, org=org)).latest_retry and report.firing:
+            show(text(f"The firing as a whole is {report.firing['status']}: {report.firing['summary']}."))
         show(table(["row", "code", "message"], rows))
         if next(failed, None):
             print(f"These are the first {_LISTED}. Add --csv or --json for all of them.", file=sys.stderr)
     else:
         show(text(f"No row has failed in run {deployed.client.get(job, run, org=org).run} of {job}."))
+
+
+def _with_fate(row: FailedRow) -> str:
+    return f"[{row.since.replace('_', ' ')} on retry] {row.message}" if row.since else row.message
 
 
 def results(deployed: Deployed, job: str, run: str | None, *, org: str | None, step: str | None, as_json: bool) -> None:

@@ -62,7 +62,14 @@ def watch(
 
 def draw(out: Console, deployed: Deployed, explained: Explanation) -> None:
     run = explained.report
-    for part in (_title(run), _totals(run), *_summary(explained), *_sections(deployed, explained), heading("Next")):
+    for part in (
+        _title(run),
+        *_firing(run),
+        _totals(run),
+        *_summary(explained),
+        *_sections(deployed, explained),
+        heading("Next"),
+    ):
         out.print(part)
     for step in explained.next:
         out.print(text(step.text))
@@ -84,6 +91,8 @@ def progress_in_words(progress: ProgressReport | None) -> str:
     if progress.total is not None:
         basis = f" ({_BASES[str(progress.basis)]})" if progress.estimated else ""
         parts.append(f"{about}{progress.percent}% of {about}{progress.total:,} rows{basis}")
+    if progress.outgrown is not None:
+        parts.append(f"{progress.rows:,} rows, past the {progress.outgrown:,} expected")
     if (speed := progress.rows_a_second) is not None:
         parts.append(f"{speed:,.1f} rows a second" if speed >= 0.05 else f"{speed * 3_600:,.1f} rows an hour")
     if progress.seconds_left is not None:
@@ -97,6 +106,7 @@ def _as_json(deployed: Deployed, explained: Explanation) -> dict[str, Any]:
     run = explained.report
     return run.record | {
         "firing": run.firing,
+        "stall": run.stall and asdict(run.stall),
         "limits": run.limits,
         "waits_for": run.approval and asdict(run.approval),
         "unfinished_payments": [effect_as_json(one) for one in explained.unfinished_payments],
@@ -134,7 +144,15 @@ def _title(run: Report) -> Text:
 def _totals(run: Report) -> Text:
     asked = [text(f"({run.requested} requested)", "yellow")] if run.requested else []
     rows = run.summary if run.behind else f"{run.done:,} done, {run.failed:,} failed, {counted(run.turns, 'turn')}"
+    if run.stall:
+        asked.append(text(f"(no sign of life since {in_utc(run.stall.since)})", "yellow"))
     return Text("  ").join([state(run.status), text(rows), *asked])
+
+
+def _firing(run: Report) -> Iterator[Text]:
+    """After a retry, the totals of the whole firing come before those of the run."""
+    if run.firing and run.lane is None and (run.latest_retry or run.firing["summary"] != run.summary):
+        yield text("The firing as a whole: ") + state(run.firing["status"]) + text(f"  {run.firing['summary']}")
 
 
 def _one_line(run: Report) -> Text:
@@ -169,6 +187,8 @@ def _summary(explained: Explanation) -> Iterator[RenderableType]:
     used = run.firing_usage if run.firing_usage is not None and run.lane is None else run.usage
     if used:
         yield text(f"Used: {used}" + f", with the firing's other runs. This one: {run.usage}" * (used != run.usage))
+    if run.progressed_at and not run.ended_at:
+        yield text(f"Last progress at {in_utc(run.progressed_at)}", "dim")
     if run.limits:
         yield text(f"Limits: {'; '.join(run.limits)}", "dim")
     if said := progress_in_words(run.progress):
@@ -181,12 +201,12 @@ def _summary(explained: Explanation) -> Iterator[RenderableType]:
         yield text(f"For the organisation {run.org}", "dim")
     if run.started_by:
         yield text(f"It came from run {run.started_by[1]} of {run.started_by[0]}", "dim")
-    if run.firing and run.firing["summary"] != run.summary and run.lane is None:
-        yield text("The firing as a whole: ") + state(run.firing["status"]) + text(f"  {run.firing['summary']}")
     if run.result is not None:
         yield text(f"Result: {compact(run.result)}", "dim")
     if run.error_code:
         title = f"Error, on attempt {run.attempt}" if run.attempt else "Error"
+        if run.status == "running":
+            title = "The last turn's error. Another turn has begun since"
         yield heading("Approval" if run.approval or run.error_code == "JOB_PLANNING" else title)
         yield text(run.error_code, "red") + text(f": {run.error_message}")
         if run.error_at and run.status != "held":
@@ -238,11 +258,14 @@ def _sections(deployed: Deployed, explained: Explanation) -> Iterator[Renderable
 
 def _example(cause: CauseReport, with_step: bool) -> str:
     step = f"{cause.step}, " if with_step else ""
-    return f"{step}{cause.uid}: {cause.message}" + (f" ({cause.where})" if cause.where else "")
+    done = f" [{cause.done_rows:,} no longer failed]" if cause.done_rows else ""
+    return f"{step}{cause.uid}: {cause.message}" + (f" ({cause.where})" if cause.where else "") + done
 
 
 def _happened(one: HistoryEntry) -> str:
-    what = one.what.replace("deployed", "a deploy fell in mid-run")
+    what = one.what
+    if one.event == "deployed":
+        what = "a deploy fell in mid-run" + ("" if one.lane is None else f" in lane {one.lane}")
     times = f" {one.times:,} times until {one.last_at:%m-%d %H:%M:%S}" if one.last_at else ""
     facts = [
         one.version and f"code version {one.version}",

@@ -90,6 +90,9 @@ def walk(plan: Query, span: Span, batch: int, gauge: Gauge) -> Iterator[tuple[Ro
         items, after = answer["Items"], answer.get("LastEvaluatedKey")
         before, read = gauge.scanned, answer.get("ScannedCount", len(items))
         sizer.saw(read=read)
+        if plan.pin and not (start or after):
+            # DynamoDB does not say how large a partition is, but this one read has covered it.
+            gauge.table_size = read
         if seal is not None:
             items = [item for item in items if from_wire(item[sort]) <= seal]
             after = after if after and from_wire(after[sort]) <= seal else None
