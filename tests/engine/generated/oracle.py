@@ -236,7 +236,8 @@ class Oracle(Tables):
         for row in source(None):
             self._row, self._counts = f"{name or function.__name__}/{row['uid']}", Counter()
             try:
-                values.append(function(row))
+                if (value := function(row)) is not None:
+                    values.append(value)
             except Exception as error:
                 step.failed += 1
                 self.outcome.failures.append((self._row, getattr(error, "code", type(error).__name__)))
