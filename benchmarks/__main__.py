@@ -10,7 +10,21 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median, quantiles
 
-from benchmarks import chart, cold_start, cost, flat, kills, limits, peers, reading, results, speed, sql, templates
+from benchmarks import (
+    batches,
+    chart,
+    cold_start,
+    cost,
+    flat,
+    kills,
+    limits,
+    peers,
+    reading,
+    results,
+    speed,
+    sql,
+    templates,
+)
 from benchmarks.arena import ROOT, opened
 from benchmarks.findings import figure, markdown, spread, verdicts
 from benchmarks.servers import postgres
@@ -33,6 +47,7 @@ SECTIONS = {
     "templates": _named(templates.templates),
     "results": _named(results.collecting, results.million),
     "postgres": _named(sql.sql_updates, sql.sql_long),
+    "batches": _named(batches.batched),
     "limits": _named(limits.limited),
     "plans": _named(limits.long_plan),
 }

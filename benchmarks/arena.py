@@ -113,7 +113,11 @@ class Arena:
             servers["api"]["made"],
         )
         twice = sum(servers[service]["duplicates"] for service in ("sesv2", "stripe", "api"))
-        if (found["done"], made, twice) != (rows, tuple(rows * n for n in _MADE.get(work, (0, 0, 0, 0))), 0):
+        expected = tuple(rows * n for n in _MADE.get(work, (0, 0, 0, 0)))
+        if work == "push":
+            posts = -(-rows // options["batch_size"])
+            expected = (0, 0, *(posts * (options["api"] == server) for server in ("stripe", "api")))
+        if (found["done"], made, twice) != (rows, expected, 0):
             raise SystemExit(
                 f"{contender} was given {options}. It did {found['done']} rows, made {made} and repeated {twice}."
             )

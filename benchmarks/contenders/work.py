@@ -76,8 +76,8 @@ def record(row, payment_id):
     client("dynamodb").put_item(TableName="charges", Item=charge, ConditionExpression="attribute_not_exists(uid)")
 
 
-def post(row):
-    session().post(f"{os.environ[variable('api')]}/messages", json=row, timeout=10).raise_for_status()
+def post(row, api="api"):
+    session().post(f"{os.environ[variable(api)]}/messages", json=row, timeout=10).raise_for_status()
 
 
 ACTS = {one.__name__: one for one in (mail, update, pay, record, post)}

@@ -60,6 +60,7 @@ if TYPE_CHECKING:
     from eachturn._commands.erase import Erasure
     from eachturn._effects.email.send import SentEmail
     from eachturn._engine.loop import LoopResult
+    from eachturn._engine.members import Batch
     from eachturn._model.approvals import ApprovalRequest
     from eachturn._model.firings import ScheduleReport
     from eachturn._model.plans import PlanReport
@@ -103,6 +104,7 @@ __all__ = [
     "Attachment",
     "BackfillReport",
     "BadEvent",
+    "Batch",
     "Bucket",
     "CauseReport",
     "CheckReport",
@@ -177,6 +179,7 @@ __all__ = [
 # These bring boto3 with them, which declaring an app does not need. The client's views are loaded late too.
 _LAZY = {
     "IterableJob": "_api.iterable",
+    "Batch": "_engine.members",
     "Context": "_api.context",
     "LoopResult": "_engine.loop",
     "Sdk": "_api.sdk",

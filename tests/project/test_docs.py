@@ -22,6 +22,7 @@ EXPECTED = {
     "tally_overdue": (3, 0, 0),
     "close_day": (6, 1, 0),
     "greet_regions": (4, 4, 0),
+    "text_overdue": (3, 0, 0),
     "walk_days": (3, 0, 0),
     "final_notice": (3, 3, 0),
     "add_late_fees": (3, 3, 0),

@@ -34,6 +34,9 @@ def handler(data, ctx):
     def post(row):
         ctx.sdk.http("api").post("/messages", json=row).raise_for_status()
 
+    def push(batch):
+        ctx.sdk.http(api).post("/messages", json=batch).raise_for_status()
+
     def nothing(row):
         pass
 
@@ -44,9 +47,10 @@ def handler(data, ctx):
         raise ValueError("This row cannot be handled.")
 
     options = dict(data)
+    api = options.pop("api", "api")
     work = {
         one.__name__: one
-        for one in (mail, mail_ready, mail_rendered, update, mail_and_update, bill, post, nothing, wait, fail)
+        for one in (mail, mail_ready, mail_rendered, update, mail_and_update, bill, post, push, nothing, wait, fail)
     }[options.pop("work")]
 
     def work_and_report(row):

@@ -19,6 +19,7 @@ from eachturn._effects.starts import StartedRun
 from eachturn._effects.stripe.objects import stripe_maker
 from eachturn._engine import narrowing
 from eachturn._engine.loop import Loop, LoopResult, Options
+from eachturn._engine.members import Batch
 from eachturn._engine.planning import planner_of
 from eachturn._engine.scope import CURRENT, RowScope, entered
 from eachturn._engine.sources import Items
@@ -181,7 +182,7 @@ class Job:
         self,
         table: str,
         filters: Filters | None,
-        fn: Callable[[Row], object],
+        fn: Callable[[Row], object] | Callable[[Batch[Row]], object],
         *,
         page_size: int | None = PAGE_SIZE,
         columns: Sequence[str] | None = None,
@@ -197,12 +198,17 @@ class Job:
         descending: bool = False,
         total: int | None = None,
         collect: bool = False,
+        batch_size: int | None = None,
     ) -> LoopResult:
         """Calls `fn` on each matching row, a page in each turn, and returns once they are all done.
 
         With `collect`, what `fn` returns is kept once for each done row, for `result.values()` and `eachturn results`.
         None is not kept, nor are secret fields such as `client_secret`. A value may take 100,000 bytes as JSON. One
         that cannot be kept fails its row with VALUE_NOT_KEPT. Values expire 97 days after the run began.
+
+        With `batch_size`, from 1 to 1,000, `fn` gets a `Batch` of up to that many rows, and can fail single ones.
+        Totals and limits go by row, but `rate`, `money_per_row` and `row_timeout` by batch. A page ends with a whole
+        batch. With `collect` too, `fn` returns a list with a value for each row, in the order in which it got them.
         """
         turn = self._turn
         options = Options(
@@ -216,6 +222,7 @@ class Job:
             repeatable=repeatable,
             total=total,
             collect=collect,
+            batch_size=batch_size,
         )
         with entered(self._turn.control) as scope:
             step = self._name_step(scope, name, table, fn, options)
@@ -230,7 +237,7 @@ class Job:
                 raise SetupError(f"The filters of step {step!r} cannot be used. {error}") from error
         rows = TableRows(
             chosen,
-            batch=page_size + 1 if page_size else MAX_PAGE_SIZE,
+            batch=max(page_size, batch_size or 0) + 1 if page_size else MAX_PAGE_SIZE,
             lane=turn.run.lane,
             lanes=lanes,
             descending=descending,
@@ -241,7 +248,7 @@ class Job:
     def each_in(
         self,
         source: Callable[[Any], Iterable[tuple[T, Any]]],
-        fn: Callable[[T], object],
+        fn: Callable[[T], object] | Callable[[Batch[T]], object],
         *,
         key: Callable[[T], Any] | None = None,
         page_size: int | None = PAGE_SIZE,
@@ -255,8 +262,12 @@ class Job:
         repeatable: bool = False,
         total: int | None = None,
         collect: bool = False,
+        batch_size: int | None = None,
     ) -> LoopResult:
-        """The same loop over anything: `source(cursor)` yields `(item, new_cursor)` for what lies after `cursor`."""
+        """The same loop over anything: `source(cursor)` yields `(item, new_cursor)` for what lies after `cursor`.
+
+        Its options are those of `each`.
+        """
         options = Options(
             page_size=page_size,
             max_failures=max_failures,
@@ -268,6 +279,7 @@ class Job:
             repeatable=repeatable,
             total=total,
             collect=collect,
+            batch_size=batch_size,
         )
         with entered(self._turn.control) as scope:
             step = self._name_step(scope, name, "each_in", fn, options)

@@ -289,7 +289,7 @@ class _Eraser:
     def _is_unguarded(self, job: str, uid: str | None) -> bool:
         """False for an unfinished row, which is kept. A guard none of whose calls happened is erased with its row."""
         log = self._runtime.stores.log
-        for listed in (one for one in log.open_in_job(job, GUARD) if one.row == uid) if uid else ():
+        for listed in (one for one in log.open_in_job(job, GUARD) if uid in (one.row, *one.items)) if uid else ():
             # The index can lag, so the guard is read again.
             guard = log.read(GUARD, listed.key)
             if guard is None or not guard.unsettled:
@@ -406,6 +406,7 @@ def _erased(entry: Entry) -> Entry:
         entry,
         forgotten=True,
         row=None,
+        items=(),
         recipients=(FORGOTTEN,) * bool(entry.recipients),
         subject=entry.subject and FORGOTTEN,
         request=entry.request and FORGOTTEN,

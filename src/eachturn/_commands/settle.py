@@ -91,7 +91,7 @@ def _choose(runtime: Runtime, event: events.Settle) -> Entry:
         return [one for one in read if one and one.unsettled]
 
     def fits(entry: Entry) -> bool:
-        return org in (None, entry.org) and row in (None, entry.row)
+        return org in (None, entry.org) and row in (None, entry.row, *entry.items)
 
     listed = [] if event.release else [one for origin in origins for one in log.entries(origin, up_to=Rank.UNSETTLED)]
     found = still_open([one for one in listed if fits(one) and has_key(one)])

@@ -53,6 +53,9 @@ def perform(effect: Effect) -> tuple[Entry | None, bool]:
     act = history.met[-1]
     effect.is_unlogged = is_unused and course is Course.NEW and not history.is_asking_again and _comes_once(effect)
     entry = effect.entry(act.key)
+    if scope.batch and effect.is_call and not any(one.is_call and one.may_be_made for one in history.met[:-1]):
+        # `find` gets from each member to the batch's first call, and from that to all that the batch made.
+        entry = replace(entry, items=scope.member_uids(scope.batch.remaining()))
     outcome = _recorded(effect, act, entry) if course is Course.RECORDED else None
     try:
         settled, is_own = outcome or executor.make(effect, entry, is_new=course is Course.NEW)

@@ -11,12 +11,13 @@ from eachturn._engine.loop import Loop
 from eachturn._engine.planning import planner_of
 from eachturn._engine.progress import OpenStep
 from eachturn._engine.recovery import digest_of
-from eachturn._engine.review import review
+from eachturn._engine.review import reported, review
 from eachturn._engine.row_notes import BatchMembers
-from eachturn._engine.scope import RowScope
+from eachturn._engine.scope import RowScope, uid_of
 from eachturn._engine.turn import Turn
 from eachturn._model.encoding.codec import cut, from_json, mark_of
 from eachturn._model.entries import StoredFailure
+from eachturn._model.journal import StoredRow
 from eachturn._model.limits import MAX_UNFINISHED, MESSAGE_BYTES
 from eachturn._model.run import Failure, PassedOver, StuckRow, added
 from eachturn._model.sources import is_index
@@ -48,17 +49,8 @@ class RowCounter:
         With `ahead`, the row is remembered until the cursor passes it, so that it is not run again.
         """
         step, has_history = self._step, scope.has_history
-        verdict = None
-        if error is not None or scope.needs_review or has_history or scope.control.lost_a_call:
-            try:
-                verdict = review(scope, error, self._loop)
-            except FailTurn:
-                if scope.ended_turn_itself:
-                    self.note_stuck(scope.key)
-                raise
-        if step.stuck_row and step.stuck_row.mark == mark_of(scope.key):
-            step.stuck_row = None
-        self._progress.progressed = True
+        cause = self._judge(scope, error)
+        verdict = reported(scope, cause, self._loop, scope.key) if isinstance(cause, BaseException) else cause
         if self._planner:
             self._planner.row_counted(scope, verdict)
         with self._journal.lock:
@@ -96,20 +88,57 @@ class RowCounter:
         if self._loop.on_counted:
             self._loop.on_counted(key)
 
+    def _judge(self, scope: RowScope, error: BaseException | None) -> BaseException | PassedOver | None:
+        cause = None
+        if error is not None or scope.needs_review or scope.has_history or scope.control.lost_a_call:
+            try:
+                cause = review(scope, error, self._loop)
+            except FailTurn:
+                if scope.ended_turn_itself:
+                    self.note_stuck(scope.key)
+                raise
+        if self._step.stuck_row and self._step.stuck_row.mark == mark_of(scope.key):
+            self._step.stuck_row = None
+        self._progress.progressed = True
+        return cause
+
     def _fail(self, scope: RowScope, failure: Failure, error: BaseException | None) -> None:
-        kept = None
-        if scope.has_history:
-            history = scope.history
-            kept = self._journal.set_aside(history, history.for_retry())
-            # The calls of a block that has committed are finished, whatever its row did next.
-            committed = {mark for act in history.acts() if act.may_be_made for mark in act.marks}
-            self._step.unfinished_streak += any(committed.isdisjoint(call.blocks) for call in scope.own_calls)
+        row = self._failed_row(scope, scope.key, failure, error, scope.home, scope.cursor, scope.original)
+        self._add_failure(replace(row, journal=self._set_aside(scope)))
+
+    def _set_aside(self, scope: RowScope) -> StoredRow | None:
+        """Notes what a failed row leaves open, and returns the history that its retry gets."""
         self._progress.doubts += scope.leaves_something_open
+        if not scope.has_history:
+            return None
+        history = scope.history
+        # The calls of a block that has committed are finished, whatever its row did next.
+        committed = {mark for act in history.acts() if act.may_be_made for mark in act.marks}
+        self._step.unfinished_streak += any(committed.isdisjoint(call.blocks) for call in scope.own_calls)
+        return self._journal.set_aside(history, history.for_retry())
+
+    def _failed_row(
+        self,
+        scope: RowScope,
+        key: str,
+        failure: Failure,
+        error: BaseException | None,
+        home: tuple[str, str] | None,
+        cursor: str,
+        value: object,
+    ) -> StoredFailure:
+        is_named = home or (self._loop.rows or self._loop.source).names_its_item(cursor, value)
+        # An item that is known only by its index in a list gets a digest, by which a retry can tell if it has changed.
+        item = digest_of(value) if not is_named and is_index(from_json(cursor or None)) else None
         runtime = scope.runtime
         facts = line_in_job(error, runtime.settings.app), runtime.request_id, runtime.now()
-        self._progress.fail(
-            self._step, StoredFailure(scope.key, failure, kept, scope.home, _item_at_index(scope), *facts)
-        )
+        return StoredFailure(key, failure, None, home, item, *facts)
+
+    def _add_failure(self, row: StoredFailure) -> None:
+        step, limit = self._step, self._loop.options.max_failures
+        self._progress.fail(step, row)
+        if isinstance(limit, float):
+            step.record = replace(step.record, burst_from=step.snapshot().burst_after_failure(limit))
 
     def leave_failed(self, key: str, row: StoredFailure) -> None:
         self._progress.progressed = True
@@ -130,7 +159,7 @@ class RowCounter:
             self._note_counted(key)
 
     def note_stuck(self, key: str) -> None:
-        uid = cut((self._loop.rows or self._loop.source).describe(key)[0], MESSAGE_BYTES)
+        uid = cut(uid_of(self._loop.rows or self._loop.source, key), MESSAGE_BYTES)
         self._step.stuck_row = StuckRow(mark_of(key), uid, self._resumes)
 
     def stay_ahead(self, key: str) -> None:
@@ -158,13 +187,5 @@ class RowCounter:
                 f"The last: {last.code}: {last.message}",
                 code="JOB_ROWS_UNFINISHED",
             )
-        if isinstance(limit, float):
-            self._step.record = replace(self._step.record, burst_from=self._step.snapshot().burst_after_failure(limit))
         if limit is not None and (error := self._step.snapshot().failing(limit, last)):
             raise StopRun(error.message, code=error.code)
-
-
-def _item_at_index(scope: RowScope) -> str | None:
-    """For an item that is known only by its index in a list, a digest by which a retry can tell if it has changed."""
-    is_named = scope.step is None or scope.home or scope.step.rows.names_its_item(scope.cursor, scope.original)
-    return digest_of(scope.original) if not is_named and is_index(from_json(scope.cursor or None)) else None

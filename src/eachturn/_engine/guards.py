@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterable
 from datetime import UTC, datetime
 
 from msgspec.structs import replace
@@ -48,7 +49,8 @@ class _OpenGuards:
                         listed["step", guard.step].append(guard)
                         listed["whole step", guard.step] += [guard] if guard.content == _WHOLE_STEP else []
                         # A guard from 0.2.0 has only its row's uid.
-                        listed["row", guard.content or guard.row].append(guard)
+                        for mark in guard.item_marks or [guard.content or guard.row]:
+                            listed["row", mark].append(guard)
                 self._listed = listed
         return [guard for heading in headings for guard in self._listed.get(heading, ())]
 
@@ -58,17 +60,28 @@ class Guard:
 
     def __init__(self, scope: RowScope) -> None:
         assert scope.step is not None
-        info, step, home = scope.turn.info, scope.step, scope.home
+        info, step = scope.turn.info, scope.step
         self._scope, self._step = scope, step.name
-        # The rest of a table source's name is its index, which another run need not use.
-        row = digest(GUARD, info.job, [home[0].partition(",")[0], home[1]] if home else [info.org, scope.key])
-        is_named = home is not None or step.rows.names_its_item(scope.cursor, scope.original)
+        row = self._digest(scope.key, scope.home)
+        # What it knows each of a batch's members by, by their places. A later run will put them in other batches.
+        self._marks: list[str] = []
+        if batch := scope.batch:
+            self._marks = [self._digest(one.key, batch.home(n))[:32] for n, one in enumerate(batch.members)]
+            items = ((batch.members[n].cursor, scope.original[n]) for n in batch.remaining())
+            is_named = batch.table is not None or all(step.rows.names_its_item(*item) for item in items)
+        else:
+            is_named = scope.home is not None or step.rows.names_its_item(scope.cursor, scope.original)
         self._content = row[:32] if is_named else _WHOLE_STEP
         holder = digest([info.origin, step.name, step.nexts])[:32]
         # Its key in the log, and its claim.
         self.held = digest(row, holder), holder
         # Guards that 0.2.0 set in a with_idempotency block which this row has continued or skipped.
         self.inherited: list[tuple[str, str]] = []
+
+    def _digest(self, key: str, home: tuple[str, str] | None) -> str:
+        info = self._scope.turn.info
+        # The rest of a table source's name is its index, which another run need not use.
+        return digest(GUARD, info.job, [home[0].partition(",")[0], home[1]] if home else [info.org, key])
 
     @staticmethod
     def of(scope: RowScope) -> Guard:
@@ -86,6 +99,21 @@ class Guard:
             # The list comes from an index, and the guard may have been lifted since.
             elif (found := scope.runtime.stores.log.read(GUARD, listed.key)) and self._holds_up(found):
                 raise self._refusal(found)
+        if self._marks:
+            listed_guards = scope.turn.state(_OpenGuards).under(scope, *(("row", mark) for mark in self._marks))
+            self._leave_out_guarded(dict.fromkeys(guard.key for guard in listed_guards))
+
+    def _leave_out_guarded(self, keys: Iterable[str]) -> None:
+        """Takes the members that are under one of these guards out of the batch. Raises if there are any."""
+        scope, refusals = self._scope, dict[int, RowUnfinished]()
+        assert scope.batch is not None
+        places = {self._marks[number]: number for number in scope.batch.remaining()}
+        for found in filter(None, (scope.runtime.stores.log.read(GUARD, key) for key in keys)):
+            shared = places.keys() & set(found.item_marks or [found.content or ""])
+            if shared and _is_anothers(found, scope) and self._holds_up(found):
+                refusals |= dict.fromkeys((places[mark] for mark in shared), self._unfinished(found))
+        if refusals:
+            raise scope.leave_out(refusals)
 
     def refuse_if_another_run_is_at_it(self) -> None:
         """Raises if a run that goes on beside this one has guarded the row since this turn listed the guards.
@@ -96,11 +124,17 @@ class Guard:
         if self._content == _WHOLE_STEP:
             return
         heading, writer = f"{scope.turn.info.job}#{self._content}", scope.turn.journal.writer
+        since = datetime.fromtimestamp(scope.control.started, UTC)
         self.update()
-        writer.write_first(log.put_guard_note(heading, self.held[0], runtime.now()))
+        if not scope.batch:
+            writer.write_first(log.put_guard_note(heading, self.held[0], runtime.now()))
         with scope.shielded():
             writer.store_first()
-        for key in log.noted_guards(heading, datetime.fromtimestamp(scope.control.started, UTC)):
+        if scope.batch:
+            # Every stored guard has a note under its job. Reading those costs less than a query for each member.
+            self._leave_out_guarded(log.noted_guards(scope.turn.info.job, since))
+            return
+        for key in log.noted_guards(heading, since):
             found = None if key == self.held[0] else log.read(GUARD, key)
             if found and _is_anothers(found, scope) and self._holds_up(found):
                 raise self._refusal(found)
@@ -109,11 +143,14 @@ class Guard:
         return guard.unsettled and bool(calls_under(self._scope.runtime.stores.log, guard))
 
     def _refusal(self, guard: Entry) -> BaseException:
+        return self._scope.history.fail(self._unfinished(guard))
+
+    def _unfinished(self, guard: Entry) -> RowUnfinished:
         said = f"Run {guard.run} made {guard.request} for this row, or may have, and did not finish the row."
         if _WHOLE_STEP in (guard.content, self._content):
             said = f"Run {guard.run} left an item unfinished after {guard.request}. With no key=, it could be this one."
         remedy = "Finish that run's row with resume or retry_failed and force, or release it with settle."
-        return self._scope.history.fail(RowUnfinished(f"{said} No call was made for it. {remedy}"))
+        return RowUnfinished(f"{said} No call was made for it. {remedy}")
 
     def update(self) -> None:
         """Brings the guard that the journal holds into line with the calls that the row has made, or is about to."""
@@ -129,6 +166,10 @@ class Guard:
                 effects=tuple(dict.fromkeys(f"{act.kind}#{act.key}" for act in calls)),
                 expires=int(scope.runtime.clock()) + _UNTIL_SETTLED,
             )
+            if scope.batch:
+                members = scope.batch.guarded()
+                marks = tuple(self._marks[number] for number in members)
+                guard = replace(guard, items=scope.member_uids(members), item_marks=marks)
         scope.turn.journal.hold_guard(scope.key, guard)
         if scope.turn.info.stores_guards_at_once:
             scope.turn.journal.store_guard(scope.key)

@@ -126,8 +126,19 @@ class History:
 
     def open(self, start: Start) -> None:
         self.start, self._context = start, start.digest or new_id()
-        self.room -= len(start.value or "")
+        self.room -= 0 if start.members else len(start.value or "")
         self.tape.add(line(start))
+
+    @property
+    def size(self) -> int:
+        """How many rows it is the history of. That is more than one for a batch."""
+        return len(self.start.members) if self.start and self.start.members else 1
+
+    @property
+    def has_called(self) -> bool:
+        """Whether a call was made, or may have been, besides the act under way."""
+        under_way = self.met[-1].number
+        return any(act.is_call and act.may_be_made for act in self.acts() if act.number != under_way)
 
     @property
     def is_replaying(self) -> bool:

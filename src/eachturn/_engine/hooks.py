@@ -22,12 +22,11 @@ class Hooks:
     app = App()
     _turn_error: Exception | None = None
 
-    def row_failed(self, scope: RowScope, code: str, raised: BaseException) -> None:
+    def row_failed(self, scope: RowScope, uid: str, code: str, raised: BaseException) -> None:
         if hook := self.app.on_row_failed:
             with _logged(scope.turn, "on_row_failed"):
-                hook(
-                    FailureReport(place=_place(scope.turn, scope), code=code, error=_bare(raised, code), raised=raised)
-                )
+                place = _place(scope.turn, scope, uid)
+                hook(FailureReport(place=place, code=code, error=_bare(raised, code), raised=raised))
 
     def turn_failed(self, turn: TurnScope, code: str, raised: BaseException) -> None:
         with _logged(turn, "on_turn_failed"):
@@ -96,9 +95,9 @@ def _logged(turn: TurnScope, hook: str) -> Iterator[None]:
         turn.runtime.log.warning("hook.failed", extra=facts | {"at": frames(error)})
 
 
-def _place(turn: TurnScope, row: RowScope | None = None) -> HookPlace:
+def _place(turn: TurnScope, row: RowScope | None = None, uid: str | None = None) -> HookPlace:
     info = turn.info
-    step, uid = (row.step.name, row.logged_uid) if row and row.step else (None, None)
+    step, uid = (row.step.name, uid or row.logged_uid) if row and row.step else (None, None)
     return HookPlace(job=info.job, run=str(info.run), turn=info.turn, org=info.org, step=step, row=uid)
 
 

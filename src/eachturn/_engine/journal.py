@@ -102,7 +102,7 @@ class TurnJournal:
                 (act.to, act.detail or act.content) for act in events if isinstance(act, Act) and not act.changes
             }
             if route.is_retry or any(step.failed and step.nexts == stored.nexts for step in run.steps):
-                self._positions[stored.nexts] = self._in_parts(stored)
+                self._positions[stored.nexts] = self.in_parts(stored)
             stored = None
         is_own, stored = stored is not None, stored or self._inherited(parent)
         events, tape = self._handlers_events(stored, route) if stored else ([], None)
@@ -138,7 +138,7 @@ class TurnJournal:
         is_unchanged = all(map(route.is_closed, closed)) and not any(map(route.is_closed, others))
         return closed + others, Tape.continuing(stored.closed, texts) if is_unchanged else None
 
-    def _in_parts(self, stored: StoredRow) -> StoredRow:
+    def in_parts(self, stored: StoredRow) -> StoredRow:
         """Moves all of a history's text to parts, so that it adds little to each write of the journal."""
         closed, tape = (
             StoredTape("", (*one.parts, *map(self._save_part, filter(None, [one.text]))))
@@ -203,6 +203,13 @@ class TurnJournal:
         for put in self._runtime.stores.log.guard_puts(guard, self._runtime.now()):
             self.writer.write_first(put)
 
+    def swap(self, history: History, key: str) -> None:
+        """Puts another history in the place of a row's, within one commit."""
+        with self.lock:
+            self.drop(key)
+            self.keep(history)
+            self.writer.needs_whole = True
+
     def drop(self, key: str) -> None:
         with self.lock:
             mark = mark_of(key)
@@ -211,23 +218,27 @@ class TurnJournal:
             if self._in_flight.pop(mark, None) or self.unfinished.pop(mark, None):
                 self._dropped.append(mark)
 
-    def set_aside(self, history: History, events: list[Event]) -> StoredRow | None:
+    def set_aside(self, history: History, events: list[Event], *, with_value: bool = False) -> StoredRow | None:
         """Returns a row's history as it is kept for a retry: these events, and the row's key.
 
         The row itself is kept only if the retry must finish it even where it cannot be read again.
         """
         if not (self.is_stored and history.start and events) or self._run.is_plan:
             return None
-        start = replace(history.start, value=history.start.value if history.must_be_finished else None, digest=None)
+        start = replace(history.start, digest=None)
+        if not (history.must_be_finished or with_value):
+            start = replace(start, value=None)
         with self.lock:
-            return self._stored(Tape([start, *events]), history.uid)
+            return self._stored(Tape([start, *events]), history)
 
     def keep_for_retry(self, history: History, key: str, events: list[Event]) -> None:
         """Leaves a row in flight, to be re-read and retried by a later turn."""
         with self.lock:
             self.store_guard(key)
             self.drop(key)
-            if stored := self.set_aside(history, events):
+            # A batch's members are not looked for in their source, so only a table's can be read again.
+            start = history.start
+            if stored := self.set_aside(history, events, with_value=bool(start and start.members and not start.table)):
                 self.unfinished[mark_of(key)], self.writer.needs_whole = stored, True
 
     def add_failure(self, row: StoredFailure) -> None:
@@ -246,6 +257,13 @@ class TurnJournal:
     def marks_in_flight(self) -> tuple[str, ...]:
         with self.lock:
             return (*self._in_flight, *self.unfinished) if self._loaded else self._run.in_hand
+
+    @property
+    def further_members(self) -> int:
+        """How many members the batches in flight have, besides the one that each is counted as."""
+        with self.lock:
+            rows: list[History | StoredRow] = [*self._in_flight.values(), *self.unfinished.values()]
+            return sum(row.size - 1 for row in rows) if self._loaded else self._run.more_in_hand
 
     @property
     def state(self) -> JournalState | None:
@@ -281,8 +299,8 @@ class TurnJournal:
                 self.store()
             self._is_closed = True
 
-    def _stored(self, tape: Tape, uid: str | None = None) -> StoredRow:
-        return StoredRow(self._tape(tape), FORMAT, uid=uid)
+    def _stored(self, tape: Tape, row: History | None = None) -> StoredRow:
+        return StoredRow(self._tape(tape), FORMAT, uid=row.uid if row else None, size=row.size if row else 1)
 
     def _tape(self, tape: Tape, room: int = _TAPE_CHARACTERS) -> StoredTape:
         return tape.stored(min(room, _ALL_TAPES // (len(self._in_flight) + 1)), self._save_part)
@@ -293,7 +311,7 @@ class TurnJournal:
 
     def _journal(self) -> Journal:
         with self.lock:
-            rows = self.unfinished | {mark: self._stored(one.tape, one.uid) for mark, one in self._in_flight.items()}
+            rows = self.unfinished | {mark: self._stored(one.tape, one) for mark, one in self._in_flight.items()}
             handler = self._stored_handler
             if self._has_handler:
                 closed = self._tape(self.handler.closed_tape, _CLOSED_CHARACTERS)
@@ -311,7 +329,7 @@ class TurnJournal:
             self._handlers_tape = tape
             return Commit(self._journal(), guards={**self._guards})
         rows = {
-            mark: StoredRow(StoredTape(text), FORMAT, uid=history.uid)
+            mark: StoredRow(StoredTape(text), FORMAT, uid=history.uid, size=history.size)
             for mark, history in self._in_flight.items()
             if (text := history.tape.take_new())
         }

@@ -13,7 +13,7 @@ from eachturn._engine.sources import Source
 from eachturn._model.app import Attachment, check_range
 from eachturn._model.collected import ERASED, value_in
 from eachturn._model.encoding.values import unpack
-from eachturn._model.limits import MAX_CONCURRENCY, MAX_EMAIL_BYTES, MAX_LANES, MAX_PAGE_SIZE
+from eachturn._model.limits import MAX_BATCH_SIZE, MAX_CONCURRENCY, MAX_EMAIL_BYTES, MAX_LANES, MAX_PAGE_SIZE
 from eachturn._model.run import Failure, Step
 from eachturn._store.collected import StepValues
 from eachturn.errors import InvalidEmail, SetupError
@@ -33,10 +33,13 @@ class Options(Struct, frozen=True, kw_only=True):
     repeatable: bool = False
     total: int | None = None
     collect: bool = False
+    batch_size: int | None = None
 
     def check(self) -> None:
         if self.page_size is not None:
             check_range("page_size", self.page_size, 1, MAX_PAGE_SIZE)
+        if self.batch_size is not None:
+            check_range("batch_size", self.batch_size, 1, MAX_BATCH_SIZE)
         check_range("concurrency", self.concurrency, 1, MAX_CONCURRENCY)
         check_range("lanes", self.lanes, 1, MAX_LANES)
         if self.limit is not None:

@@ -13,20 +13,21 @@ from msgspec.structs import replace
 
 from eachturn._engine.history import History, for_retry
 from eachturn._engine.loop import Loop
-from eachturn._engine.recovery import Resumed, as_first_read, digest_of, has_acted, reread
+from eachturn._engine.members import BatchInFlight, left_by
+from eachturn._engine.recovery import Resumed, ResumedBatch, as_first_read, digest_of, has_acted, reread, reread_members
 from eachturn._engine.row_notes import BatchMembers, CountedRows
 from eachturn._engine.sources import BadItem, Entry, Items, LeftFailed, Narrowed, Source, place_key
 from eachturn._engine.tape import load
 from eachturn._engine.turn import Turn
 from eachturn._model.batches import KnownBatches
-from eachturn._model.children import position_to_retry
+from eachturn._model.children import position_to_retry, retry_prefix
 from eachturn._model.encoding.codec import mark_of
 from eachturn._model.entries import StoredFailure
-from eachturn._model.journal import Act, Read, Start
-from eachturn._model.run import Collected, PassedOver, Run, Step, Trigger
+from eachturn._model.journal import Act, Left, Member, Read, Start
+from eachturn._model.run import Collected, PassedOver, Run, Selection, Step, Trigger
 from eachturn._model.transitions import More
 from eachturn._store import failures, legacy
-from eachturn.errors import StepChanged
+from eachturn.errors import JournalDamaged, RowDiverged, StepChanged
 
 _READ_TOGETHER = 100
 # Starts a cursor that is a place among the failed rows, where the step's source has cursors of its own.
@@ -58,6 +59,8 @@ def _to_failed_rows(turn: Turn, loop: Loop) -> Loop:
     step = next((step for step in parent.steps if step.name == loop.name), None)
     if step is None:
         turn.scope.warn(f"Run {parent.run} had no step {loop.name!r}, so the retry has no rows for it.")
+    elif step.failed:
+        _check_batching(turn, step, loop)
     source = _FailedRows(turn, parent, step, loop)
     return replace(
         loop,
@@ -69,6 +72,26 @@ def _to_failed_rows(turn: Turn, loop: Loop) -> Loop:
         # All of these rows have failed before, so a limit on failures or on rows would only leave some untried.
         options=replace(loop.options, max_failures=None, limit=None, fresh=False),
     )
+
+
+def _check_batching(turn: Turn, step: Step, loop: Loop) -> None:
+    """Raises if the retry could not tell which calls have been made for its failed rows."""
+    if step.batched != (loop.options.batch_size is not None):
+        raise StepChanged(
+            f"Step {step.name!r} has gained or lost batch_size= since its rows failed, so a retry could repeat their "
+            "calls. Deploy the handler as it was and resume, or cancel this retry and start a new run."
+        )
+    if not step.batched or turn.run.changed == "new":
+        return
+    for other in turn.runtime.stores.runs.starting_with(turn.run.job, retry_prefix(turn.run)):
+        own = next((one for one in other.steps if one.name == step.name), None)
+        has_begun = own is not None and bool(own.done or own.failed or other.journal)
+        if has_begun and other.parent == turn.run.parent and other.run != turn.run.run:
+            raise StepChanged(
+                f"The cancelled retry {other.run} had begun on the failed items of {step.name!r}, and new batches "
+                "could repeat its calls. Cancel this retry, and resume that one. To go on all the same, send "
+                'retry_failed with "changed": "new".'
+            )
 
 
 def next_position(turn: Turn, asked: More) -> More:
@@ -144,6 +167,8 @@ class _Wanted(Struct):
     # Whether the step has other failed rows too: those of a table, or those that were not chosen.
     has_others: bool = False
     batches: KnownBatches | None = None
+    # Under `batch_size=`: where the failed members of each batch that had acted are listed.
+    bound: dict[str, list[Place]] = {}
 
 
 class _FailedRows(Narrowed):
@@ -272,7 +297,7 @@ class _FailedRows(Narrowed):
 
     def _is_in_source(self, row: StoredFailure) -> bool:
         """Whether the row must be looked for by walking the source."""
-        return not row.home and row.is_in(self._turn.run.only)
+        return not (row.home or row.batch) and row.is_in(self._turn.run.only)
 
     def _batch(self, holder: int, number: int) -> list[StoredFailure]:
         if self._last_batch[0] != (holder, number):
@@ -293,6 +318,8 @@ class _FailedRows(Narrowed):
         if (name := (self._turn.run.run_uid, self._step and self._step.name)) not in kept:
             wanted = _Wanted()
             for place, row in self._listed(json.loads(_START)):
+                if row.batch:
+                    wanted.bound.setdefault(row.batch, []).append(place)
                 if not self._is_in_source(row):
                     wanted.has_others = True
                     continue
@@ -333,6 +360,66 @@ class _FailedRows(Narrowed):
         return start, self._turn.journal.new_history(events)
 
     def _by_key(self, listed: Iterator[tuple[Place, StoredFailure]], prefix: str) -> Iterator[Entry]:
+        for is_bound, rows in groupby(listed, lambda one: bool(one[1].batch)):
+            yield from (self._bound_batches if is_bound else self._single_rows)(rows, prefix)
+
+    def _bound_batches(self, listed: Iterator[tuple[Place, StoredFailure]], prefix: str) -> Iterator[Entry]:
+        """Yields each batch that had acted in the place of its first member, wherever the others are listed."""
+        for place, row in listed:
+            places, cursor = self._wanted().bound[row.batch or ""], prefix + json.dumps(place)
+            if place == places[0]:
+                rows = [self._batch(holder, number)[n] for holder, number, n in places]
+                yield from self._bound_batch(row.batch or "", rows, cursor)
+            else:
+                yield None, None, cursor
+
+    def _bound_batch(self, key: str, rows: list[StoredFailure], cursor: str) -> Iterator[Entry]:
+        """Choosing one member chooses all, but for those that are dismissed."""
+        only, history = self._turn.run.only, None
+        # A member that an earlier retry left out has an older history than the others.
+        with_history = (row for row in rows if row.journal and row.at)
+        newest = max(with_history, key=lambda row: row.at or 0, default=None)
+        chosen = newest if any(row.is_in(only) for row in rows) else None
+        try:
+            history = self._stored(chosen)[1] if chosen else None
+        except JournalDamaged:
+            self._turn.scope.warn("A batch stays failed, since `forget` has erased its history. Finish it by hand.")
+        is_run = [history is not None and (row.is_in(only) or row.is_in(Selection())) for row in rows]
+        if not self._turn.is_dry:
+            yield from ((row.row, LeftFailed(row), None) for row, runs in zip(rows, is_run, strict=True) if not runs)
+        if history is None:
+            yield None, None, cursor
+            return
+        members = [
+            Member(row.row, "", row.home[1] if row.home else "", None if runs else Left(is_bound=True))
+            for row, runs in zip(rows, is_run, strict=True)
+        ]
+        batch = BatchInFlight(members, rows[0].home[0] if rows[0].home else None)
+        table = self.table_at(rows[0].home) if batch.table else None
+        values = reread_members(table, batch, history) if table else self._find_members(batch, rows)
+        yield key, ResumedBatch(key, batch, values, history), cursor
+
+    def _find_members(self, batch: BatchInFlight, rows: list[StoredFailure]) -> list[Any]:
+        """Walks the source from its start for a batch's items. One that is not there as it was stays failed."""
+        values: list[Any] = [None] * len(rows)
+        missing = {rows[number].row: number for number in batch.remaining()}
+        with closing(self.whole.entries(None)) as entries:
+            for key, item, after in entries:
+                number = missing.get(key or "")
+                if number is None or type(item) is BadItem:
+                    continue
+                if not rows[number].item or rows[number].item == digest_of(item) or self._turn.run.changed == "same":
+                    values[number] = item
+                    batch.members[number] = replace(batch.members[number], cursor=after or "")
+                    del missing[rows[number].row]
+                if not missing:
+                    break
+        said = "The item's batch had acted, and its source no longer gives the item. Finish it by hand, and dismiss it."
+        for number in missing.values():
+            batch.leave(number, left_by(RowDiverged(said)))
+        return values
+
+    def _single_rows(self, listed: Iterator[tuple[Place, StoredFailure]], prefix: str) -> Iterator[Entry]:
         for is_chosen, rows in groupby(listed, lambda one: one[1].is_in(self._turn.run.only)):
             if is_chosen:
                 yield from self._read(rows, prefix)

@@ -86,7 +86,7 @@ class Outbox:
 
     def _references(self, entry: Entry, stored_id: str | None = None) -> list[Put]:
         """`stored_id` is the service's id in the log, which may have an outcome where `entry` is only the claim."""
-        terms = filter(None, (entry.row, *entry.recipients, entry.service_id or stored_id))
+        terms = filter(None, (entry.row, *entry.items, *entry.recipients, entry.service_id or stored_id))
         return self._runtime.stores.references.puts(entry.reference(self._run), terms)
 
     def store_each(self, missing: Iterable[Logged]) -> None:

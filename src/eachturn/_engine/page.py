@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Generator
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -116,8 +117,9 @@ class PageInFlight:
                     self.is_at_limit = True
                     return
                 allowed -= type(value) is not PassedOver
-                if self._items and (batch := self._items.batch_of(key)):
-                    self._members.start(key, batch)
+                batch = self._items and self._items.batch_of(key)
+                if batch and not (batch.known and batch.known.key == key):
+                    self._members.start(key, partial(batch.record, key))
                 if step.stuck_row or self.names_each_row:
                     value = self._unless_skipped(key, value)
                 if type(value) in (Resumed, PassedOver, BadItem, LeftFailed):

@@ -178,6 +178,7 @@ class ProgressTracker:
             journal=self._scope.journal.state,
             commits=self._scope.journal.commits,
             in_hand=self._scope.journal.marks_in_flight(),
+            more_in_hand=self._scope.journal.further_members,
             doubts=self.doubts,
             differences=tuple(dict.fromkeys([*self._run.differences, *self._scope.journal.handler.differences]))[
                 :MAX_WARNINGS
@@ -287,6 +288,7 @@ class ProgressTracker:
             collected=Collected() if loop.options.collect else None,
             table=source.label if source.filters else None,
             named=loop.named,
+            batched=loop.options.batch_size is not None,
             captured=loop.captured,
             recorded=loop.retried.recorded if loop.retried else True,
             carried=loop.retried.whole if loop.retried else None,

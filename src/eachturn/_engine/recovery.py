@@ -11,6 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from eachturn._engine.history import History, for_replay, for_retry
+from eachturn._engine.members import BatchInFlight, left_by
 from eachturn._engine.own_writes import Hidden
 from eachturn._engine.scope import LoopTable, Rows, RowScope
 from eachturn._engine.sources import BadItem, Entry, LeftFailed
@@ -19,7 +20,7 @@ from eachturn._engine.turn import Turn
 from eachturn._model.app import Row
 from eachturn._model.encoding.codec import from_json
 from eachturn._model.encoding.values import fingerprint
-from eachturn._model.journal import Start
+from eachturn._model.journal import Start, StoredRow
 from eachturn._model.run import PassedOver
 from eachturn.errors import RowDiverged, SetupError
 
@@ -32,6 +33,55 @@ class Resumed(Struct, frozen=True):
     home: tuple[str, str] | None = None
     cursor: str = ""
     failure: Exception | None = None
+
+
+class ResumedBatch(Struct, frozen=True):
+    """Stands in an entry for a batch with a history. It has a value for each member, or None for one that has left."""
+
+    key: str
+    batch: BatchInFlight
+    values: list[Any]
+    history: History
+
+
+def batch_in_flight(turn: Turn, rows: Rows, stored: StoredRow, revive: Callable[[str], Any]) -> ResumedBatch | None:
+    """Takes up a batch that an earlier turn left. None means that it had made nothing, and is to be formed anew."""
+    start, events = load(turn.runtime, stored)
+    assert start is not None
+    history = turn.journal.new_history((replayed := for_replay(events)) or for_retry(events))
+    batch = BatchInFlight(start.members, start.table)
+    if not replayed and (table := rows.table_at(batch.home(0)) if batch.table else None):
+        return ResumedBatch(start.key, batch, reread_members(table, batch, history), history)
+    with suppress(ValueError):
+        values = revive(start.value or "")
+        if replayed:
+            history.open(start)
+        return ResumedBatch(start.key, batch, values, history)
+    if not has_acted(history):
+        turn.journal.drop(start.key)
+        turn.progress.progressed = True
+        return None
+    history.fail(RowDiverged("The batch broke off, and its items could not be kept. To finish it, send retry_failed."))
+    return ResumedBatch(start.key, batch, [None] * len(batch.members), history)
+
+
+def reread_members(table: LoopTable, batch: BatchInFlight, history: History) -> list[Any]:
+    """Returns a batch's rows as `reread` gives them. Those that it does not give leave the batch."""
+    values: list[Any] = [None] * len(batch.members)
+    for number, home, stored in _members_now(table, batch):
+        found = reread(table, home, history, stored)
+        if isinstance(found, PassedOver):
+            batch.leave(number, left_by(found))
+        elif found.failure:
+            batch.leave(number, left_by(found.failure))
+        else:
+            values[number] = found.value
+    return values
+
+
+def _members_now(table: LoopTable, batch: BatchInFlight) -> Iterator[tuple[int, tuple[str, str], Row | None]]:
+    homes = {number: home for number in batch.remaining() if (home := batch.home(number))}
+    return zip(homes, homes.values(), table.current([home[1] for home in homes.values()]), strict=True)
 
 
 def with_unfinished(
@@ -134,7 +184,16 @@ def reread(table: LoopTable, home: tuple[str, str], history: History, stored: Ro
 
 def require_in_filter(scope: RowScope) -> None:
     """Reads a row again, and stops it if another writer has deleted it or taken it out of its filter or query."""
-    if (table := scope.table) and (home := scope.home):
+    if (table := scope.table) and (batch := scope.batch):
+        own_writes, gone = scope.history.own_writes, {}
+        has_written = any(act.changes for act in scope.history.acts())
+        for number, at, stored in _members_now(table, batch):
+            hidden = own_writes.hide_all(table.row_at(at[1]), stored) if has_written else Hidden(stored)
+            if number not in batch.failed and not table.in_filter(hidden):
+                gone[number] = PassedOver.NO_LONGER_MATCHES if hidden.row else PassedOver.DELETED
+        if gone:
+            raise scope.leave_out(gone)
+    elif table and (home := scope.home):
         hidden = scope.history.own_writes.hide_all(table.row_at(home[1]), table.current([home[1]])[0])
         if not table.in_filter(hidden):
             raise scope.leave_to_other_writer(PassedOver.NO_LONGER_MATCHES if hidden.row else PassedOver.DELETED)
@@ -154,7 +213,11 @@ def require_in_query(scope: RowScope) -> None:
     others = (act for act in history.acts() if act.number != history.met[-1].number)
     if any(act.may_be_made and (act.is_call or act.shows_in) for act in others):
         return
-    if history.start.cursor and not still_gives(from_json(history.start.cursor)):
+    if batch := scope.batch:
+        cursors = {number: batch.members[number].cursor for number in batch.remaining() if number not in batch.failed}
+        if gone := [number for number, cursor in cursors.items() if cursor and not still_gives(from_json(cursor))]:
+            raise scope.leave_out(dict.fromkeys(gone, PassedOver.NO_LONGER_MATCHES))
+    elif history.start.cursor and not still_gives(from_json(history.start.cursor)):
         raise scope.leave_to_other_writer(PassedOver.NO_LONGER_MATCHES)
 
 

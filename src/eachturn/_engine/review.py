@@ -23,7 +23,7 @@ from eachturn.errors import (
 )
 
 
-def review(scope: RowScope, error: BaseException | None, loop: Loop) -> Failure | PassedOver | None:
+def review(scope: RowScope, error: BaseException | None, loop: Loop) -> BaseException | PassedOver | None:
     """Returns why the row is not done, or None if it is. Raises a signal if it is unfinished and the turn is over."""
     not_the_rows = isinstance(error, SetupError | Signal) and not isinstance(error, TimeUp | PassOver)
     if error is not None and (not_the_rows or not raised_by_job(error)):
@@ -46,13 +46,18 @@ def review(scope: RowScope, error: BaseException | None, loop: Loop) -> Failure 
     is_final = raised is None or isinstance(raised, PassOver) or isinstance(error, RowDiverged | RowUnfinished)
     if not (loop.options.skips_failures or is_final):
         raise _leave_in_flight(scope, error)
+    return error
+
+
+def reported(scope: RowScope, error: BaseException, loop: Loop, key: str) -> Failure:
+    """Logs that the row with this key has failed, tells the app's hook, and returns the failure."""
     code, message = explain(error)
-    uid, key = (loop.rows or loop.source).describe(scope.key)
+    uid, whole = (loop.rows or loop.source).describe(key)
     cause = cut(code, NAME_BYTES), cut(message, MESSAGE_BYTES), decline_code(error)
-    failure = Failure(loop.name, cut(uid, MESSAGE_BYTES), key, *cause)
+    failure = Failure(loop.name, cut(uid, MESSAGE_BYTES), whole, *cause)
     place = {"job": scope.turn.info.job, "run": scope.turn.info.run, "step": failure.step, "row": failure.uid}
     scope.runtime.log.warning("row.failed", extra=place | {"code": failure.code, "at": frames(error)[1:]})
-    scope.turn.state(Hooks).row_failed(scope, failure.code, error)
+    scope.turn.state(Hooks).row_failed(scope, failure.uid, failure.code, error)
     return failure
 
 

@@ -5,13 +5,13 @@ Each note is an item of the log table, named after the row's key. It expires wit
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import count
 
 import msgspec
 
 from eachturn._engine.scope import TurnScope
-from eachturn._model.batches import Batch, KnownBatches, Members
+from eachturn._model.batches import KnownBatches, Members
 from eachturn._model.encoding.codec import digest, mark_of
 from eachturn._model.entries import log_expiry
 
@@ -46,16 +46,16 @@ class BatchMembers(_Notes):
 
     def __init__(self, turn: TurnScope, step: str, nexts: int) -> None:
         super().__init__(turn, "members", turn.info.origin, step, nexts)
-        self._unstored: dict[str, Batch] = {}
+        self._unstored: dict[str, Callable[[], Members]] = {}
 
-    def start(self, key: str, batch: Batch) -> None:
-        if self._turn.journal.is_stored and not (batch.known and batch.known.key == key):
-            self._unstored[key] = batch
+    def start(self, key: str, record: Callable[[], Members]) -> None:
+        if self._turn.journal.is_stored:
+            self._unstored[key] = record
 
     def keep(self, key: str) -> None:
         """Queues a started batch's record. Call it before the journal or a checkpoint can name the batch."""
-        if batch := self._unstored.pop(key, None):
-            self._queue(mark_of(key), msgspec.json.encode(batch.record(key)).decode())
+        if record := self._unstored.pop(key, None):
+            self._queue(mark_of(key), msgspec.json.encode(record()).decode())
 
     def forget(self, key: str) -> None:
         self._unstored.pop(key, None)

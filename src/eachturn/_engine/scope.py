@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import datetime
@@ -18,18 +18,28 @@ from eachturn._engine.deadlines import TimeLimits, TurnControl
 from eachturn._engine.history import AskLog, Course, History, named
 from eachturn._engine.job_errors import calling_line
 from eachturn._engine.journal import TurnJournal
+from eachturn._engine.members import BatchInFlight, is_batch_key, left_by
 from eachturn._engine.own_writes import Hidden
 from eachturn._model.app import Row
 from eachturn._model.encoding.codec import cut
 from eachturn._model.encoding.values import copied, fingerprint, pack
 from eachturn._model.entries import Entry, State, log_expiry, new_id
 from eachturn._model.journal import Act, Result, Start
-from eachturn._model.limits import FORMAT, JOURNAL_ROW_BYTES, MAX_WARNINGS, MESSAGE_BYTES
+from eachturn._model.limits import FORMAT, JOURNAL_BATCH_BYTES, JOURNAL_ROW_BYTES, MAX_WARNINGS, MESSAGE_BYTES
 from eachturn._model.run import Changed, PassedOver, added
 from eachturn._model.sources import Gauge
 from eachturn._store.models import Put
 from eachturn._store.runtime import Runtime
-from eachturn.errors import EachturnError, LeaseLost, PassOver, RowDiverged, SetupError, StoreUnavailable
+from eachturn.errors import (
+    EachturnError,
+    LeaseLost,
+    PassOver,
+    RowDiverged,
+    SetupError,
+    Signal,
+    StoreUnavailable,
+    TurnEnd,
+)
 
 T = TypeVar("T")
 
@@ -152,6 +162,11 @@ class Rows(Protocol):
         """Whether an item's key is known to name the same item in a later run, as an id does and an index does not."""
 
 
+def uid_of(rows: Rows, key: str) -> str:
+    """What people know a row by. A batch is known by its key."""
+    return key if is_batch_key(key) else rows.describe(key)[0]
+
+
 class StepScope(Struct, frozen=True):
     name: str
     nexts: int
@@ -185,6 +200,8 @@ class RowScope(TimeLimits, _Holder):
     # When the row began, if it is the first of its turn.
     first_at: float = 0
     block: Block | None = None
+    # Under `batch_size=`, the scope is that of a whole batch, and `original` is the list of its items.
+    batch: BatchInFlight | None = None
     # What the handler's thread is running besides the handler's own code.
     aside: Literal["", "source", "every_turn"] = ""
     # Effect keys hash these: how many loops the handler has passed, and the row that read_list has just given.
@@ -217,7 +234,7 @@ class RowScope(TimeLimits, _Holder):
         self.key = key
         self.cursor = cursor
         # The row as it was read, since the function may change it in place.
-        self.original = value if type(value) in (int, str) else copied(value)
+        self.original: Any = value if type(value) in (int, str) else copied(value)
         self.thread = threading.get_ident()
 
     @property
@@ -227,7 +244,7 @@ class RowScope(TimeLimits, _Holder):
     @property
     def uid(self) -> str | None:
         if self._uid is None and self.step:
-            self._uid = self.step.rows.describe(self.key)[0]
+            self._uid = uid_of(self.step.rows, self.key)
         return self._uid
 
     @property
@@ -253,12 +270,19 @@ class RowScope(TimeLimits, _Holder):
     def home(self) -> tuple[str, str] | None:
         if self._history and self._history.start:
             return self._history.start.home
-        return self.step.rows.home(self.key, self.cursor) if self.step else None
+        return self.step.rows.home(self.key, self.cursor) if self.step and not self.batch else None
 
     @property
     def table(self) -> LoopTable | None:
-        """The table that the row is from, if it is a row of one of the app's tables."""
-        return self.step.rows.table_at(home) if self.step and (home := self.home) else None
+        """The table that the row is from, if it is a row of one of the app's tables, or a batch of such rows."""
+        home = self.batch.home(0) if self.batch else self.home
+        return self.step.rows.table_at(home) if self.step and home else None
+
+    def member_uids(self, numbers: Iterable[int]) -> tuple[str, ...]:
+        assert self.step is not None
+        assert self.batch is not None
+        describe, members = self.step.rows.describe, self.batch.members
+        return tuple(cut(describe(members[number].key)[0], MESSAGE_BYTES) for number in numbers)
 
     @property
     def has_history(self) -> bool:
@@ -280,14 +304,22 @@ class RowScope(TimeLimits, _Holder):
         if self.step:
             self.step.keep_members(self.key)
         if history.start is None:
-            try:
-                text, digest = pack(self.original), fingerprint(self.original)
-            except ValueError:
-                history.open(Start(self.key, self.cursor, home=home))
-            else:
-                history.open(
-                    Start(self.key, self.cursor, text if len(text) <= JOURNAL_ROW_BYTES else None, digest, home)
-                )
+            history.open(self._batch_start(self.batch) if self.batch else self._start(home))
+
+    def _start(self, home: tuple[str, str] | None) -> Start:
+        try:
+            text, digest = pack(self.original), fingerprint(self.original)
+        except ValueError:
+            return Start(self.key, self.cursor, home=home)
+        return Start(self.key, self.cursor, text if len(text) <= JOURNAL_ROW_BYTES else None, digest, home)
+
+    def _batch_start(self, batch: BatchInFlight) -> Start:
+        start = Start(self.key, "", members=tuple(batch.members), table=batch.table)
+        try:
+            text = pack(self.original)
+        except ValueError:
+            return start
+        return replace(start, value=text if len(text) <= JOURNAL_BATCH_BYTES else None, digest=fingerprint(text))
 
     @contextmanager
     def running(self, aside: Literal["source", "every_turn"]) -> Iterator[None]:
@@ -342,8 +374,7 @@ class RowScope(TimeLimits, _Holder):
 
     def leave_to_other_writer(self, reason: PassedOver) -> BaseException:
         """Stops a row that another writer has deleted or taken out of the filter. Returns what to raise."""
-        under_way = self.history.met[-1].number
-        if not any(act.is_call and act.may_be_made for act in self.history.acts() if act.number != under_way):
+        if not self.history.has_called:
             return self.history.fail(PassOver(reason))
         how = "deleted the row" if reason is PassedOver.DELETED else "took the row out of its loop's filter"
         return self.history.fail(
@@ -352,6 +383,40 @@ class RowScope(TimeLimits, _Holder):
                 "To finish the row, put it back in the filter and send retry_failed. Otherwise dismiss it."
             )
         )
+
+    def leave_out(self, causes: Mapping[int, PassedOver | EachturnError]) -> BaseException:
+        """Stops a batch whose members at these places may not go on. Returns what to raise.
+
+        If it has made no call, its function starts again without them. Otherwise the whole batch fails.
+        """
+        assert self.batch
+        history = self.history
+        if history.has_called:
+            number, cause = next(iter(causes.items()))
+            if isinstance(cause, PassedOver):
+                cause = RowDiverged(
+                    f"Someone else deleted the item {self.member_uids([number])[0]:.60}, or took it out of the filter, "
+                    "after its batch had made a call, so nothing more was made. Put it back and send retry_failed, or "
+                    'dismiss it and send that with "changed": "same".'
+                )
+            return history.fail(cause)
+        has_acted = any(act.may_be_made for act in history.acts() if act.number != history.met[-1].number)
+        for number, cause in causes.items():
+            self.batch.leave(number, left_by(cause, is_bound=has_acted))
+        return history.fail(PassOver(PassedOver.NO_LONGER_MATCHES))
+
+    def start_again(self) -> None:
+        """Readies a batch that has lost members for another call of its function, which repeats none of its acts."""
+        journal = self.turn.journal
+        history = journal.new_history(self.history.for_retry())
+        self._states = self.counts = self.block = None
+        self.take_up(history, None)
+        journal.swap(history, self.key)
+
+    def start_again_later(self) -> Signal:
+        """Leaves such a batch in flight, for the next turn. Returns what to raise."""
+        self.start_again()
+        return self.end_turn(TurnEnd())
 
     @property
     def leaves_something_open(self) -> bool:

@@ -14,7 +14,7 @@ import msgspec
 from eachturn._engine.job_errors import explain, raised_by_job
 from eachturn._engine.scope import LoopTable, Rows, current
 from eachturn._model.app import Row
-from eachturn._model.batches import Batch, Batching, CombinedCursor
+from eachturn._model.batches import Batching, CombinedCursor, FormedBatch
 from eachturn._model.encoding.codec import from_json, is_packed, jsonable, to_json, to_whole_json, to_wire
 from eachturn._model.encoding.sets import with_sorted_sets
 from eachturn._model.encoding.values import as_key, fingerprint
@@ -121,7 +121,7 @@ class Items:
         self.gauge = Gauge()
         self.batching = self.gauge.batching = Batching()
         # The key and the batch of the last entry, if the source is `batches`.
-        self._last_batch: tuple[str | None, Batch] | None = None
+        self._last_batch: tuple[str | None, FormedBatch] | None = None
         self._step = step
         self._enumerator = enumerator
         self._key = key
@@ -189,7 +189,7 @@ class Items:
                 self._last_batch = entry[0], batch
             yield entry
 
-    def batch_of(self, key: str) -> Batch | None:
+    def batch_of(self, key: str) -> FormedBatch | None:
         """The batch of the entry that was given last, if that entry has this key."""
         return self._last_batch[1] if self._last_batch and self._last_batch[0] == key else None
 

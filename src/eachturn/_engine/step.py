@@ -11,6 +11,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from eachturn._engine.batch_page import BatchPage, calling_batches
 from eachturn._engine.hooks import Hooks
 from eachturn._engine.job_errors import refuse_deferred
 from eachturn._engine.limiter import ONE_ROW, LimitReached
@@ -25,7 +26,7 @@ from eachturn._engine.turn import Turn, take_back
 from eachturn._model.collected import line_of
 from eachturn._model.run import Collected, Failure, PassedOver, Step, added
 from eachturn._store.collected import StepValues
-from eachturn.errors import AwaitLanes, LaneEnd, TurnEnd
+from eachturn.errors import AwaitLanes, LaneEnd, StepChanged, TurnEnd
 
 
 def run_loop(turn: Turn, loop: Loop) -> LoopResult:
@@ -74,6 +75,11 @@ def _run_step(turn: Turn, loop: Loop) -> LoopResult:
         if is_lane and record.name == turn.run.steps[-1].name:
             raise LaneEnd
         return _result(record, progress.first_of(record), skipped=not turn.journal.handler.continues_after(loop.name))
+    if record is not None and record.batched != (loop.options.batch_size is not None):
+        raise StepChanged(
+            f"Step {loop.name!r} has gained or lost batch_size= in mid-run, so it could repeat calls. Deploy the "
+            "handler as it was and resume, or cancel this run and start a new one."
+        )
     step = progress.begin(record or progress.new_step(loop))
     if loop.options.collect and step.record.collected is None:
         step.record = replace(step.record, collected=Collected())
@@ -108,8 +114,11 @@ def _run_step(turn: Turn, loop: Loop) -> LoopResult:
 
 
 def _run_page(turn: Turn, loop: Loop, step: OpenStep) -> None:
-    page, before = PageInFlight(turn, loop, step), step.done + step.failed
-    call_row = turn.scope.state(Hooks).in_row_span(_call_and_collect if loop.options.collect else _call_row)
+    page, before = (BatchPage if loop.options.batch_size else PageInFlight)(turn, loop, step), step.done + step.failed
+    if loop.options.batch_size:
+        call_row = calling_batches(turn.scope.state(Hooks).in_row_span(_call_row), collects=loop.options.collect)
+    else:
+        call_row = turn.scope.state(Hooks).in_row_span(_call_and_collect if loop.options.collect else _call_row)
     with turn.scope.runtime.observer.page_running(loop.fn), closing(page.entries()) as entries:
         if loop.options.concurrency > 1 and not page.names_each_row:
             RowPool(page, partial(call_row, loop.fn), loop.options.concurrency).run(entries)

@@ -155,7 +155,7 @@ def clean_up_journal(runtime: Runtime, run: Run) -> Run:
         with suppress(JournalDamaged):
             parts.update(*journals.read(run).parts.values())
         passed = replace(commits, base=commits.next, parts=tuple(sorted(parts)))
-        run = _change_unless_moved_on(runtime, run, journal=None, in_hand=(), commits=passed) or run
+        run = _change_unless_moved_on(runtime, run, journal=None, in_hand=(), more_in_hand=0, commits=passed) or run
     # A turn that is about to begin does this in its own batches.
     is_due = run.status is Status.RUNNING or (
         run.status is Status.QUEUED and (run.due_at or runtime.now()) <= runtime.now()

@@ -17,7 +17,10 @@ def member_mark(within: tuple[Any, ...], identity: Any) -> str:
 
 
 class Members(Struct, frozen=True):
-    """The stored record of one batch. `name` is its cursor's "$id" and `end` its last item's cursor, both as JSON."""
+    """The stored record of one batch. `name` is its cursor's "$id" and `end` its last item's cursor, both as JSON.
+
+    A batch that `batch_size=` formed has neither, and its marks are those of its members' keys.
+    """
 
     key: str
     name: str
@@ -27,7 +30,7 @@ class Members(Struct, frozen=True):
     contents: list[str] = []
 
 
-class Batch(Struct, frozen=True):
+class FormedBatch(Struct, frozen=True):
     """A batch as `batches` has just given it."""
 
     name: Any
@@ -57,7 +60,7 @@ class Batch(Struct, frozen=True):
 class CombinedCursor(dict[str, Any]):
     """A cursor of `batches` or `nested`. It is stored as a plain dict, without `batch`."""
 
-    def __init__(self, fields: dict[str, Any], batch: Batch | None = None) -> None:
+    def __init__(self, fields: dict[str, Any], batch: FormedBatch | None = None) -> None:
         super().__init__(fields)
         self.batch = batch
 

@@ -73,6 +73,9 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     org: str | None = None
     step: str | None = None
     row: str | None = None
+    # For a batch's first call and its guard: the members' uids. A guard also has what it knows each member by.
+    items: tuple[str, ...] = ()
+    item_marks: tuple[str, ...] = ()
     error: str | None = None
     # When this effect was first asked for without an answer coming back.
     asked_at: datetime | None = None
@@ -227,6 +230,8 @@ class StoredFailure(msgspec.Struct, frozen=True, omit_defaults=True):
     forgotten: bool = False
     # Its history held old values, and was erased. It cannot be retried, since its writes could be made twice.
     history_erased: bool = False
+    # The key of the batch whose history it shares, and with whose other failed members it is retried.
+    batch: str | None = None
 
     @classmethod
     def of(cls, attributes: Any) -> StoredFailure:

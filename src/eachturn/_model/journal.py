@@ -35,6 +35,25 @@ class Result(StrEnum):
     REMAKING = "remaking"
 
 
+class Left(Struct, frozen=True, omit_defaults=True):
+    """Why a member is out of its batch: it is passed over, it fails, or with neither it is listed as failed already."""
+
+    passed_over: str = ""
+    code: str = ""
+    message: str = ""
+    # The batch may have acted for it, so it keeps the batch's history and guard.
+    is_bound: bool = False
+
+
+class Member(Struct, frozen=True, array_like=True, omit_defaults=True):
+    """One item of a loop with `batch_size=`. `key_in_table` is empty if it is the same as `key`."""
+
+    key: str
+    cursor: str
+    key_in_table: str = ""
+    left: Left | None = None
+
+
 class Start(Struct, frozen=True, tag="S", omit_defaults=True):
     """Which row a history is for. `value` is the row as it was read. If that is too large, only `digest` is kept."""
 
@@ -44,6 +63,9 @@ class Start(Struct, frozen=True, tag="S", omit_defaults=True):
     digest: str | None = None
     # For a row of one of the app's tables: the source that gave it, and its key in that table.
     home: tuple[str, str] | None = None
+    # For a batch: its members, of which `value` is the list, and the source that gave them if they are a table's rows.
+    members: tuple[Member, ...] = ()
+    table: str | None = None
 
 
 class Read(Struct, frozen=True, tag="R", omit_defaults=True):
@@ -183,6 +205,8 @@ class StoredRow(Struct, frozen=True, omit_defaults=True):
     completed_turn: int | None = None
     # For people: which row this is.
     uid: str | None = None
+    # For a batch: how many members it has.
+    size: int = 1
 
 
 class StoredStep(Struct, frozen=True, omit_defaults=True):

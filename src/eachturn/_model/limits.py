@@ -18,6 +18,7 @@ KEEP_DAYS = 400
 MIN_KEEP_RUNS_DAYS = 97
 PAGE_SIZE = 200
 MAX_PAGE_SIZE = 1_000
+MAX_BATCH_SIZE = 1_000
 MAX_CONCURRENCY = 64
 MAX_LANES = 64
 MAX_STEPS = 500
@@ -46,6 +47,8 @@ FAILURES_BYTES = 70_000
 ERROR_BYTES = 1_500
 MESSAGE_BYTES = 400
 NAME_BYTES = 100
+# A batch takes no further item once its keys are this long, since its guard lists them in one log entry.
+BATCH_KEYS_BYTES = 100_000
 # SES takes no email for more addresses than this.
 MAX_RECIPIENTS = 50
 # Before encoding. SES takes 40 MB after it.
@@ -53,6 +56,7 @@ MAX_EMAIL_BYTES = 25 * 2**20
 
 # What the journal keeps of a row and its reads, and of the handler's reads. Past that it keeps their digests.
 JOURNAL_ROW_BYTES = 100_000
+JOURNAL_BATCH_BYTES = 5_000_000
 JOURNAL_HANDLER_BYTES = 10_000_000
 # A run stops when it has left this many rows in succession unfinished.
 MAX_UNFINISHED = 5

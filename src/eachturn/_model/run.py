@@ -182,6 +182,7 @@ class Step(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     lanes: int = 1
     table: str | None = None
     named: bool = False
+    batched: bool = False
     captured: str | None = None
     # The handler's history holds all that came before it. That is not so for a step that 0.2.0 or 0.1.0 began.
     recorded: bool = False
@@ -360,6 +361,8 @@ class Progress(msgspec.Struct, frozen=True, kw_only=True):
     commits: Commits = Commits()
     # The rows that were in the journal at this checkpoint.
     in_hand: tuple[str, ...] = ()
+    # How many members the batches among them have, besides one each.
+    more_in_hand: int = 0
     # How often a turn has left something in doubt or unfinished.
     doubts: int = 0
     # The percentage of the function's memory that the turn had used, if that was nearly all.
@@ -518,7 +521,7 @@ class Run(Progress, frozen=True, kw_only=True):
     def own_usage(self) -> Usage:
         """What the run has used without its lanes. Rows in flight count if they have acted, and retried rows do not."""
         steps = [step for step in self.own_steps if step.carried is None]
-        in_flight = len(self.in_hand) if any(not step.finished for step in steps) else 0
+        in_flight = len(self.in_hand) + self.more_in_hand if any(not step.finished for step in steps) else 0
         rows = sum(step.done + step.failed for step in steps if step.lanes_usage is None) + in_flight
         return self.spent + Usage(rows)
 

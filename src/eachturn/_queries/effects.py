@@ -205,7 +205,8 @@ class Search:
         return [
             one.entry.reference(run.run)
             for run, one in self._carried.values()
-            if any(self.is_term(name, term) for name in (one.entry.row, *one.entry.recipients, one.entry.service_id))
+            for names in [(one.entry.row, *one.entry.items, *one.entry.recipients, one.entry.service_id)]
+            if any(self.is_term(name, term) for name in names)
         ]
 
     def references(self, row: LedTo | None, most: int | None = None) -> Iterator[tuple[str, Reference]]:

@@ -224,6 +224,8 @@ def _why_force_is_needed(runtime: Runtime, run: Run, retries: list[Run]) -> BadE
         return refusal_for(run, "NEEDS_FORCE", f"was followed by run {newer.run}, {risk}", remedy)
     if begun := next((retry for retry in reversed(retries) if retry.run > run.run and retry.done), None):
         risk = "A new retry would repeat their writes, though no email or payment. You can resume that run instead."
+        if any(step.batched for step in begun.steps):
+            risk = "A new retry could repeat the calls of its batches. You can resume that run instead."
         return refusal_for(begun, "NEEDS_FORCE", f"was cancelled with {begun.done:,} rows done. {risk}", remedy)
     return None
 

@@ -16,6 +16,7 @@ from eachturn._effects.effect import Verdict
 from eachturn._effects.protocol import EXECUTOR, perform
 from eachturn._effects.transaction import Transaction
 from eachturn._engine.history import Course, named
+from eachturn._engine.members import left_by
 from eachturn._engine.recovery import require_in_query
 from eachturn._engine.scope import RowScope
 from eachturn._model.app import REMOVE, Add, Row
@@ -26,7 +27,7 @@ from eachturn._model.run import PassedOver
 from eachturn._tables import unmarked
 from eachturn._tables.before_images import BeforeImages, corrected
 from eachturn._tables.filters import Term, matches
-from eachturn._tables.paging import is_own_row, paged_table
+from eachturn._tables.paging import TableRows, is_own_row, member_at, paged_table
 from eachturn._tables.recorded_reads import note_reads_elsewhere
 from eachturn._tables.target import LOG_STORE
 from eachturn._tables.writes import Committed, Correction, Write, WritingStore, unless_unmet
@@ -101,7 +102,17 @@ class WriteBatch(Struct):
             refusal = unmarked.refusal_in_advance(self.writes[0], images) if reads_first else None
             if (course := scope.begin(act)) is Course.LEFT_OUT:
                 return True
-            made = self._follow(scope, course, act, refusal)
+            try:
+                made = self._follow(scope, course, act, refusal)
+            except ConditionFailed as error:
+                if error.code != "ITEM_LEFT_FILTER" or len(self.writes) > 1 or self.marks:
+                    raise
+                # Only this member fails. The function goes on to the others, for which the call was made too.
+                number = member_at(scope, self.writes[0].target, self.writes[0].key)
+                assert scope.batch is not None
+                assert number is not None
+                scope.batch.leave(number, left_by(error))
+                return False
         for number, write in enumerate(self.writes):
             if history.met[-1].detail == act.detail and history.recording:
                 images.wrote(write, self.stored[number] if self.stored else {})
@@ -197,42 +208,59 @@ class WriteBatch(Struct):
 
     def _send_unless_taken(self, scope: RowScope, marker: str | None, *, repeated: bool = False) -> Committed:
         """Sends the writes. One that sets a filter's column of the loop's own row needs the row still in the filter."""
-        own_row = next((write.row for write in self.writes if _filter_columns(scope, write)), None)
-        if own_row is None or (table := paged_table(scope)) is None or scope.turn.info.is_dry:
+        own_rows = {write.row for write in self.writes if _filter_columns(scope, write)}
+        if not own_rows or (table := paged_table(scope)) is None or scope.turn.info.is_dry:
             return self._transmit(scope, self.writes, marker, repeated=repeated)
         if scope.history.has_written_sql:
             # It may be the row itself that has left the filter.
             return self._transmit(scope, self.writes, marker, repeated=repeated)
-        # The first write to the row carries the condition, since a later one sees what the first has changed.
-        own = next(write for write in self.writes if write.row == own_row)
+        # The first write to a row carries the condition, since a later one sees what the first has changed.
+        own = {write.row: write for write in reversed(self.writes) if write.row in own_rows}
 
-        def send_if(terms: list[Term]) -> Committed:
-            writes = [own.only_if(terms) if write is own else write for write in self.writes]
+        def send_if(terms: dict[str, list[Term]]) -> Committed:
+            writes = [one.only_if(terms[one.row]) if own.get(one.row) is one else one for one in self.writes]
             return self._transmit(scope, writes, marker, repeated=repeated)
 
-        terms = [term for term in table.plan.terms if term not in own.target.reach]
-        # A first try that assumes the row to be in the filter saves a read.
-        condition = terms if all(term.fits_expression for term in terms) and len(terms) <= _MOST_TERMS else None
+        terms = [term for term in table.plan.terms if term not in next(iter(own.values())).target.reach]
+        # A first try that assumes the rows to be in the filter saves a read.
+        fits = all(term.fits_expression for term in terms) and len(terms) <= _MOST_TERMS
+        conditions = dict.fromkeys(own, terms) if fits else None
         while True:
-            if condition is not None:
+            if conditions is not None:
                 with unless_unmet():
-                    return send_if(condition)
+                    return send_if(conditions)
                 # Where there is always a marker, a refusal proves that no earlier try was made.
                 repeated = repeated or (not self.store.marks_every_write and self.store.may_have_written())
-            row, history = own.target.read_row(own.key), scope.history
-            if not own.allowed_on(row):
-                raise own.unmet()
-            # A payment's webhook may have made this very update first, and then it overwrites nobody.
-            is_redundant = self._is_single and own.could_have_left(row) and any(map(_is_made_call, history.acts()))
-            # Otherwise an equal value is another writer's, unless an earlier try of this write may have put it there.
-            unapplied = None if repeated or is_redundant else history.met[-1]
-            if row is None or not table.in_filter(history.own_writes.hide_all(own.row, row, unapplied=unapplied)):
-                raise scope.leave_to_other_writer(PassedOver.NO_LONGER_MATCHES if row else PassedOver.DELETED)
-            unchanged = _as_they_are(row, (term.column for term in terms))
-            if condition is not None and matches(condition, row):
+            rows = {name: self._still_in_filter(scope, table, write, repeated=repeated) for name, write in own.items()}
+            unchanged = {name: _as_they_are(row, (term.column for term in terms)) for name, row in rows.items()}
+            if conditions is not None and all(matches(conditions[name], row) for name, row in rows.items()):
                 # Another of the transaction's writes may have been refused, and then its error is the one to raise.
                 return send_if(unchanged)
-            condition = unchanged
+            conditions = unchanged
+
+    def _still_in_filter(self, scope: RowScope, table: TableRows, own: Write, *, repeated: bool) -> Row:
+        """Reads the loop's own row, and raises if another writer has taken it out of the filter."""
+        row, history = own.target.read_row(own.key), scope.history
+        # A member that has been deleted must not take its batch with it.
+        if not (own.allowed_on(row) or (row is None and scope.batch)):
+            raise own.unmet()
+        # A payment's webhook may have made this very update first, and then it overwrites nobody.
+        is_redundant = self._is_single and own.could_have_left(row) and any(map(_is_made_call, history.acts()))
+        # Otherwise an equal value is another writer's, unless an earlier try of this write may have put it there.
+        unapplied = None if repeated or is_redundant else history.met[-1]
+        if row is not None and table.in_filter(history.own_writes.hide_all(own.row, row, unapplied=unapplied)):
+            return row
+        reason = PassedOver.NO_LONGER_MATCHES if row else PassedOver.DELETED
+        if (number := member_at(scope, own.target, own.key)) is None:
+            raise scope.leave_to_other_writer(reason)
+        if not history.has_called:
+            raise scope.leave_out({number: reason})
+        raise ConditionFailed(
+            f"Someone else deleted the item {scope.member_uids([number])[0]:.60}, or took it out of the filter, after "
+            "its batch had made a call, so it was not updated. Check that call, and dismiss the item. To finish it "
+            'instead, put it back and send retry_failed with "changed": "same".',
+            code="ITEM_LEFT_FILTER",
+        )
 
     def _transmit(
         self, scope: RowScope, writes: list[Write], marker: str | None = None, *, repeated: bool = False

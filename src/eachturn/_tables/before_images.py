@@ -61,8 +61,10 @@ class BeforeImages:
         images = scope.state(BeforeImages)
         if not images._has_own_row:
             images._has_own_row = True
-            if (table := paged_table(scope)) and isinstance(row := scope.original, dict):
-                images.saw(table.plan.target.identity(row), row, table.plan.columns)
+            if table := paged_table(scope):
+                for row in scope.original if scope.batch else [scope.original]:
+                    if isinstance(row, dict):
+                        images.saw(table.plan.target.identity(row), row, table.plan.columns)
         return images
 
     def saw(self, row: str, values: Row | None, columns: frozenset[str] | None = None) -> None:

@@ -207,7 +207,19 @@ def table_pairs(
             yield row, {"source": source, "at": at, ID: uid if len(whole) == 1 else key}
 
 
+def member_at(scope: RowScope, target: Target, key: Row) -> int | None:
+    """The place of this row among the members of the batch in flight, if it is one."""
+    batch, table = scope.batch, paged_table(scope)
+    if not (batch and table and table.plan.target.physical == target.physical):
+        return None
+    if batch.by_row is None:
+        batch.by_row = {table.row_at(home[1]): n for n in range(len(batch.members)) if (home := batch.home(n))}
+    return batch.by_row.get(target.identity(key))
+
+
 def is_own_row(scope: RowScope, target: Target, key: Row) -> bool:
+    if scope.batch:
+        return member_at(scope, target, key) is not None
     table, home = paged_table(scope), scope.home
     return bool(table and home and table.plan.target.physical == target.physical and table.key_from(home[1]) == key)
 
@@ -232,8 +244,7 @@ def refuse_reordering(scope: RowScope, target: Target, key: Row, values: Mapping
 
 def _place_in_paging(scope: RowScope, target: Target, key: Row) -> tuple[LoopTable, str] | None:
     """Returns the source that gave this row to the loop, and its cursor there, if the row is one of those in flight."""
-    table, home = paged_table(scope), scope.home
-    if not (table and home):
+    if (table := paged_table(scope)) is None:
         given = scope.turn.state(OpenedTables).given
         return (
             given.get((target.physical, _pack_keys(target.store.to_place(target, key))))
@@ -242,7 +253,9 @@ def _place_in_paging(scope: RowScope, target: Target, key: Row) -> tuple[LoopTab
         )
     if not is_own_row(scope, target, key):
         return None
-    return table, from_json(scope.cursor).get("at", scope.cursor)
+    number = member_at(scope, target, key)
+    cursor = scope.batch.members[number].cursor if scope.batch and number is not None else scope.cursor
+    return table, from_json(cursor).get("at", cursor)
 
 
 def _leaves_filter(plan: Plan, values: Mapping[str, Any]) -> bool:

@@ -36,7 +36,7 @@ def note_reads_elsewhere(scope: RowScope, act: Act) -> None:
     """Tells the history which columns of a write that it has met were read by code that hides none of its writes."""
     own_writes, seen = scope.history.own_writes, scope.turn.state(SeenOutsideRows)
     # An item such as a batch is made of its source's rows, and is not itself read again with its writes hidden.
-    opened = scope.turn.state(OpenedTables).by_identity.values() if scope.step and not scope.home else ()
+    opened = scope.turn.state(OpenedTables).by_identity.values() if scope.step and not scope.table else ()
     for change in act.changes:
         if change.row in seen:
             own_writes.saw_elsewhere(change, seen[change.row])

@@ -12,7 +12,7 @@ from functools import partial
 from itertools import chain, islice
 from typing import Any, TypeVar
 
-from eachturn._model.batches import Batch, Batching, CombinedCursor, Members, member_mark
+from eachturn._model.batches import Batching, CombinedCursor, FormedBatch, Members, member_mark
 from eachturn._model.encoding.codec import from_json, to_json
 from eachturn._model.encoding.values import fingerprint
 from eachturn._model.limits import MAX_DELAY
@@ -198,7 +198,7 @@ class _Former:
         items, names = [item for item, _ in pairs], [identity(cursor) for _, cursor in pairs]
         name, end = from_json(known.name) if known else names[0], pairs[-1][1]
         is_by_index = not self._inner.names_items and is_index(end)
-        batch = Batch(
+        batch = FormedBatch(
             name, end, self.within, names, list(map(_content, items)) if is_by_index else [], known, moves_cursor
         )
         fields = {ID: name, "after": end if after is None else after} | ({} if moves_cursor else {"early": True})
