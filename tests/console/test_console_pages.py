@@ -181,7 +181,7 @@ def test_find_gives_what_a_customer_was_sent_and_charged(stack, console):
     billed = stack.run_to_end("bill_orders")
     assert "Invoice INV-000001 is overdue" in console.get("/find", q=f" {invoice['billing_email'].upper()} ").text
     page = console.get("/find", q=order["uid"])
-    assert "Charged 57.13 USD succeeded" in page.text
+    assert "Charged 57.13 USD" in page.text
     assert page.link("pi_").startswith("https://dashboard.stripe.com/test/search?query=pi_")
     assert "client_secret" not in page.html
     assert "57.13 USD" in console.get(f"{path_of(billed)}/effects").text
@@ -192,7 +192,8 @@ def test_only_a_payment_that_succeeded_is_called_charged(club, console):
     club.decline("bo")
     club.run()
     text = console.get("/find", q="bo").text
-    assert "Declined 9.00 USD: generic decline" in text
+    assert "Declined: the bank gave no reason" in text
+    assert "For 9.00 USD" in text
     assert "Charged" not in text
 
 

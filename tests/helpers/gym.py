@@ -18,7 +18,7 @@ class Gym:
         self.after_charge = lambda member: None
         stack.deploy_app(
             App(
-                tables={"members": Table("members", org_column="org")},
+                tables={"members": Table("members", org_column="org", find_by=["email"])},
                 email={"desk": Email(sender="desk@gym.example.com")},
                 stripe={"fees": Stripe(secret_id="stripe-key")},
             )

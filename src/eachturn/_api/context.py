@@ -263,10 +263,12 @@ class Job:
         total: int | None = None,
         collect: bool = False,
         batch_size: int | None = None,
+        find_by: Sequence[str] = (),
     ) -> LoopResult:
         """The same loop over anything: `source(cursor)` yields `(item, new_cursor)` for what lies after `cursor`.
 
-        Its options are those of `each`.
+        Its options are those of `each`. `find_by` names up to 5 keys or attributes of an item by which `find` leads to
+        it, as in `Table`.
         """
         options = Options(
             page_size=page_size,
@@ -278,6 +280,7 @@ class Job:
             fresh=fresh,
             repeatable=repeatable,
             total=total,
+            find_by=find_by,
             collect=collect,
             batch_size=batch_size,
         )

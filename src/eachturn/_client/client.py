@@ -39,7 +39,7 @@ from eachturn._model.views import (
     SettlementReport,
     report_of,
 )
-from eachturn._queries import before_start, effects, failures, lookup, overview, results, runs
+from eachturn._queries import before_start, effects, failures, lookup, overview, results, runs, story
 from eachturn._queries.before_start import StartReview
 from eachturn._queries.next_actions import AllowedActions, allowed_actions
 from eachturn._queries.runs import RunReader
@@ -432,10 +432,14 @@ class Client:
             return doctor.examine(self._connection, _some(senders) or (), live=live)
 
     def find(self, term: str, *, job: str | None = None, org: str | None = None, limit: int = 50) -> Findings:
-        """Every effect and failure for an address, a row's uid, or an id from Stripe or SES, newest first."""
+        """One customer's story: every attempt at an email or a call, and every failure, newest first, with totals.
+
+        `term` is a whole address, a Stripe customer, a row's uid, a value of a `find_by` column, or an id from Stripe
+        or SES. An address also finds the Stripe writes that gave it, as `receipt_email` does. `limit` is at most 1,000.
+        """
         with translated():
             event = events.parse({"action": "find", "term": term, "job": job, "org": org, "limit": limit})
-            return effects.find(self._connection.runtime, **asdict(event))
+            return story.find(self._connection.runtime, **asdict(event))
 
     def unsettled(
         self, job: str | Sequence[str] | None = None, *, org: str | None = None, limit: int | None = None

@@ -9,7 +9,7 @@ from eachturn._commands import approve, backfill, check_databases, control, eras
 from eachturn._engine.deadlines import Time
 from eachturn._model.encoding.codec import attributes
 from eachturn._model.plans import plan_report
-from eachturn._queries import effects, lookup, overview, runs
+from eachturn._queries import lookup, overview, runs, story
 from eachturn._store.runtime import Runtime
 
 
@@ -45,7 +45,7 @@ def answer(runtime: Runtime, time: Time, event: events.Action) -> Any:
         case events.Dismiss():
             return retry.dismiss(runtime, event)
         case events.Find():
-            return attributes(effects.find(runtime, **fields))
+            return attributes(story.find(runtime, **fields))
         case events.Forget():
             return attributes(erase.forget(runtime, time, event))
         case events.Unsettled():

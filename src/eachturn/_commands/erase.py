@@ -13,7 +13,6 @@ from eachturn._commands.erase_results import StoredResults
 from eachturn._commands.erase_values import CollectedValues
 from eachturn._commands.leftovers import Leftovers
 from eachturn._commands.retry import recount
-from eachturn._effects.email.send import EmailSend
 from eachturn._effects.registry import kind_of
 from eachturn._engine.deadlines import Time
 from eachturn._engine.guards import calls_under
@@ -21,12 +20,12 @@ from eachturn._maintenance.follow_up import clean_up_journal
 from eachturn._model.children import retry_prefix
 from eachturn._model.collected import Chunk, uid_in
 from eachturn._model.encoding.codec import attributes, digest, from_json, to_json, when
-from eachturn._model.entries import FAILURE, GUARD, MARK, Entry, Reference, State, StoredFailure
+from eachturn._model.entries import FAILURE, GUARD, MARK, RELEASE, Entry, Reference, State, StoredFailure
 from eachturn._model.exports import FORGOTTEN
 from eachturn._model.journal import Journal, StoredTape
 from eachturn._model.run import ACTIVE, Error, Failure, JournalState, Run, Status
 from eachturn._model.tally import Tally
-from eachturn._queries.effects import LedTo, Search
+from eachturn._queries.search import LedTo, Search, payment_id
 from eachturn._queries.unsettled import lifted
 from eachturn._store import failures, legacy, mentions
 from eachturn._store.runtime import Runtime
@@ -66,7 +65,7 @@ class _Eraser:
         self._runs: set[tuple[str, str]] = set()
         self._kept: dict[str, None] = {}
         self._wrote_to_others = cache(self._writes_to_others)
-        self._followed: set[LedTo] = set()
+        self._followed: dict[LedTo | str, bool] = {}
         self._scrubbed: set[tuple[str, str, str | None]] = set()
         self._rows: dict[str, None] = {}
         self._results = StoredResults(runtime, self._keep, self._check_time, dry=dry)
@@ -190,34 +189,42 @@ class _Eraser:
             return True
         return any(map(search.is_term, uids)) or any(map(_quoting([search.term]), (failed, values, *histories)))
 
-    def _erase_under(self, row: LedTo | None) -> bool:
-        """Erases what the references of the term, or of `row`, lead to. Returns False if something had to be kept."""
-        all_gone, term = True, row.uid if row else self._search.term
-        for spelling, reference in self._search.references(row):
+    def _erase_under(self, lead: LedTo | str | None) -> bool:
+        """Erases what a row, a payment's id or, with None, the term leads to. Returns False if something was kept."""
+        all_gone = True
+        for term, reference in self._search.references(lead):
             self._check_time()
-            is_gone = (
-                self._erase_failure(reference, term) if reference.kind == FAILURE else self._erase_entry(reference)
-            )
+            erase = self._erase_failures if reference.kind == FAILURE else self._erase_entry
+            is_gone = erase(reference, lead)
             # Expire the reference last, so that a repeat after a crash can still find the entry.
             if is_gone and not self._dry:
-                self._runtime.stores.references.delete(reference, spelling)
+                self._runtime.stores.references.delete(reference, term)
             all_gone &= bool(is_gone is not False)
         return all_gone
 
-    def _erase_entry(self, reference: Reference) -> bool | None:
+    def _follow(self, lead: LedTo | str) -> bool:
+        """Erases the rest of a row, or the later calls about a payment, once. Returns False if something was kept."""
+        if lead not in self._followed:
+            self._followed[lead] = True
+            is_gone = self._erase_under(lead)
+            self._followed[lead] = is_gone and (isinstance(lead, str) or self._erase_results_of(lead))
+        return self._followed[lead]
+
+    def _erase_entry(self, reference: Reference, lead: LedTo | str | None) -> bool | None:
         """True if erased and False if kept. None if the entry is not this person's, or was erased before."""
         search, log = self._search, self._runtime.stores.log
-        if (entry := search.entry(reference)) is None:
+        if (entry := search.entry(reference, lead)) is None:
             return None
         if not self._may_erase(reference, entry):
             return False
         row = LedTo.by(reference, entry.row or "")
-        is_their_row = search.is_term(entry.row) or (row in search.rows and not self._wrote_to_others(row))
-        if is_their_row and row in search.rows and row not in self._followed:
-            self._followed.add(row)
-            if not (self._erase_under(row) and self._erase_results_of(row) and self._erase_values_of(row)):
-                return False
-        is_to_them = [one.lower() for one in entry.recipients[:1]] == [search.address]
+        is_their_row = search.names_row(entry) or row in self._followed
+        is_their_row = is_their_row or (row in search.rows and not self._wrote_to_others(row))
+        if is_their_row and row in search.rows and not self._follow(row):
+            return False
+        if (payment := payment_id(entry)) and not self._follow(payment):
+            return False
+        is_to_them = search.is_to_them(entry) or not entry.recipients
         self._effects += 1
         self._rows |= dict.fromkeys([entry.row] if is_their_row and entry.row else [])
         if reference.run:
@@ -228,8 +235,8 @@ class _Eraser:
                 _erased(seen) if is_their_row or is_to_them or not search.address else _without(seen, search.address)
             )
             saved = log.save_if_unchanged(erased, seen)
-            seen = None if saved else log.read(entry.kind, entry.key)
-            if seen and seen.unsettled:
+            seen = None if saved else search.attempt(reference)
+            if seen and seen.unsettled and not seen.replaced:
                 return self._keep(f"A call of {entry.job} began just now. Send forget again once its run has ended.")
         return True
 
@@ -256,10 +263,15 @@ class _Eraser:
         return all_gone
 
     def _writes_to_others(self, row: LedTo) -> bool:
-        """Whether the row also emailed other people. If so it may be someone else's row, and is kept."""
-        address, log = self._search.address, self._runtime.stores.log
-        emails = (log.read(one.kind, one.key) for _, one in self._search.references(row) if one.kind == EmailSend.name)
-        if address and any(one and not one.forgotten and one.recipients[0].lower() != address for one in emails):
+        """Whether the row also emailed or charged other people. If so it may be someone else's row, and is kept."""
+        search = self._search
+
+        def is_for_another(entry: Entry | None) -> bool:
+            if entry is None or entry.forgotten:
+                return False
+            return not search.is_to_them(entry) if search.address and entry.recipients else search.is_anothers(entry)
+
+        if any(is_for_another(search.attempt(one)) for _, one in search.references(row) if one.kind != FAILURE):
             return not self._keep(
                 f"The row {row.uid} of {row.job} also wrote to others. If it is theirs, forget it too."
             )
@@ -267,7 +279,7 @@ class _Eraser:
 
     def _may_erase(self, reference: Reference, entry: Entry) -> bool:
         is_at_rest = self._has_come_to_rest(reference.job, reference.run)
-        if entry.unsettled and (is_at_rest or entry.state is not State.SENDING):
+        if entry.unsettled and not entry.replaced and (is_at_rest or entry.state is not State.SENDING):
             return self._keep(f"A call of {entry.job} is in doubt. Settle it first: its key is {entry.key[:12]}.")
         return is_at_rest and self._is_unguarded(entry.job, entry.row)
 
@@ -315,10 +327,19 @@ class _Eraser:
         retries = self._runtime.stores.runs.starting_with(job, retry_prefix(first)) if first and first.failed else []
         return [first, *retries] if first else []
 
-    def _erase_failure(self, reference: Reference, uid: str) -> bool:
-        runtime, holder = self._runtime, self._search.run(reference.job, str(reference.run))
-        if holder is None:
-            return True
+    def _erase_failures(self, reference: Reference, lead: LedTo | str | None) -> bool:
+        search = self._search
+        if isinstance(lead, str) or (holder := search.run(reference.job, str(reference.run))) is None:
+            return not isinstance(lead, str)
+        batch = self._runtime.stores.log.failures(holder.run_uid, int(reference.key))
+        listed = (row.failure.uid for row in (batch.rows if batch else ()) if search.is_failure_of(lead, row))
+        # A row whose column names them may have done more under an earlier value, which goes too.
+        others = dict.fromkeys(uid for uid in listed if lead is None and not search.is_term(uid))
+        gone = [self._follow(LedTo.by(reference, uid)) for uid in others]
+        return all(gone) and self._erase_failure(holder, reference, lead.uid if lead else search.term)
+
+    def _erase_failure(self, holder: Run, reference: Reference, uid: str) -> bool:
+        runtime = self._runtime
         if not (self._has_come_to_rest(reference.job, reference.run) and self._is_unguarded(holder.job, uid)):
             return False
         self._scrub_firing(holder.job, holder.run, uid)
@@ -414,8 +435,10 @@ def _erased(entry: Entry) -> Entry:
         reports=(),
         error=None,
         checks={},
+        row_terms=(),
+        own_terms=(),
         amount=None,
-        answer=kind_of(entry).forgotten_answer(entry),
+        answer=None if entry.kind == RELEASE else kind_of(entry).forgotten_answer(entry),
         settled=entry.settled and replace(entry.settled, row=None, why=None),
     )
 

@@ -12,13 +12,14 @@ from eachturn import events
 from eachturn._effects.registry import kind_of
 from eachturn._engine.guards import calls_under
 from eachturn._model.encoding.codec import attributes, cut
-from eachturn._model.entries import GUARD, POINTER, Entry, Rank, State
-from eachturn._model.limits import MESSAGE_BYTES
+from eachturn._model.entries import GUARD, POINTER, RELEASE, Entry, Rank, State, new_id
+from eachturn._model.limits import DAY, KEEP_DAYS, MESSAGE_BYTES
 from eachturn._model.run import Run, Settlement
 from eachturn._model.transitions import with_happening
 from eachturn._queries import unsettled
 from eachturn._queries.lookup import find, runs_of
 from eachturn._store import starts
+from eachturn._store.models import BATCH_ITEMS
 from eachturn._store.runtime import Runtime
 from eachturn.errors import BadEvent, refusal
 
@@ -44,7 +45,7 @@ def settle(runtime: Runtime, event: events.Settle) -> dict[str, Any]:
         at=runtime.now(),
     )
     if event.release:
-        _save(runtime, unsettled.lifted(entry), entry)
+        _release(runtime, entry, verdict)
     elif entry.kind == GUARD:
         _settle_guard(runtime, event, entry, calls, verdict)
     else:
@@ -119,9 +120,29 @@ def _settle_call(runtime: Runtime, call: Entry, verdict: Settlement, service_id:
     kind = kind_of(call)
     settled = kind.settled(runtime, call, happened=verdict.happened, service_id=service_id)
     _save(runtime, replace(settled, settled=verdict, error=None), call)
-    if made := settled.service_id:
+    if learnt := [term for term in settled.terms if term not in call.terms]:
         reference = settled.reference(first.run if first else None)
-        runtime.stores.log.write(runtime.stores.references.puts(reference, [made]))
+        runtime.stores.log.write(runtime.stores.references.puts(reference, learnt))
+
+
+def _release(runtime: Runtime, guard: Entry, verdict: Settlement) -> None:
+    """Lifts the guard, and records for `find` who did so and why."""
+    _save(runtime, unsettled.lifted(guard), guard)
+    expires = int(verdict.at.timestamp()) + KEEP_DAYS * DAY
+    record = replace(
+        guard,
+        kind=RELEASE,
+        key=new_id(),
+        state=State.SENT,
+        item_marks=(),
+        at=verdict.at,
+        expires=expires,
+        settled=verdict,
+    )
+    stores = runtime.stores
+    puts = [stores.log.put(record), *stores.references.puts(record.reference(guard.run), record.terms)]
+    for first in range(0, len(puts), BATCH_ITEMS):
+        stores.log.write_batch(puts[first : first + BATCH_ITEMS])
 
 
 def _settle_guard(
@@ -173,7 +194,7 @@ def _save(runtime: Runtime, entry: Entry, seen: Entry) -> None:
 
 
 def _note_in_run(runtime: Runtime, run: Run, verdict: Settlement) -> None:
-    """Copies the settlement into the run, because making the call again replaces the effect's log entry."""
+    """Copies the settlement into the run, which lists only the latest attempt at each call."""
     what = f"settled call {verdict.key[:12]} as {'made' if verdict.happened else 'not made'}"
     event = "settled_as_made" if verdict.happened else "settled_as_not_made"
     if verdict.released:

@@ -110,7 +110,9 @@ class Effect:
     def entry(self, key: str) -> Entry:
         """Returns the log entry to claim."""
         kept = {} if self.chosen is None else {"expires": int(self.scope.runtime.clock()) + KEEP_DAYS * DAY}
-        return self.scope.new_entry(self.name, key, **kept, **self.logged())
+        return self.scope.new_entry(
+            self.name, key, row_terms=self.scope.row_terms(self.scope.original), **kept, **self.logged()
+        )
 
     def logged(self) -> dict[str, Any]:
         """The fields that its log entry has besides those of every entry."""
@@ -165,6 +167,15 @@ class Effect:
         resend_before = self.scope.turn.info.resend_before
         is_resent = self.resendable and resend_before is not None and found.at < resend_before
         return again if is_resent or (found.status is None and self.may_ask_again(again)) else None
+
+    def is_new_attempt(self, found: Entry, claim: Entry) -> bool:
+        """Whether a claim that replaces an entry is another attempt, so that the earlier one must be kept.
+
+        It is not if the service knows it as a repeat, or if the earlier one never reached the service.
+        """
+        if found.unsettled:
+            return not (found.status is None and self.may_ask_again(claim))
+        return bool(found.status or found.error or found.settled or found.forgotten)
 
     def generation_after(self, refused: Entry) -> int:
         return refused.generation + 1

@@ -189,7 +189,7 @@ class Executor:
                 if is_unlogged:
                     claim = _commit_claim(effect, spend, effect.claimed(fresh))
                 else:
-                    claim = _claim(effect, spend, fresh, look_first=look_first, is_new=is_new)
+                    claim = _claim(effect, spend, fresh, look_first=look_first, is_new=is_new, is_repeat=bool(tries))
                 entry, look_first = replace(entry, key=claim.key), True
                 if claim.claim == fresh.claim:
                     verdict = effect.call(claim)
@@ -295,14 +295,18 @@ def _commit_claim(effect: Effect, spend: Spend, claim: Entry) -> Entry:
     return claim
 
 
-def _claim(effect: Effect, spend: Spend, fresh: Entry, *, look_first: bool, is_new: bool) -> Entry:
-    """Returns our claim, stored in the log together with a commit, or else the entry that stands in its way."""
+def _claim(effect: Effect, spend: Spend, fresh: Entry, *, look_first: bool, is_new: bool, is_repeat: bool) -> Entry:
+    """Returns our claim, stored in the log together with a commit, or else the entry that stands in its way.
+
+    With `is_repeat`, the call has just been tried and is tried again, which counts as the same attempt.
+    """
     scope, claim, seen = effect.scope, fresh, None
     log, journal = scope.runtime.stores.log, scope.turn.journal
     try:
         while True:
             seen = journal.entry(fresh.kind, fresh.key) if look_first else journal.outbox.made(fresh.kind, fresh.key)
             claim, has_looked, look_first = effect.claimed(fresh), look_first, True
+            kept: list[Put] = []
             if seen is not None and seen.claim == fresh.claim:
                 return seen
             if seen is not None and seen.expires > fresh.at.timestamp():
@@ -311,7 +315,10 @@ def _claim(effect: Effect, spend: Spend, fresh: Entry, *, look_first: bool, is_n
                     continue
                 if (taken := effect.take_over(seen, fresh)) is None:
                     return seen
-                claim = taken
+                is_new_attempt = not is_repeat and effect.is_new_attempt(seen, taken)
+                claim = replace(taken, attempt=seen.attempt + is_new_attempt)
+                # The claim overwrites the earlier attempt, so a copy of that is stored with it, for `find`.
+                kept = [log.put(replace(seen, replaced=True))] if is_new_attempt and not seen.forgotten else []
             if no_room := spend.take(claim, seen):
                 if not has_looked:
                     # The log may show that it was made before, and then it needs no room.
@@ -323,9 +330,9 @@ def _claim(effect: Effect, spend: Spend, fresh: Entry, *, look_first: bool, is_n
             scope.history.end(None, key=claim.key)
             _update_guard(scope)
             block = _open_mark(scope)
-            puts = [log.put_if_unchanged(claim, seen), *block, *effect.companions(claim)]
+            puts = [log.put_if_unchanged(claim, seen), *block, *effect.companions(claim), *kept]
             # A try has no journal from which its references could be made later.
-            puts += [] if journal.is_stored else scope.references(claim, claim.row, *claim.recipients)
+            puts += [] if journal.is_stored else scope.references(claim)
             if not (unmet := journal.commit(scope.history, CommitRequest(claim, puts, spend.taken))):
                 return claim
             spend.not_claimed()

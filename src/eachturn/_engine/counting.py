@@ -132,7 +132,7 @@ class RowCounter:
         item = digest_of(value) if not is_named and is_index(from_json(cursor or None)) else None
         runtime = scope.runtime
         facts = line_in_job(error, runtime.settings.app), runtime.request_id, runtime.now()
-        return StoredFailure(key, failure, None, home, item, *facts)
+        return StoredFailure(key, failure, None, home, item, *facts, row_terms=scope.row_terms(value))
 
     def _add_failure(self, row: StoredFailure) -> None:
         step, limit = self._step, self._loop.options.max_failures

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from eachturn._engine.scope import Rows, entered
 from eachturn._engine.sources import Source
-from eachturn._model.app import Attachment, check_range
+from eachturn._model.app import Attachment, check_find_by, check_range
 from eachturn._model.collected import ERASED, value_in
 from eachturn._model.encoding.values import unpack
 from eachturn._model.limits import MAX_BATCH_SIZE, MAX_CONCURRENCY, MAX_EMAIL_BYTES, MAX_LANES, MAX_PAGE_SIZE
@@ -32,6 +32,7 @@ class Options(Struct, frozen=True, kw_only=True):
     fresh: bool = False
     repeatable: bool = False
     total: int | None = None
+    find_by: Sequence[str] = ()
     collect: bool = False
     batch_size: int | None = None
 
@@ -40,6 +41,7 @@ class Options(Struct, frozen=True, kw_only=True):
             check_range("page_size", self.page_size, 1, MAX_PAGE_SIZE)
         if self.batch_size is not None:
             check_range("batch_size", self.batch_size, 1, MAX_BATCH_SIZE)
+        check_find_by(self.find_by)
         check_range("concurrency", self.concurrency, 1, MAX_CONCURRENCY)
         check_range("lanes", self.lanes, 1, MAX_LANES)
         if self.limit is not None:

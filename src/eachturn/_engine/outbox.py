@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 
 from eachturn._model.commits import Logged
-from eachturn._model.entries import Entry
+from eachturn._model.entries import Entry, term_digest
 from eachturn._store.models import BATCH_ITEMS, Put
 from eachturn._store.runtime import Runtime
 
@@ -86,7 +86,7 @@ class Outbox:
 
     def _references(self, entry: Entry, stored_id: str | None = None) -> list[Put]:
         """`stored_id` is the service's id in the log, which may have an outcome where `entry` is only the claim."""
-        terms = filter(None, (entry.row, *entry.items, *entry.recipients, entry.service_id or stored_id))
+        terms = entry.terms + ([term_digest(stored_id)] if stored_id else [])
         return self._runtime.stores.references.puts(entry.reference(self._run), terms)
 
     def store_each(self, missing: Iterable[Logged]) -> None:

@@ -51,9 +51,10 @@ class PageInFlight:
         is_keyed = items is not None and items.is_keyed
         may_repeat = is_keyed or turn.run.converted or turn.run.trigger in (Trigger.RETRY_FAILED, Trigger.TRY)
         is_shared = any(other.table == rows.label and other.name != loop.name for other in turn.progress.steps.values())
-        self._place = StepScope(
+        place = StepScope(
             loop.name, step.record.nexts, rows, loop.options.repeatable, is_keyed, may_repeat, is_shared, members.keep
         )
+        self._place = replace(place, find_by=loop.options.find_by)
 
     def entries(self) -> Generator[PageEntry, None, None]:
         """Yields the page's entries. It looks one row past the page, so that a last full page ends the step."""

@@ -23,7 +23,7 @@ from eachturn._engine.own_writes import Hidden
 from eachturn._model.app import Row
 from eachturn._model.encoding.codec import cut
 from eachturn._model.encoding.values import copied, fingerprint, pack
-from eachturn._model.entries import Entry, State, log_expiry, new_id
+from eachturn._model.entries import Entry, State, log_expiry, new_id, term_digests
 from eachturn._model.journal import Act, Result, Start
 from eachturn._model.limits import FORMAT, JOURNAL_BATCH_BYTES, JOURNAL_ROW_BYTES, MAX_WARNINGS, MESSAGE_BYTES
 from eachturn._model.run import Changed, PassedOver, added
@@ -119,6 +119,10 @@ class LoopTable(Protocol):
     def columns(self) -> Collection[str] | None:
         """The columns that the loop's function gets, or None for all of them."""
 
+    @property
+    def find_by(self) -> Sequence[str]:
+        """The columns by which `find` leads to a row."""
+
     def current(self, keys: Sequence[str]) -> list[Row | None]:
         """Returns these rows as they are now, whole, and None for one that is gone or out of the job's reach."""
 
@@ -179,6 +183,8 @@ class StepScope(Struct, frozen=True):
     may_repeat_emails: bool = True
     # Called with a row's key when the row gets a history. If the row is a batch, it stores its members.
     keep_members: Callable[[str], None] = lambda key: None
+    # The fields of an item by which `find` leads to it, besides those that its table names.
+    find_by: Sequence[str] = ()
 
 
 class Block(Struct, frozen=True):
@@ -368,9 +374,22 @@ class RowScope(TimeLimits, _Holder):
         run: dict[str, Any] = {"job": info.job, "origin": info.origin, "run_uid": info.run_uid}
         return Entry(format=FORMAT, kind=kind, key=key, at=self.runtime.now(), **{**run, **place, **given})
 
-    def references(self, entry: Entry, *terms: str | None) -> list[Put]:
-        """The writes by which `find` and `forget` get from each of these terms to the entry."""
-        return self.runtime.stores.references.puts(entry.reference(self.turn.info.run), filter(None, terms))
+    def references(self, entry: Entry) -> list[Put]:
+        """The writes by which `find` and `forget` get to the entry."""
+        return self.runtime.stores.references.puts(entry.reference(self.turn.info.run), entry.terms)
+
+    def row_terms(self, row: object) -> tuple[str, ...]:
+        """The digests of the `find_by` columns of this row, or of one member of this batch."""
+        if self.step is None:
+            return ()
+        table = self.table
+        names = (*self.step.find_by, *(table.find_by if table else ()))
+        if table and table.columns and (unread := [name for name in table.find_by if name not in table.columns]):
+            self.turn.warn(
+                f"Step {self.step.name!r} does not read {', '.join(unread)}, so `find` cannot lead from there to its "
+                "rows. Add the table's find_by columns to the loop's columns=."
+            )
+        return term_digests(row.get(name) if isinstance(row, Mapping) else getattr(row, name, None) for name in names)
 
     def leave_to_other_writer(self, reason: PassedOver) -> BaseException:
         """Stops a row that another writer has deleted or taken out of the filter. Returns what to raise."""

@@ -20,6 +20,7 @@ T = TypeVar("T")
 
 _HEADER_NAME = re.compile(r"[A-Za-z0-9_-]+")
 _MAX_ANSWER_BYTES = 100_000_000
+_MAX_FIND_BY = 5
 _SSL_MODES = ("verify-full", "verify-ca", "require", "disable")
 
 
@@ -55,6 +56,9 @@ class Table:
       NULL last, so give a large table an index on it. Without it they come in the order of the key.
     - `indexes` are those that a read may choose, when its filters pin an index's first column. It then has that order.
     - `fixed` and `org_column` limit the rows that a job can reach.
+    - `find_by` names up to 5 columns, such as `["email"]`, by which `find` and `forget` lead to a row's emails, calls
+      and failures. Only a digest of the value is stored, for one more write unit a column with each of those.
+      Under `batch_size=` they lead only to failures.
 
     On PostgreSQL, a value in a filter is converted to its column's type, and refused if it has no such form. A date, a
     time or a UUID may be given as text, and a `timestamp` with no time zone is taken to hold UTC. NULL counts as
@@ -70,9 +74,11 @@ class Table:
     indexes: Sequence[str] = ()
     fixed: Mapping[str, Any] = field(default_factory=dict)
     org_column: str | None = None
+    find_by: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         _refuse_one_string("indexes", self.indexes)
+        check_find_by(self.find_by)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -357,6 +363,12 @@ class Webhooks:
             except ValueError:
                 raise SetupError(f"allow holds {network!r}. Give networks, such as '10.1.0.0/16'.") from None
         _check_limits(self)
+
+
+def check_find_by(names: Sequence[str]) -> None:
+    _refuse_one_string("find_by", names)
+    if not (isinstance(names, Sequence) and len(names) <= _MAX_FIND_BY and all(isinstance(one, str) for one in names)):
+        raise SetupError(f"find_by is {names!r:.80}. Give a list of up to {_MAX_FIND_BY} names, such as ['email'].")
 
 
 def _refuse_one_string(name: str, value: Sequence[str]) -> None:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
+import re
 import uuid
+from collections.abc import Iterable
 from datetime import datetime
 from decimal import Decimal
 from enum import StrEnum
@@ -12,8 +14,9 @@ from typing import Any
 import msgspec
 import uuid6
 
+from eachturn._model.encoding.codec import cut, digest
 from eachturn._model.journal import StoredRow
-from eachturn._model.limits import DAY, FORMAT
+from eachturn._model.limits import DAY, FORMAT, MESSAGE_BYTES
 from eachturn._model.run import Failure, Selection, Settlement
 
 # The kinds of entry that are not effects.
@@ -31,12 +34,16 @@ WRITTEN = "written"
 RECEIPT = "receipt"
 # One of the counts of a firing's bounces and complaints, or the marker of an address that they include.
 REPORTS = "reports"
+# That a person released an unfinished row. The guard itself no longer names its row.
+RELEASE = "release"
 
 # The kind of a reference that leads to failed rows.
 FAILURE = "failure"
 
 # The holder of a lock that no run has taken yet.
 NOBODY = "-"
+
+_NAMED_ADDRESS = re.compile(r".*<([^<>]+@[^<>]+)>")
 
 
 class State(StrEnum):
@@ -79,6 +86,13 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     error: str | None = None
     # When this effect was first asked for without an answer coming back.
     asked_at: datetime | None = None
+    # How many attempts came before it under its key. Asking again under the same token is the same attempt.
+    attempt: int = 0
+    # This is the copy of an attempt that a later one has replaced. Only `find` and `forget` read it.
+    replaced: bool = False
+    # What else `find` knows it by, as `term_digest`s: its row's `find_by` columns, and whom a Stripe write names.
+    row_terms: tuple[str, ...] = ()
+    own_terms: tuple[str, ...] = ()
     # An email.
     recipients: tuple[str, ...] = ()
     subject: str | None = None
@@ -150,8 +164,14 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         return None not in (org, self.org) and org != self.org
 
     def reference(self, run: str | None) -> Reference:
-        what = {"kind": self.kind, "key": self.key, "job": self.job}
+        what: dict[str, Any] = {"kind": self.kind, "key": self.key, "attempt": self.attempt, "job": self.job}
         return Reference(format=FORMAT, run=run, org=self.org, at=self.at, expires=self.expires, **what)
+
+    @property
+    def terms(self) -> list[str]:
+        """The digests of all that `find` knows it by. Each gets a reference."""
+        named = filter(None, (self.row, *self.items, *self.recipients, self.service_id))
+        return [*map(term_digest, named), *self.row_terms, *self.own_terms]
 
     @property
     def rank(self) -> Rank:
@@ -232,6 +252,8 @@ class StoredFailure(msgspec.Struct, frozen=True, omit_defaults=True):
     history_erased: bool = False
     # The key of the batch whose history it shares, and with whose other failed members it is retried.
     batch: str | None = None
+    # The `term_digest`s of its `find_by` columns.
+    row_terms: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, attributes: Any) -> StoredFailure:
@@ -254,7 +276,7 @@ class FailedRows(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Reference(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """Leads from an address, a row's uid or a service's id to a log entry, or to a batch of failed rows."""
+    """Leads from the digest of a term, such as an address, to one attempt at an effect or a batch of failed rows."""
 
     format: int
     job: str
@@ -264,13 +286,16 @@ class Reference(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     kind: str
     # The entry's key, or the batch's number.
     key: str
+    attempt: int = 0
     at: datetime
     expires: int
 
     @property
-    def target(self) -> tuple[str | None, ...]:
-        """What the reference leads to. An entry that is claimed again gets a second reference with the same target."""
-        return (self.kind, self.key, self.job, self.run) if self.kind == FAILURE else (self.kind, self.key)
+    def target(self) -> tuple[str | int | None, ...]:
+        """What the reference leads to. An attempt that is asked again gets a second reference with the same target."""
+        if self.kind == FAILURE:
+            return self.kind, self.key, self.job, self.run
+        return (self.kind, self.key, self.attempt) if self.attempt else (self.kind, self.key)
 
 
 class MissedFiring(msgspec.Struct, frozen=True, array_like=True):
@@ -315,6 +340,17 @@ class LiveTry(msgspec.Struct, frozen=True, kw_only=True):
     at: datetime
     answered_at: datetime
     expires: int
+
+
+def term_digest(term: str) -> str:
+    """What a term's references are stored under. It is stored data. Only an email address ignores letter case."""
+    return digest(cut(term.lower() if "@" in term else term, MESSAGE_BYTES))[:32]
+
+
+def term_digests(values: Iterable[object]) -> tuple[str, ...]:
+    """The digests of a row's or a call's values, as people would type them. "Ana <ana@example.com>" is its address."""
+    texts = (str(value).strip() for value in values if isinstance(value, str | int | Decimal | uuid.UUID))
+    return tuple(dict.fromkeys(term_digest(_NAMED_ADDRESS.sub(r"\1", text[:1_000])) for text in texts if text))
 
 
 def new_id() -> str:

@@ -89,6 +89,15 @@ class Finding:
     kind: str
     status: str
     what: str
+    # What happened, as support staff would say it: "Charged 49.00 USD", "Declined: insufficient funds".
+    headline: str
+    # If it rests on a person's word: "Confirmed as sent, by Ana", and the reason that they gave.
+    confirmed: str | None = None
+    why: str | None = None
+    # A later attempt at the same email or call has taken its place.
+    replaced: bool = False
+    # The Stripe customer that it was for.
+    customer: str | None = None
     # SES's or Stripe's id.
     id: str | None = None
     # For `settle`.
@@ -110,11 +119,35 @@ class Finding:
 
 
 @dataclass(frozen=True, kw_only=True)
+class MoneyTotal:
+    """What a customer's story adds up to in one currency, in its smallest unit. Each payment counts once."""
+
+    currency: str
+    # Set if the story has several Stripe customers, each of whom then has totals of their own.
+    customer: str | None = None
+    charged: int = 0
+    refunded: int = 0
+    paid_out: int = 0
+    # Payments that Stripe had not completed when it answered, and refunds likewise.
+    pending: int = 0
+    refunds_pending: int = 0
+    # Calls that may or may not have moved money.
+    unknown: int = 0
+    # Such as "Charged 98.00 USD, refunded 49.00 USD".
+    text: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class Findings:
-    """With `truncated`, there are more than these."""
+    """With `truncated`, there are more than these. Only `find` sets the other fields."""
 
     found: tuple[Finding, ...]
     truncated: bool
+    totals: tuple[MoneyTotal, ...] = ()
+    # Why these may not all be one person's, or why the totals may be wrong.
+    warnings: tuple[str, ...] = ()
+    # What no search can show.
+    cannot_see: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from eachturn._model.children import lane_prefix
 from eachturn._model.encoding.codec import size
-from eachturn._model.entries import FAILURE, FailedRows, Reference, StoredFailure, log_expiry
+from eachturn._model.entries import FAILURE, FailedRows, Reference, StoredFailure, log_expiry, term_digest
 from eachturn._model.limits import FORMAT
 from eachturn._model.run import Run
 from eachturn._store.runtime import Runtime
@@ -40,7 +40,8 @@ def save(runtime: Runtime, run: Run, batches: int, rows: Sequence[StoredFailure]
             expires=stored.expires,
         )
         puts = [log.put_failures(run.run_uid, number, stored)]
-        puts += runtime.stores.references.puts(reference, (row.failure.uid for row in part if not row.forgotten))
+        terms = [term for row in part if not row.forgotten for term in (term_digest(row.failure.uid), *row.row_terms)]
+        puts += runtime.stores.references.puts(reference, terms)
         for first in range(0, len(puts), _AT_ONCE):
             log.write(puts[first : first + _AT_ONCE])
     return batches + len(parts)

@@ -11,13 +11,14 @@ from pynamodb.expressions.condition import Condition
 from pynamodb.expressions.operand import Path
 
 from eachturn._model.allowances import Ledger
-from eachturn._model.encoding.codec import attributes, cut, digest, iso
+from eachturn._model.encoding.codec import attributes, digest, iso
 from eachturn._model.entries import (
     ALIAS,
     GUARD,
     MARK,
     POINTER,
     RECEIPT,
+    RELEASE,
     REPORTS,
     WRITTEN,
     Beat,
@@ -31,7 +32,7 @@ from eachturn._model.entries import (
     State,
     new_id,
 )
-from eachturn._model.limits import DAY, MESSAGE_BYTES
+from eachturn._model.limits import DAY
 from eachturn._model.run import INDEX_LAG
 from eachturn._store.aws_errors import aws_code
 from eachturn._store.models import (
@@ -73,6 +74,10 @@ class LogStore:
 
     def read(self, kind: str, key: str) -> Entry | None:
         return self._entries.find(f"{kind}#{key}", _ONLY)
+
+    def read_replaced(self, kind: str, key: str, attempt: int) -> Entry | None:
+        """The copy of an attempt that a later one has replaced."""
+        return self._entries.find(f"attempt#{key}", f"{kind}#{attempt}")
 
     def read_many(self, kind: str, keys: Iterable[str]) -> Iterator[Entry]:
         return self._entries.find_many([(f"{kind}#{key}", _ONLY) for key in keys])
@@ -165,9 +170,11 @@ class LogStore:
 
     def put(self, entry: Entry, condition: Condition | None = None) -> Put:
         keys = {"pk": f"{entry.kind}#{entry.key}", "sk": _ONLY}
-        if entry.kind in (GUARD, POINTER) and entry.unsettled:
+        if entry.replaced:
+            keys = {"pk": f"attempt#{entry.key}", "sk": f"{entry.kind}#{entry.attempt}"}
+        elif entry.kind in (GUARD, POINTER) and entry.unsettled:
             keys |= {"list_pk": f"{entry.kind}#{entry.job}", "list_sk": f"{entry.run}#{entry.key[:16]}"}
-        elif entry.kind not in (GUARD, POINTER, MARK, ALIAS, WRITTEN, RECEIPT, REPORTS):
+        elif entry.kind not in (GUARD, POINTER, MARK, ALIAS, WRITTEN, RECEIPT, RELEASE, REPORTS):
             keys["list_pk"] = f"{entry.origin}#{_SHARDS[int(entry.key[0], 16) % len(_SHARDS)]}"
             keys["list_sk"] = f"{entry.rank}#{entry.key[:16]}"
         return self._entries.put(keys | attributes(entry), condition)
@@ -257,7 +264,10 @@ class LogStore:
 
 
 class ReferenceStore:
-    """References lead `find` and `forget` from a term, such as an address, to the entries and failures about it."""
+    """References lead `find` and `forget` from a term to the entries and failures about it.
+
+    Every term here is given as its `term_digest`.
+    """
 
     def __init__(self, client: Any, table: str) -> None:
         self._client = client
@@ -284,5 +294,4 @@ def _sort_key(reference: Reference) -> str:
 
 
 def _partition(term: str) -> str:
-    """The partition key of a term's references. It is stored data. Only an email address ignores letter case."""
-    return f"find#{digest(cut(term.lower() if '@' in term else term, MESSAGE_BYTES))[:32]}"
+    return f"find#{term}"

@@ -116,7 +116,7 @@ def _run_block(scope: RowScope, block: Block, fn: Callable[[], Any]) -> tuple[st
     outcome = {"answer": _kept(result), "counts": scope.counted_since(counted)}
     mark = replace(block.mark, state=State.SENT, row=row, names_row=bool(row and row in block.key), **outcome)
     if row and not scope.turn.info.is_dry:
-        for put in scope.references(mark, row):
+        for put in scope.references(mark):
             scope.turn.journal.writer.write_first(put)
     batch.absorb(WriteBatch(marks=[mark]))
     stored = mark if _commit_or_defer(scope, batch) else _read_mark(scope, mark.key)

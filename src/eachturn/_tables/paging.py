@@ -61,6 +61,7 @@ class TableRows:
         self._target, self._store = plan.target, plan.target.store
         self.plan = plan
         self.columns, self.in_filter, self.trim = plan.columns, plan.accepts, plan.trim
+        self.find_by = plan.target.table.find_by
         self.gauge = Gauge()
         self.label = plan.target.name
         self.order = ("created" if plan.in_creation_order else self._store.order) + ", descending" * descending

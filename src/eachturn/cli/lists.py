@@ -32,10 +32,6 @@ from eachturn.cli.terminal import (
 
 _LISTED = 100
 _COLOURS = {"ERROR": "red", "WARNING": "yellow"}
-_UNSEEN = (
-    "It looks for a whole address, a row's uid, or an id from Stripe or SES, in the last 97 days. It cannot see what a "
-    "release without `find` wrote: for that, use `emails` and `failures`."
-)
 
 
 def runs(
@@ -136,11 +132,12 @@ def find(deployed: Deployed, term: str, *, job: str | None, org: str | None, lim
     findings = deployed.client.find(term, job=job, org=org, limit=limit)
     if as_json:
         print_json(asdict(findings))
-    elif findings.found:
-        show(*_drawn(findings.found))
-        show(*[text("There are more. Raise --limit, or give --job.", "dim")] * findings.truncated)
     else:
-        show(text(f"Nothing was found for {term}."), text(_UNSEEN, "dim"))
+        show(*(text(warning, "yellow") for warning in findings.warnings))
+        show(*(text(f"{one.customer}: " * bool(one.customer) + one.text, "bold") for one in findings.totals))
+        show(*_drawn(findings.found) if findings.found else [text(f"Nothing was found for {term}.")])
+        show(*[text("There are more. Raise --limit, or give --job.", "dim")] * findings.truncated)
+        show(text(f"It cannot see: {'; '.join(findings.cannot_see)}.", "dim"))
     return Exit.OK if findings.found else Exit.PROBLEM
 
 
@@ -160,8 +157,11 @@ def unsettled(deployed: Deployed, job: str | None, *, org: str | None, as_json: 
 
 def _drawn(found: Iterable[Finding], *, with_keys: bool = False) -> Iterator[RenderableType]:
     for one in found:
-        yield Text("  ").join([text(in_utc(one.at)), state(one.status), text(one.kind, "bold")])
-        facts = [one.what, *filter(None, [one.error if one.kind != "failure" else None, one.id])]
+        yield Text("  ").join([text(in_utc(one.at)), text(one.headline, "bold"), state(one.status)])
+        word = ": ".join(filter(None, [one.confirmed, one.why]))
+        ids = ", ".join(dict.fromkeys(filter(None, [one.id, one.customer])))
+        facts = [one.what, *filter(None, [one.error if one.kind != "failure" else None, word, ids])]
+        facts += ["It was tried again later."] * one.replaced
         place = f"{one.job} {one.run or '(a live try)'}" + (f", row {one.row}" if one.row else "")
         place += f", key {one.key[:12]}" if with_keys and one.key else ""
         yield from (Padding(line, (0, 0, 0, 2), expand=False) for line in (*map(text, facts), text(place, "dim")))

@@ -229,7 +229,10 @@ def _sections(deployed: Deployed, explained: Explanation) -> Iterator[Renderable
             yield text(f"And {counted(sum(cause.rows for cause in rest), 'row')} with other causes: {every}", "dim")
     if effects := explained.effects.found:
         yield heading("Emails and calls to look at")
-        yield table(["status", "row", "what"], [[state(one.status), one.row, one.what] for one in effects[:_SHOWN]])
+        yield table(
+            ["status", "row", "outcome", "what"],
+            [[state(one.status), one.row, one.headline, one.what] for one in effects[:_SHOWN]],
+        )
         if len(effects) > _SHOWN:
             yield text(f"There are more: {deployed.command('show', run.job, run.run, '--json')}", "dim")
     if still_open := explained.unfinished_payments[:_SHOWN] + explained.unsettled_in_other_runs[:_SHOWN]:

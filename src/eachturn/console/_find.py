@@ -20,9 +20,7 @@ def find(visit: Visit) -> Response:
     for term in dict.fromkeys([typed, typed.strip()] if typed.strip() else []):
         if (findings := visit.client.find(term, org=visit.org, limit=limit)).found:
             break
-    return visit.render(
-        "find.html", term=term, found=findings.found if findings else [], has_more=bool(findings and findings.truncated)
-    )
+    return visit.render("find.html", term=term, story=findings)
 
 
 def unsettled(visit: Visit) -> Response:

@@ -175,8 +175,8 @@ class Tables(Deployment):
         return found[-1]
 
     def log(self) -> list[Record]:
-        """Every item in LogTable, but for the references by which `find` gets to them."""
-        return [item for item in self._scan("LogTable") if not item.pk.startswith("find#")]
+        """Every item in LogTable, but for what only `find` reads: references, and attempts that were replaced."""
+        return [item for item in self._scan("LogTable") if not item.pk.startswith(("find#", "attempt#"))]
 
     def _declared(self, table: str) -> Table:
         return declared_in(self._app, table)

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from eachturn._effects.email.reputation import count_report
 from eachturn._model.encoding.codec import cut
-from eachturn._model.entries import RECEIPT, Entry, State
+from eachturn._model.entries import RECEIPT, Entry, State, term_digest
 from eachturn._model.limits import DAY, FORMAT, MAX_RECIPIENTS, MESSAGE_BYTES
 from eachturn._store.runtime import Runtime
 from eachturn._store.starts import SesReport, bring_again
@@ -113,7 +113,7 @@ def _note_in_entry(runtime: Runtime, found: Entry | None, report: SesReport) -> 
             break
         puts = [log.put_if_unchanged(proven, found)]
         if not (found.message_id or found.forgotten):
-            puts += runtime.stores.references.puts(proven.reference(_run_of(runtime, found)), [message_id])
+            puts += runtime.stores.references.puts(proven.reference(_run_of(runtime, found)), [term_digest(message_id)])
         if not log.write(puts):
             return True
         found = log.read("email", report.key)
@@ -122,8 +122,8 @@ def _note_in_entry(runtime: Runtime, found: Entry | None, report: SesReport) -> 
 
 def _run_of(runtime: Runtime, entry: Entry) -> str | None:
     """The key of the run that sent the email. The entry lacks it, so it is read from the reference to the entry."""
-    references = islice(runtime.stores.references.under(entry.recipients[0], runtime.clock()), _LOOKED_THROUGH)
-    return next((one.run for one in references if one.key == entry.key), None)
+    references = runtime.stores.references.under(term_digest(entry.recipients[0]), runtime.clock())
+    return next((one.run for one in islice(references, _LOOKED_THROUGH) if one.key == entry.key), None)
 
 
 def _severity(report: str) -> tuple[int, str]:

@@ -35,6 +35,12 @@ class StripeAnswer(Struct, frozen=True):
         return error if isinstance(error, dict) else {}
 
     @property
+    def subject(self) -> dict[str, Any]:
+        """The object that was made or changed. For a decline, the payment that it left behind, if any."""
+        found = self.parsed() if self.status < 400 else self.error.get("payment_intent")
+        return found if isinstance(found, dict) else {}
+
+    @property
     def should_retry(self) -> bool:
         """Whether Stripe asks for a failed request to be repeated under the same key, whatever its status."""
         return self.status >= 400 and self.headers.get("Stripe-Should-Retry") == "true"

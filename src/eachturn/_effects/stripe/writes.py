@@ -21,7 +21,7 @@ from eachturn._effects.stripe import amounts, dry_answers
 from eachturn._effects.stripe.answers import NoStripeAnswer, StripeAnswer, StripeRequest, is_mismatch, service_trouble
 from eachturn._engine.scope import RowScope
 from eachturn._model.encoding.codec import digest
-from eachturn._model.entries import ALIAS, Entry, State
+from eachturn._model.entries import ALIAS, Entry, State, term_digests
 from eachturn._model.journal import STRIPE, Act
 from eachturn._model.limits import DAY
 from eachturn._model.money import amount_of
@@ -32,6 +32,9 @@ from eachturn.errors import StripeInDoubt, StripeMismatch, refusal
 
 # Parameters that come back unchanged on the object that they made.
 _ECHOED = re.compile(r"amount|currency|customer|destination|charge|payment_intent|description|metadata\[[^]]*\]")
+# The fields that say whom, or which earlier payment, a write concerns, and the ids in a path that do.
+_NAMING = ("customer", "receipt_email", "customer_email", "email", "payment_intent", "charge")
+_IN_PATH = re.compile(r"/((?:cus|pi|ch|in|sub)_\w+)")
 _DID_NOT_PAY = ("canceled", "failed", "requires_payment_method")
 _CLOCK_SKEW = 300
 
@@ -39,6 +42,36 @@ _CLOCK_SKEW = 300
 def checks(params: Mapping[str, Any]) -> dict[str, str]:
     """Returns a digest of each parameter to compare later, so that the log need not hold a customer's details."""
     return {name: _digest(value) for name, value in params.items() if _ECHOED.fullmatch(name) and value != ""}
+
+
+def is_for_another(entry: Entry, customer: str) -> bool:
+    """Whether a write named a Stripe customer other than this one, in its parameters or its answer."""
+    if named := customer_of(entry):
+        return named != customer
+    return entry.checks.get("customer") not in (None, _digest(customer))
+
+
+def customer_of(entry: Entry) -> str | None:
+    subject = answer_of(entry).subject if entry.kind == STRIPE else {}
+    found = subject if subject.get("object") == "customer" else subject.get("customer")
+    uid = found.get("id") if isinstance(found, dict) else found
+    return uid if isinstance(uid, str) else None
+
+
+def answer_of(entry: Entry) -> StripeAnswer:
+    return StripeAnswer(entry.status or 200, entry.answer or "{}")
+
+
+def _terms(fields: Mapping[str, Any], path: str = "") -> tuple[str, ...]:
+    """The digests of the customer, addresses and payment that a call's parameters, its path or its answer name."""
+    values = [value.get("id") if isinstance(value := fields.get(name), dict) else value for name in _NAMING]
+    return term_digests([*values, *_IN_PATH.findall(path)])
+
+
+def _with_answer(entry: Entry, state: State, answer: StripeAnswer) -> Entry:
+    """The answer may name a customer that the call did not, as when an invoice is paid."""
+    terms = tuple(dict.fromkeys((*entry.own_terms, *_terms(answer.subject))))
+    return replace(entry, state=state, status=answer.status, answer=_kept(answer), own_terms=terms)
 
 
 def _digest(value: Any) -> str:
@@ -132,7 +165,7 @@ class StripeWrite(Effect):
             # Stripe may have kept a 500 under the old key.
             cleared = replace(entry, status=None, answer=None, asked_at=None, followed=False)
             return replace(cleared, state=State.FAILED, generation=entry.generation + 1)
-        return replace(entry, state=State.SENT, status=200, answer=_kept(fetch(runtime, entry, service_id)))
+        return _with_answer(entry, State.SENT, fetch(runtime, entry, service_id))
 
     @staticmethod
     def can_be_asked_again(entry: Entry, now: datetime) -> bool:
@@ -145,7 +178,12 @@ class StripeWrite(Effect):
 
     def logged(self) -> dict[str, Any]:
         request = self.request
-        said = {"request": self.label, "params": request.fingerprint, "amount": amount_of(request.params)}
+        said: dict[str, Any] = {
+            "request": self.label,
+            "params": request.fingerprint,
+            "amount": amount_of(request.params),
+        }
+        said["own_terms"] = _terms(request.params, request.path)
         return said | {"connection": request.connection, "account": request.account, "checks": checks(request.params)}
 
     def prepare(self) -> None:
@@ -221,15 +259,14 @@ class StripeWrite(Effect):
             self.answer = answer = StripeAnswer(
                 200, json.dumps({"id": request.path.rpartition("/")[2], "deleted": True})
             )
-        kept = _kept(answer)
         if answer.status == 500:
             # Stripe replays a 500 without saying whether the write happened.
-            return Verdict(replace(in_doubt, status=500, answer=kept), unanswered=True)
+            return Verdict(replace(in_doubt, status=500, answer=_kept(answer)), unanswered=True)
         state = State.SENT if answer.status < 400 or answer.status == _DECLINED else State.FAILED
         if state is State.FAILED and claim.asked_at and answer.headers.get(_REPLAYED) != "true":
             # Stripe validates before it looks the key up, so this is not the earlier call's answer.
             return Verdict(in_doubt)
-        return Verdict(replace(claim, state=state, status=answer.status, answer=kept))
+        return Verdict(_with_answer(claim, state, answer))
 
     def shown(self) -> dict[str, Any]:
         return {"method": self.request.method, "path": self.request.path, "params": self.request.params}

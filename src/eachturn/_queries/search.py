@@ -1,0 +1,166 @@
+"""Follows references from a term to all that is stored about one customer. `find` and `forget` both go by it.
+
+A term leads to the attempts and failed rows that name it. Each of those leads on to everything else that its row did,
+and each payment to the later calls about it, such as a refund by another job.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache, cached_property
+from itertools import chain
+from typing import NamedTuple
+
+from eachturn._effects.email.headers import address
+from eachturn._effects.stripe.writes import is_for_another
+from eachturn._model.commits import Folded, Logged
+from eachturn._model.entries import Entry, Reference, StoredFailure, term_digest
+from eachturn._model.journal import STRIPE
+from eachturn._model.run import Run
+from eachturn._model.starts import tag
+from eachturn._store.runtime import Runtime
+from eachturn.errors import InvalidEmail, SetupError
+
+_PAYMENT_IDS = ("pi_", "ch_", "py_", "in_")
+
+
+class LedTo(NamedTuple):
+    """A row that wrote to the address, or made the thing with the id, that is looked for."""
+
+    job: str
+    org: str | None
+    uid: str
+    # Set if the uid is a number. That may be an index in a list, which means another person in another firing.
+    firing: str | None
+
+    @classmethod
+    def by(cls, reference: Reference, uid: str) -> LedTo:
+        return cls(reference.job, reference.org, uid, _firing_of(reference) if uid.isdecimal() else None)
+
+    def has(self, reference: Reference) -> bool:
+        return (reference.job, reference.org) == (self.job, self.org) and self.firing in (None, _firing_of(reference))
+
+
+def _firing_of(reference: Reference) -> str:
+    return (reference.run or "").partition("#")[0]
+
+
+class Search:
+    """Reads the references stored under a term, and under the rows that those lead to. No entry is given twice."""
+
+    def __init__(self, runtime: Runtime, term: str, job: str | None, org: str | None) -> None:
+        self.term = term
+        self.address: str | None = None
+        with suppress(InvalidEmail):
+            self.address = address(term, "to").mailbox.lower() if "@" in term else None
+        # An address with letters beyond ASCII was sent to in its ASCII spelling.
+        self._digests = list(dict.fromkeys(map(term_digest, (term, self.address or term))))
+        # The rows and the payments that are still to be followed.
+        self.rows: dict[LedTo, None] = {}
+        self.payments: dict[str, None] = {}
+        # The rows that also wrote to, or charged, someone else.
+        self.shared_rows: dict[LedTo, None] = {}
+        # True if the term led to an entry that no longer names it. 0.2.0 kept only the last attempt under a key.
+        self.found_overwritten = False
+        self.was_cut_short = False
+        # True if a search for one organisation skipped a match in a run for all, whose owner is not known.
+        self.passed_runs_for_all = False
+        self._runtime, self._job, self._org = runtime, job, org
+        self._seen: set[tuple[object, ...]] = set()
+        self.run = cache(runtime.stores.runs.read)
+
+    @cached_property
+    def journals(self) -> list[tuple[Run, Folded]]:
+        """The unfinished runs' journals. Read them before any reference, since entries move from them to the log."""
+        stores, found = self._runtime.stores, []
+        for job, key in stores.runs.needing_a_look():
+            is_anothers = self._org is not None and "@" in key and f"@{tag(self._org)}" not in key
+            if self._job in (None, job) and not is_anothers and (run := self.run(job, key)):
+                # A checkpoint deletes a commit's parts only once the log has its entries.
+                with suppress(SetupError):
+                    found.append((run, stores.journals.read_unfinished(run)))
+        return found
+
+    @cached_property
+    def _carried(self) -> dict[tuple[str, str], tuple[Run, Logged]]:
+        """The entries that the log may lack: a turn's last second's, or a killed turn's until it is taken over."""
+        return {one.name: (run, one) for run, folded in self.journals for one, _ in folded.logged.values()}
+
+    def _carried_under(self, term: str) -> list[Reference]:
+        return [one.entry.reference(run.run) for run, one in self._carried.values() if term in one.entry.terms]
+
+    def references(self, lead: LedTo | str | None, most: int | None = None) -> Iterator[tuple[str, Reference]]:
+        """The references of a row, of a payment's id or, with None, of the term. Each comes with its term's digest."""
+        row = lead if isinstance(lead, LedTo) else None
+        for term in self._digests if lead is None else [term_digest(lead.uid if isinstance(lead, LedTo) else lead)]:
+            stored = self._runtime.stores.references.under(term, self._runtime.clock())
+            for count, one in enumerate(chain(self._carried_under(term), stored)):
+                if count == most:
+                    self.was_cut_short = True
+                    break
+                if row.has(one) if row else self._job in (None, one.job) and self._org in (None, one.org):
+                    yield term, one
+                elif not row and self._org and one.org is None and self._job in (None, one.job):
+                    self.passed_runs_for_all = True
+
+    def attempt(self, reference: Reference) -> Entry | None:
+        """The attempt that a reference leads to: the latest under its key, or the copy of one that was replaced."""
+        log, name = self._runtime.stores.log, (reference.kind, reference.key)
+        entry = log.read(*name)
+        if entry is None and (carried := self._carried.get(name)):
+            entry = carried[1].entry
+        if entry is None or entry.attempt != reference.attempt:
+            return log.read_replaced(*name, reference.attempt)
+        return entry
+
+    def entry(self, reference: Reference, lead: LedTo | str | None) -> Entry | None:
+        """The attempt, unless it has been given already, or is a row's email or payment for someone else."""
+        if reference.target in self._seen:
+            return None
+        self._seen.add(reference.target)
+        entry = self.attempt(reference)
+        if entry is None or entry.forgotten or self._org not in (None, entry.org):
+            return None
+        if self.is_anothers(entry):
+            self.shared_rows |= dict.fromkeys([lead] if isinstance(lead, LedTo) else [])
+            return None
+        self.found_overwritten |= lead is None and not any(term in self._digests for term in entry.terms)
+        # Someone who is only copied in has nothing else to do with the row. Nor has a row that only refunded them.
+        is_copy = self.address in [one.lower() for one in entry.recipients[1:]] and not self.is_to_them(entry)
+        if lead is None and entry.row and not self.is_term(entry.row) and (self.names_row(entry) or not is_copy):
+            self.rows[LedTo.by(reference, entry.row)] = None
+        if payment := payment_id(entry):
+            self.payments[payment] = None
+        return entry
+
+    def is_anothers(self, entry: Entry) -> bool:
+        """Whether it went to another address, or another Stripe customer, than the one that is looked for."""
+        if self.names_row(entry):
+            return False
+        if self.address:
+            return bool(entry.recipients) and self.address not in [one.lower() for one in entry.recipients]
+        return self.term.startswith("cus_") and is_for_another(entry, self.term)
+
+    def is_to_them(self, entry: Entry) -> bool:
+        return [one.lower() for one in entry.recipients[:1]] == [self.address]
+
+    def names_row(self, record: Entry | StoredFailure) -> bool:
+        """Whether the term is the row's uid, or in one of its `find_by` columns."""
+        uid = record.row if isinstance(record, Entry) else record.failure.uid
+        return self.is_term(uid) or any(term in self._digests for term in record.row_terms)
+
+    def is_failure_of(self, lead: LedTo | str | None, row: StoredFailure) -> bool:
+        if row.forgotten or isinstance(lead, str):
+            return False
+        return self.is_term(row.failure.uid, lead.uid) if lead else self.names_row(row)
+
+    def is_term(self, uid: str | None, term: str | None = None) -> bool:
+        term = term or self.term
+        return uid is not None and (uid.lower() == term.lower() if "@" in term else uid == term)
+
+
+def payment_id(entry: Entry) -> str | None:
+    """The id by which a later call, such as a refund, would name this payment."""
+    found = entry.service_id if entry.kind == STRIPE and entry.made else None
+    return found if found and found.startswith(_PAYMENT_IDS) else None
