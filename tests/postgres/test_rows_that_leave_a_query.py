@@ -117,3 +117,18 @@ def test_a_retry_asks_again_too(stack):
     stack.retry_failed("bill")
     stack.drain()
     assert charged == [1, 3]
+
+
+def test_a_member_that_was_voided_is_left_out_of_its_batch(stack):
+    pushed = []
+
+    @stack.define
+    def bill(data, ctx):
+        def push(batch):
+            stack.sql("main", VOID)
+            ctx.sdk.once("push", lambda: pushed.append([row["id"] for row in batch]))
+
+        ctx.job.each_in(rows_of(DUE), push, batch_size=3)
+
+    run = stack.run_to_end("bill")
+    assert (pushed, run.done, run.steps[0]["passed_over"]) == ([[1, 3]], 2, {"no_longer_matches": 1})
