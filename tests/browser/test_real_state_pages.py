@@ -30,7 +30,7 @@ def test_a_run_that_was_cut_off_says_so_and_a_retried_one_leads_with_its_firing(
     stack.settle()
     page.reload()
     expect(page.locator("#done")).to_have_text("7")
-    expect(page.locator("h1")).to_contain_text("completed")
+    expect(page.locator("#firing")).to_contain_text("7 done, 1 of them on retry")
     inspect("run-retried")
     page.get_by_role("link", name="All failed rows").click()
     expect(page.get_by_role("row", name="bo")).to_contain_text("done on retry")

@@ -76,11 +76,9 @@ def test_a_killed_turn_is_not_under_way_and_is_taken_up_when_it_says(club, stack
     assert (run.progress.seconds_left, run.progress.rows_a_second) == (None, None)
     assert abs(run.progressed_at - died_at) < timedelta(seconds=5)
     shown = cli("show", "dues").stdout
-    assert ("may have died" in " ".join(shown.split()), "under way" in shown, "left" in shown.split("SES")[0]) == (
-        True,
-        False,
-        False,
-    )
+    assert "it may have died" in " ".join(shown.split())
+    assert "under way" not in shown
+    assert "rows a second" not in shown
     assert (stack.status("dues").stall.code, stack.status("dues").progress.seconds_left) == ("silent", None)
 
     stack.advance(run.due_at - stack.now)
@@ -162,3 +160,18 @@ def test_the_timeline_has_codes(gym, stack):
     started, *rest = stack.client.explain("renew").history
     assert (started.event, started.rows, started.options) == ("retry_started", 1, ("force",))
     assert [one.event for one in rest] == ["first_turn", "partial"]
+
+
+def test_the_rows_of_a_batch_are_marked_one_by_one(club, stack):
+    club.join("ana", "bo", "cy")
+    failing = {"bo", "cy"}
+
+    def handle(ctx, batch):
+        for member in [one for one in batch if one["uid"] in failing]:
+            batch.fail(member, "No address.")
+
+    first = club.run(handle, batch_size=3).run
+    failing.remove("bo")
+    club.send("retry_failed")
+
+    assert {row.uid: row.since for row in stack.client.failures("dues", first)} == {"bo": "done", "cy": "failed_again"}

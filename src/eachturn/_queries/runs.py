@@ -196,8 +196,10 @@ class RunReader:
         steps = [_next_step(one, one.text) for one in next_steps(self._runtime, self.run)]
         if self.stall is None:
             return steps
-        said = Advice(live.stall_in_words(self.stall), "watch", self.run.job, self.run.run)
-        return [*(step for step in steps if step.action != "watch"), _next_step(said, None)]
+        said = live.stall_in_words(self.stall)
+        if steps[0].action == "watch":
+            return [dataclasses.replace(steps[0], text=said, plain_text=None)]
+        return [dataclasses.replace(steps[0], text=f"{said} {steps[0].text}"), *steps[1:]]
 
     def explanation(self, *, other_runs: bool) -> Explanation:
         runtime, run, notable = self._runtime, self.run, self.notable_effects
