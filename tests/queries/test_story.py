@@ -132,6 +132,25 @@ def test_each_attempt_keeps_its_own_time_and_id(gym, stack, client, bank):
     assert totals(client, "ana") == ["Charged 49.00 USD"]
 
 
+def test_an_id_whose_attempt_an_earlier_release_overwrote_says_so(gym, stack, client, bank):
+    gym.join("ana", card="pm_ana", receipts=False)
+    bank("pm_ana", "insufficient_funds")
+    gym.run()
+    bank("pm_ana", None)
+    retry(stack)
+    # 0.2.0 stored neither the copies nor these fields.
+    dynamodb, table = stack.client("dynamodb"), stack.table_name("LogTable")
+    for item in dynamodb.scan(TableName=table)["Items"]:
+        if item["pk"]["S"].startswith("attempt#"):
+            dynamodb.delete_item(TableName=table, Key={"pk": item["pk"], "sk": item["sk"]})
+        elif item.get("kind") == {"S": "stripe"}:
+            older = {name: value for name, value in item.items() if name not in ("attempt", "row_terms", "own_terms")}
+            dynamodb.put_item(TableName=table, Item=older)
+
+    assert (story(client, "ana"), client.find("ana").warnings) == (["Charged 49.00 USD"], ())
+    assert "pi_00000001 belongs to an earlier attempt" in client.find("pi_00000001").warnings[0]
+
+
 def test_a_persons_word_is_shown_with_who_and_why_also_after_a_later_attempt(gym, stack, client, cli):
     gym.join("ana", state="lapsed")
     stack.faults.lose_answer(service="sesv2")
