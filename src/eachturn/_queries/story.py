@@ -25,11 +25,10 @@ _THREADS = 8
 _NAMED = 5
 _CANNOT_SEE = (
     "anything older than about 97 days",
-    "what Stripe or a person did there by themselves, such as a renewal, a refund in the dashboard, or how a pending "
-    "payment ended",
+    "what happened in Stripe without a job, such as a renewal, a refund by hand, or the end of a pending payment",
     "changes to the app's own tables",
-    "a row that never named this address or id in an email or to Stripe, unless its table lists that column for Find",
-    "payments from before eachturn kept customers' ids, which only the row, its emails or the payment's id lead to",
+    "rows that never gave this address or id to SES or Stripe, unless their table names its column for Find",
+    "older payments, made before eachturn recorded their Stripe customer: search for their row or their id",
 )
 _FIGURES = {
     "charged": "charged {}",
@@ -56,7 +55,7 @@ class _Found(NamedTuple):
 
 def find(runtime: Runtime, *, term: str, job: str | None, org: str | None, limit: int) -> Findings:
     search = Search(runtime, term, job, org)
-    reader = _Reader(runtime, search, limit)
+    reader = _StoryReader(runtime, search, limit)
     found = reader.under([None])
     found += reader.under(list(search.rows)[:limit])
     found += reader.under([one for one in search.payments if one != term][:limit])
@@ -74,7 +73,7 @@ def find(runtime: Runtime, *, term: str, job: str | None, org: str | None, limit
     )
 
 
-class _Reader:
+class _StoryReader:
     def __init__(self, runtime: Runtime, search: Search, limit: int) -> None:
         self._runtime, self._search, self._limit = runtime, search, limit
         self._seen: set[tuple[object, ...]] = set()
