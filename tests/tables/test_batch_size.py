@@ -434,7 +434,7 @@ def test_batch_size_cannot_come_or_go_in_mid_run_or_before_a_retry(stack, push):
 def test_a_source_that_ignores_its_cursor_stops_before_a_repeat(stack, push):
     push.deploy(lambda cursor: (({"uid": uid}, uid) for uid in "abcdefg"), batch_size=2, page_size=4)
     assert "round in a circle" in stack.run_to_end("push").error.message
-    assert posted(stack) == ["ab", "cd"]
+    assert (stack.status("push").done, posted(stack)) == (4, ["ab", "cd"])
 
 
 @on_dynamodb
