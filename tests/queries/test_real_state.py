@@ -65,6 +65,13 @@ def test_reading_the_journal_takes_two_calls_however_long_it_is(club, stack):
     assert sum("commit#" in str(call.params) for call in stack.calls) == 2
 
 
+def test_counts_do_not_go_back_if_the_journal_is_deleted_while_it_is_read(club, stack):
+    killed_at_the_fourth(club, stack)
+    stack.faults.run_before(stack.settle, operation="Query", where=lambda call: "commit#" in str(call.params))
+
+    assert stack.status("dues").done == 11
+
+
 def test_a_killed_turn_is_not_under_way_and_is_taken_up_when_it_says(club, stack, cli):
     killed_at_the_fourth(club, stack)
     died_at = stack.now

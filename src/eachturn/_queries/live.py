@@ -25,13 +25,15 @@ _SLOW_ROWS = 3
 def with_journal(runtime: Runtime, run: Run) -> Run:
     """The run with the totals of its newest commit, if a turn is running or has died. It is never to be stored.
 
-    That commit holds the step's totals, so this costs two calls however many commits there are.
+    That commit holds the step's totals, so this costs three calls however many commits there are.
     """
-    is_ahead = run.status is Status.RUNNING or run.journal is JournalState.KILLED
-    if not (is_ahead and run.format > 1 and run.steps) or run.steps[-1].finished or run.awaits_lanes:
+    if not _may_be_behind(run):
+        return run
+    commit = runtime.stores.journals.newest(run)
+    # Read the run again. A checkpoint may have deleted commits meanwhile, and the counts would then go backwards.
+    if not _may_be_behind(run := runtime.stores.runs.read(run.job, run.run) or run):
         return run
     *earlier, step = run.steps
-    commit = runtime.stores.journals.newest(run)
     stored = commit and (commit.whole.step if commit.whole else commit.step)
     if not (commit and stored and stored.at) or stored.name != step.name or stored.rows < run.rows_finished:
         return run
@@ -45,6 +47,11 @@ def with_journal(runtime: Runtime, run: Run) -> Run:
     progressed_at = at if rows_finished([step]) else run.progressed_at
     spent = run.spent if commit.spent is None else commit.spent
     return replace(run, steps=(*earlier, step), checkpoint_at=at, progressed_at=progressed_at, spent=spent, in_hand=())
+
+
+def _may_be_behind(run: Run) -> bool:
+    has_open_step = bool(run.steps) and not run.steps[-1].finished and not run.awaits_lanes
+    return has_open_step and run.format > 1 and (run.status is Status.RUNNING or run.journal is JournalState.KILLED)
 
 
 def stall_of(run: Run, now: datetime) -> Stall | None:
