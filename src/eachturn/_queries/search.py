@@ -118,8 +118,11 @@ class Search:
         """The attempt, unless it has been given already, or is a row's email or payment for someone else."""
         if reference.target in self._seen:
             return None
-        self._seen.add(reference.target)
         entry = self.attempt(reference)
+        # A payment leads only to the calls that named it.
+        if entry and isinstance(lead, str) and term_digest(lead) not in entry.own_terms:
+            return None
+        self._seen.add(reference.target)
         if entry is None or entry.forgotten or self._org not in (None, entry.org):
             return None
         if self.is_anothers(entry):
