@@ -299,7 +299,7 @@ def test_a_retry_asks_about_a_changed_call_only_if_a_row_failed_on_one(stack, co
     stack.settle()
     question = console.get(path_of(stack.run("bill")) + "/retry")
     assert "It is the same one" in question.text
-    assert "with changed=same" in console.send(question.form(), changed="same").text
+    assert "taking what had changed as the same" in console.send(question.form(), changed="same").text
 
 
 def test_missed_steps_are_shown_and_can_be_gone_on_without(stack, console):
