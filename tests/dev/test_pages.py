@@ -80,7 +80,7 @@ def test_rows_are_paged_and_filtered_and_an_edited_seed_is_loaded_on_request():
     def steps(pages, stack):
         write("seed.yaml", "tables:\n  customers:\n" + "".join(f"    - {{uid: c{n:02}}}\n" for n in range(60)))
         assert "3 rows" in pages.text("/tables")
-        assert "60 rows, page 1 of 2" in words(pages.post("/controls/seed"))
+        assert "1 to 50 of 60 rows" in words(pages.post("/controls/seed"))
         assert re.findall(r"c\d\d", pages.text("/tables/customers?page=9")) == [f"c{n}" for n in range(50, 60)]
         assert re.findall(r"c\d\d", pages.text("/tables/customers?page=x&q=C07")) == ["c07"]
 
@@ -114,7 +114,7 @@ def test_a_worker_killed_after_a_send_leaves_a_doubt_and_sends_nobody_two():
     def steps(pages, stack):
         assert "No turn was under way" in words(pages.post("/controls/kill", when="now"))
         pages.post("/controls/kill", when="after")
-        assert "moves to Mon 2027-07-05 09:00 UTC" in words(pages.post("/controls/due"))
+        assert "moves to 2027-07-05 09:00:01 UTC" in words(pages.post("/controls/due"))
         until(lambda: "The sweep takes up its broken turn" in pages.text("/controls"))
         assert len(stack.emails) == 1
 

@@ -2,12 +2,10 @@
 
 import signal
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from email.header import decode_header, make_header
-from math import ceil
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any
 from urllib.parse import quote
 
 from markupsafe import Markup
@@ -20,15 +18,14 @@ from starlette.types import ASGIApp
 from eachturn._dev.local_app import LocalApp
 from eachturn._dev.stack import OUTSIDE, SERVICES
 from eachturn._engine.job_errors import explain
+from eachturn._model.encoding.codec import when
 from eachturn.console._app import Extras, build_app
 from eachturn.console._middleware import Authorize
+from eachturn.console._paging import by_number
 from eachturn.console._request import User, Visit, page
 from eachturn.console._serving import serving
 from eachturn.testing.mailbox import NOTICE_TAG, AcceptedEmail
 
-T = TypeVar("T")
-
-_PAGE_SIZE = 50
 _HERE = Path(__file__).parent
 _STEPS = {
     "1 minute": timedelta(minutes=1),
@@ -39,14 +36,6 @@ _STEPS = {
 }
 _LONGEST_MOVE = timedelta(days=400)
 _DUE_SHOWN = 20
-
-
-@dataclass(frozen=True)
-class Paged(Generic[T]):
-    shown: Sequence[T]
-    total: int
-    number: int
-    last: int
 
 
 class Pages:
@@ -69,7 +58,7 @@ class Pages:
         kind, term = visit.query.get("kind", ""), _term(visit)
         sent = [*(self._stack.emails * (kind != "notices")), *(self._stack.notices * (kind != "emails"))]
         found = [one for one in sent if term in " ".join([*one.recipients, one.subject, one.text or ""]).casefold()]
-        paged = _paged(visit, sorted(found, key=lambda one: one.time)[::-1])
+        paged = by_number(visit, sorted(found, key=lambda one: one.time)[::-1])
         email = self._email(message_id) if message_id else next(iter(paged.shown), None)
         origin = email and self._stack.wire.senders.get(email.message_id)
         return visit.render(
@@ -88,7 +77,9 @@ class Pages:
         service, term = visit.query.get("service", ""), _term(visit)
         made = [one for one in reversed(self._stack.wire.made.copy()) if service in ("", one.service)]
         found = [one for one in made if term in f"{one.operation} {one.origin.row} {one.params}".casefold()]
-        return visit.render("calls.html", paged=_paged(visit, found), services={one: SERVICES[one] for one in OUTSIDE})
+        return visit.render(
+            "calls.html", paged=by_number(visit, found), services={one: SERVICES[one] for one in OUTSIDE}
+        )
 
     def table(self, visit: Visit, name: str | None = None) -> Response:
         names, term = self._stack.tables(), _term(visit)
@@ -98,7 +89,7 @@ class Pages:
         key = self._stack.key(name) if name else None
         rows = self._stack.rows(name) if name and key is not None else []
         texts = [{column: _cell(value) for column, value in row.items()} for row in rows]
-        paged = _paged(visit, [row for row in texts if term in " ".join(row.values()).casefold()])
+        paged = by_number(visit, [row for row in texts if term in " ".join(row.values()).casefold()])
         columns = list(dict.fromkeys([*(key or ()), *(column for row in paged.shown for column in row)]))
         seed, database = self._local.seed_path.name, name and self._stack._declared(name).database
         table: dict[str, Any] = {"name": name, "key": key, "columns": columns, "database": database}
@@ -113,12 +104,6 @@ class Pages:
 
 def _term(visit: Visit) -> str:
     return visit.query.get("q", "").strip().casefold()
-
-
-def _paged(visit: Visit, found: Sequence[T]) -> Paged[T]:
-    asked, last = visit.query.get("page", ""), max(1, ceil(len(found) / _PAGE_SIZE))
-    number = min(max(int(asked), 1), last) if asked.isdecimal() and len(asked) < 10 else 1
-    return Paged(found[(number - 1) * _PAGE_SIZE : number * _PAGE_SIZE], len(found), number, last)
 
 
 def _addresses(encoded: Sequence[str]) -> str:
@@ -215,7 +200,7 @@ class Controls:
 
     def _move(self, visit: Visit, to: datetime) -> Response:
         self._worker.move_clock(to)
-        return visit.redirect("/controls", notice=f"The clock moves to {to.astimezone(UTC):%a %Y-%m-%d %H:%M} UTC.")
+        return visit.redirect("/controls", notice=f"The clock moves to {when(to.astimezone(UTC))}.")
 
 
 def console_of(local: LocalApp, authorize: Authorize) -> ASGIApp:

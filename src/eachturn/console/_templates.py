@@ -9,10 +9,11 @@ from typing import Any
 from urllib.parse import quote
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
-from markupsafe import Markup, escape
 
 from eachturn._model import cron
 from eachturn._model.money import money_text
+from eachturn.console._messages import cause_of, prose, time_element
+from eachturn.console._paging import by_cursor, by_number
 from eachturn.console._request import Visit
 from eachturn.errors import counted
 
@@ -36,7 +37,8 @@ def environment(more: Path | None) -> Environment:
         auto_reload=False,
     )
     templates.filters |= {"number": number, "counted": counted, "duration": duration, "utc": utc, "pretty": pretty}
-    templates.filters |= {"prose": prose, "money": money_text}
+    templates.filters |= {"prose": prose, "cause": cause_of, "time": time_element, "money": money_text}
+    templates.globals |= {"by_number": by_number, "by_cursor": by_cursor}
     templates.globals |= {"job_path": job_path, "run_path": run_path, "email_document": email_document}
     templates.globals |= {"now": lambda: datetime.now(UTC), "schedule_in_words": cron.in_words}
     return templates
@@ -54,11 +56,6 @@ def email_document(visit: Visit, html: str) -> str:
     """An email's HTML, for the `srcdoc` of a sandboxed frame."""
     visit.shows_email = True
     return _EMAIL_HEAD + _LINK_TAG.sub(r'\g<0> target="_blank"', _CONNECTING_TAG.sub("<inert-", html))
-
-
-def prose(text: str) -> Markup:
-    """Escapes a docstring or one of eachturn's own messages, and sets what it has in backquotes as code."""
-    return Markup(re.sub(r"`+([^`]+)`+", r"<code>\1</code>", str(escape(text))))
 
 
 def number(value: Any) -> str:

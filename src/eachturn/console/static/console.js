@@ -3,11 +3,19 @@
 const main = document.querySelector("main");
 const stale = document.getElementById("stale");
 const zoneButton = document.getElementById("zone");
+const announcer = document.getElementById("announcer");
 const UNITS = [["day", 86400], ["hour", 3600], ["minute", 60]];
 const PATIENCE = 20_000;
+const QUIET_BETWEEN_ANNOUNCEMENTS = 10_000;
 
 let inUtc = localStorage.getItem("eachturn-utc") === "yes";
 let updatedAt = new Date();
+let announcedAt = -Infinity;
+let announced = statesShown();
+
+function timeOfDay(moment) {
+  return moment.toLocaleTimeString(undefined, { hourCycle: "h23", ...(inUtc ? { timeZone: "UTC" } : {}) });
+}
 
 // `now` is the server's, since `eachturn dev` can move its clock.
 function showTimes(root, now) {
@@ -15,7 +23,7 @@ function showTimes(root, now) {
   const zone = inUtc ? { timeZone: "UTC", timeZoneName: "short" } : {};
   const thisYear = new Intl.DateTimeFormat(undefined, { ...parts, ...zone });
   const otherYear = new Intl.DateTimeFormat(undefined, { ...parts, ...zone, year: "numeric" });
-  const whole = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "long" });
+  const whole = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "long", timeZone: zone.timeZone });
   const relative = new Intl.RelativeTimeFormat("en", { style: "short" });
   for (const element of root.querySelectorAll("time[datetime]")) {
     const moment = new Date(element.dateTime);
@@ -28,7 +36,7 @@ function showTimes(root, now) {
     } else {
       element.textContent = seconds > 0 ? "within a minute" : "just now";
     }
-    element.title = `${whole.format(moment)}\n${element.dateTime.replace("T", " ").replace("Z", " UTC")}`;
+    element.title = whole.format(moment);
   }
 }
 
@@ -41,6 +49,7 @@ function morph(old, fresh) {
   if (old.dataset.rest && old.dataset.rest === fresh.dataset.rest) return;
   for (const name of new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()])) {
     const value = fresh.getAttribute(name);
+    if (name === "tabindex" && old === document.activeElement) continue;
     if (name === "open" || name === "aria-busy" || value === old.getAttribute(name)) continue;
     if (value === null) old.removeAttribute(name);
     else old.setAttribute(name, value);
@@ -50,14 +59,41 @@ function morph(old, fresh) {
   const unused = Map.groupBy(old.childNodes, keyOf);
   const pairs = [...fresh.childNodes].map((child) => [unused.get(keyOf(child))?.shift(), child]);
   for (const child of [...unused.values()].flat()) child.remove();
-  const focused = document.activeElement;
   let next = old.firstChild;
   for (const [kept, child] of pairs) {
     if (kept) morph(kept, child);
     if (kept && kept === next) next = next.nextSibling;
     else old.insertBefore(kept ?? child, next);
   }
-  if (focused !== document.activeElement && focused.isConnected) focused.focus({ preventScroll: true });
+}
+
+// Morphs, and keeps the focus. If its element has gone, the focus goes to the nearest one that held it.
+function update(old, fresh) {
+  const holders = [];
+  for (let one = document.activeElement; one; one = one.parentElement) holders.push(one);
+  morph(old, fresh);
+  const kept = holders.find((one) => one.isConnected);
+  if (!kept || kept === document.activeElement) return;
+  if (kept.tabIndex < 0) kept.tabIndex = -1;
+  kept.focus({ preventScroll: true });
+}
+
+// What the page's marked elements say. `data-announce` may hold words to say in place of the element's own.
+function statesShown() {
+  const marked = [...main.querySelectorAll("[data-announce]")];
+  return marked.map((one) => (one.dataset.announce || one.textContent).replace(/\s+/g, " ").trim());
+}
+
+// Tells a screen reader what is new. A change that comes soon after the last waits, and only its latest state is said.
+function announce() {
+  if (performance.now() - announcedAt < QUIET_BETWEEN_ANNOUNCEMENTS) return;
+  const states = statesShown();
+  const news = states.filter((state) => !announced.includes(state));
+  announced = states;
+  if (!news.length) return;
+  announcer.textContent = news.join(". ");
+  announcedAt = performance.now();
+  setTimeout(announce, QUIET_BETWEEN_ANNOUNCEMENTS + 100);
 }
 
 // Returns one of the console's pages with its times in words, or throws an error that says why not.
@@ -84,19 +120,21 @@ async function pause(seconds) {
   await new Promise((resolve) => document.addEventListener("visibilitychange", resolve, { once: true }));
 }
 
+// A page that shows the newest of something names it in `data-pinned`, so that an update does not replace it.
 async function keepLive() {
   while (main.dataset.live) {
     await pause(main.dataset.live);
     let said = "";
     try {
-      const page = await fetchPage(location.href);
-      morph(main, page.querySelector("main"));
+      const page = await fetchPage(main.querySelector("[data-pinned]")?.dataset.pinned ?? location.href);
+      update(main, page.querySelector("main"));
       const [banner, freshBanner] = [document, page].map((one) => one.getElementById("banner"));
-      if (banner && freshBanner) morph(banner, freshBanner);
+      if (banner && freshBanner) update(banner, freshBanner);
       document.title = page.title;
       updatedAt = new Date();
+      announce();
     } catch (error) {
-      said = `Not live: these figures are from ${updatedAt.toLocaleTimeString()}. ${error.message}`;
+      said = `Not live: these figures are from ${timeOfDay(updatedAt)}. ${error.message}`;
     }
     if (stale.textContent !== said) stale.textContent = said;
     stale.hidden = !said;
@@ -117,18 +155,19 @@ async function keepGathering() {
         link = page.querySelector("a[rel=next]")?.getAttribute("href");
       }
       const isClear = !gathered.hasChildNodes() && !document.querySelector("main [data-part]:not(#rest *)");
-      line.textContent = `${isClear ? "Nothing. " : ""}Every job was checked at ${new Date().toLocaleTimeString()}.`;
+      line.textContent = `${isClear ? "Nothing. " : ""}Every job was checked at ${timeOfDay(new Date())}.`;
     } catch (error) {
       line.textContent = `Not every job could be looked at. ${error.message}`;
     }
     gathered.append(line);
-    morph(rest, gathered);
+    update(rest, gathered);
     rest.dataset.rest = first;
   }
 }
 
 function showZone() {
   zoneButton?.setAttribute("aria-pressed", inUtc);
+  document.getElementById("zone-name").textContent = inUtc ? "UTC" : Intl.DateTimeFormat().resolvedOptions().timeZone;
   showTimes(document, new Date(main.dataset.now));
 }
 
