@@ -306,3 +306,19 @@ def test_forget_erases_the_markers_copy_of_a_blocks_result(stack):
     stack.advance(DAY)
     assert [one.code for one in stack.run_to_end("blocks").failures] == ["RESULT_FORGOTTEN"]
     assert [row.credit for row in stack.rows("customers")] == [1, 1]
+
+
+def test_find_leads_from_a_tables_named_columns_to_its_row(stack):
+    deploy(stack, invoices=Table("invoices", database="main", find_by=["email", "credit"]))
+    psql(stack, "INSERT INTO invoices (email, credit) VALUES ('Ana@example.com', 4711), (NULL, 0)")
+
+    @stack.define
+    def report(data, ctx):
+        ctx.job.each(
+            "invoices", None, lambda _: ctx.sdk.send_email("main", to="cfo@example.com", subject="A", body="B")
+        )
+
+    stack.run_to_end("report")
+
+    for term in ("ana@example.com", "4711"):
+        assert [(one.row, one.headline) for one in stack.client.find(term).found] == [("1", "Email sent")]

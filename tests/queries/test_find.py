@@ -83,7 +83,7 @@ def test_an_email_whose_turn_was_killed_is_found_at_once_and_by_emails_in_a_late
     stack.settle()
     club.join("ana", owes=False)
     stack.run_to_end("dues")
-    assert "the last sending: eachturn find ana@example.com" in cli("emails", "dues", "--to", "ana@example.com").stdout
+    assert "the last in_doubt: eachturn find ana@example.com" in cli("emails", "dues", "--to", "ana@example.com").stdout
 
 
 def test_unsettled_lists_the_doubts_and_unfinished_payments_of_every_job_until_they_are_settled(club, stack, cli):
