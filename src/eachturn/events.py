@@ -49,6 +49,8 @@ _EXPECTED = {
     "why": "the reason, as one line of up to 200 characters",
     "rows": f"a list of 1 to {MAX_CHOSEN} uids of rows, as `failures` shows them, or leave it out to mean all",
     "codes": f"a list of 1 to {MAX_CHOSEN} error codes, such as card_declined, or leave it out to mean all",
+    "causes": f"a list of 1 to {MAX_CHOSEN} ids of causes, as `eachturn show` lists them, or leave it out to mean all",
+    "state": "the `state` that `Client.impact` gave, or leave it out",
     "term": "an address, a row's uid, or an id from Stripe or SES",
     "limit": f"a whole number from 1 to {MAX_PAGE_SIZE:,}",
 }
@@ -111,6 +113,7 @@ class RunChange(OnRun, frozen=True, kw_only=True):
 
 
 class Resume(RunChange, frozen=True, kw_only=True, tag="resume"):
+    state: _Text | None = None
     force: bool = False
     resend_in_doubt: bool = False
     skip_row: bool = False
@@ -122,6 +125,8 @@ class RetryFailed(RunChange, frozen=True, kw_only=True, tag="retry_failed"):
     resend_in_doubt: bool = False
     rows: _Some = []
     codes: _Some = []
+    causes: _Some = []
+    state: _Text | None = None
     dry: bool = False
     changed: Changed | None = None
 
@@ -129,6 +134,8 @@ class RetryFailed(RunChange, frozen=True, kw_only=True, tag="retry_failed"):
 class Dismiss(RunChange, frozen=True, kw_only=True, tag="dismiss"):
     rows: _Some = []
     codes: _Some = []
+    causes: _Some = []
+    state: _Text | None = None
     missed_steps: bool = False
 
 

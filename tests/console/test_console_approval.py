@@ -51,7 +51,8 @@ def test_a_question_about_an_earlier_pause_answers_nothing(stack, console, waiti
     form = console.get(f"{waiting(canary=1, limits=Limits(emails=2))}/{action}").form(action)
     stack.client.approve(stack.client.get("dues"))
     stack.settle()
-    assert (console.send(form, limit="9").status, status(stack)) == (409, "paused")
+    said = console.send(form, limit="9").text
+    assert ("Nothing was done." in said, "waits for a new approval" in said, status(stack)) == (True, True, "paused")
 
 
 def test_rejecting_ends_the_run_and_a_reader_may_not_answer(stack, console, open_console, waiting):

@@ -160,7 +160,7 @@ def test_one_cause_is_retried_and_the_rest_dismissed(stack, console):
     run, done = scenes.failing(stack, broken)
     broken.clear()
     question = console.get(console.get(path_of(run)).link("Retry…"))
-    assert "2 rows of the 3 that failed: all with the code NO_ADDRESS" in question.text
+    assert "2 rows of the 3 that failed Cause No address." in question.text
     assert "for 2 of its 2 rows" in console.get(question.link("Preview")).text
     done.clear()
 
@@ -230,6 +230,9 @@ def test_an_unfinished_row_stays_listed_until_it_is_released(stack, console):
         return console.send(console.get(console.get("/unsettled").link("Check")).form(), happened=happened).text
 
     assert "It did happen" in answer("no")
+    question = console.get(console.get("/unsettled").link("Check")).text
+    words = ["This customer will not be charged again", "Go to the run, to retry it", "and charge them again"]
+    assert sorted(words, key=question.index) == words
     assert "Confirmed as done" in answer("yes")
     assert "Released." in answer("release")
     assert "Nothing needs checking" in console.get("/unsettled").text

@@ -79,6 +79,7 @@ def test_rows_are_paged_and_filtered_and_an_edited_seed_is_loaded_on_request():
 
     def steps(pages, stack):
         write("seed.yaml", "tables:\n  customers:\n" + "".join(f"    - {{uid: c{n:02}}}\n" for n in range(60)))
+        assert "Emptied customers" in pages.text("/controls/seed")
         assert "3 rows" in pages.text("/tables")
         assert "1 to 50 of 60 rows" in words(pages.post("/controls/seed"))
         assert re.findall(r"c\d\d", pages.text("/tables/customers?page=9")) == [f"c{n}" for n in range(50, 60)]

@@ -109,7 +109,8 @@ class Client:
         """Starts a run, now or `at` a later time, and returns without waiting for it.
 
         `params` is a dataclass, a Pydantic model or a dict. The same `key` starts one run, however often it is sent.
-        With `rows`, its loops handle only the rows with those uids.
+        With `rows`, its loops handle only the rows with those uids. What the job would send, call, start or write
+        outside its loops is then left out, with a warning, unless it is in `every_turn`.
         """
         check_names(job=job, org=org, key=key)
         with translated():
@@ -128,23 +129,25 @@ class Client:
         rows: Sequence[str] | None = None,
         handler: str | None = None,
         window_start: datetime | None = None,
+        key: str | None = None,
     ) -> StartReview:
         """What to tell a person before such a `start`. It changes nothing, and `start` itself refuses no date.
 
         A caller who may not read the runs gets no `same_rows`.
         """
-        check_names(job=job, org=org)
+        check_names(job=job, org=org, key=key)
         _as_text(at=at, window_start=window_start)
-        same_rows = None
+        same_rows = started = None
         try:
             with translated():
                 which = {"handler": handler or job, "data": to_data(params), "org": org, "rows": _some(rows) or ()}
                 same_rows = before_start.same_rows(self._connection.runtime, job, **which)
+                started = before_start.started_by(self._connection.runtime, job, key, org) if key else None
         except RequestError as error:
             if error.code != "ACCESS_DENIED":
                 raise
         warning = before_start.future_date(job, window_start, at, datetime.now(UTC))
-        return StartReview(warning=warning, same_rows=same_rows)
+        return StartReview(warning=warning, same_rows=same_rows, started=started)
 
     def try_job(
         self,
@@ -362,17 +365,18 @@ class Client:
         org: str | None = None,
         rows: Sequence[str] | None = None,
         codes: Sequence[str] | None = None,
+        causes: Sequence[str] | None = None,
         estimate: bool = False,
     ) -> Impact:
         """How many rows and calls in doubt an action would reach, for a confirmation. It changes nothing.
 
-        It reads every failed row, and refuses `rows` or `codes` that fit none. With `estimate` it reads a sample.
+        It reads every failed row, and refuses a choice that fits none. With `estimate` it samples past 1,000 rows.
         """
         job, run = _named(job, run, org)
         if action not in _CONFIRMED:
             raise Refused(f"action is {action!r:.80}.", f"Choose one of: {', '.join(_CONFIRMED)}.", code="BAD_EVENT")
         with translated():
-            chosen = {name: _some(given) for name, given in {"rows": rows, "codes": codes}.items() if given is not None}
+            chosen = _chosen(rows, codes, causes)
             # Check the choice as the function would, so that an empty list does not count as every row.
             events.parse({"action": "dismiss", "job": job} | chosen)
             only = msgspec.convert(chosen, Selection)
@@ -500,13 +504,14 @@ class Client:
         force: bool = False,
         resend_in_doubt: bool = False,
         skip_row: bool = False,
+        state: str | None = None,
         changed: Literal["same", "new"] | None = None,
         by: str | None = None,
         why: str | None = None,
     ) -> Report:
-        """Carries on a stopped, paused, retrying or held run. `changed` is as for `retry_failed`."""
+        """Carries on a stopped, paused, retrying or held run. `changed` and `state` are as for `retry_failed`."""
         fields = {"force": force, "resend_in_doubt": resend_in_doubt, "skip_row": skip_row or None, "changed": changed}
-        return _answered(self._send("resume", job, run, org, by=by, why=why, **fields))
+        return _answered(self._send("resume", job, run, org, state=state, by=by, why=why, **fields))
 
     def cancel(
         self,
@@ -574,15 +579,20 @@ class Client:
         changed: Literal["same", "new"] | None = None,
         rows: Sequence[str] | None = None,
         codes: Sequence[str] | None = None,
+        causes: Sequence[str] | None = None,
+        state: str | None = None,
         by: str | None = None,
         why: str | None = None,
     ) -> Report:
-        """Runs the failed rows again, or those with these uids or codes, as a run of their own, which it returns.
+        """Runs the failed rows again, or those with these uids, codes or causes, as a run of their own, and returns it.
+
+        `causes` are the `id`s of `CauseReport`s. With the `state` that `impact` gave, it is refused (`RUN_CHANGED`) if
+        the run has been retried, resumed or dismissed since, so that it takes only what a person was shown.
 
         `changed` says what an email, call or write is that differs from the one a row made before: the "same" one,
         which is not made again, or a "new" one, which is made as well.
         """
-        fields = {"force": force, "resend_in_doubt": resend_in_doubt, "rows": _some(rows), "codes": _some(codes)}
+        fields = {"force": force, "resend_in_doubt": resend_in_doubt, "state": state, **_chosen(rows, codes, causes)}
         return _answered(self._send("retry_failed", job, run, org, changed=changed, by=by, why=why, **fields))
 
     def try_retry(
@@ -595,9 +605,10 @@ class Client:
         changed: Literal["same", "new"] | None = None,
         rows: Sequence[str] | None = None,
         codes: Sequence[str] | None = None,
+        causes: Sequence[str] | None = None,
     ) -> dict[str, Any]:
         """What `retry_failed` would send, write and bill, in the form of `try_job`, with the number of its `rows`."""
-        fields = {"resend_in_doubt": resend_in_doubt, "changed": changed, "rows": _some(rows), "codes": _some(codes)}
+        fields = {"resend_in_doubt": resend_in_doubt, "changed": changed, **_chosen(rows, codes, causes)}
         return _with_nouns(self._send("retry_failed", job, run, org, dry=True, **fields))
 
     def dismiss(
@@ -608,17 +619,19 @@ class Client:
         org: str | None = None,
         rows: Sequence[str] | None = None,
         codes: Sequence[str] | None = None,
+        causes: Sequence[str] | None = None,
         missed_steps: bool = False,
+        state: str | None = None,
         by: str | None = None,
         why: str | None = None,
     ) -> Report:
-        """Closes the failed rows, or those with these uids or codes, so that they no longer ask for attention.
+        """Closes the failed rows, or some as for `retry_failed`, so that they no longer ask for attention.
 
         With `missed_steps` it closes no rows. It accepts that steps have missed rows, after a retry or at a `limit`,
         so that the jobs that follow this one can start.
         """
-        fields = {"rows": _some(rows), "codes": _some(codes), "missed_steps": missed_steps or None}
-        return _answered(self._send("dismiss", job, run, org, by=by, why=why, **fields))
+        fields = {**_chosen(rows, codes, causes), "missed_steps": missed_steps or None}
+        return _answered(self._send("dismiss", job, run, org, state=state, by=by, why=why, **fields))
 
     def settle(
         self,
@@ -689,6 +702,11 @@ class Client:
 def _some(values: Sequence[str] | None) -> list[str] | None:
     """Makes a list. A single string is one value, and not a sequence of letters."""
     return [values] if isinstance(values, str) else None if values is None else list(values)
+
+
+def _chosen(rows: Sequence[str] | None, codes: Sequence[str] | None, causes: Sequence[str] | None) -> dict[str, Any]:
+    given = {"rows": rows, "codes": codes, "causes": causes}
+    return {name: _some(values) for name, values in given.items() if values is not None}
 
 
 def _as_text(**moments: datetime | None) -> dict[str, Any]:

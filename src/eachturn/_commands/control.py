@@ -42,7 +42,7 @@ def resume(runtime: Runtime, time: Time, event: events.Resume) -> Run:
 
     def transition(stored: Run | None) -> Run:
         run, now = stored or found, runtime.now()
-        require_allowed(runtime, run, "resume", force=event.force)
+        require_allowed(runtime, run, "resume", force=event.force, state=event.state)
         if not is_deployed_since:
             require_no_approval(runtime, run)
         if event.skip_row and run.stuck_row is None:

@@ -16,7 +16,7 @@ from eachturn._model.run import FINISHED, Run, Selection, Status
 from eachturn._model.transitions import LOOK_AGAIN, with_happening
 from eachturn._queries.lookup import find
 from eachturn._queries.next_actions import refusal_for, require_allowed
-from eachturn._queries.retryable_rows import RetryableRows
+from eachturn._queries.retryable_rows import Count, RetryableRows
 from eachturn._store import failures
 from eachturn._store.overlap import Overlap
 from eachturn._store.runtime import Runtime
@@ -25,9 +25,9 @@ from eachturn.errors import BadEvent
 
 def retry_failed(runtime: Runtime, time: Time, event: events.RetryFailed) -> Run | dict[str, Any]:
     """Starts a child run over the firing's rows that are still failed."""
-    rows = RetryableRows(runtime, event.job, event.run, event.org, "retry_failed")
-    parent, only, now = rows.run, Selection(tuple(event.rows), tuple(event.codes)), runtime.now()
-    chosen, _, dismissed = rows.count(only) if only or parent.dismissed else (parent.failed, 0, 0)
+    rows = RetryableRows(runtime, event.job, event.run, event.org, "retry_failed", event.state)
+    parent, only, now = rows.run, _selection(event), runtime.now()
+    chosen, _, dismissed, _ = rows.count(only) if only or parent.dismissed else Count(parent.failed, 0, 0)
     child = children.retry_of(
         parent, len(rows.retries) + 1, now, resend_in_doubt=event.resend_in_doubt, changed=event.changed
     )
@@ -41,7 +41,7 @@ def retry_failed(runtime: Runtime, time: Time, event: events.RetryFailed) -> Run
         if stored is not None:
             raise refusal_for(parent, "ALREADY_RETRIED", f"is being retried as run {stored.run}. Wait for that to end.")
         # Checked here, under the lock's conditional write, so that a cancelled retry cannot be resumed meanwhile.
-        require_allowed(runtime, parent, "retry_failed", force=event.force)
+        require_allowed(runtime, parent, "retry_failed", force=event.force, state=event.state)
         return with_happening(
             child, what, now, event="retry_started", options=given, rows=chosen, by=event.by, note=event.why
         )
@@ -49,17 +49,21 @@ def retry_failed(runtime: Runtime, time: Time, event: events.RetryFailed) -> Run
     return follow_up(runtime, Overlap(runtime).take(child.job, child.run, create))
 
 
+def _selection(event: events.RetryFailed | events.Dismiss) -> Selection:
+    return Selection(tuple(event.rows), tuple(event.codes), tuple(event.causes))
+
+
 def dismiss(runtime: Runtime, event: events.Dismiss) -> dict[str, Any]:
     """Closes failed rows that will not be fixed, so that they no longer ask for attention.
 
     An unfinished row keeps its guard: only `settle` releases that.
     """
-    only = Selection(tuple(event.rows), tuple(event.codes))
+    only = _selection(event)
     if event.missed_steps:
         if only:
-            raise BadEvent("The dismiss event has `missed_steps` together with `rows` or `codes`. Send one at a time.")
+            raise BadEvent("The dismiss event has `missed_steps` together with a choice of rows. Send one at a time.")
         return _dismiss_missed_steps(runtime, event).attributes() | {"rows": 0}
-    rows = RetryableRows(runtime, event.job, event.run, event.org, "dismiss")
+    rows = RetryableRows(runtime, event.job, event.run, event.org, "dismiss", event.state)
     try:
         chosen = rows.count(only).chosen
     except BadEvent:

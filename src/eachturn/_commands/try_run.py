@@ -25,7 +25,7 @@ from eachturn._model.transitions import AtLimit, Failed, Held, More, Returned
 from eachturn._queries import unsettled
 from eachturn._store.overlap import Overlap
 from eachturn._store.runtime import Runtime
-from eachturn.errors import BadEvent, FailTurn, StoreUnavailable
+from eachturn.errors import BadEvent, FailTurn, StoreUnavailable, counted
 
 _TRY_ANSWER = ("job", "window_start", "summary", "done", "failed", "counts", "failures", "steps", "warnings", "usage")
 _REPEATED_TRY = (
@@ -69,7 +69,25 @@ def take(runtime: Runtime, time: Time, run: Run, executor: Executor, limit: int 
             answer |= {"status": "more", "position": from_json(position), "delay": delay}
         case Held(reason=error) | Failed(error=error) | AtLimit(error=error):
             answer |= {"status": "held" if isinstance(outcome, Held) else "failed", "error": error}
-    return answer | executor.answer()
+    return answer | {"unseen": _unseen(answer, limit, is_dry=not live)} | executor.answer()
+
+
+def _unseen(answer: dict[str, Any], limit: int | None, *, is_dry: bool) -> list[str]:
+    """A sentence for each way in which a whole run may do more than this try has shown."""
+    unseen, earlier = [], None
+    for step in answer["steps"]:
+        name, rows = step["name"], step["done"] + step["failed"]
+        if limit and rows >= limit:
+            unseen.append(f"Step {name} was followed for only its first {counted(rows, 'row')}.")
+        if is_dry and earlier:
+            unseen.append(
+                f"Step {name} found {counted(rows, 'row')} as things are now. In a real run it comes after step "
+                f"{earlier} has made its changes, and may then find more."
+            )
+        earlier = name if rows else earlier
+    if answer["status"] not in ("completed", "partial"):
+        unseen.append("The job did not get to its end, so any later step has not been seen.")
+    return unseen
 
 
 class LiveTryExecutor(Executor):

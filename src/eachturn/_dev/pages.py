@@ -136,7 +136,7 @@ class Controls:
     def routes(self) -> list[Route]:
         changes = {"clock": self.clock, "due": self.due, "kill": self.kill, "service": self.service, "seed": self.seed}
         posts = [page(f"/controls/{name}", view, methods=["POST"]) for name, view in changes.items()]
-        return [page("/controls", self.show), *posts]
+        return [page("/controls", self.show), page("/controls/seed", self.ask_about_seed), *posts]
 
     def banner(self, visit: Visit) -> str:
         down = [label for service, label in SERVICES.items() if service in self._stack.wire.down]
@@ -193,6 +193,9 @@ class Controls:
             raise HTTPException(400, f"There is no such service. Choose from: {', '.join(SERVICES)}.")
         (down.add if is_down else down.discard)(service)
         return visit.redirect("/controls", notice=f"{SERVICES[service]}: {'down' if is_down else 'up'}.")
+
+    def ask_about_seed(self, visit: Visit) -> Response:
+        return visit.render("seed_question.html", seed=self._local.seed_path.name, tables=self._stack.tables())
 
     def seed(self, visit: Visit) -> Response:
         self._local.load_seed_again()

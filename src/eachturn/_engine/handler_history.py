@@ -18,7 +18,7 @@ from eachturn._engine.tape import Tape, line, name_of
 from eachturn._model.journal import WRITE, Act, Event, Note, Read, Result
 from eachturn._model.limits import JOURNAL_HANDLER_BYTES
 from eachturn._model.run import Changed, Run, Step, Trigger
-from eachturn.errors import InvalidValue, RowDiverged, SetupError
+from eachturn.errors import InvalidValue, RowDiverged, SetupError, StopRun
 
 REPEATED_AFTER_NEXT = (
     "The same call ({}) was made again after ctx.job.next, since each position has its own effects. To make it once, "
@@ -38,6 +38,8 @@ class Route(Struct, frozen=True):
     is_retry: bool = False
     # An earlier release began the run, and did not record all of its acts.
     has_gaps: bool = False
+    # The run, or the one that it retries, is only for some named rows. Nothing is made outside its loops.
+    is_for_some_rows: bool = False
 
     @classmethod
     def of(cls, run: Run, own: Sequence[Step], parent: Run | None) -> Route:
@@ -109,7 +111,7 @@ class HandlerHistory(History):
         self._has_drifted = route.has_gaps
         # Acts that were given the answer of one that said something else, or that stood on another line.
         self._misfits: list[Act] = []
-        # In a retry: the last call that was left out, and was given an empty answer.
+        # In a retry, or a run for some rows: the last call that was left out, and was given an empty answer.
         self._unanswered: Act | None = None
         self._place()
 
@@ -135,6 +137,8 @@ class HandlerHistory(History):
     def reach_step(self, name: str) -> bool:
         """Closes the stretches before a step. Returns whether that added anything, which must then be stored."""
         route = self.route
+        if route.is_for_some_rows and self._unanswered:
+            raise self._needs_the_call(self._unanswered)
         if name in route.steps:
             number = route.steps.index(name)
         elif route.is_retry:
@@ -262,6 +266,8 @@ class HandlerHistory(History):
                 self._misfits.append(act)
             self._place()
             return Course.RECORDED
+        if route.is_for_some_rows and not is_open:
+            return self._leave_out_for_some_rows(act)
         if is_way_back and not is_open:
             return self._without_answer(act, ask_log)
         if route.is_retry:
@@ -269,6 +275,20 @@ class HandlerHistory(History):
         if (act.to, act.detail or act.content) in self.at_last_position and not (act.blocks or act.keyed or is_open):
             self._warn(REPEATED_AFTER_NEXT.format(act.kind))
         return super()._decide(act, ask_log)
+
+    def _leave_out_for_some_rows(self, act: Act) -> Course:
+        """A call that is left out has no real answer, so no loop may follow it."""
+        self._warn(f"This run is only for some rows, so {named(act)} was left out: it is outside the job's loops.")
+        if act.is_call:
+            self._unanswered = act
+        return Course.LEFT_OUT
+
+    def _needs_the_call(self, call: Act) -> StopRun:
+        return StopRun(
+            f"This job cannot run for only some rows. It may need the answer of {named(call)}, which is outside its "
+            "loops and so was not made. Cancel this run, and run the job for all rows or move the call into a loop.",
+            code="JOB_NEEDS_ALL_ROWS",
+        )
 
     def _without_answer(self, act: Act, ask_log: AskLog) -> Course:
         """Deals with an act on the way back that no closed stretch holds."""
@@ -324,6 +344,8 @@ class HandlerHistory(History):
         """Returns the error that ends the turn, or its cause if the handler has looked into an empty answer."""
         if self._unanswered is None or not isinstance(error, AttributeError | LookupError | InvalidValue):
             return error
+        if self.route.is_for_some_rows:
+            return self._needs_the_call(self._unanswered)
         cause = RowDiverged(
             f"After the retry, {named(self._unanswered)} would differ, so it was not made and has no answer. The "
             f'handler then raised {type(error).__name__}. Send resume with "changed": "new" to make the call, or '

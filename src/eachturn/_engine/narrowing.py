@@ -27,7 +27,7 @@ from eachturn._model.journal import Act, Left, Member, Read, Start
 from eachturn._model.run import Collected, PassedOver, Run, Selection, Step, Trigger
 from eachturn._model.transitions import More
 from eachturn._store import failures, legacy
-from eachturn.errors import JournalDamaged, RowDiverged, StepChanged
+from eachturn.errors import JournalDamaged, RowDiverged, StepChanged, StopRun
 
 _READ_TOGETHER = 100
 # Starts a cursor that is a place among the failed rows, where the step's source has cursors of its own.
@@ -96,6 +96,13 @@ def _check_batching(turn: Turn, step: Step, loop: Loop) -> None:
 
 def next_position(turn: Turn, asked: More) -> More:
     """A retry goes straight to the next position that has failed rows, and from the last of those to the run's last."""
+    if turn.run.is_for_some_rows and not turn.progress.steps and turn.handler_scope.has_acted:
+        # Its writes were left out, so it could find the same work at every position and never end.
+        raise StopRun(
+            "This job cannot run for only some rows, since it works outside any loop. Nothing was made. Cancel this "
+            "run, and run the job for all rows.",
+            code="JOB_NEEDS_ALL_ROWS",
+        )
     parent = turn.checkpoints.parent if turn.run.trigger is Trigger.RETRY_FAILED else None
     found = parent and not turn.run.replays_only and position_to_retry(parent, after=turn.run.nexts)
     return More(0, found[1], found[0]) if found else asked

@@ -103,7 +103,11 @@ class Turn(Struct, frozen=True):
         """Reads the handler's history. Call it once the steps are as the journal shows them."""
         parent, progress = self.checkpoints.parent, self.progress
         progress.steps = {name: step for name, step in progress.steps.items() if not legacy.awaits_on_start(step)}
-        self.journal.open_handler(Route.of(self.run, list(progress.steps.values()), parent), parent)
+        first = parent or self.run
+        if first.parent:
+            first = self.runtime.stores.runs.read(first.job, first.first_run) or first
+        route = Route.of(self.run, list(progress.steps.values()), parent)
+        self.journal.open_handler(replace(route, is_for_some_rows=first.is_for_some_rows), parent)
 
     @property
     def run_so_far(self) -> Run:

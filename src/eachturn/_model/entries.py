@@ -263,6 +263,8 @@ class StoredFailure(msgspec.Struct, frozen=True, omit_defaults=True):
         """Whether this row is selected. A dismissed row must be named by its uid. An erased one never is."""
         if self.forgotten or self.history_erased or (only.codes and self.failure.code not in only.codes):
             return False
+        if only.causes and self.failure.cause not in only.causes:
+            return False
         return self.failure.uid in only.rows if only.rows else not self.dismissed
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Mapping
 from datetime import datetime, timedelta
 from decimal import Context, Decimal
@@ -12,7 +13,7 @@ import msgspec
 
 from eachturn._model import measures
 from eachturn._model.declared_limits import Limits
-from eachturn._model.encoding.codec import added_exactly, attributes, cut, from_json, iso, size
+from eachturn._model.encoding.codec import added_exactly, attributes, cut, digest, from_json, iso, size
 from eachturn._model.jobs import Policy
 from eachturn._model.limits import (
     CANCELLATION_PERIOD,
@@ -106,6 +107,10 @@ class Error(msgspec.Struct, frozen=True):
         return cls(cut(code, NAME_BYTES), cut(message, ERROR_BYTES))
 
 
+# The parts of a message that differ from row to row: a word with a digit or an @, and a quotation after other words.
+_PARTICULAR = re.compile(r"""(?<=\s)'[^']*'|(?<=\s)"[^"]*"|(?<!\S)\S*[\d@]\S*""")
+
+
 class Failure(msgspec.Struct, frozen=True, omit_defaults=True):
     """A row that failed. `uid` is its key as text, and `key` the whole key.
 
@@ -119,6 +124,11 @@ class Failure(msgspec.Struct, frozen=True, omit_defaults=True):
     message: str
     decline_code: str | None = None
 
+    @property
+    def cause(self) -> str:
+        """An id that failures share if they differ only in a message's particulars, such as a number or an address."""
+        return digest(self.step, self.code, self.decline_code, _PARTICULAR.sub("*", self.message))[:12]
+
 
 class Carried(msgspec.Struct, frozen=True):
     """A step's totals from the first run and the earlier retries, which a retry carries forward."""
@@ -131,16 +141,18 @@ class Carried(msgspec.Struct, frozen=True):
 
 
 class Selection(msgspec.Struct, frozen=True, omit_defaults=True):
-    """The rows that an operator chose, by uid, by error code or by both. If empty, all that are not dismissed."""
+    """The rows that an operator chose, by uid, error code or cause. If empty, all that are not dismissed."""
 
     rows: tuple[str, ...] = ()
     codes: tuple[str, ...] = ()
+    causes: tuple[str, ...] = ()
 
     def __bool__(self) -> bool:
-        return bool(self.rows or self.codes)
+        return bool(self.rows or self.codes or self.causes)
 
     def __str__(self) -> str:
-        return ", ".join([*(f"code {code}" for code in self.codes), *(f"row {row}" for row in self.rows)])
+        chosen = {"cause": self.causes, "code": self.codes, "row": self.rows}
+        return ", ".join(f"{kind} {one}" for kind, given in chosen.items() for one in given)
 
 
 class StuckRow(msgspec.Struct, frozen=True):

@@ -361,6 +361,10 @@ class Impact:
     # How many of the chosen calls are in doubt, and how many of those `resend_in_doubt` would make again.
     in_doubt: int
     resendable: int
+    # How many of `rows` a retry takes only because they share a batch with a chosen row.
+    batch_mates: int = 0
+    # Give this to the action as `state=`, and it is refused if the run has changed since it was counted.
+    state: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -31,10 +31,19 @@ class StartReview:
 
     `same_rows` is the last run, begun within 31 days and among the newest 25, that may have covered the same rows. It
     has the same handler and organisation, and no parameter that both give differs.
+
+    `started` is the run that the start's `key` has already started.
     """
 
     warning: str | None = None
     same_rows: Report | None = None
+    started: Report | None = None
+
+
+def started_by(runtime: Runtime, job: str, key: str, org: str | None) -> Report | None:
+    used = runtime.stores.locks.start_key(job, key)
+    run = runtime.stores.runs.read(job, used.run) if used else None
+    return RunReader(runtime, run).report() if run and org in (None, run.org) else None
 
 
 def future_date(job: str, window_start: datetime | None, at: datetime | None, now: datetime) -> str | None:

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 from msgspec.structs import asdict
 
 from eachturn._model import entries, exports
-from eachturn._model.encoding.codec import digest, jsonable
-from eachturn._model.run import FINISHED, Failure, Run
+from eachturn._model.encoding.codec import jsonable
+from eachturn._model.run import FINISHED, Run
 from eachturn._model.views import CauseReport, FailedRow, Page
 from eachturn._store import failures
 from eachturn._store.runtime import Runtime
@@ -27,8 +27,6 @@ Batch = tuple[Run, int]
 MOST_ROWS = 1_000
 _MOST_BATCHES = 20
 _ROWS_A_PAGE = 50
-# The parts of a message that differ from row to row: a word with a digit or an @, and a quotation after other words.
-_PARTICULAR = re.compile(r"""(?<=\s)'[^']*'|(?<=\s)"[^"]*"|(?<!\S)\S*[\d@]\S*""")
 
 
 class Causes(NamedTuple):
@@ -123,12 +121,8 @@ def _cells(row: FailedRow) -> tuple[str | None, ...]:
     return row.step, row.uid, key, row.code, row.message, row.where, "yes" if row.dismissed else "no", row.since
 
 
-def _cause_id(failure: Failure) -> str:
-    return digest(failure.step, failure.code, failure.decline_code, _PARTICULAR.sub("*", failure.message))[:12]
-
-
 def _has_cause(row: entries.StoredFailure, cause: str | None) -> bool:
-    return cause is None or cause == _cause_id(row.failure)
+    return cause is None or cause == row.failure.cause
 
 
 def _grouped(
@@ -136,7 +130,7 @@ def _grouped(
 ) -> tuple[CauseReport, ...]:
     groups = defaultdict(list)
     for row in failed:
-        groups[_cause_id(row.failure)].append(row)
+        groups[row.failure.cause].append(row)
     causes = []
     for cause, rows in groups.items():
         marked = [(row, later.marks(row)) for row in rows]

@@ -19,7 +19,7 @@ from eachturn._model.allowances import period_of
 from eachturn._model.approvals import ApprovalRequest, request_of
 from eachturn._model.children import retry_prefix
 from eachturn._model.declared_limits import EMAILS, ROWS
-from eachturn._model.encoding.codec import from_json, iso, when
+from eachturn._model.encoding.codec import digest, from_json, iso, when
 from eachturn._model.entries import GUARD, Entry, MissedFiring
 from eachturn._model.run import ACTIVE, FINISHED, HaltRequest, Run, Status, Trigger
 from eachturn._model.transitions import HALTS_FROM
@@ -52,7 +52,7 @@ class AllowedActions:
 
     actions: frozenset[str] = frozenset()
     warning: str | None = None
-    # Changes with each resume and each retry, so that a confirmation given before one is not accepted after it.
+    # Changes with each resume, retry and dismissal, so that a confirmation given before one is not accepted after it.
     state: str = ""
     # Whether the run may have met an act that has changed, so that `changed` is worth offering.
     takes_changed: bool = False
@@ -126,8 +126,13 @@ def allowed_actions(runtime: Runtime, run: Run) -> AllowedActions:
     if is_resumable and not _is_planning(run) and not _blocks(_newer_run(runtime, run), run):
         actions.add("resume")
     warning = next((one.warning for one in next_steps(runtime, run) if one.force and one.run == run.run), None)
+    return AllowedActions(frozenset(actions), warning, state_of(run, retries), _may_have_met_a_change(run))
+
+
+def state_of(run: Run, retries: list[Run]) -> str:
+    """A token that changes whenever an action on the run would reach other rows than before."""
     retried = len(retries) if run.status is Status.PARTIAL else 0
-    return AllowedActions(frozenset(actions), warning, f"{run.resumes}.{retried}", _may_have_met_a_change(run))
+    return digest(run.run, run.resumes, retried, run.dismissed, run.stuck_row and run.stuck_row.mark)[:12]
 
 
 def _may_have_met_a_change(run: Run) -> bool:
@@ -137,9 +142,14 @@ def _may_have_met_a_change(run: Run) -> bool:
     return run.failed > len(run.failures) or any(failure.code in _CHANGED for failure in run.failures)
 
 
-def require_allowed(runtime: Runtime, run: Run, action: str, *, force: bool) -> None:
-    """Raises the refusal, if the run does not accept `resume`, `retry_failed` or `dismiss` now."""
+def require_allowed(runtime: Runtime, run: Run, action: str, *, force: bool, state: str | None = None) -> None:
+    """Raises the refusal, if the run does not accept `resume`, `retry_failed` or `dismiss` now.
+
+    `state` is the run's state when the person was asked. Their answer holds for no other.
+    """
     retries = _retries(runtime, run)
+    if state not in (None, state_of(run, retries)):
+        raise refusal_for(run, "RUN_CHANGED", "has changed since you were asked, so nothing was done.", "Look again.")
     if action == "resume":
         refused = _why_no_resume(runtime, run, retries)
     else:

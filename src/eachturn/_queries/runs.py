@@ -38,7 +38,7 @@ from eachturn._queries import live, unsettled
 from eachturn._queries.effects import by_rank, finding_of
 from eachturn._queries.failures import MOST_ROWS, Batch, LaterRetries, causes_of
 from eachturn._queries.lookup import find, may_resume, runs_of
-from eachturn._queries.next_actions import SETTLING, Advice, about_doubts, next_steps
+from eachturn._queries.next_actions import SETTLING, Advice, about_doubts, next_steps, state_of
 from eachturn._queries.retryable_rows import RetryableRows
 from eachturn._queries.unsettled import LISTED
 from eachturn._store import failures, legacy, starts
@@ -334,14 +334,14 @@ def impact(
 ) -> Impact:
     """Counts what `action` would reach. With `estimate`, a long list of failed rows is sampled and not read whole."""
     in_doubt: int | None = None
-    leaves_none = False
+    leaves_none, mates, retries = False, 0, []
     if action in ("retry_failed", "dismiss"):
         retryable = RetryableRows(runtime, job, key, org, action)
-        reader = RunReader(runtime, retryable.run)
-        if estimate:
+        reader, retries = RunReader(runtime, retryable.run), retryable.retries
+        if estimate and reader.run.failed > MOST_ROWS:
             (rows, estimated), dismissed = _estimate_chosen(runtime, reader, only), reader.run.dismissed
         else:
-            (rows, in_doubt, dismissed), estimated = retryable.count(only), False
+            (rows, in_doubt, dismissed, mates), estimated = retryable.count(only), False
         leaves_none = (rows or 0) + dismissed >= reader.run.failed
     else:
         applies = partial(may_resume, runtime) if action == "resume" else _may_cancel
@@ -353,6 +353,8 @@ def impact(
         rows=rows,
         estimated=estimated,
         leaves_none=leaves_none,
+        batch_mates=mates,
+        state=state_of(reader.run, retries),
         in_doubt=len(doubts) if in_doubt is None else in_doubt,
         resendable=sum(kind_of(entry).resendable for entry in doubts),
     )
@@ -370,11 +372,13 @@ def _rows_left(run: Run) -> tuple[int | None, bool]:
 
 def _estimate_chosen(runtime: Runtime, reader: RunReader, only: Selection) -> tuple[int | None, bool]:
     if only.rows:
-        return len(set(only.rows)), False
-    if not only.codes:
+        # A uid may have failed in several steps, and a retry takes the rest of its batch.
+        return len(set(only.rows)), len(reader.run.steps) > 1 or any(step.batched for step in reader.run.steps)
+    if not only:
         return reader.run.failed - reader.run.dismissed, False
     found = causes_of(runtime, reader.run, reader.failure_batches)
-    return sum(one.open_rows for one in found.causes if one.code in only.codes), found.sample is not None
+    with_code = (one for one in found.causes if not only.codes or one.code in only.codes)
+    return sum(one.open_rows for one in with_code if not only.causes or one.id in only.causes), found.sample is not None
 
 
 def _ses_quota(runtime: Runtime, run: Run) -> dict[str, Any] | None:

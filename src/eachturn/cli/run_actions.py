@@ -4,7 +4,7 @@ import sys
 from dataclasses import asdict
 from typing import Any
 
-from eachturn import Erasure, Report
+from eachturn import Erasure, Impact, Report
 from eachturn.cli import Exit, fail, try_run
 from eachturn.cli.deployed import Deployed, require_force, user_name
 from eachturn.cli.params import with_params
@@ -48,11 +48,12 @@ def resume(deployed: Deployed, job: str, *, yes: bool, **options: Any) -> Exit:
         if options["resend_in_doubt"]:
             said += f" {counted(impact.in_doubt, 'call')} in doubt may be made twice."
         announce(said + _risks(options), yes=yes)
+        options |= _as_asked(impact)
     return change(deployed, "resume", job, **options)
 
 
 def retry_failed(deployed: Deployed, job: str, *, dry: bool, yes: bool, **options: Any) -> Exit:
-    which = {name: options[name] for name in ("run", "org", "rows", "codes")}
+    which = {name: options[name] for name in ("run", "org", "rows", "codes", "causes")}
     if dry:
         answer = deployed.client.try_retry(
             job, resend_in_doubt=options["resend_in_doubt"], changed=options["changed"], **which
@@ -63,7 +64,12 @@ def retry_failed(deployed: Deployed, job: str, *, dry: bool, yes: bool, **option
     if options["resend_in_doubt"]:
         said += f" For the {impact.in_doubt:,} in doubt, a call may be made twice."
     announce(said + _risks(options), yes=yes)
-    return change(deployed, "retry_failed", job, **options)
+    return change(deployed, "retry_failed", job, **options | _as_asked(impact))
+
+
+def _as_asked(impact: Impact) -> dict[str, Any]:
+    """Holds an action to the run and the state that its question described."""
+    return {"run": impact.report.run, "state": impact.state}
 
 
 def _risks(options: dict[str, Any]) -> str:
@@ -85,7 +91,7 @@ def _dismiss_rows(
     said = f"This closes {impact.rows:,} of the {counted(impact.report.failed, 'failed row')} of {job}."
     announce(said + " Any job that follows it then starts." * impact.leaves_none, yes=yes)
     with deployed.changing(job) as client:
-        report = client.dismiss(job, by=by or user_name(), why=why, **which)
+        report = client.dismiss(job, by=by or user_name(), why=why, **which | _as_asked(impact))
     if as_json:
         print_json(report.record)
         return

@@ -262,7 +262,11 @@ def _sections(deployed: Deployed, explained: Explanation) -> Iterator[Renderable
 def _example(cause: CauseReport, with_step: bool) -> str:
     step = f"{cause.step}, " if with_step else ""
     done = f" [{cause.done_rows:,} no longer failed]" if cause.done_rows else ""
-    return f"{step}{cause.uid}: {cause.message}" + (f" ({cause.where})" if cause.where else "") + done
+    return (
+        f"{step}{cause.uid}: {cause.message}"
+        + (f" ({cause.where})" if cause.where else "")
+        + f"{done} [cause {cause.id}]"
+    )
 
 
 def _happened(one: HistoryEntry) -> str:

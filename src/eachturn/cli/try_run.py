@@ -111,9 +111,9 @@ def _parts(answer: dict[str, Any]) -> Iterator[RenderableType]:
     if rows := [[one["uid"], text(one["code"], "red"), one["message"]] for one in answer["failures"]]:
         yield heading("Failures")
         yield table(["row", "code", "message"], rows)
-    if answer["warnings"]:
+    if warnings := [*answer["warnings"], *answer["unseen"]]:
         yield heading("Warnings")
-        yield from (text(warning, "yellow") for warning in answer["warnings"])
+        yield from (text(warning, "yellow") for warning in warnings)
     yield heading(f"{answer['job']}  ") + state(answer["status"]) + text(f"  {answer['summary']}")
     if error := answer["error"]:
         yield text(error["code"], "red") + text(f": {error['message']}")

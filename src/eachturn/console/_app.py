@@ -15,6 +15,7 @@ from eachturn import Client
 from eachturn.console import _approval, _find, _jobs, _plans, _runs, _start
 from eachturn.console._middleware import Authorize, Gatekeeper, problem_page
 from eachturn.console._request import Site, Visit, change, check_org, page
+from eachturn.console._runs import or_back_to_run
 from eachturn.console._templates import environment
 from eachturn.errors import SetupError
 
@@ -42,14 +43,14 @@ ROUTES = [
     page(f"{_RUN}/failures.csv", _runs.failures_csv),
     page(f"{_RUN}/results", _runs.results_file),
     page(f"{_RUN}/effects", _runs.effects_page),
-    change(f"{_RUN}/pause", _runs.pause, methods=["POST"]),
-    change(f"{_RUN}/resume", _runs.resume),
-    change(f"{_RUN}/approve", _approval.approve),
-    change(f"{_RUN}/reject", _approval.reject),
-    change(f"{_RUN}/cancel", _runs.cancel),
-    change(f"{_RUN}/retry", _runs.retry),
-    change(f"{_RUN}/retry/preview", _runs.preview_retry, methods=["GET"]),
-    change(f"{_RUN}/dismiss", _runs.dismiss),
+    change(f"{_RUN}/pause", or_back_to_run(_runs.pause), methods=["POST"]),
+    change(f"{_RUN}/resume", or_back_to_run(_runs.resume)),
+    change(f"{_RUN}/approve", or_back_to_run(_approval.approve)),
+    change(f"{_RUN}/reject", or_back_to_run(_approval.reject)),
+    change(f"{_RUN}/cancel", or_back_to_run(_runs.cancel)),
+    change(f"{_RUN}/retry", or_back_to_run(_runs.retry)),
+    change(f"{_RUN}/retry/preview", or_back_to_run(_runs.preview_retry), methods=["GET"]),
+    change(f"{_RUN}/dismiss", or_back_to_run(_runs.dismiss)),
 ]
 
 

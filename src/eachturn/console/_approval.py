@@ -3,7 +3,6 @@
 import re
 from decimal import Decimal
 
-from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from eachturn import ApprovalRequest, Limits, Report
@@ -51,7 +50,7 @@ def reject(visit: Visit, job: str, run: str) -> Response:
 def _waiting(visit: Visit, job: str, run: str) -> tuple[Report, ApprovalRequest]:
     report = visit.client.get(job, run, org=visit.org)
     if report.approval is None or not (visit.is_asking or visit.form.get("pause") == report.approval.pause):
-        raise HTTPException(409, "That question has been answered, or the run has moved on since. Open it again.")
+        raise Refused("That question has been answered, or the run has moved on since.", code="RUN_CHANGED")
     return report, report.approval
 
 

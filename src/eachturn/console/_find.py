@@ -1,5 +1,7 @@
 """Find and Needs checking: the pages that are about customers, whatever the job."""
 
+from typing import Any
+
 from starlette.responses import Response
 
 from eachturn import Finding
@@ -10,7 +12,8 @@ from eachturn.errors import Refused
 
 _FOUND, _MOST_FOUND = 50, 500
 _DOUBTS_SHOWN = 25
-_RELEASED = "Released. The next run that finds this row will charge or call for it again."
+# The Stripe paths that take money from a customer, unlike a refund or a transfer.
+_CHARGES = ("/v1/payment_intents", "/v1/charges", "/v1/invoices", "/v1/subscriptions")
 
 
 def find(visit: Visit) -> Response:
@@ -40,7 +43,14 @@ def unsettled(visit: Visit) -> Response:
 
 def settle(visit: Visit, job: str, kind: str, key: str) -> Response:
     run = visit.given.get("run") or None
-    doubt, errors = visit.client.get_unsettled(job, run, kind=kind, key=key, org=visit.org), {}
+    try:
+        doubt, errors = visit.client.get_unsettled(job, run, kind=kind, key=key, org=visit.org), {}
+    except Refused as error:
+        if error.code != "NOTHING_TO_SETTLE":
+            raise
+        notice = "Nothing was done. That no longer needs checking: someone has answered it, or a retry has finished it."
+        return visit.redirect(run_path(job, run) if run else "/unsettled", notice=notice)
+    words = _words_for(doubt)
     answer, made = visit.form.get("happened"), visit.form.get("id", "").strip()
     if not visit.is_asking and answer not in ("yes", "no", "release"):
         errors["happened"] = "Say whether it happened."
@@ -63,9 +73,23 @@ def settle(visit: Visit, job: str, kind: str, key: str) -> Response:
             is_about_id = error.code == "NOT_THAT_CALL" or (error.code == "BAD_EVENT" and happened and made)
             errors["id" if is_about_id and doubt.settles_by_id else ""] = error.reason
         else:
-            notice = _RELEASED if said.released else _confirmed(doubt, visit.by, happened=happened)
+            released = f"Released. The next run that finds this row will {words['again']}."
+            notice = released if said.released else _confirmed(doubt, visit.by, happened=happened)
             return visit.redirect(run_path(job, said.run) if said.run else "/unsettled", notice=notice)
-    return visit.render("settle.html", status=422 if errors else 200, doubt=doubt, errors=errors)
+    return visit.render("settle.html", status=422 if errors else 200, doubt=doubt, errors=errors, **words)
+
+
+def _words_for(doubt: Finding) -> dict[str, Any]:
+    """How to say that this email, charge or other call is repeated, and that it is not."""
+    if doubt.kind == "email":
+        return {"is_charge": False, "again": "send it again", "never_again": "This email will not be sent again"}
+    if doubt.service == "Stripe" and any(path in doubt.what for path in _CHARGES):
+        return {
+            "is_charge": True,
+            "again": "charge them again",
+            "never_again": "This customer will not be charged again",
+        }
+    return {"is_charge": False, "again": "make this call again", "never_again": "This call will not be made again"}
 
 
 def _confirmed(doubt: Finding, by: str | None, *, happened: bool) -> str:
@@ -73,4 +97,4 @@ def _confirmed(doubt: Finding, by: str | None, *, happened: bool) -> str:
     said = f"Confirmed as {'not ' * (not happened)}{done}, by {by}. Retry the failed rows, or resume a stopped run."
     if not happened:
         return f"{said} It will then be {done}."
-    return f"{said} It will not be {done} again."
+    return f"{said} {_words_for(doubt)['never_again']}."

@@ -1,5 +1,6 @@
 """The overview, a job's page, and its schedules and backfills."""
 
+import hashlib
 import time
 from collections.abc import Callable
 from datetime import date, datetime
@@ -130,8 +131,11 @@ def pause(visit: Visit, job: str) -> Response:
 
 def resume(visit: Visit, job: str) -> Response:
     org, name = visit.chosen_org, visit.given.get("name")
-    if visit.is_asking:
-        return visit.render("schedule_on.html", job=job, schedule=visit.client.schedules.get(job, org=org, name=name))
+    schedule = visit.client.schedules.get(job, org=org, name=name)
+    shown = hashlib.sha256(repr((schedule.expression, schedule.tz, schedule.params)).encode()).hexdigest()[:12]
+    if visit.is_asking or visit.form.get("shown") != shown:
+        status = 200 if visit.is_asking else 409
+        return visit.render("schedule_on.html", status=status, job=job, schedule=schedule, shown=shown)
     visit.client.schedules.resume(job, org=org, name=name)
     visit.log("schedule.resumed", job)
     return visit.redirect(job_path(job), notice="The schedule is on.", org=_shown(visit, org))

@@ -1,7 +1,7 @@
 """A run's pages, and its actions: pause, resume, cancel, retry and dismiss. All but pause ask first."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import chain
 from typing import Any, Literal
@@ -9,7 +9,7 @@ from typing import Any, Literal
 from starlette.exceptions import HTTPException
 from starlette.responses import Response, StreamingResponse
 
-from eachturn import AllowedActions, Report
+from eachturn import AllowedActions, Explanation, Report
 from eachturn._model.exports import BYTE_ORDER_MARK, CONTENT_TYPES, Format
 from eachturn._model.limits import MAX_CHOSEN
 from eachturn.console._jobs import followers
@@ -21,6 +21,16 @@ from eachturn.errors import Refused
 Action = Literal["resume", "cancel", "retry_failed", "dismiss"]
 
 _EFFECTS_SHOWN = 50
+# The refusals of an action that no longer fits its run. Those with no sentence here get one from the run's history.
+_STALE = dict.fromkeys(("RUN_CHANGED", "WRONG_STATUS", "ALREADY_RETRIED", "NEEDS_APPROVAL", "STALE_APPROVAL"), "") | {
+    "NO_SUCH_FAILURE": "Some of those rows have been finished or dismissed, or can no longer be retried.",
+    "TOO_OLD": "This run is too old to go on. Start a new one.",
+}
+_DID = {event: event for event in ("paused", "resumed", "cancelled", "approved", "rejected")} | {
+    "dismissed": "dismissed failed rows of",
+    "dismissed_missed_steps": "gone on without the missed rows of",
+}
+_NOW = {"partial": "has ended with failed rows", "completed": "has completed", "queued": "is under way"}
 
 
 def run_page(visit: Visit, job: str, run: str) -> Response:
@@ -110,6 +120,8 @@ def _confirm_or_act(visit: Visit, action: Action, job: str, run: str, **options:
     report, allowed = _require_allowed(visit, action, job, run)
     if visit.is_asking:
         return _confirmation(visit, action, report, allowed)
+    if action != "cancel":
+        options["state"] = allowed.state
     try:
         changed = getattr(visit.client, action)(report, org=visit.org, by=visit.by, why=visit.why, **options)
     except Refused as error:
@@ -121,12 +133,38 @@ def _confirm_or_act(visit: Visit, action: Action, job: str, run: str, **options:
 
 
 def _require_allowed(visit: Visit, action: str, job: str, run: str) -> tuple[Report, AllowedActions]:
-    """Also refuses a form that was shown before the run's last resume or retry."""
+    """Also refuses a form that was shown before the run's last resume, retry or dismissal."""
     report = visit.client.get(job, run, org=visit.org)
     allowed = visit.client.allowed_actions(report)
     if action not in allowed.actions or not (visit.is_asking or visit.form.get("state") == allowed.state):
-        raise HTTPException(409, f"The run is {report.status}, and has moved on since that was offered. Open it again.")
+        raise Refused("The run has changed since that was offered.", code="RUN_CHANGED")
     return report, allowed
+
+
+def or_back_to_run(view: Callable[..., Response]) -> Callable[..., Response]:
+    """Wraps an action so that, if it no longer fits its run, it leads to the run's page and says what has changed."""
+
+    def guarded(visit: Visit, job: str, run: str) -> Response:
+        try:
+            return view(visit, job, run)
+        except Refused as error:
+            if error.code not in _STALE:
+                raise
+            explained = visit.client.explain(job, run, org=visit.org, other_runs=False)
+            notice = f"Nothing was done. {_STALE[error.code] or _what_changed(explained)}"
+            return visit.redirect(run_path(job, explained.report.run), notice=notice)
+
+    return guarded
+
+
+def _what_changed(explained: Explanation) -> str:
+    run = explained.report
+    if run.latest_retry:
+        return "The failed rows of this run have been retried since you were asked."
+    now = "waits for a new approval" if run.approval else _NOW.get(run.status, f"is now {run.status}")
+    if last := next((one for one in reversed(explained.history) if one.event in _DID and one.by), None):
+        return f"{last.by} has {_DID[last.event]} this run, and it {now}."
+    return f"This run has moved on since you were asked, and {now}."
 
 
 def _changed(visit: Visit) -> str | None:
@@ -134,20 +172,23 @@ def _changed(visit: Visit) -> str | None:
 
 
 def _chosen(visit: Visit) -> dict[str, Any]:
-    rows, codes = visit.given.getlist("row"), visit.given.getlist("code")
-    if ("some" in visit.given and not (rows or codes)) or len(rows) > MAX_CHOSEN:
+    rows, codes, causes = (visit.given.getlist(name) for name in ("row", "code", "cause"))
+    if ("some" in visit.given and not rows) or len(rows) > MAX_CHOSEN:
         raise HTTPException(400, f"{len(rows)} rows were ticked. Go back, and tick from 1 to {MAX_CHOSEN}.")
-    return {"rows": rows or None, "codes": codes or None}
+    return {"rows": rows or None, "codes": codes or None, "causes": causes or None}
 
 
 def _confirmation(visit: Visit, action: Action, run: Report, allowed: AllowedActions, status: int = 200) -> Response:
+    only = _chosen(visit)
+    causes = visit.client.explain(run, org=visit.org, other_runs=False).causes if only["causes"] else ()
     return visit.render(
         "run_question.html",
         status=status,
         action=action.removesuffix("_failed"),
         run=run,
         allowed=allowed,
-        only=_chosen(visit),
-        impact=visit.client.impact(action, run, **_chosen(visit), estimate=True),
+        only=only,
+        causes=[one for one in causes if one.id in only["causes"]],
+        impact=visit.client.impact(action, run, **only, estimate=True),
         followers=[] if run.only and not run.parent else followers(visit, run.job),
     )

@@ -1,22 +1,31 @@
-"""Run now: the form, its preview, the confirmation and the start."""
+"""Run now: the form, its preview, the confirmation and the start.
+
+The first of these pages puts a random `ticket` in its address, and the later ones carry it on. The start's key is made
+from it, so Back, a reload or a second click comes to the same key, and leads to the run that it has started.
+"""
 
 import hashlib
+import json
 import re
+import secrets
 from collections import Counter
 from typing import Any
+from urllib.parse import urlencode
 
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
+from eachturn import StartReview
+from eachturn._model.encoding.codec import to_json
 from eachturn._model.limits import MAX_CHOSEN
 from eachturn._model.money import amount_of, money_text
-from eachturn._model.params import Field, fields_of, from_text
+from eachturn._model.params import Field, fields_of, from_text, spelled
 from eachturn.console._jobs import followers
 from eachturn.console._request import Visit
-from eachturn.console._templates import run_path
-from eachturn.errors import InvalidParams, Refused
+from eachturn.console._templates import job_path, run_path
+from eachturn.errors import InvalidParams, NoAnswer, Refused
 
-_OWN_FIELDS = ("data", "org", "rows")
+_OWN_FIELDS = ("data", "org", "rows", "ticket")
 _TYPES = {"int": "a whole number", "float": "a decimal number", "str": "text", "bool": "true or false"}
 
 
@@ -43,6 +52,13 @@ class StartForm:
         lines = [line.strip() for line in visit.given.get("rows", "").splitlines()]
         self.rows = list(dict.fromkeys(filter(None, [*ticked, *lines])))
         self.typed |= {"row": ticked} if ticked else {}
+
+    @property
+    def key(self) -> str:
+        """The engine starts one run for a key, whichever process is sent the form, and however often."""
+        ticket = self.typed.get("ticket") or self._visit.form.get("once") or secrets.token_hex()
+        asked = repr((ticket, self.params, self.org, sorted(self.rows)))
+        return "console-" + hashlib.sha256(asked.encode()).hexdigest()
 
     def is_valid(self) -> bool:
         """Parses the values, and has the deployed function check them as it would for a start."""
@@ -100,7 +116,57 @@ _OWN_SECTIONS = ("emails", "stripe_calls", "writes")
 
 
 def form_page(visit: Visit, job: str) -> Response:
-    return _form(visit, StartForm(visit, job))
+    form = StartForm(visit, job)
+    return _begin(visit, form) or _form(visit, form)
+
+
+def _begin(visit: Visit, form: StartForm) -> Response | None:
+    """On the first page, redirects to an address with a new ticket. An empty form gets the schedule's parameters."""
+    if "ticket" in form.typed or not visit.is_asking:
+        return None
+    query = {name: visit.query.getlist(name) for name in visit.query} | {"ticket": [secrets.token_urlsafe(9)]}
+    path, notice = visit.path, None
+    if not any(name == "data" or name.startswith("p.") for name in visit.query):
+        scheduled = _scheduled_params(visit, form)
+        if scheduled is None or len(scheduled) > 1:
+            path = f"{job_path(form.job)}/new"
+            why = "cannot be read" if scheduled is None else "have different parameters"
+            notice = f"The schedules of this job {why}, so no parameters have been filled in."
+        elif scheduled and scheduled[0] is not None:
+            query |= {name: [text] for name, text in _as_typed(scheduled[0], form.fields).items()}
+            notice = "The parameters are those of the schedule."
+    return visit.redirect(f"{path}?{urlencode(query, doseq=True)}", notice=notice)
+
+
+def _scheduled_params(visit: Visit, form: StartForm) -> list[Any] | None:
+    """The different parameters of the organisation's schedules, or else of the job's. None if they cannot be read."""
+    schedules = visit.client.schedules
+    try:
+        org = visit.chosen_org
+        own = schedules.list(form.job, org=org) if org else []
+        found = own or [one for one in schedules.list(form.job) if one.org is None]
+    except (NoAnswer, Refused):
+        return None
+    return list({json.dumps(one.params, sort_keys=True, default=str): one.params for one in found}.values())
+
+
+def _as_typed(params: Any, fields: dict[str, Field] | None) -> dict[str, str]:
+    """The text of each form field that would give these parameters."""
+    if fields is None:
+        return {"data": to_json(params)}
+    typed = {}
+    for name, field in fields.items():
+        value = params
+        try:
+            for part in field.path:
+                value = value[part]
+        except (KeyError, TypeError):
+            continue
+        if field.is_list and isinstance(value, list):
+            typed[name] = "\n".join(map(spelled, value))
+        else:
+            typed[name] = to_json(value) if field.form == "json" else spelled(value)
+    return typed
 
 
 def _form(visit: Visit, form: StartForm) -> Response:
@@ -109,13 +175,16 @@ def _form(visit: Visit, form: StartForm) -> Response:
 
 def preview(visit: Visit, job: str) -> Response:
     form = StartForm(visit, job)
+    if begun := _begin(visit, form):
+        return begun
     if visit.is_from_elsewhere or not form.is_valid():
         return _form(visit, form)
     limit = next((one for one in _LIMITS if str(one) == visit.query.get("limit")), _LIMITS[0])
-    limit = max(limit, len(form.rows))
+    # One more than the named rows, so that meeting them all does not read as being cut short.
+    limit = max(limit, len(form.rows) + 1)
     answer = visit.client.try_job(job, form.params, org=form.org, rows=form.rows or None, limit=limit)
-    is_whole = answer["status"] in _FINISHED and all(one["done"] + one["failed"] < limit for one in answer["steps"])
-    more = None if is_whole or form.rows else next((one for one in _LIMITS if one > limit), None)
+    is_whole, is_cut = not answer["unseen"], any(one["done"] + one["failed"] >= limit for one in answer["steps"])
+    more = next((one for one in _LIMITS if one > limit), None) if is_cut and not form.rows else None
     return visit.render("preview.html", job=job, form=form, is_whole=is_whole, more=more, **previewed(answer))
 
 
@@ -141,21 +210,25 @@ def previewed(answer: dict[str, Any]) -> dict[str, Any]:
 
 def start(visit: Visit, job: str) -> Response:
     form = StartForm(visit, job)
+    if begun := _begin(visit, form):
+        return begun
     if not form.is_valid():
         return _form(visit, form)
     if "some" in visit.given and not form.rows:
         raise HTTPException(400, "No row was ticked, so nothing was started. Go back, and tick at least one.")
-    if visit.is_asking:
-        return _ask(visit, form)
-    # The engine starts one run for a key, whichever process is sent the form, and however often.
-    key = "console-" + hashlib.sha256(repr((visit.by, visit.form.multi_items())).encode()).hexdigest()
-    run = visit.client.start(
-        job, form.params, org=form.org, rows=form.rows or None, key=key, by=visit.by, why=visit.why
-    )
+    which: dict[str, Any] = {"org": form.org, "rows": form.rows or None, "key": form.key}
+    review = visit.client.review_start(job, form.params, **which)
+    if review.started:
+        notice = "That run has already been started, and this is it. To start another, open the job and press Run now."
+        return visit.redirect(run_path(job, review.started.run), notice=notice)
+    # Ask again if a run that the question did not name has covered these rows meanwhile.
+    if visit.is_asking or (review.same_rows and review.same_rows.run != visit.form.get("after")):
+        return _ask(visit, form, review)
+    run = visit.client.start(job, form.params, **which, by=visit.by, why=visit.why)
     return visit.redirect(run_path(job, run.run))
 
 
-def _ask(visit: Visit, form: StartForm) -> Response:
+def _ask(visit: Visit, form: StartForm, review: StartReview) -> Response:
     earlier = visit.client.runs_page(form.job, org=form.org).items
     whole = (one for one in earlier if one.org == form.org and not (one.parent or one.only))
     met = visit.query.get("met", "")
@@ -165,7 +238,8 @@ def _ask(visit: Visit, form: StartForm) -> Response:
         form=form,
         last=next((one for one in whole if one.status in _FINISHED), None),
         unfinished=next((one for one in earlier if one.begun and not one.ended), None),
-        same_rows=visit.client.review_start(form.job, form.params, org=form.org, rows=form.rows).same_rows,
+        status=200 if visit.is_asking else 409,
+        same_rows=review.same_rows,
         previewed=int(met) if met.isdecimal() and len(met) < 10 else None,
         followers=[] if form.rows else followers(visit, form.job),
     )
