@@ -63,6 +63,7 @@ def test_a_value_stays_text_and_a_subject_is_one_line(post, stack):
         ("{{ 49.0 | money('usd') }}", "EMAIL_TEMPLATE_FAILED", "gives `money` a float"),
         ("{{ 49 | money(word) }}", "EMAIL_TEMPLATE_FAILED", "gives `money` no currency"),
         ("{{ word | date }}", "EMAIL_TEMPLATE_FAILED", "has a date that cannot be read"),
+        ("{{ '1801011200' | date }}", "EMAIL_TEMPLATE_FAILED", "has a date that is a number written as text"),
         ("{{ 0 | date(tz='../' ~ word) }}", "EMAIL_TEMPLATE_FAILED", "has an unknown time zone"),
         ("{{ [].index(word) }}", "EMAIL_TEMPLATE_FAILED", "raised ValueError"),
     ],

@@ -77,6 +77,9 @@ def filters_for(locale: Locale) -> dict[str, Callable[..., str]]:
 
 def _in_zone(value: object, tz: object) -> date:
     """Reads a date or a time, and moves a time into the zone. A time that names no zone is in UTC."""
+    # Python would read the first eight digits of "1801011200" as a day in 1801, and ignore the rest.
+    if isinstance(value, str) and value.isdigit() and len(value) > len("20270131"):
+        raise UnfitValue("has a date that is a number written as text. Give epoch seconds as a number: add `| int`.")
     with suppress(ValueError, OverflowError, OSError):
         if isinstance(value, str):
             value = date.fromisoformat(value) if len(value) <= _DATE_LENGTH else datetime.fromisoformat(value)
