@@ -49,7 +49,7 @@ class CommandLine:
         quota = {"Max24HourSend": 50_000, "MaxSendRate": 14, "SentLast24Hours": 10}
         self.account = {"SendingEnabled": True, "ProductionAccessEnabled": True, "SendQuota": quota}
         self.verified = {"example.com"}
-        self.dkim = {}
+        self.dkim = {"Status": "SUCCESS", "SigningEnabled": True}
         self._send = stack._wire.send_aws
         monkeypatch.setattr(stack._wire, "send_aws", self._answer)
         # The function shares this process, and would write into the command's output.

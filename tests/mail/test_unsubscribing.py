@@ -121,4 +121,13 @@ def test_doctor_checks_the_list_the_topic_and_dkim(post, cli, monkeypatch, named
     post.deploy(email=LIST)
     monkeypatch.setenv("EACHTURN_CONTACT_LISTS", f"news@mail.example.com|{named}")
     cli.dkim = dkim
-    assert [one["status"] for one in cli.json("doctor") if one["check"] in ("contact list", "DKIM")] == statuses
+    checks = [one for one in cli.json("doctor") if one["check"] == "contact list" or "news@mail." in one["detail"]]
+    assert [one["status"] for one in checks] == statuses
+
+
+def test_doctor_warns_of_an_unsigned_sender_that_has_no_list(stack, cli):
+    cli.dkim = {}
+    checks = cli.json("doctor", "--sender", "desk@example.com", "--sender", "unverified@example.org")
+    found = [one for one in checks if one["check"] == "DKIM"]
+    assert {one["status"] for one in found} == {"warning"}
+    assert ("desk@example.com" in str(found), "unverified" in str(found)) == (True, False)

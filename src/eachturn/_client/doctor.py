@@ -108,9 +108,13 @@ class _Checks:
         if paced > rate:
             yield "warning", f"SesSendRate is {paced:g} a second, and SES allows {rate:g}. Lower it and deploy."
 
-    def senders(self) -> Iterator[Verdict]:
+    @cached_property
+    def _senders(self) -> set[str]:
         named = [value for name, value in self._environment.items() if "SENDER" in name and "@" in value]
-        for address in sorted({parseaddr(sender)[1] or sender for sender in (*named, *self._other_senders)}):
+        return {parseaddr(sender)[1] or sender for sender in (*named, *self._other_senders)}
+
+    def senders(self) -> Iterator[Verdict]:
+        for address in sorted(self._senders):
             if self._is_verified(address):
                 yield "ok", f"{address} is verified."
             else:
@@ -153,13 +157,20 @@ class _Checks:
                 yield "ok", f"The list {name} has the topic {topic}." if topic else f"The list {name} exists."
 
     def dkim(self) -> Iterator[Verdict]:
-        """SES adds the unsubscribe headers only to mail that it signs."""
-        for address in sorted({parseaddr(one[0])[1] for one in self._lists}):
+        """SES adds the unsubscribe headers only to mail that it signs. Other mail goes unsigned, perhaps to spam."""
+        with_list = {parseaddr(one[0])[1] for one in self._lists}
+        # A sender that is not verified has been reported already.
+        for address in sorted(with_list | set(filter(self._is_verified, self._senders))):
             settings = (identity.get("DkimAttributes", {}) for identity in self._identities(address))
             dkim: Any = next((one for one in settings if one.get("Status") == "SUCCESS"), {})
             if not dkim.get("SigningEnabled"):
                 remedy = "Turn on Easy DKIM for its domain, and publish the three CNAME records."
-                yield "problem", f"SES does not sign mail from {address}, so nobody could unsubscribe. {remedy}"
+                if address in with_list:
+                    yield "problem", f"SES does not sign mail from {address}, so nobody could unsubscribe. {remedy}"
+                else:
+                    yield "warning", f"SES does not sign mail from {address}, so it may be taken for spam. {remedy}"
+            elif address not in with_list:
+                yield "ok", f"SES signs mail from {address}."
             elif dkim.get("SigningAttributesOrigin") == "EXTERNAL":
                 yield "warning", f"{address} is signed with a key of your own. SES documents its lists for Easy DKIM."
             else:
