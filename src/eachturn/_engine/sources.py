@@ -30,6 +30,8 @@ Enumerator = Callable[[Any], Iterable[tuple[Any, Any]]]
 
 _MAX_KEY_PARTS = 20
 _REMEMBERED = 20_000
+# A number of fewer digits is exact in a float, and so anywhere that it is stored or shown.
+_SURE_DIGITS = 16
 
 
 class BadItem(msgspec.Struct, frozen=True):
@@ -256,6 +258,11 @@ class Items:
             ) from None
 
     def describe(self, key: str) -> tuple[str, Any]:
+        # Under `collect=True` every row is described, so the two commonest kinds of key are not parsed.
+        if key.isdigit() and len(key) < _SURE_DIGITS:
+            return key, int(key)
+        if key[:1] == '"' and key.isascii() and "\\" not in key:
+            return key[1:-1], key[1:-1]
         whole = jsonable(from_json(key))
         try:
             to_wire(whole)
