@@ -72,7 +72,7 @@ def sql_rows(
     If this is the loop's own source, or that of its `throttle`, the query is asked for a row's key again before the
     row's first call or write to a database. A row that it no longer gives is passed over, unless only `now()` has moved
     on. It is not asked if it has a window function, a subquery limited to several rows, `random()` or another clock.
-    Nor is it under `batch_size`.
+    Under `batch_size`, that is one query for each row of the batch.
 
     `connection` may also be a DB-API connection, with text and `params` in its driver's style, or in `paramstyle`.
     Whatever is open on it is committed before each read, and no transaction is left open after it.
