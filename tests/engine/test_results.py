@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import random
+import shlex
 from dataclasses import dataclass
 from datetime import date, timedelta
 from decimal import Decimal
@@ -13,7 +14,7 @@ from typing import NamedTuple
 
 import pytest
 
-from eachturn import App, Bucket, Client, Email, IterableJob, Refused, SetupError, Stripe, Table
+from eachturn import App, Bucket, Client, Email, IterableJob, Limits, Refused, SetupError, Stripe, Table, job
 from eachturn.enumerators import sequence
 from plans import planned
 
@@ -360,7 +361,7 @@ def test_a_refused_file_fails_the_turn_and_is_written_later(stack, dues):
     assert files(stack) == {"dues/all.csv": exported()}
 
 
-def test_a_retry_leaves_the_file_and_the_email_and_says_so(stack, club, dues):
+def test_a_retry_leaves_the_file_and_the_email_and_says_so(stack, club, dues, cli):
     dues.value = lambda ctx, member: 1 / 0 if member["uid"] == "bo" else member["uid"]
     dues.after = lambda ctx, result: (write_file(ctx, result), send_to_finance(ctx, result))
     stack.run_to_end("dues")
@@ -368,6 +369,23 @@ def test_a_retry_leaves_the_file_and_the_email_and_says_so(stack, club, dues):
     dues.value = lambda ctx, member: member["uid"]
     retry = club.send("retry_failed")
     assert (retry.status, len(retry.differences), files(stack), len(stack.emails)) == ("completed", 2, before, 1)
+    stack.sweep()
+    (notice,) = [one.text for one in stack.notices if "differs after a retry" in one.subject]
+    command = shlex.join(["eachturn", "results", "dues", retry.run, "--step", "bill"])
+    assert ("lacks the retried rows" in notice, command in notice) == (True, True)
+    assert "bo" in cli("results", "dues", retry.run, "--step", "bill").stdout
+
+
+def test_a_retry_makes_the_file_and_the_email_anew_if_their_keys_hold_the_count(stack, club, dues):
+    def after(ctx, result):
+        ctx.sdk.write_results("reports", f"{result.done}.csv", result)
+        club.mail(ctx, {"email": "x@example.com"}, attachments=[result.attachment("a.csv")], key=f"n-{result.done}")
+
+    dues.value, dues.after = lambda ctx, member: 1 / 0 if member["uid"] == "bo" else member["uid"], after
+    stack.run_to_end("dues")
+    dues.value = lambda ctx, member: member["uid"]
+    assert not club.send("retry_failed").differences
+    assert (files(stack)["dues/4.csv"], club.mailed) == (exported(), ["x", "x"])
 
 
 def test_a_dry_try_and_a_plan_read_their_values_and_hold_the_file_back(stack, dues):
@@ -429,6 +447,33 @@ def test_forget_erases_the_copy_in_a_cancelled_runs_journal(stack, club):
     stack.cancel("dues")
     erased = Client("shop").forget(*kept())
     assert (erased.values, erased.kept) == (1, ())
+
+
+def test_forget_by_address_says_how_to_reach_the_value_of_an_item_in_a_batch(stack, club, dues):
+    dues.options = {"collect": True, "batch_size": 4}
+    dues.value, dues.after = lambda ctx, batch: [mailing(club)(ctx, one) for one in batch], lambda ctx, result: None
+    stack.run_to_end("dues")
+    assert "Forget the item by its uid" in str(Client("shop").forget("ana@example.com").kept)
+    Client("shop").forget("ana")
+    assert sorted(kept()) == ["(forgotten)", "bo", "cy", "di"]
+
+
+def test_a_batch_that_was_reordered_does_not_give_one_items_value_to_another(stack, dues):
+    def value(ctx, batch):
+        batch.reverse()
+        batch.fail(batch[0], "Declined.")
+        return [member["uid"] for member in batch]
+
+    dues.value, dues.options = value, {"collect": True, "batch_size": 4}
+    run = stack.run_to_end("dues")
+    assert (run.result, sum("reordered the batch" in one.message for one in run.failures)) == ([], 3)
+
+
+def test_money_per_row_says_that_it_is_for_a_whole_batch(stack, club):
+    club.join("ana", "bo")
+    limited = job(limits=Limits(money_per_row={"usd": 1_000}))
+    run = club.run(lambda ctx, batch: [club.charge(ctx, one) for one in batch], limited, batch_size=2)
+    assert "bring the batch to 18.00 USD" in run.failures[0].message
 
 
 def test_a_job_that_writes_its_results_is_crash_safe(stack, dues):

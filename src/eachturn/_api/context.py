@@ -209,6 +209,7 @@ class Job:
         With `batch_size`, from 1 to 1,000, `fn` gets a `Batch` of up to that many rows, and can fail single ones.
         Totals and limits go by row, but `rate`, `money_per_row` and `row_timeout` by batch. A page ends with a whole
         batch. With `collect` too, `fn` returns a list with a value for each row, in the order in which it got them.
+        So it must not reorder the batch.
         """
         turn = self._turn
         options = Options(

@@ -16,6 +16,7 @@ from eachturn._commands.retry import recount
 from eachturn._effects.registry import kind_of
 from eachturn._engine.deadlines import Time
 from eachturn._engine.guards import calls_under
+from eachturn._engine.members import is_batch_key
 from eachturn._maintenance.follow_up import clean_up_journal
 from eachturn._model.children import retry_prefix
 from eachturn._model.collected import Chunk, uid_in
@@ -272,6 +273,12 @@ class _Eraser:
             return not search.is_to_them(entry) if search.address and entry.recipients else search.is_anothers(entry)
 
         if any(is_for_another(search.attempt(one)) for _, one in search.references(row) if one.kind != FAILURE):
+            if is_batch_key(row.uid):
+                # A value is stored under its item's uid, so forgetting the batch's key would not reach it.
+                return not self._keep(
+                    f"A batch of {row.job} also wrote to others, so their item in it is not known. Forget the item "
+                    "by its uid too. That erases its collected value, and the details of the whole batch's calls."
+                )
             return not self._keep(
                 f"The row {row.uid} of {row.job} also wrote to others. If it is theirs, forget it too."
             )

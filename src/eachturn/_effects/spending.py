@@ -86,10 +86,13 @@ class Spend:
             others = (act for act in history.acts() if act.may_be_made and act.number != history.met[-1].number)
             amount = total(Usage(money=act.money) for act in others)[currency] + self._usage[currency]
             if amount > most:
+                whole, remedy = "row", "Mend the row or raise the limit"
+                if self._scope.batch:
+                    whole, remedy = "batch", "That limit is for a whole batch, so raise it"
                 return EachturnError(
-                    f"{self._effect.label[:80]} was not made: it would bring the row to {figure_text(currency, amount)}"
-                    f", and money_per_row allows {figure_text(currency, int(most))}. Mend the row or raise the limit, "
-                    "then send retry_failed.",
+                    f"{self._effect.label[:80]} was not made: it would bring the {whole} to "
+                    f"{figure_text(currency, amount)}, and money_per_row allows {figure_text(currency, int(most))}. "
+                    f"{remedy}, then send retry_failed.",
                     code="ROW_OVER_LIMIT",
                 )
         return None

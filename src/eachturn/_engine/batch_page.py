@@ -19,7 +19,7 @@ from eachturn._engine.hooks import CallRow
 from eachturn._engine.job_errors import refuse_deferred
 from eachturn._engine.limiter import ONE_ROW
 from eachturn._engine.loop import Loop
-from eachturn._engine.members import BatchInFlight, batch_key, left_by
+from eachturn._engine.members import BatchInFlight, batch_key, is_reordered, left_by
 from eachturn._engine.page import PageEntry, PageInFlight
 from eachturn._engine.progress import OpenStep
 from eachturn._engine.recovery import Resumed, ResumedBatch
@@ -270,6 +270,12 @@ def _collecting(fn: Callable[[Any], Any], scope: RowScope, items: Any) -> None:
         raise InvalidValue(
             f"With collect=True, a batch of {len(batch.given)} items must return a list of as many values, in the "
             "order in which it got the items. Give None for one that has no value.",
+            code="VALUE_NOT_KEPT",
+        )
+    if is_reordered(items):
+        raise InvalidValue(
+            "With collect=True, a batch's values are matched to its items by their order, and the function has "
+            "reordered the batch. Reorder a copy, and return the values in the order in which the items came.",
             code="VALUE_NOT_KEPT",
         )
     for number, uid, value in zip(batch.given, scope.member_uids(batch.given), returned, strict=True):

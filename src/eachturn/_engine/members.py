@@ -79,6 +79,13 @@ class Batch(list[T]):
         return places
 
 
+def is_reordered(batch: Batch[Any]) -> bool:
+    """Whether the list is as long as it was, and the function has moved one of its items to another's place."""
+    return len(batch) == len(batch._given) and any(
+        now is not first and id(now) in batch._places for now, first in zip(batch, batch._given, strict=True)
+    )
+
+
 class BatchInFlight:
     """Members are known by their places in `members`. `table` is the source of their rows, if they are a table's."""
 

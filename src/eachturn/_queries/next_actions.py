@@ -294,7 +294,8 @@ def next_steps(runtime: Runtime, run: Run) -> list[Advice]:
         has_rows_to_retry = run.dismissed < run.failed and run.expires_at > now
         return [*(_for_failed_rows(runtime, run) if has_rows_to_retry else ()), *_for_missed_steps(runtime, run)]
     if run.differences and run.leaves_firing_whole:
-        return [Advice("The retry left out what would now differ outside the loops. Put that right by hand.")]
+        by_hand = Advice("The retry left out what would now differ outside the loops. Put that right by hand.")
+        return [by_hand, *_for_outdated_results(run)]
     match run.status:
         case Status.SKIPPED:
             return [Advice("See the run that was in its way.", "status", job, run.behind)]
@@ -371,6 +372,12 @@ def _how_to_answer_a_change(go_on: Advice, who: str) -> list[Advice]:
         replace(go_on, text=text, lead_in="", fields=go_on.fields | {"changed": word})
         for word, text in (("same", same), ("new", new))
     ]
+
+
+def _for_outdated_results(run: Run) -> list[Advice]:
+    said = "A file or email that was made from the results lacks the retried rows. Download the whole CSV, and send it."
+    steps = [step.name for step in run.steps if step.collected and step.collected.values]
+    return [Advice(said, "results", run.job, run.run, fields={"step": name}) for name in steps]
 
 
 def _for_missed_steps(runtime: Runtime, run: Run) -> list[Advice]:
