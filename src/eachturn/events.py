@@ -211,12 +211,14 @@ class Backfill(Action, frozen=True, kw_only=True, tag="backfill"):
     org: _Text | None = None
     firings: Annotated[list[BackfillFiring], msgspec.Meta(max_length=MAX_FIRINGS)]
     dry_run: bool = False
+    again: bool = False
     by: _Text | None = None
 
 
 class CancelBackfill(Action, frozen=True, kw_only=True, tag="cancel_backfill"):
     job: _Name
     org: _Text | None = None
+    let_run_finish: bool = False
 
 
 class Sweep(Action, frozen=True, kw_only=True, tag="sweep"):

@@ -106,7 +106,7 @@ def test_both_kinds_of_schedule_are_listed_paused_and_resumed(stack, cli, seen):
     stack.client.schedules.put("nightly", Cron("0 9 * * MON", tz="Europe/London"), org="acme\u202e")
     assert "until a deploy changes this schedule" in cli("schedules", "nightly", "--pause").stdout
     listed = cli("schedules", "nightly").stdout
-    assert re.search(r"nightly +default +paused +cron\(30 0 .* Asia/Tokyo +in code", listed)
+    assert re.search(r"nightly +default +paused +cron\(30 0 .* Asia/Tokyo +since .* missed +in code", listed)
     assert re.search(r"acme\\u202e +default +on .* Mon 2027-01-11 09:00 GMT +at run time", listed)
     stack.run_until("2027-01-06T00:00:00Z")
     assert "next at Thu 2027-01-07 00:30 JST" in cli("schedules", "nightly", "--resume").stdout

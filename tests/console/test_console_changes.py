@@ -289,7 +289,8 @@ def test_a_backfill_lists_its_firings_and_runs_the_missing_ones(stack, console):
 def test_a_backfill_can_be_cancelled(stack, console):
     stack.define(job(schedule=Cron("0 1 * * *"))(lambda data, ctx: None), name="tidy")
     console.send(console.get("/jobs/tidy/backfill", start="2027-01-01").form(), force="on")
-    assert "3 firings dropped" in console.send(console.get("/jobs/tidy/backfill").form("/cancel")).text
+    question = console.get(console.get("/jobs/tidy/backfill").link("Cancel the backfill"))
+    assert "3 firings dropped" in console.send(question.form()).text
     stack.settle()
     assert [run.status for run in stack.runs("tidy")] == ["cancelled"]
 

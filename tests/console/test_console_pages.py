@@ -44,7 +44,9 @@ def test_the_overview_begins_with_what_needs_a_person(stack, console):
     assert "Needs a person Nothing." in console.get("/").text
     run, _ = scenes.failing(stack, BROKEN)
     page = console.get("/")
-    assert re.search(r"Needs a person failed rows post · 3 rows have failed\..* Jobs 9", page.text)
+    assert re.search(
+        r"person failed rows post · 2 rows failed with NO_ADDRESS.* 1 row .* TOO_LARGE.* Jobs 9", page.text
+    )
     assert page.link("See the run") == path_of(run)
 
 

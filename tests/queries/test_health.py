@@ -39,7 +39,7 @@ def test_jobs_lists_every_job_with_its_schedule_and_what_needs_a_person(club, st
         "partial",
         "UTC off",
         "never ran",
-        "1 row has failed",
+        "1 card declined",
     ):
         assert words in listed.stdout
     event = stack.invoke({"action": "jobs"})

@@ -159,3 +159,16 @@ def test_a_nudge_of_a_newer_format_is_handed_back(stack, load, caplog):
     stack.drain()
     assert (stack.runs(), len(stack.dead_letters)) == (before, 1)
     assert any("has format 3" in (getattr(record, "reason", None) or "") for record in caplog.records)
+
+
+def test_a_stored_partial_run_needs_a_person_however_many_have_come_since(stack, load):
+    load("partial")
+    stored = stack.run("scanned")
+    stack.sweep()
+    stack.define(lambda data, ctx: None, name="scanned")
+    for _ in range(20):
+        stack.run_to_end("scanned")
+
+    assert [(one.code, one.run) for one in stack.client.overview("scanned").jobs[0].needs] == [
+        ("FAILED_ROWS", stored.run)
+    ]

@@ -664,17 +664,19 @@ class Client:
         org: str | None = None,
         schedule: Cron | Every | str | None = None,
         dry_run: bool = False,
+        again: bool = False,
         by: str | None = None,
     ) -> BackfillReport:
         """Has the engine run, oldest first, each firing from `start` to `end` that has no run. It is safe to repeat.
 
         A date is a whole day in the schedule's zone. `schedule` names one of the job's, or gives other times. `by` goes
-        in each run's history as the person who started it.
+        in each run's history as the person who started it. With `again`, a firing whose run was cancelled part-way
+        gets a new run too, in which any row that it had done and that still matches is done again.
         """
         check_names(job=job, org=org)
         with translated():
             due = schedules.due_between(self._connection, job, start, end, org, schedule)
-        report = schedules.send_backfill(self._connection, job, org, due, dry_run=dry_run, by=by)
+        report = schedules.send_backfill(self._connection, job, org, due, dry_run=dry_run, again=again, by=by)
         with translated():
             warning = before_start.before_first_run(self._connection.runtime, job, report.firings) if dry_run else None
         return dataclasses.replace(report, warning=warning)
@@ -684,10 +686,14 @@ class Client:
         check_names(job=job, org=org)
         return schedules.send_backfill(self._connection, job, org, {}, dry_run=True)
 
-    def cancel_backfill(self, job: str, *, org: str | None = None) -> int:
-        """Cancels the backfill's run under way, and returns how many firings it drops."""
+    def cancel_backfill(self, job: str, *, org: str | None = None, let_run_finish: bool = False) -> int:
+        """Drops the firings that the backfill has yet to begin, and returns how many.
+
+        It also cancels the run under way, part-way through its rows, unless `let_run_finish` is set.
+        """
         check_names(job=job, org=org)
-        return int(self._connection.send("cancel_backfill", job=job, org=org)["dropped"])
+        answer = self._connection.send("cancel_backfill", job=job, org=org, let_run_finish=let_run_finish or None)
+        return int(answer["dropped"])
 
     def _find(self, job: str | Report, run: str | None, org: str | None) -> RunReader:
         job, run = _named(job, run, org)

@@ -355,10 +355,11 @@ def send_backfill(
     due: Mapping[datetime, Due],
     *,
     dry_run: bool,
+    again: bool = False,
     by: str | None = None,
 ) -> BackfillReport:
     listed = [{"time": moment.isoformat(), "data": one.data} for moment, one in due.items() if not one.moved]
-    answer = connection.send("backfill", job=job, org=org, firings=listed, dry_run=dry_run, by=by)
+    answer = connection.send("backfill", job=job, org=org, firings=listed, dry_run=dry_run, again=again or None, by=by)
     reports = [
         FiringReport(
             time=due[datetime.fromisoformat(one["time"])].local,
@@ -366,6 +367,7 @@ def send_backfill(
             run=one["run"],
             status=one["status"],
             missing=one["missing"],
+            cancelled_after=one.get("cancelled_after"),
         )
         for one in answer["firings"]
     ]
@@ -375,7 +377,8 @@ def send_backfill(
         if run
     )
     in_order = tuple(sorted(reports, key=lambda one: one.time.timestamp()))
-    return BackfillReport(job=job, org=org, firings=in_order, current=answer["current"], pending=answer["pending"])
+    standing = {"current": answer["current"], "pending": answer["pending"], "ended": answer.get("ended", 0)}
+    return BackfillReport(job=job, org=org, firings=in_order, **standing)
 
 
 def _own_schedules(connection: Connection, job: str, org: str | None) -> list[ScheduleReport]:

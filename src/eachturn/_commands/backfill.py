@@ -1,7 +1,7 @@
 """`backfill` and `cancel_backfill`: running the firings that a job missed, one after another."""
 
 from datetime import datetime, timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -12,15 +12,23 @@ from eachturn._commands.take_turn import as_declared
 from eachturn._engine.deadlines import Time
 from eachturn._model.encoding.codec import cut, from_json, iso, size
 from eachturn._model.entries import Missing, PendingBackfill
-from eachturn._model.run import ACTIVE, HaltRequest, Run, Status, Trigger
-from eachturn._model.starts import firing_key, overlap_key_of
+from eachturn._model.run import HaltRequest, Run, Status, Trigger
+from eachturn._model.starts import firing_key, overlap_key_of, set_apart
 from eachturn._model.transitions import BY_BYTES
 from eachturn._store import starts
 from eachturn._store.runtime import Runtime
 from eachturn.errors import BadEvent, refusal
 
 _PENDING_BYTES = 300_000
-_UNFINISHED = ACTIVE | {Status.STOPPED}
+
+
+class _Firing(NamedTuple):
+    """The run that a backfill would start for a firing, and the run that the firing has had."""
+
+    wanted: Run
+    stored: Run | None
+    is_missing: bool
+    cancelled_after: int | None = None
 
 
 def backfill(runtime: Runtime, time: Time, event: events.Backfill) -> dict[str, Any]:
@@ -37,50 +45,48 @@ def backfill(runtime: Runtime, time: Time, event: events.Backfill) -> dict[str, 
     if days and wanted and min(wanted) < runtime.now() - timedelta(days=days):
         reason = f"Runs are kept for {days} days, so nothing can tell whether the firing for {iso(min(wanted))} ran."
         raise refusal("TOO_OLD", reason, "Start the backfill later, or start that firing by its window_start.")
-    found = [_locate_firing(runtime, as_declared(runtime, run, time)) for run in wanted.values()]
+    found = [_locate_firing(runtime, as_declared(runtime, run, time), again=event.again) for run in wanted.values()]
     missing = [
         Missing(
             run.run, run.window_start, run.handler, run.data, overlap_key_of(run), event.by and cut(event.by, BY_BYTES)
         )
-        for run, stored in found
-        if starts.firing_needs_run(stored)
+        for run, _, is_missing, _ in found
+        if is_missing
     ]
     if not dry_run:
         _add(runtime, job, org, missing)
         starts.continue_backfill(runtime, job, org)
     listed = [
-        {"time": run.window_start, "data": from_json(run.data), "missing": starts.firing_needs_run(stored)}
-        | {"run": stored and stored.run, "status": stored and stored.status}
-        for run, stored in found
+        {"time": run.window_start, "data": from_json(run.data), "missing": is_missing}
+        | {"run": stored and stored.run, "status": stored and stored.status, "cancelled_after": cancelled_after}
+        for run, stored, is_missing, cancelled_after in found
     ]
-    return {"job": job, "org": org, "dry_run": dry_run, "firings": listed} | progress(runtime, job, org)
+    return {"job": job, "org": org, "dry_run": dry_run, "firings": listed} | starts.backfill_progress(runtime, job, org)
 
 
-def _locate_firing(runtime: Runtime, wanted: Run) -> tuple[Run, Run | None]:
-    """Like `locate`, but also finds a run started with `at` or by another job, which is stored under another key."""
+def _locate_firing(runtime: Runtime, wanted: Run, *, again: bool) -> _Firing:
+    """Like `locate`, but also finds a run under another key: one started with `at`, `again` or by another job."""
     placed, stored = starts.locate(runtime, wanted)
-    if starts.firing_needs_run(stored):
+    if starts.firing_needs_run(stored) or (stored and stored.status is Status.CANCELLED):
         apart = runtime.stores.runs.starting_with(wanted.job, f"{firing_key(wanted.window_start, wanted.org)}+")
-        alike = (run for run in apart if run.parent is None and run.inputs == wanted.inputs)
-        stored = next((run for run in alike if not starts.firing_needs_run(run)), stored)
-    return placed, stored
+        alike = [run for run in apart if run.parent is None and run.inputs == wanted.inputs]
+        begun = (run for run in (stored, *alike) if run and not starts.firing_needs_run(run))
+        stored = max(begun, key=lambda run: (run.status is not Status.CANCELLED, run.created_at), default=stored)
+    if stored is None or starts.firing_needs_run(stored) or stored.status is not Status.CANCELLED:
+        return _Firing(placed, stored, starts.firing_needs_run(stored))
+    # The new run gets a key of its own, so that the cancelled run's record is kept.
+    return _Firing(set_apart(placed, stored.run_uid), stored, again, stored.done)
 
 
-def progress(runtime: Runtime, job: str, org: str | None) -> dict[str, Any]:
-    """The key of the backfill's unfinished run, and how many firings come after it."""
-    stored = runtime.stores.locks.backfill(job, org)
-    current = starts.backfill_run(runtime, stored)
-    pending = len(stored.pending) if stored and not (current and current.status is Status.CANCELLED) else 0
-    return {"current": current.run if current and current.status in _UNFINISHED else None, "pending": pending}
-
-
-def cancel_backfill(runtime: Runtime, job: str, org: str | None) -> dict[str, Any]:
+def cancel_backfill(runtime: Runtime, job: str, org: str | None, *, let_run_finish: bool) -> dict[str, Any]:
     dropped = 0
     while (stored := runtime.stores.locks.backfill(job, org)) and stored.pending:
         dropped = len(stored.pending)
         starts.save_backfill_if_unchanged(runtime, replace(stored, pending=()), stored)
     current = starts.backfill_run(runtime, stored)
-    if current is not None and current.status in _UNFINISHED:
+    if current is not None and current.status in starts.UNFINISHED:
+        if let_run_finish:
+            return {"job": job, "org": org, "dropped": dropped, "cancelled": None}
         try:
             control.pause_or_cancel(runtime, events.Cancel(job=job, run=current.run, org=org))
             return {"job": job, "org": org, "dropped": dropped, "cancelled": current.run}
@@ -108,7 +114,8 @@ def _add(runtime: Runtime, job: str, org: str | None, missing: list[Missing]) ->
         if size(pending) > _PENDING_BYTES:
             raise BadEvent(f"The firings to run take more than {_PENDING_BYTES:,} bytes. Backfill a shorter period.")
         merged = PendingBackfill(job=job, org=org, claim="", pending=pending)
-        if current and current.status in _UNFINISHED:
+        if stored and current and current.status in starts.UNFINISHED:
+            merged = replace(merged, started=stored.started)
             saved = starts.save_backfill_if_unchanged(runtime, replace(merged, current=current.run), stored)
         else:
             saved = starts.start_next_firing(runtime, merged, stored)

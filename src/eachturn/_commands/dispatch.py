@@ -41,7 +41,7 @@ def answer(runtime: Runtime, time: Time, event: events.Action) -> Any:
         case events.Backfill():
             return backfill.backfill(runtime, time, event)
         case events.CancelBackfill():
-            return backfill.cancel_backfill(runtime, event.job, event.org)
+            return backfill.cancel_backfill(runtime, event.job, event.org, let_run_finish=event.let_run_finish)
         case events.Dismiss():
             return retry.dismiss(runtime, event)
         case events.Find():

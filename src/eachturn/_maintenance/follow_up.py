@@ -202,12 +202,21 @@ def announce(runtime: Runtime, run: Run) -> Run:
             run = alerts.followers_waiting(runtime, run, waiting)
     if run.trigger is Trigger.RETRY_FAILED and run.status in FINISHED:
         erase_old_values(runtime, run)
+        _supersede_earlier_runs(runtime, run)
     if run.trigger is Trigger.BACKFILL and run.status in FINISHED:
         starts.continue_backfill(runtime, run.job, run.org)
     now = runtime.now()
     is_done = _send_event(runtime, run) or now >= (run.ended_at or now) + _SEND_WITHIN
     again = None if is_done else now + _SEND_AGAIN
     return _change_unless_moved_on(runtime, run, announce_at=again) or run
+
+
+def _supersede_earlier_runs(runtime: Runtime, retry: Run) -> None:
+    """A retry that has ended lists all of its firing's rows that are still failed, so only it can need a person."""
+    store = runtime.stores.runs
+    for run in (store.read(retry.job, retry.first_run), *store.starting_with(retry.job, children.retry_prefix(retry))):
+        if run and run.run < retry.run:
+            store.supersede(run)
 
 
 def _is_for_all_rows(runtime: Runtime, run: Run) -> bool:

@@ -229,6 +229,8 @@ class PendingBackfill(msgspec.Struct, frozen=True, kw_only=True):
     claim: str
     current: str | None = None
     pending: tuple[Missing, ...] = ()
+    # How many runs it has started, with `current`.
+    started: int = 0
 
 
 class StoredFailure(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from itertools import count
+from itertools import count, islice
 from typing import Any
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
@@ -97,6 +97,7 @@ def first_meeting(one: NextFiring, other: NextFiring, now: datetime) -> datetime
 Definition = dict[str, Any]
 
 DEFAULT = "default"
+MOST_MISSED = 100
 # The name and the Description of a schedule made at run time are stored data: a change would double each schedule.
 RUN_TIME_ID = re.compile(r"rt\.[\w-]+\.(?P<org>[0-9a-f]{24})\.[0-9a-f]{12}")
 RUN_TIME = "Made at run time as "
@@ -124,6 +125,15 @@ class ScheduleReport:
     params: Any
     # None while it is paused, if it never fires again, or if its times cannot be worked out.
     next_at: datetime | None
+    # While it is paused: when it was last changed, and how often it would have fired since, up to `MOST_MISSED`.
+    paused_since: datetime | None = None
+    missed: int = 0
+
+
+def missed_in_words(schedule: ScheduleReport) -> str:
+    """What a paused schedule has missed, as in "3 firings missed"."""
+    more = " or more" if schedule.missed == MOST_MISSED else ""
+    return f"{schedule.missed or 'no'}{more} firing{'' if schedule.missed == 1 else 's'} missed"
 
 
 def is_called(schedule: ScheduleReport, name: str) -> bool:
@@ -152,10 +162,14 @@ def schedule_report(definition: Definition) -> ScheduleReport:
         name = (definition.get("Description") or schedule_id).removeprefix(RUN_TIME)
     if start is None and expression.startswith("rate("):
         start = definition.get("LastModificationDate")
-    next_at = None
+    since, end = definition.get("LastModificationDate") if paused else None, definition.get("EndDate")
+    next_at, missed = None, 0
     # A schedule that someone has edited in Scheduler must still be listed, so that it can be paused or replaced.
     with suppress(ValueError, ZoneInfoNotFoundError):
-        next_at = next(firings(expression, tz, after=now, until=definition.get("EndDate"), start=start), None)
+        next_at = next(firings(expression, tz, after=now, until=end, start=start), None)
+        if since:
+            due = firings(expression, tz, after=since, until=min(now, end or now), start=start)
+            missed = len(list(islice(due, MOST_MISSED)))
     return ScheduleReport(
         job=job,
         org=event.get("org"),
@@ -167,4 +181,6 @@ def schedule_report(definition: Definition) -> ScheduleReport:
         tz=tz,
         params=event.get("data"),
         next_at=None if paused else next_at,
+        paused_since=since,
+        missed=missed,
     )

@@ -453,6 +453,8 @@ class Run(Progress, frozen=True, kw_only=True):
     dismissed: int = 0
     # An operator has said that the firing may count as whole in spite of `missed_steps`.
     missed_steps_dismissed: bool = False
+    # A later run has taken over its failed rows or missed steps, so they no longer make it need a person.
+    is_superseded: bool = False
     # The timeline, and how many entries were dropped from it to keep it short.
     history: tuple[Happening, ...] = ()
     history_dropped: int = 0
@@ -611,6 +613,17 @@ class Run(Progress, frozen=True, kw_only=True):
     def leaves_firing_whole(self) -> bool:
         """True if it has ended with no failed row or missed step that is not dismissed. Its followers may start."""
         return self.status in FINISHED and self.dismissed >= self.failed and not self.open_missed_steps
+
+    @property
+    def found_no_rows(self) -> bool:
+        """True if it is a first run that has loops, and has completed without meeting a row."""
+        return self.status is Status.COMPLETED and self.parent is None and bool(self.steps) and not self.rows_finished
+
+    @property
+    def is_troubled(self) -> bool:
+        """True if it has ended with failed rows or missed steps that nobody has dismissed or taken over."""
+        is_own = self.lane is None and not (self.is_plan or self.is_superseded)
+        return is_own and self.status in FINISHED and not self.leaves_firing_whole
 
     @property
     def first_run(self) -> str:

@@ -25,8 +25,12 @@ class JobSummary(msgspec.Struct, frozen=True, kw_only=True):
     # The statuses of its latest runs, newest first, and the key of the run to show as its last.
     recent: tuple[Status, ...] = ()
     last: str | None = None
+    # The places in `recent` of the runs that found no rows.
+    empty: tuple[int, ...] = ()
     # When DynamoDB may delete the first of those runs, in seconds since 1970.
     holds_until: int | None = None
+    # Whether the troubled runs that an earlier release stored have been put in the index.
+    has_indexed_old_runs: bool = False
 
 
 class ScheduleCopy(msgspec.Struct, frozen=True, kw_only=True):

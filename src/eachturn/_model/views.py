@@ -246,6 +246,8 @@ class Report:
     # True until it ends or is paused.
     going: bool
     ended: bool
+    # True if it completed and its loops met no row, as when an organisation's name is misspelt.
+    found_no_rows: bool = False
     summary: str
     done: int
     failed: int
@@ -380,12 +382,18 @@ class JobReport:
 
 @dataclass(frozen=True, kw_only=True)
 class Need:
-    """Something that waits for a person. `command` is the words after `eachturn` that show or mend it."""
+    """Something that waits for a person. `command` is the words after `eachturn` that show or mend it.
+
+    One need stands for all of a job's runs with the same cause. `runs` has their keys, newest first, and `run` is the
+    first. The lower its `rank`, the worse it is.
+    """
 
     code: str
     text: str
     run: str | None
     command: tuple[str, ...]
+    runs: tuple[str, ...] = ()
+    rank: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -399,7 +407,12 @@ class JobOverview:
     last: Report | None
     # The statuses of its latest runs, newest first.
     recent: tuple[RunStatus, ...]
+    # The places in `recent` of the runs that found no rows.
+    empty: tuple[int, ...] = ()
+    # Worst first.
     needs: tuple[Need, ...]
+    # The backfills that are under way. They list no firings.
+    backfills: tuple[BackfillReport, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -421,6 +434,8 @@ class FiringReport:
     run: str | None
     status: RunStatus | None
     missing: bool
+    # If its run was cancelled part-way: how many rows it had done. Resume that run, or backfill with `again`.
+    cancelled_after: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -436,6 +451,8 @@ class BackfillReport:
     firings: tuple[FiringReport, ...]
     current: str | None
     pending: int
+    # How many of its firings have been run, before `current`.
+    ended: int = 0
     warning: str | None = None
 
 
@@ -476,6 +493,7 @@ def report_of(run: Run) -> Report:
         begun=run.has_begun,
         going=run.is_going,
         ended=run.status not in ACTIVE,
+        found_no_rows=run.found_no_rows,
         summary=run.summary,
         done=run.done,
         failed=run.failed,

@@ -1,41 +1,40 @@
 """The whole stack at a glance: the `jobs`, `describe` and `unsettled` events.
 
-An idle job is listed from the summary that the sweep keeps. Any other costs a few calls, however many runs it has had.
+An idle job is listed from the summary that the sweep keeps. Any other costs a few calls: its latest runs, and in
+one batch the older ones that the index lists.
 """
 
 import inspect
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import copy_context
 from datetime import datetime, timedelta
-from itertools import islice, starmap
+from itertools import chain, islice, starmap
 from typing import Any, TypeVar
 
 import msgspec
 
 from eachturn._api import loader
-from eachturn._engine.guards import calls_under
 from eachturn._engine.job_errors import explain
-from eachturn._model.approvals import request_of
-from eachturn._model.encoding.codec import attributes, digest, when
-from eachturn._model.entries import GUARD, POINTER, Entry, MissedFirings, Rank
+from eachturn._model.encoding.codec import attributes, digest
+from eachturn._model.entries import GUARD, MissedFirings
 from eachturn._model.firings import RUN_TIME_ID, Definition, ScheduleReport, fire_event, schedule_report
 from eachturn._model.jobs import PROBE
 from eachturn._model.limits import MAX_FOUND, STATE_TTL
 from eachturn._model.params import schema_of
-from eachturn._model.run import ACTIVE, FINISHED, Run, Status
+from eachturn._model.run import ACTIVE, Run, Status, Trigger
 from eachturn._model.starts import stored_data
 from eachturn._model.summaries import JobSummary
-from eachturn._model.views import Finding, JobOverview, JobReport, Need, Overview, report_of
-from eachturn._queries import unsettled
+from eachturn._model.views import BackfillReport, Finding, JobOverview, JobReport, Overview, report_of
+from eachturn._queries import needs
 from eachturn._queries.effects import finding_of
-from eachturn._queries.lookup import runs_of, still_missed
-from eachturn._queries.next_actions import OVERDUE, Advice, backfill_advice
+from eachturn._queries.lookup import runs_of
+from eachturn._queries.next_actions import OVERDUE
 from eachturn._queries.runs import RunReader
-from eachturn._store import legacy
+from eachturn._store import starts
 from eachturn._store.runtime import Runtime
 from eachturn.errors import BadEvent, refusal
 
@@ -44,8 +43,6 @@ R = TypeVar("R")
 
 _OF_LAST = ("run", "org", "status", "summary", "done", "failed", "progress", "created_at", "ended_at")
 _RECENT = 20
-_OF_EACH_KIND = 3
-_WATCHED = 5
 _ORG_SCHEDULES = 10
 _SCHEDULES_PAGE = 100
 _THREADS = 8
@@ -155,27 +152,29 @@ def jobs(
     last_runs = {run.job: run for run in runtime.stores.runs.read_many(last_keys)}
 
     def overview_of(job: str) -> JobOverview:
-        declared, needs = by_name.get(job), list(_of_missed(runtime, job, org, missed.get(job, MissedFirings())))
+        declared, runs = by_name.get(job), []
         if summary := idle.get(job):
-            statuses, last = summary.recent, last_runs.get(job)
+            statuses, empty, last = summary.recent, summary.empty, last_runs.get(job)
         else:
-            recent = _recent(runtime, job, org)
-            keys = (key for key in sorted(set(watched[job]) - {run.run for run in recent}) if "#lane-" not in key)
-            older = (runtime.stores.runs.read(job, key) for key in islice(keys, _WATCHED))
-            runs = [*recent, *(run for run in older if run and org in (None, run.org))]
-            needs = [*_of_runs(runtime, runs), *needs, *_of_unsettled(runtime, job, org, runs)]
-            statuses, last = tuple(run.status for run in recent), _last(recent)
-        if declared and declared.error:
-            needs.insert(0, _need("JOB_BROKEN", Advice(f"It cannot be loaded. {declared.error}", "check")))
+            recent = recent_runs(runtime, job, org)
+            keys = [(job, key) for key in set(watched[job]) - {run.run for run in recent} if "#lane-" not in key]
+            older = (run for run in runtime.stores.runs.read_many(keys) if org in (None, run.org))
+            runs = sorted([*recent, *older], key=lambda run: run.run, reverse=True)
+            statuses, empty, last = tuple(run.status for run in recent), _empty(recent), _last(runtime, runs)
+        error = declared.error if declared else None
+        # An idle job's first run is shown from its own record, which costs no call.
+        is_plain = summary and last and last.parent is None
         return JobOverview(
             job=job,
             doc=declared.doc if declared else None,
             after=declared.after if declared else (),
             schedules=tuple(one for one in scheduled if one.job == job and org in (None, one.org)),
             org_schedules=len(of_orgs[job]),
-            last=report_of(RunReader(runtime, last).run) if last else None,
+            last=(report_of(last) if is_plain else RunReader(runtime, last).report()) if last else None,
             recent=tuple(status.value for status in statuses),
-            needs=tuple(needs),
+            empty=empty,
+            needs=needs.of_job(runtime, job, org, None if summary else runs, missed.get(job, MissedFirings()), error),
+            backfills=tuple(_backfills(runtime, runs)),
         )
 
     return Overview(
@@ -186,17 +185,37 @@ def jobs(
     )
 
 
-def _last(recent: list[Run]) -> Run | None:
-    """The run to show as a job's last. An unfinished one goes before the newer firings that it caused to be skipped."""
-    shown = [run for run in recent if run.has_begun or run.status is Status.SKIPPED]
-    last = next((run for run in shown if run.status is not Status.SKIPPED), None)
-    return last if last and last.status in ACTIVE else next(iter(shown), None)
+def _last(runtime: Runtime, runs: list[Run]) -> Run | None:
+    """The run to show as a job's latest, of these runs, newest first.
+
+    An unfinished run goes before an ended one, and a run for all rows before a trial of some. A skipped firing is shown
+    only if the run that it was skipped for is gone.
+    """
+    begun = [run for run in runs if run.has_begun and run.status is not Status.SKIPPED]
+    skipped = next((run for run in runs if run.status is Status.SKIPPED), None)
+    if not begun and skipped and skipped.behind:
+        blocker = runtime.stores.runs.read(skipped.job, skipped.behind)
+        begun = [blocker] if blocker and skipped.org in (None, blocker.org) else []
+    return min(begun, key=lambda run: (run.status not in ACTIVE, run.is_for_some_rows), default=skipped)
+
+
+def _empty(runs: list[Run]) -> tuple[int, ...]:
+    return tuple(place for place, run in enumerate(runs) if run.found_no_rows)
+
+
+def _backfills(runtime: Runtime, runs: list[Run]) -> Iterator[BackfillReport]:
+    """The backfills that are under way, each found by its unfinished run."""
+    for run in runs:
+        if run.trigger is Trigger.BACKFILL and run.status in starts.UNFINISHED:
+            standing = starts.backfill_progress(runtime, run.job, run.org)
+            if standing["current"] == run.run:
+                yield BackfillReport(job=run.job, org=run.org, firings=(), **standing)
 
 
 def _watched(runtime: Runtime) -> defaultdict[str, list[str]]:
-    """The keys of each job's unfinished and stopped runs."""
+    """The keys of each job's runs that are unfinished, have stopped, or have left rows undone."""
     watched = defaultdict(list)
-    for job, key in runtime.stores.runs.needing_a_look():
+    for job, key in chain(runtime.stores.runs.needing_a_look(), runtime.stores.runs.troubled()):
         watched[job].append(key)
     return watched
 
@@ -204,21 +223,22 @@ def _watched(runtime: Runtime) -> defaultdict[str, list[str]]:
 def summary_of(runtime: Runtime, job: str, lock_claim: str) -> JobSummary:
     """Reads a job as a listing does. `lock_claim` must have been read before this call."""
     stores, now = runtime.stores, runtime.now()
-    recent = _recent(runtime, job, None)
+    recent = recent_runs(runtime, job, None)
     if (
         any(run.watch_at for run in recent)
-        or any(_of_runs(runtime, recent))
+        or any(needs.troubles(runtime, recent))
         # A guard with no call under it is not listed, but it will be once its calls' entries have expired.
         or any(stores.log.open_in_job(job, GUARD))
-        or any(_doubts(runtime, job, None, recent, most=1))
+        or any(needs.doubts_of(runtime, job, None, recent, most=1))
     ):
         return JobSummary(at=now, lock_claim=lock_claim)
-    last = _last(recent)
+    last = _last(runtime, recent)
     return JobSummary(
         at=now,
         lock_claim=lock_claim,
         is_idle=True,
         recent=tuple(run.status for run in recent),
+        empty=_empty(recent),
         last=last.run if last else None,
         holds_until=min(filter(None, map(stores.runs.deletion_time, recent)), default=None),
     )
@@ -286,7 +306,9 @@ def every_unsettled(runtime: Runtime, jobs: Sequence[str] | None, org: str | Non
         claims = runtime.stores.locks.claims()
         idle = _idle(runtime, claims, _watched(runtime)) if org is None else {}
         jobs = [job for job in claims if job not in idle]
-    lists = _in_parallel(lambda job: _unsettled(runtime, job, org, _recent(runtime, job, org), most=limit), jobs)
+    lists = _in_parallel(
+        lambda job: needs.unsettled_of(runtime, job, org, recent_runs(runtime, job, org), most=limit), jobs
+    )
     first = sorted((one for found in lists for one in found), key=lambda one: one[0].at)[:limit]
     return _in_parallel(lambda one: finding_of(runtime, *one), first)
 
@@ -344,97 +366,5 @@ def _in_parallel(read: Callable[[T], R], items: Iterable[T]) -> list[R]:
         return [future.result() for future in [pool.submit(copy_context().run, read, item) for item in items]]
 
 
-def _recent(runtime: Runtime, job: str, org: str | None) -> list[Run]:
+def recent_runs(runtime: Runtime, job: str, org: str | None) -> list[Run]:
     return list(islice(runs_of(runtime, job, org), _RECENT))
-
-
-def _need(code: str, advice: Advice) -> Need:
-    return Need(code=code, text=advice.text, run=advice.run, command=tuple(advice.words))
-
-
-def _of_runs(runtime: Runtime, runs: list[Run]) -> Iterable[Need]:
-    # Judge each firing by its last run. A retry's key sorts after that of the run that it retries.
-    last = {run.origin: run for run in sorted(runs, key=lambda run: run.run) if not _is_dropped_retry(run)}
-    found = defaultdict(list)
-    for run in reversed(last.values()):
-        if trouble := _trouble(runtime, run, runs):
-            found[trouble[0]].append(_need(trouble[0], Advice(trouble[1], "status", run.job, run.run)))
-    return [need for needs in found.values() for need in needs[:_OF_EACH_KIND]]
-
-
-def _is_dropped_retry(run: Run) -> bool:
-    return run.parent is not None and run.status is Status.CANCELLED
-
-
-def _has_run_again(run: Run, runs: list[Run]) -> bool:
-    """Whether a new run with the same inputs has started since this one, and has gone through every step."""
-    later = (one for one in runs if one.parent is None and one.created_at >= run.created_at)
-    return any(one.status in FINISHED and one.origin != run.origin and one.inputs == run.inputs for one in later)
-
-
-def _trouble(runtime: Runtime, run: Run, runs: list[Run]) -> tuple[str, str] | None:
-    if run.status is Status.STOPPED:
-        return "STOPPED", f"A run stopped with {run.error.code if run.error else 'an error'}: {run.summary}."
-    if request := request_of(run):
-        return "NEEDS_APPROVAL", f"A run waits for approval. {request.text}"
-    if run.status is Status.PAUSED:
-        return "PAUSED", f"A run has been paused since {when(run.paused_at or run.updated_at)}."
-    if run.status in ACTIVE and run.stuck:
-        return "STUCK", f"A run is stuck. {run.stuck.message}"
-    if run.status in ACTIVE and run.alerts:
-        return "LATE", f"A run has been going since {when(run.created_at)}, which is too long."
-    if run.status is Status.PARTIAL and (left := run.failed - run.dismissed) > 0 and run.expires_at > runtime.now():
-        return "FAILED_ROWS", f"{left:,} {'row has' if left == 1 else 'rows have'} failed."
-    if run.status in FINISHED and run.open_missed_steps and not _has_run_again(run, runs):
-        return "MISSED_STEPS", f"These steps have missed rows: {', '.join(run.missed_steps)}."
-    if run.notice_error:
-        return "NOT_TOLD", run.notice_error
-    return None
-
-
-def _of_missed(runtime: Runtime, job: str, org: str | None, told: MissedFirings) -> Iterable[Need]:
-    missed = [one for one in reversed(told.firings) if org in (None, one.org)]
-    for firing in missed[:_OF_EACH_KIND]:
-        if still_missed(runtime, job, firing):
-            yield _need("MISSED", backfill_advice(job, firing))
-
-
-def _of_unsettled(runtime: Runtime, job: str, org: str | None, runs: list[Run]) -> Iterable[Need]:
-    if found := _unsettled(runtime, job, org, runs, most=_OF_EACH_KIND):
-        said = f"{len(found):,} or more" if len(found) >= _OF_EACH_KIND else str(len(found))
-        said += " call is" if len(found) == 1 else " calls are"
-        yield _need("UNSETTLED", Advice(f"{said} in doubt or unfinished.", "unsettled", job))
-
-
-def _doubts(
-    runtime: Runtime, job: str, org: str | None, runs: list[Run], *, most: int | None
-) -> list[tuple[Entry, str | None]]:
-    """Up to `most` of the job's calls in doubt, each with the key of its run."""
-    log, now = runtime.stores.log, runtime.now()
-    # A firing is listed under its job only once it has been reviewed.
-    origins: dict[str, str | None] = {
-        run.origin: run.first_run for run in runs if run.doubted_at or legacy.has_unlisted_doubts(run)
-    }
-    pointers = (one for one in log.open_in_job(job, POINTER) if one.expires > now.timestamp())
-    origins |= {one.origin: one.run for one in pointers if org in (None, one.org)}
-    # A firing stays listed after SES has confirmed its doubts, so only the doubts themselves are counted.
-    listed = (
-        (entry, key)
-        for origin, key in origins.items()
-        for entry in log.entries(origin, up_to=Rank.UNSETTLED, each_shard=most)
-    )
-    return list(islice(listed, most))
-
-
-def _unsettled(
-    runtime: Runtime, job: str, org: str | None, runs: list[Run], *, most: int | None
-) -> list[tuple[Entry, str | None]]:
-    """Up to `most` doubts and as many unfinished rows, each with the key of its run."""
-    log, now = runtime.stores.log, runtime.now()
-    doubts, going = _doubts(runtime, job, org, runs, most=most), {run.origin for run in runs if run.is_going}
-    keys = {entry.key for entry, _ in doubts}
-    guards = (one for one in log.open_in_job(job, GUARD) if org in (None, one.org))
-    # A row with a call in doubt is listed once, by that call.
-    unfinished = (one for one in guards if (calls := calls_under(log, one)) and keys.isdisjoint(c.key for c in calls))
-    doubts += islice(((guard, str(guard.run)) for guard in unfinished), most)
-    return [(entry, key) for entry, key in doubts if entry.origin not in going or now - entry.at > unsettled.UNDER_WAY]

@@ -253,7 +253,7 @@ def _batch_answers(call: Callable[..., Any], left: dict[str, Any], operation: st
 
 
 class ByDue(GlobalSecondaryIndex["RunItem"]):  # type: ignore[no-untyped-call]
-    """Lists the runs that the sweep must look at some day, the stopped ones, and the others by their last change."""
+    """Lists the runs that the sweep must look at some day, the stopped, the troubled, and the others."""
 
     class Meta:
         index_name = "by-due"

@@ -6,7 +6,7 @@ A job's plans have a partition of their own, so that no query of its runs can ta
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
 from itertools import chain, islice
 from typing import Any
 
@@ -17,7 +17,7 @@ from eachturn._model import transitions
 from eachturn._model.children import lane_prefix
 from eachturn._model.encoding.codec import iso
 from eachturn._model.entries import log_expiry, new_id
-from eachturn._model.limits import DAY
+from eachturn._model.limits import DAY, RUN_LIFETIME
 from eachturn._model.run import Run, Status
 from eachturn._model.starts import PLAN_PREFIX
 from eachturn._model.tally import PLAN_DAYS
@@ -142,15 +142,26 @@ class RunStore:
         """The keys of every unfinished or stopped run, and perhaps of others."""
         return (key for key in chain(self.stopped(), self._watched("due", None)) if not key[0].endswith(_PLANS))
 
+    def troubled(self) -> Iterator[tuple[str, str]]:
+        """The keys of the ended runs with failed rows or missed steps, unless `needing_a_look` has them. It can lag."""
+        return self._watched("troubled", ByDue.watch_at > iso(self._now() - timedelta(seconds=RUN_LIFETIME)))
+
+    def supersede(self, run: Run) -> None:
+        """Takes an ended run off the list of troubled ones."""
+        self.change(run, lambda stored: replace(stored, is_superseded=True) if stored.is_troubled else None)
+
     def plans(self) -> Iterator[tuple[str, str]]:
         """The keys of every job's plans, from an index that can lag."""
         found = chain(self._watched("due", None), self._watched("plan", None))
         return ((job_of(name), run) for name, run in found if name.endswith(_PLANS))
 
-    def came_to_rest(self, since: datetime | None) -> dict[str, datetime]:
-        """For each job with a run at rest that has changed after `since`: when that last happened. It can lag."""
+    def came_to_rest(self, since: datetime | None, *, troubled: bool = False) -> dict[str, datetime]:
+        """For each job with a run at rest that has changed after `since`: when that last happened. It can lag.
+
+        The troubled runs are listed apart from the others.
+        """
         recent = ByDue.watch_at > iso(since) if since else None
-        found = self._model.select("at rest", recent, index_name=ByDue.Meta.index_name)
+        found = self._model.select("troubled" if troubled else "at rest", recent, index_name=ByDue.Meta.index_name)
         return {item.job: datetime.fromisoformat(item.watch_at) for item in found}
 
     def _watched(self, watch: str, condition: Condition | None) -> Iterator[tuple[str, str]]:
@@ -168,4 +179,4 @@ def _index_keys(run: Run) -> dict[str, Any]:
         return {"watch": "plan", "watch_at": run.updated_at}
     if run.status is Status.STOPPED and run.lane is None:
         return {"watch": "stopped", "watch_at": run.ended_at}
-    return {"watch": "at rest", "watch_at": run.updated_at}
+    return {"watch": "troubled" if run.is_troubled else "at rest", "watch_at": run.updated_at}

@@ -23,7 +23,7 @@ from eachturn._model.allowances import period_of
 from eachturn._model.children import retry_prefix
 from eachturn._model.entries import PendingBackfill, new_id
 from eachturn._model.limits import FORMAT
-from eachturn._model.run import FINISHED, READY, Run, Status, Trigger, run_key
+from eachturn._model.run import ACTIVE, FINISHED, READY, Run, Status, Trigger, run_key
 from eachturn._model.starts import deferred, new_run, plan_key, set_apart
 from eachturn._model.tally import Tally
 from eachturn._model.transitions import LONGEST_NUDGE, ready, with_happening
@@ -38,6 +38,8 @@ from eachturn.errors import BadEvent, NewerFormat
 _USUAL_FIRINGS, _SEARCHED_FOR_USUAL = 7, 100
 _FIRINGS = frozenset({Trigger.SCHEDULE, Trigger.RUN_NOW, Trigger.JOB, Trigger.AFTER, Trigger.BACKFILL})
 _LOOK_BACK = 15
+# A backfill waits for a run with one of these statuses.
+UNFINISHED = ACTIVE | {Status.STOPPED}
 
 
 class _Formatted(msgspec.Struct, frozen=True):
@@ -236,6 +238,7 @@ def start_next_firing(runtime: Runtime, wanted: PendingBackfill, seen: PendingBa
             run = replace(run, version=stored.version, seq=stored.seq, notices=stored.notices)
         run = with_happening(run, "started", runtime.now(), by=firing.by)
         rest = replace(wanted, claim=new_id(), current=run.run, pending=wanted.pending[number + 1 :])
+        rest = replace(rest, started=wanted.started + 1)
         put = runtime.stores.locks.put_backfill_if_unchanged(rest, seen)
         if created := create(runtime, deferred(run), put, in_place_of=stored):
             nudge_or_leave_to_sweep(runtime, created)
@@ -250,6 +253,16 @@ def save_backfill_if_unchanged(runtime: Runtime, wanted: PendingBackfill, seen: 
 
 def backfill_run(runtime: Runtime, stored: PendingBackfill | None) -> Run | None:
     return runtime.stores.runs.read(stored.job, stored.current) if stored and stored.current else None
+
+
+def backfill_progress(runtime: Runtime, job: str, org: str | None) -> dict[str, Any]:
+    """The key of the backfill's unfinished run, how many firings come after it, and how many came before."""
+    stored = runtime.stores.locks.backfill(job, org)
+    run = backfill_run(runtime, stored)
+    pending = len(stored.pending) if stored and not (run and run.status is Status.CANCELLED) else 0
+    current = run.run if run and run.status in UNFINISHED else None
+    ended = max(stored.started - bool(current), 0) if stored and (current or pending) else 0
+    return {"current": current, "pending": pending, "ended": ended}
 
 
 def firing_needs_run(run: Run | None) -> bool:

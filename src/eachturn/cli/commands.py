@@ -119,7 +119,8 @@ Times = Annotated[str | None, Option("--cron", metavar="CRON", help="These times
 Zone = Annotated[str | None, Option("--tz", metavar="ZONE", help="The zone of --cron. By default, UTC.")]
 Yes = Annotated[bool, Option("--yes", "-y", help="Do not ask.")]
 OnlyList = Annotated[bool, Option("--dry-run", help="Only list the firings.")]
-Abandon = Annotated[bool, Option("--cancel", help="Cancel the backfill's run, and drop its other firings.")]
+Abandon = Annotated[bool, Option("--cancel", help="Drop the firings not yet begun. With --force, stop its run too.")]
+Again = Annotated[bool, Option("--again", help="Also run the firings that were cancelled part-way, from the start.")]
 Term = Annotated[str, Argument(metavar="WHO", help="An address, a row's uid, or an id from Stripe or SES.")]
 OfJob = Annotated[str | None, Option("--job", metavar="JOB", help="Only in this job.")]
 AlsoOld = Annotated[
@@ -442,6 +443,7 @@ def backfill(
     yes: Yes = False,
     force: FarBack = False,
     dry_run: OnlyList = False,
+    again: Again = False,
     cancel: Abandon = False,
 ) -> None:
     """Run a schedule's missed firings in order. Without --from, show how far that is."""

@@ -16,6 +16,7 @@ from eachturn._model.encoding.codec import jsonable
 from eachturn._model.views import RunStatus
 from eachturn.cli import Exit, fail
 from eachturn.cli.deployed import Deployed
+from eachturn.cli.schedules import off_since, show_progress
 from eachturn.cli.show import effect_as_json, progress_in_words
 from eachturn.cli.terminal import (
     compact,
@@ -202,7 +203,7 @@ def logs(
 
 def jobs(deployed: Deployed, *, org: str | None, as_json: bool) -> Exit:
     overview = deployed.client.overview(org=org)
-    needs = [(one.job, need) for one in overview.jobs for need in one.needs]
+    needs = sorted(((one.job, need) for one in overview.jobs for need in one.needs), key=lambda one: one[1].rank)
     if as_json:
         print_json(asdict(overview, dict_factory=lambda fields: {name: it for name, it in fields if name != "record"}))
         return Exit.PROBLEM if needs else Exit.OK
@@ -212,21 +213,31 @@ def jobs(deployed: Deployed, *, org: str | None, as_json: bool) -> Exit:
     for job, need in needs:
         out.print(text(f"{job}: ", "bold") + text(need.text))
         out.print(text(f"  {deployed.command(*need.command)}", "cyan"), soft_wrap=True)
+        if need.runs[1:]:
+            out.print(text(f"  Also: {', '.join(need.runs[1:])}", "dim"))
+    for backfill in (it for one in overview.jobs for it in one.backfills):
+        show_progress(deployed, backfill)
     for note in overview.notes:
         out.print(text(note, "yellow"))
     return Exit.PROBLEM if needs else Exit.OK
 
 
 def _row(one: JobOverview) -> list[object]:
-    schedules = [text(f"{it.expression} {it.tz} ") + state("off" if it.paused else "on") for it in one.schedules]
+    schedules = []
+    for it in one.schedules:
+        schedules.append(text(f"{it.expression} {it.tz} ") + state("off" if it.paused else "on"))
+        schedules += [text(off_since(it), "dim")] if it.paused else []
     schedules += [text(f"after {leader}") for leader in one.after]
     coming = min((it.next_at for it in one.schedules if it.next_at), default=None)
     last = text("never ran", "dim")
     if one.last:
         far = one.last.progress
         percent = f", {'about ' * far.estimated}{far.percent}%" if far and far.percent else ""
-        last = state(one.last.status) + text(f" {one.last.created_at:%Y-%m-%d %H:%M}")
-        last = Text("\n").join([last, text(one.last.summary + percent, "dim")])
+        status = text("no rows", "dim") if one.last.found_no_rows else state(one.last.status)
+        last = status + text(f" {one.last.created_at:%Y-%m-%d %H:%M}")
+        last = Text("\n").join(
+            [last, text((one.last.firing or {"summary": one.last.summary})["summary"] + percent, "dim")]
+        )
     return [one.job, Text("\n").join(schedules) or text("none", "dim"), coming and f"{coming:%Y-%m-%d %H:%M %Z}", last]
 
 

@@ -6,7 +6,7 @@ from datetime import date, datetime
 from typing import Any
 
 from eachturn import BackfillReport, ScheduleReport
-from eachturn._model.firings import is_called
+from eachturn._model.firings import is_called, missed_in_words
 from eachturn._model.schedules import Cron
 from eachturn.cli import fail
 from eachturn.cli.deployed import Deployed, require_force, user_name
@@ -50,10 +50,14 @@ def _row(one: ScheduleReport) -> list[object]:
         status,
         one.expression,
         one.tz,
-        one.next_at and local(one.next_at),
+        off_since(one) if one.paused else one.next_at and local(one.next_at),
         made,
         params,
     ]
+
+
+def off_since(one: ScheduleReport) -> str:
+    return f"since {local(one.paused_since)}, {missed_in_words(one)}" if one.paused_since else ""
 
 
 def _switched(one: ScheduleReport, *, as_json: bool) -> None:
@@ -70,14 +74,10 @@ def _switched(one: ScheduleReport, *, as_json: bool) -> None:
 def backfill(
     deployed: Deployed, job: str, *, org: str | None, start: str | None, cancel: bool, as_json: bool, **options: Any
 ) -> None:
-    if cancel and (start is not None or any(options.values())):
-        fail("--cancel ends the job's whole backfill, and takes only --org. Leave the other options out.")
+    if cancel and (start is not None or any(value for name, value in options.items() if name != "force")):
+        fail("--cancel ends the job's whole backfill, and takes only --org and --force. Leave the other options out.")
     if cancel:
-        dropped = deployed.client.cancel_backfill(job, org=org)
-        if as_json:
-            print_json({"job": job, "org": org, "dropped": dropped})
-        else:
-            show(text(f"The backfill of {job} is cancelled, with {counted(dropped, 'firing')} not begun."))
+        _cancel(deployed, job, org, force=options["force"], as_json=as_json)
     elif start is not None:
         _fill(deployed, job, org, start, as_json=as_json, **options)
     elif any(options.values()):
@@ -85,7 +85,27 @@ def backfill(
     elif as_json:
         print_json(asdict(deployed.client.get_backfill(job, org=org)))
     else:
-        _progress(deployed, deployed.client.get_backfill(job, org=org))
+        show_progress(deployed, deployed.client.get_backfill(job, org=org))
+
+
+def _cancel(deployed: Deployed, job: str, org: str | None, *, force: bool, as_json: bool) -> None:
+    """Drops the firings that have not begun. A run that has begun is stopped only with `force`, or after asking."""
+    client = deployed.client
+    dropped = client.cancel_backfill(job, org=org, let_run_finish=not force)
+    current = None if force else client.get_backfill(job, org=org).current
+    if current:
+        run = client.get(job, current, org=org)
+        question = f"Its run {current} has done {counted(run.done, 'row')}. Stop it too, leaving its other rows undone?"
+        is_stopped = not run.begun or (is_terminal() and agrees(question))
+        if is_stopped:
+            client.cancel(run, org=org, by=user_name())
+            current = None
+    if as_json:
+        print_json({"job": job, "org": org, "dropped": dropped, "left_to_finish": current})
+        return
+    show(text(f"The backfill of {job} is cancelled, with {counted(dropped, 'firing')} not begun."))
+    if current:
+        show(text("Its run is left to finish. To stop it: ") + text(deployed.command("cancel", job, current), "cyan"))
 
 
 def _fill(
@@ -98,12 +118,13 @@ def _fill(
     yes: bool,
     force: bool,
     dry_run: bool,
+    again: bool,
     as_json: bool,
     **which: Any,
 ) -> None:
     first, last = _time("--from", start), None if end is None else _time("--to", end)
     schedule = _schedule(deployed, job, **which)
-    report = deployed.client.backfill(job, first, last, org=org, schedule=schedule, dry_run=True)
+    report = deployed.client.backfill(job, first, last, org=org, schedule=schedule, dry_run=True, again=again)
     missing = sum(one.missing for one in report.firings)
     if not as_json:
         _list(report, missing)
@@ -116,14 +137,14 @@ def _fill(
     if started:
         # End at the last firing that was listed, in case another has fallen due since.
         report = deployed.client.backfill(
-            job, first, report.firings[-1].time, org=org, schedule=schedule, by=user_name()
+            job, first, report.firings[-1].time, org=org, schedule=schedule, again=again, by=user_name()
         )
     if as_json:
         print_json(asdict(report) | {"started": started})
     elif wanted and not (started or unasked):
         show(text("Nothing was started."))
     elif report.current:
-        _progress(deployed, report)
+        show_progress(deployed, report)
     if unasked:
         fail("Nothing was started, as there is no terminal to ask on. Add --yes.")
 
@@ -167,14 +188,21 @@ def _list(report: BackfillReport, missing: int) -> None:
     ]
     said = f"{counted(len(rows), 'firing')}: {len(rows) - missing:,} with a run, {missing:,} missing."
     show(table(["firing", "status", "run", "params"], rows), text(said, "bold"))
+    for one in report.firings:
+        if one.cancelled_after is not None:
+            cut = f"Run {one.run} was cancelled with {counted(one.cancelled_after, 'row')} done."
+            rerun = "Running its firing again" if one.missing else "Resume it within 3 days, or add --again, which"
+            show(text(f"{cut} {rerun} repeats any of those that still match.", "yellow"))
 
 
-def _progress(deployed: Deployed, report: BackfillReport) -> None:
+def show_progress(deployed: Deployed, report: BackfillReport) -> None:
     job, org = report.job, ("--org", report.org) if report.org else ()
     if not (report.current or report.pending):
         show(text(f"No backfill of {job} is under way."))
         return
-    at = text(f"The backfill of {job} has {counted(report.pending, 'firing')} still to begin.")
+    at = text(
+        f"The backfill of {job} has run {report.ended:,}, and has {counted(report.pending, 'firing')} still to begin."
+    )
     if report.current:
         at += (
             text(f" Its run {report.current} is ") + state(deployed.client.get(job, report.current).status) + text(".")

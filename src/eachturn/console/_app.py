@@ -37,7 +37,7 @@ ROUTES = [
     change(f"{_JOB}/schedule/off", _jobs.pause, methods=["POST"]),
     change(f"{_JOB}/schedule/on", _jobs.resume),
     change(f"{_JOB}/backfill", _jobs.backfill),
-    change(f"{_JOB}/backfill/cancel", _jobs.cancel_backfill, methods=["POST"]),
+    change(f"{_JOB}/backfill/cancel", _jobs.cancel_backfill),
     page(_RUN, _runs.run_page),
     page(f"{_RUN}/failures", _runs.failures_page),
     page(f"{_RUN}/failures.csv", _runs.failures_csv),

@@ -60,11 +60,13 @@ class Chart(NamedTuple):
 def overview_page(visit: Visit) -> Response:
     known, named, after = catalogue(visit), visit.query.get("name", "").strip(), visit.query.get("after", "")
     overview = visit.client.overview(org=visit.org, matching=named, start=after, limit=JOBS_A_PAGE, jobs=known.jobs)
+    needs = [(one.job, need) for one in overview.jobs for need in one.needs]
     return visit.render(
         "overview.html",
         overview=overview,
         # The overview's notes are about the whole stack.
         notes=[*filter(None, [known.note]), *(() if visit.org else overview.notes)],
+        needs=sorted(needs, key=lambda one: one[1].rank),
         named=named,
         after=after,
         need_link=lambda job, need: _need_link(visit, job, need),
@@ -77,9 +79,9 @@ def _need_link(visit: Visit, job: str, need: Need) -> tuple[str, str]:
     if need.code == "MISSED" and visit.may_change:
         options = dict(zip(need.command[2::2], need.command[3::2], strict=True))
         return "Backfill", visit.url(f"{job_path(job)}/backfill", start=options["--from"], org=options.get("--org"))
-    return (
-        ("See the run", visit.url(run_path(job, need.run))) if need.run else ("See the job", visit.url(job_path(job)))
-    )
+    if need.run is None:
+        return "See the job", visit.url(job_path(job))
+    return "See the newest" if need.runs[1:] else "See the run", visit.url(run_path(job, need.run))
 
 
 def job_page(visit: Visit, job: str) -> Response:
@@ -103,6 +105,7 @@ def job_page(visit: Visit, job: str) -> Response:
         described=next((one for one in known.jobs if one.job == job), None),
         notes=[*filter(None, [known.note]), *(() if visit.org else overview.notes)],
         schedules=schedules,
+        backfills=overview.jobs[0].backfills,
         unlisted=overview.jobs[0].org_schedules - sum(one.org is not None for one in schedules),
         runs=runs.items,
         charts=charts if len(ended) > 1 else [],
@@ -150,10 +153,12 @@ def backfill(visit: Visit, job: str) -> Response:
                 days[field] = datetime.fromisoformat(text) if "T" in text else date.fromisoformat(text)
         except ValueError:
             errors[field] = "Give a date, such as 2026-12-25."
-    plan = None
+    plan, again = None, "again" in visit.given
     if "start" in days and not errors:
         try:
-            send = partial(visit.client.backfill, job, days["start"], days.get("end"), org=org, schedule=name)
+            send = partial(
+                visit.client.backfill, job, days["start"], days.get("end"), org=org, schedule=name, again=again
+            )
             plan = send(dry_run=True)
             if not visit.is_asking and plan.warning and "force" not in visit.form:
                 errors[""] = "Nothing was started. Read the warning below, and tick “Go ahead all the same”."
@@ -173,15 +178,30 @@ def backfill(visit: Visit, job: str) -> Response:
         name=name,
         errors=errors,
         plan=plan,
+        again=again,
         followers=followers(visit, job) if plan else [],
         standing=plan or visit.client.get_backfill(job, org=org),
     )
 
 
 def cancel_backfill(visit: Visit, job: str) -> Response:
-    org = visit.chosen_org
-    notice = f"The backfill is cancelled, and {counted(visit.client.cancel_backfill(job, org=org), 'firing')} dropped."
+    """Drops the firings that have not begun. A run that has begun is stopped only if the answer names it."""
+    client, org = visit.client, visit.chosen_org
+    standing = client.get_backfill(job, org=org)
+    if not (standing.current or standing.pending):
+        return visit.redirect(job_path(job), notice="The backfill has already ended.", org=_shown(visit, org))
+    if visit.is_asking:
+        run = client.get(job, standing.current, org=org) if standing.current else None
+        return visit.render("backfill_cancel.html", job=job, standing=standing, run=run)
+    dropped, fate = client.cancel_backfill(job, org=org, let_run_finish=True), ""
+    # No run can follow the present one now, so it is safe to decide about that one.
+    if current := client.get_backfill(job, org=org).current:
+        run, fate = client.get(job, current, org=org), " Its present run is left to finish."
+        if not run.begun or visit.form.get("stop") == current:
+            client.cancel(run, org=org, by=visit.by)
+            fate = " Its present run is cancelled too."
     visit.log("backfill.cancelled", job)
+    notice = f"The backfill is cancelled, and {counted(dropped, 'firing')} dropped.{fate}"
     return visit.redirect(job_path(job), notice=notice, org=_shown(visit, org))
 
 

@@ -11,6 +11,7 @@ from urllib.parse import quote
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from eachturn._model import cron
+from eachturn._model.firings import missed_in_words
 from eachturn._model.money import money_text
 from eachturn.console._messages import cause_of, prose, time_element
 from eachturn.console._paging import by_cursor, by_number
@@ -41,6 +42,7 @@ def environment(more: Path | None) -> Environment:
     templates.globals |= {"by_number": by_number, "by_cursor": by_cursor}
     templates.globals |= {"job_path": job_path, "run_path": run_path, "email_document": email_document}
     templates.globals |= {"now": lambda: datetime.now(UTC), "schedule_in_words": cron.in_words}
+    templates.globals |= {"missed_in_words": missed_in_words}
     return templates
 
 

@@ -1,0 +1,148 @@
+"""Trouble stays in view until it is mended or dismissed, and a backfill can be followed and cancelled."""
+
+from datetime import timedelta
+
+import pytest
+from helpers.gym import DECLINED, NO_FUNDS
+
+from eachturn import Cron, job
+
+
+def needs(stack):
+    return stack.client.overview().jobs[0].needs
+
+
+def bury(gym):
+    """Runs the job, with no rows, more often than a listing reads."""
+    for _ in range(20):
+        gym.run(data={"plan": "none"})
+
+
+def test_failed_runs_are_grouped_by_cause_and_kept_until_each_is_mended_or_dismissed(gym, stack, console):
+    gym.join("ana", "bo", card=NO_FUNDS)
+    first = gym.run()
+    gym.join("cy", card=DECLINED)
+    second = gym.run()
+    bury(gym)
+
+    assert [(one.text, one.runs) for one in needs(stack)] == [
+        ("4 cards declined: insufficient funds, in 2 runs.", (second.run, first.run)),
+        ("1 card declined: generic decline.", (second.run,)),
+    ]
+    assert "renew · 4 cards declined: insufficient funds, in 2 runs." in console.get("/").text
+
+    stack.client.dismiss("renew", second.run, rows=["ana"])
+    assert needs(stack)[0].text == "3 cards declined: insufficient funds, in 2 runs."
+    console.send(console.get(console.get("/").link("Dismiss all its failed rows")).form())
+    assert [one.runs for one in needs(stack)] == [(first.run,)]
+
+    gym.join("ana", "bo", "cy")
+    stack.retry_failed("renew", run=first.run, force=True)
+    stack.settle()
+    # The retry's rows have missed the second step, until a new run goes through it.
+    assert [one.code for one in needs(stack)] == ["MISSED_STEPS"]
+    gym.run()
+    stack.advance(timedelta(minutes=2))
+    stack.sweep()
+    bury(gym)
+    assert needs(stack) == ()
+
+
+def test_the_worst_comes_first(gym, stack):
+    gym.join("ana", card=NO_FUNDS)
+    gym.join("bo")
+    stack.faults.lose_answer(service="sesv2")
+    gym.run()
+
+    assert [one.code for one in needs(stack)] == ["UNSETTLED", "FAILED_ROWS", "FAILED_ROWS"]
+
+
+def test_the_latest_run_is_not_a_trial_or_a_skipped_firing(gym, stack):
+    gym.join("ana", "bo")
+    whole = stack.client.start("renew")
+    stack.advance(1)
+    stack.fire("renew")
+    stack.settle()
+    stack.advance(1)
+    stack.client.start("renew", rows=["ana"])
+    stack.settle()
+
+    (listed,) = stack.client.overview().jobs
+    assert (listed.recent, listed.last.run) == (("completed", "skipped", "completed"), whole.run)
+
+
+def test_an_organisation_with_no_rows_is_not_a_success(gym, console):
+    gym.join("ana", org="north")
+    gym.run(org="nroth")
+
+    overview = console.get("/")
+    assert "no rows" in overview.text
+    assert 'data-status="completed"' not in overview.html
+    assert (
+        "No row matched for the organisation nroth"
+        in console.get("/jobs/renew/runs/" + gym.stack.run("renew").run).text
+    )
+
+
+def test_jobs_says_that_a_run_found_no_rows(gym, cli):
+    gym.run(org="nroth")
+    assert "no rows" in cli("jobs").stdout
+
+
+def test_a_paused_schedule_says_since_when_and_what_it_has_missed(gym, stack, console):
+    paused = stack.client.schedules.pause("renew")
+    stack.advance(timedelta(days=3))
+
+    now = stack.client.schedules.get("renew")
+    assert (paused.missed, now.missed, (stack.now - now.paused_since).days) == (0, 3, 3)
+    assert "3 firings missed" in console.get("/").text
+    assert "3 of 3 firings never ran" in console.get(console.get("/jobs/renew").link("Backfill")).text
+
+
+@pytest.fixture
+def backfilling(club, stack):
+    """A backfill of three days, whose second run has done one row of two. Returns the first day."""
+    club.join("ana", "bo")
+    club.define(club.mail, declare=job(schedule=Cron("0 2 * * *")), page_size=1)
+    start = stack.now.date() - timedelta(days=2)
+    stack.client.backfill("dues", start)
+    while len(club.mailed) < 3:
+        stack.take_turn()
+    return start
+
+
+@pytest.mark.parametrize("seen_on", ["/", "/jobs/dues"])
+def test_cancelling_a_backfill_asks_first_and_lets_its_run_finish(club, stack, console, backfilling, seen_on):
+    page = console.get(seen_on)
+    assert "Backfill: 1 of 3 firings run" in page.text
+
+    question = console.get(page.link("Cancel the backfill"))
+    assert "Dropped 1 firing not yet begun" in question.text
+    console.send(question.form(), stop="")
+    stack.settle()
+    assert (club.mailed, [run.status for run in stack.runs()]) == (["ana", "ana", "bo", "bo"], ["completed"] * 2)
+
+
+@pytest.mark.parametrize(("options", "status"), [([], "completed"), (["--force"], "cancelled")])
+def test_the_command_line_stops_a_backfills_run_only_when_told_to(stack, cli, backfilling, options, status):
+    assert cli("backfill", "dues", "--cancel", *options).exit_code == 0
+    stack.settle()
+    assert [run.status for run in stack.runs()] == ["completed", status]
+
+
+def test_a_firing_that_was_cancelled_part_way_is_offered_again(club, stack, console, backfilling):
+    cut = stack.client.get_backfill("dues").current
+    console.send(console.get("/jobs/dues/backfill/cancel").form(), stop=cut)
+    stack.settle()
+
+    listed = console.get("/jobs/dues/backfill", start=str(backfilling))
+    assert "1 of 3 firings never ran, and 1 was cancelled part-way" in listed.text
+    offer = console.get("/jobs/dues/backfill", start=str(backfilling), again="yes")
+    assert "had done 1 row. Any of those that still match will be emailed or charged again" in offer.text
+    console.send(offer.form(), force="on")
+    stack.settle()
+    stack.client.backfill("dues", backfilling, again=True)
+    stack.settle()
+
+    assert club.mailed == ["ana"] * 4 + ["bo"] * 3
+    assert stack.client.get("dues", cut).status == "cancelled"
