@@ -48,7 +48,8 @@ def _unpack(text: str) -> Any:
     def value(found: dict[str, Any]) -> dict[str, Any]:
         return {"B": base64.b64decode(found["B"])} if isinstance(found.get("B"), str) else found
 
-    return json.loads(text, object_hook=value)
+    # With a hook, json makes a new decoder for each call. Under `collect=True` this is called for every row.
+    return json.loads(text, object_hook=value) if '"B"' in text else json.loads(text)
 
 
 class TableRows:
