@@ -14,6 +14,7 @@ def test_back_starts_no_second_run_and_each_question_says_what_it_takes(gym, sta
     gym.join("dee", card=DECLINED)
     page.goto("/jobs/renew/preview")
     expect(page.locator("#unseen")).to_contain_text("Step suspend")
+    inspect("preview-unseen")
     page.get_by_role("link", name="Run for all rows").click()
     page.get_by_role("button", name="Start the run").click()
     page.wait_for_url("**/runs/**")
@@ -29,5 +30,5 @@ def test_back_starts_no_second_run_and_each_question_says_what_it_takes(gym, sta
 
     page.goto("/unsettled")
     page.locator(".doubt").get_by_role("link", name="Check").click()
-    expect(page.locator(".note").first).to_contain_text("This customer will not be charged again")
+    expect(page.locator("form .note")).to_contain_text("This customer will not be charged again")
     inspect("settle-unfinished")

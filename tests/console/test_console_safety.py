@@ -157,7 +157,7 @@ def test_an_old_yes_is_not_acted_on_again_by_another_process(stack, console, ope
     console.send(form)
     stack.pause("crawl")
     other.http.cookies = console.http.cookies
-    assert (other.send(form).status, stack.run("crawl").status) == (409, "paused")
+    assert ("Nothing was done." in other.send(form).text, stack.run("crawl").status) == (True, "paused")
 
 
 def test_a_reader_can_open_only_the_pages_that_show_and_is_offered_no_change(stack, open_console, doubt):

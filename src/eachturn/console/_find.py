@@ -46,10 +46,10 @@ def settle(visit: Visit, job: str, kind: str, key: str) -> Response:
     try:
         doubt, errors = visit.client.get_unsettled(job, run, kind=kind, key=key, org=visit.org), {}
     except Refused as error:
-        if error.code != "NOTHING_TO_SETTLE":
+        if error.code != "NOTHING_TO_SETTLE" or run is None:
             raise
         notice = "Nothing was done. That no longer needs checking: someone has answered it, or a retry has finished it."
-        return visit.redirect(run_path(job, run) if run else "/unsettled", notice=notice)
+        return visit.redirect(run_path(job, run), notice=notice)
     words = _words_for(doubt)
     answer, made = visit.form.get("happened"), visit.form.get("id", "").strip()
     if not visit.is_asking and answer not in ("yes", "no", "release"):
