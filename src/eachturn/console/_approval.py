@@ -35,7 +35,7 @@ def approve(visit: Visit, job: str, run: str) -> Response:
         if error.code != "PLAN_OUTDATED":
             raise
         said = "Nothing was approved. The job has been updated since that plan, so a new plan is being made."
-        return visit.redirect(run_path(job, report.run), notice=said)
+        return visit.turn_back(run_path(job, report.run), said)
     return visit.redirect(run_path(job, report.run), notice="Approved. The run goes on.")
 
 

@@ -49,7 +49,7 @@ def settle(visit: Visit, job: str, kind: str, key: str) -> Response:
         if error.code != "NOTHING_TO_SETTLE" or run is None:
             raise
         notice = "Nothing was done. That no longer needs checking: someone has answered it, or a retry has finished it."
-        return visit.redirect(run_path(job, run), notice=notice)
+        return visit.turn_back(run_path(job, run), notice)
     words = _words_for(doubt)
     answer, made = visit.form.get("happened"), visit.form.get("id", "").strip()
     if not visit.is_asking and answer not in ("yes", "no", "release"):

@@ -22,6 +22,8 @@ from eachturn.errors import Refused, SetupError, check_names
 LOG = logging.getLogger("eachturn.console")
 CSRF_COOKIE = "eachturn_csrf"
 _NOTICE_COOKIE = "eachturn_notice"
+# Begins the cookie of a notice that is not a success.
+_NOT_DONE = "!"
 
 
 @dataclass(frozen=True)
@@ -134,7 +136,8 @@ class Visit:
     def render(self, template: str, /, *, status: int = 200, **context: Any) -> Response:
         # A live update must not use up a notice that is meant for the next page.
         notice = "" if self.is_update else unquote(self.request.cookies.get(_NOTICE_COOKIE, ""))
-        given = {"visit": self, "url": self.url, "notice": notice, "once": secrets.token_urlsafe(12)}
+        given = {"visit": self, "url": self.url, "once": secrets.token_urlsafe(12)}
+        given |= {"notice": notice.removeprefix(_NOT_DONE), "is_warning": notice.startswith(_NOT_DONE)}
         html = self.site.templates.get_template(template).render(given | context)
         response = HTMLResponse(html.encode(errors="backslashreplace"), status)
         if notice:
@@ -147,6 +150,10 @@ class Visit:
         if notice:
             self.set_cookie(response, _NOTICE_COOKIE, quote(notice[:300], safe="", errors="replace"), max_age=30)
         return response
+
+    def turn_back(self, path: str, reason: str) -> Response:
+        """Ends a change that was not made. The next page shows `reason` once, as a warning."""
+        return self.redirect(path, notice=f"{_NOT_DONE}{reason}")
 
     def set_cookie(self, response: Response, name: str, value: str, max_age: int | None = None) -> None:
         secure = self.request.url.scheme == "https"

@@ -152,7 +152,7 @@ def or_back_to_run(view: Callable[..., Response]) -> Callable[..., Response]:
                 raise
             explained = visit.client.explain(job, run, org=visit.org, other_runs=False)
             notice = f"Nothing was done. {_STALE[error.code] or _what_changed(explained)}"
-            return visit.redirect(run_path(job, explained.report.run), notice=notice)
+            return visit.turn_back(run_path(job, explained.report.run), notice)
 
     return guarded
 

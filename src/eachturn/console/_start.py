@@ -220,7 +220,7 @@ def start(visit: Visit, job: str) -> Response:
     review = visit.client.review_start(job, form.params, **which)
     if review.started:
         notice = "That run has already been started, and this is it. To start another, open the job and press Run now."
-        return visit.redirect(run_path(job, review.started.run), notice=notice)
+        return visit.turn_back(run_path(job, review.started.run), notice)
     # Ask again if a run that the question did not name has covered these rows meanwhile.
     if visit.is_asking or (review.same_rows and review.same_rows.run != visit.form.get("after")):
         return _ask(visit, form, review)
