@@ -33,7 +33,9 @@ def test_failed_runs_are_grouped_by_cause_and_kept_until_each_is_mended_or_dismi
 
     stack.client.dismiss("renew", second.run, rows=["ana"])
     assert needs(stack)[0].text == "3 cards declined: insufficient funds, in 2 runs."
-    console.send(console.get(console.get("/").link("Dismiss all its failed rows")).form())
+    console.send(console.get(console.get("/").link("Dismiss these rows")).form())
+    assert [one.runs for one in needs(stack)] == [(first.run,), (second.run,)]
+    stack.client.dismiss("renew", second.run, causes=needs(stack)[1].causes[second.run])
     assert [one.runs for one in needs(stack)] == [(first.run,)]
 
     gym.join("ana", "bo", "cy")

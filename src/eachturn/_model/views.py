@@ -394,6 +394,8 @@ class Need:
     command: tuple[str, ...]
     runs: tuple[str, ...] = ()
     rank: int = 0
+    # For failed rows: by run, the `causes` that select these rows in `retry_failed` or `dismiss`, where they are known.
+    causes: dict[str, tuple[str, ...]] = field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,6 +6,7 @@ run: see `RunStore.needing_a_look` and `RunStore.troubled`.
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
 
@@ -133,15 +134,19 @@ def _what_is_wrong(run: Run, code: str) -> str:
 def _of_failed_rows(runtime: Runtime, runs: list[Run]) -> Iterator[Need]:
     """One need for each cause, over all these runs, with the commonest first."""
     rows: defaultdict[_Cause, dict[str, int]] = defaultdict(lambda: defaultdict(int))
+    ids: defaultdict[_Cause, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
     estimated, reads_left = set(), _RUNS_READ_FOR_CAUSES
     for run in runs:
         if len(run.failures) == run.failed and not run.dismissed:
             for failure in run.failures:
                 rows[_Cause(failure.code, failure.decline_code)][run.run] += 1
+                ids[_Cause(failure.code, failure.decline_code)][run.run].add(failure.cause)
         elif reads_left:
             reads_left -= 1
             read = causes_of(runtime, run, RunReader(runtime, run).failure_batches)
             found = [(_Cause(one.code, one.decline_code), one.open_rows) for one in read.causes if one.open_rows]
+            for one in (one for one in read.causes if one.open_rows):
+                ids[_Cause(one.code, one.decline_code)][run.run].add(one.id)
             # A sample may hold only dismissed rows.
             for cause, count in found or [(_Cause(), run.failed - run.dismissed)]:
                 rows[cause][run.run] += count
@@ -151,7 +156,8 @@ def _of_failed_rows(runtime: Runtime, runs: list[Run]) -> Iterator[Need]:
     for cause, by_run in sorted(rows.items(), key=lambda one: -sum(one[1].values())):
         said = ("About " if cause in estimated else "") + cause.in_words(sum(by_run.values()))
         said += f", in {len(by_run):,} runs." if len(by_run) > 1 else "."
-        yield _about("FAILED_ROWS", said, [run for run in runs if run.run in by_run])
+        need = _about("FAILED_ROWS", said, [run for run in runs if run.run in by_run])
+        yield replace(need, causes={key: tuple(sorted(of_run)) for key, of_run in ids[cause].items()})
 
 
 def _of_missed(runtime: Runtime, job: str, org: str | None, told: MissedFirings) -> Iterable[Need]:
