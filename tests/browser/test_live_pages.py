@@ -49,7 +49,7 @@ def test_what_needs_a_person_is_gathered_from_every_page_of_jobs(stack, page, in
     scenes.payment_in_doubt(stack)
     page.goto("/")
     expect(page.locator("#needs")).to_contain_text("Every job was checked")
-    expect(page.locator("#needs li")).to_contain_text(["1 row has failed", "1 call is in doubt"])
+    expect(page.locator("#needs li")).to_contain_text(["1 call is in doubt", "1 row failed"])
     expect(page.locator("#job-bill_orders")).to_have_count(0)
     inspect("many-jobs")
     page.get_by_role("link", name="Needs checking").click()
