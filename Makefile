@@ -8,7 +8,7 @@ UV_INSTALLED := .tools/uv/installed-$(UV_VERSION)
 BIN := .venv/bin
 EXPORT := $(UV) export --locked --no-default-groups --extra templates --no-emit-project --no-hashes --no-header --no-annotate
 
-.PHONY: help setup test test-slow test-postgres test-browser dev demo rehearse chaos bench lint requirements fill
+.PHONY: help setup test test-slow test-postgres test-browser dev demo rehearse chaos bench docs lint requirements fill
 
 help: ## List these commands
 	@sed -n 's/^\([a-z-]*\):.*## /make \1: /p' Makefile
@@ -49,11 +49,15 @@ chaos: setup ## Kill, freeze and throttle real workers, and count duplicates (CH
 bench: setup ## Measure speed, memory and cost, and rewrite docs/performance.md (BENCH="--quick --only mailing")
 	$(BIN)/python -m benchmarks $(BENCH)
 
-lint: setup ## Check style, types, import order, the template and src/requirements.txt
+docs: setup ## Rewrite the generated pages of docs/reference from the code
+	$(BIN)/python -m docgen
+
+lint: setup ## Check style, types, import order, the generated pages, the template and src/requirements.txt
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python -m docgen --check
 	$(BIN)/eachturn check >/dev/null || $(BIN)/eachturn check
 	$(BIN)/eachturn sync --print >.tools/whole-template.yaml
 	$(BIN)/cfn-lint .tools/whole-template.yaml

@@ -76,7 +76,7 @@ def listing():
             lines += described(f"{module.__name__}.{name}", getattr(module, name))
     for prefix, kind in REACHED.items():
         lines += members(prefix, kind)
-    lines += [f"event {action}: {', '.join(fields(kind))}".strip() for action, kind in sorted(events._ACTIONS.items())]
+    lines += [f"event {action}: {', '.join(fields(kind))}".strip() for action, kind in sorted(events.ACTIONS.items())]
     lines += [f"environment {name}" for name in sorted(fields(Settings))]
     return "\n".join(lines) + "\n"
 

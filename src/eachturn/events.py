@@ -1,4 +1,27 @@
-"""The events that the function takes, and their parsing."""
+"""The events that the function takes, and their parsing.
+
+The stack's one Lambda function, `JobsFunction`, takes each of these as a JSON object with an `action`. The repository's
+[events/](../../events) folder has samples. An event that takes `run` and is given none [chooses one, or is
+refused](commands.md#which-run).
+
+## Repeated events
+
+boto3 and the AWS CLI wait 60 seconds for an answer, and then send the event again. So an event counts as a repeat if
+one with the same job, `handler`, `data` and `org` went unanswered for 45 seconds or more, and is still unanswered or
+was answered within the last 60.
+
+The repeat of a `run_now` gets the first one's run, with a warning. To start another run in that time, give a
+`window_start`. The repeat of a live `try` fails with `JOB_TRY_REPEATED`, before its first email, call or write.
+
+## Refusals
+
+An event that cannot be carried out changes nothing. The function fails with the error type `BadEvent`, and a message
+that names the cause. In a test, read the error's `refusal`.
+
+A program can ask for the refusal as data, by invoking with the ClientContext `{"custom": {"eachturn_refusal": "1"}}`.
+The answer's `eachturn_refusal` then has a [`code`](codes.md#a-request-is-refused), `reason`, `remedy`, `choices` and
+`faults`. For `BAD_PARAMS`, `faults` pairs each parameter with what is wrong with it.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +47,7 @@ _Moment = Annotated[datetime, msgspec.Meta(tz=True)]
 # same key. Any other caller gets a `BadEvent` error, of which Lambda passes on only the message.
 REFUSAL = "eachturn_refusal"
 
-# The most firings in one backfill event.
+#: Operating: One backfill may cover {count} scheduled times.
 MAX_FIRINGS = 1_000
 
 _TIME = "a time with its zone, such as 2026-12-25T09:00:00Z"
@@ -62,19 +85,32 @@ class Action(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
 
 class RunStart(Action, frozen=True, kw_only=True):
     job: _Name
+    #: The module in the app's `jobs` package. By default it has the job's name.
     handler: _Name | None = None
+    #: The job's parameters.
     data: Any = None
     org: _Text | None = None
 
 
 class Fire(RunStart, frozen=True, kw_only=True, tag="fire"):
+    """Starts the run for a scheduled time, unless it already exists, and takes its first turn. A schedule sends it."""
+
     scheduled_time: _Moment
 
 
 class RunNow(RunStart, frozen=True, kw_only=True, tag="run_now"):
+    """Starts a run, and takes its first turns while the caller waits. Any further turns come through the queue.
+
+    Sending it again starts no second run if it has a `window_start` or a `key`, or is the [repeat of a slow
+    one](#repeated-events).
+    """
+
+    #: With false, the run is only queued.
     wait: bool = True
     window_start: _Moment | None = None
+    #: Text of up to 200 characters, such as an order's id. One run is started, however often it is given.
     key: _Text | None = None
+    #: When to start, as a time with its zone.
     at: _Moment | None = None
     rows: _Some = []
     by: _Text | None = None
@@ -82,20 +118,33 @@ class RunNow(RunStart, frozen=True, kw_only=True, tag="run_now"):
 
 
 class Try(RunStart, frozen=True, kw_only=True, tag="try"):
+    """Takes one turn with no run record, and answers with what it would send, write and bill."""
+
+    #: Really send, write and bill.
     live: bool = False
+    #: Refuse even the reads that the job makes by itself, outside `ctx.sdk`.
     strict: bool = False
+    #: How many rows each loop takes. By default, its first page.
     limit: Annotated[int, msgspec.Meta(ge=1, le=MAX_PAGE_SIZE)] | None = None
     window_start: _Moment | None = None
     rows: _Some = []
 
 
 class StartPlan(RunStart, frozen=True, kw_only=True, tag="plan"):
+    """Starts a whole dry run, and answers with the fields of a `PlanReport`.
+
+    With no `data` it takes that of the job's declared schedules, if they agree. To cancel a plan, give its id to
+    `cancel` as `run`.
+    """
+
     window_start: _Moment | None = None
     rows: _Some = []
     by: _Text | None = None
 
 
 class PlanStatus(Action, frozen=True, kw_only=True, tag="plan_status"):
+    """Returns a plan, as far as it has got."""
+
     job: _Name
     plan: _Text
     org: _Text | None = None
@@ -113,55 +162,86 @@ class RunChange(OnRun, frozen=True, kw_only=True):
 
 
 class Resume(RunChange, frozen=True, kw_only=True, tag="resume"):
+    """Carries on a stopped, paused, retrying or held run."""
+
     state: _Text | None = None
+    #: Needed for a cancelled run, or if another run was started after this one.
     force: bool = False
+    #: Send the emails and calls in doubt again. They may arrive twice.
     resend_in_doubt: bool = False
+    #: Record the row that the run is stuck on as failed, and go on.
     skip_row: bool = False
     changed: Changed | None = None
 
 
 class RetryFailed(RunChange, frozen=True, kw_only=True, tag="retry_failed"):
+    """Runs a partial run's failed rows again."""
+
+    #: Needed if a run that started later may have handled the rows.
     force: bool = False
+    #: Send the emails and calls in doubt again. They may arrive twice.
     resend_in_doubt: bool = False
     rows: _Some = []
     codes: _Some = []
     causes: _Some = []
     state: _Text | None = None
+    #: Change nothing, and answer as a try does.
     dry: bool = False
     changed: Changed | None = None
 
 
 class Dismiss(RunChange, frozen=True, kw_only=True, tag="dismiss"):
+    """Closes failed rows that nobody will mend."""
+
     rows: _Some = []
     codes: _Some = []
     causes: _Some = []
     state: _Text | None = None
+    #: Close no rows, but accept that steps have missed some.
     missed_steps: bool = False
 
 
 class Pause(RunChange, frozen=True, kw_only=True, tag="pause"):
-    pass
+    """Pauses a run: at once or, if a turn is running, within about a second."""
 
 
 class Cancel(RunChange, frozen=True, kw_only=True, tag="cancel"):
-    pass
+    """Cancels a run: at once or, if a turn is running, within about a second."""
 
 
 class Approve(RunChange, frozen=True, kw_only=True, tag="approve"):
+    """Carries on a run that waits for approval. At a limit it needs `limits`: new totals for the whole run."""
+
     pause: _Text
     limits: dict[str, Any] = {}
 
 
 class Reject(RunChange, frozen=True, kw_only=True, tag="reject"):
+    """Cancels a run that waits for approval."""
+
     pause: _Text
 
 
 class StatusQuery(OnRun, frozen=True, kw_only=True, tag="status"):
-    pass
+    """Returns the [run's record](#the-runs-record), and more.
+
+    `firing` has the status and totals of the first run and its retries together. `stall` says that the run should be
+    moving and is not. A run that waits for approval has `waits_for`, and its `limits` in words. There are also `lanes`,
+    `ses_quota` and `rows_in_hand`.
+
+    It lists up to 100 each of `unsettled_emails`, `unsettled_stripe`, `unsettled_calls`, `unsettled_http`,
+    `unsettled_transactions`, `unsettled_starts`, `unsettled_files`, `sent_after_all`, `bounces` and `unsubscribed`. For
+    the whole job it adds the unfinished rows of any service, as `unfinished_payments`, and `unsettled_in_other_runs`
+    from up to 10 other runs.
+    """
 
 
 class Settle(RunChange, frozen=True, kw_only=True, tag="settle"):
+    """Says whether a call in doubt happened, or releases an unfinished row. It needs a `row` or a `key`."""
+
+    #: Whether the call took effect.
     happened: bool | None = None
+    #: In place of `happened`: let later runs repeat the unfinished row's calls.
     release: bool = False
     row: str | None = None
     key: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{8,64}\Z")] | None = None
@@ -169,10 +249,14 @@ class Settle(RunChange, frozen=True, kw_only=True, tag="settle"):
 
 
 class Jobs(Action, frozen=True, kw_only=True, tag="jobs"):
+    """Lists every job, with its `schedules`, its `last` run and what it `needs` of a person."""
+
     org: _Text | None = None
 
 
 class Unsettled(Action, frozen=True, kw_only=True, tag="unsettled"):
+    """Lists the calls in doubt and the unfinished rows."""
+
     job: _Name | None = None
     org: _Text | None = None
 
@@ -184,16 +268,24 @@ class _AboutOne(Action, frozen=True, kw_only=True):
 
 
 class Find(_AboutOne, frozen=True, kw_only=True, tag="find"):
+    """Lists what was attempted for an address, a row or an id, with the failures and totals."""
+
     limit: Annotated[int, msgspec.Meta(ge=1, le=MAX_FOUND)] = 50
 
 
 class Forget(_AboutOne, frozen=True, kw_only=True, tag="forget"):
+    """Erases what eachturn holds about an address or a row. If its answer says `more`, send it again."""
+
+    #: Only say what would be erased.
     dry: bool = False
 
 
 class Describe(Action, frozen=True, kw_only=True, tag="describe"):
+    """Returns each job's docstring, JSON Schema, schedules, `after` and `has_overlap_key`."""
+
     job: _Name | None = None
     handler: _Name | None = None
+    #: Parameters to check, as a start would.
     data: Any = msgspec.UNSET
 
 
@@ -206,27 +298,37 @@ class BackfillFiring(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Backfill(Action, frozen=True, kw_only=True, tag="backfill"):
+    """Starts a run for each of the scheduled times that has none, one after another."""
+
     job: _Name
     handler: _Name | None = None
     org: _Text | None = None
     firings: Annotated[list[BackfillFiring], msgspec.Meta(max_length=MAX_FIRINGS)]
+    #: Only list them.
     dry_run: bool = False
+    #: Also run a time whose run was cancelled part-way, from its start. Rows that still match are done again.
     again: bool = False
     by: _Text | None = None
 
 
 class CancelBackfill(Action, frozen=True, kw_only=True, tag="cancel_backfill"):
+    """Drops the backfill's runs that have not begun, and cancels the present one."""
+
     job: _Name
     org: _Text | None = None
+    #: Leave the present run to finish.
     let_run_finish: bool = False
 
 
 class Sweep(Action, frozen=True, kw_only=True, tag="sweep"):
-    pass
+    """Recovers runs whose turn was killed or whose queue message was lost. The stack sends it each minute.
+
+    Once a day it also deletes the databases' expired markers.
+    """
 
 
 class CheckDatabases(Action, frozen=True, kw_only=True, tag="check_databases"):
-    pass
+    """Returns what `eachturn doctor` says of the app's databases."""
 
 
 class _Message(msgspec.Struct, frozen=True, rename="camel"):
@@ -278,7 +380,7 @@ _KINDS = (
     ),
     *(Backfill, CancelBackfill, Dismiss, Jobs, Unsettled, Find, Forget, CheckDatabases, Approve, Reject),
 )
-_ACTIONS = {str(kind.__struct_config__.tag): kind for kind in _KINDS}
+ACTIONS = {str(kind.__struct_config__.tag): kind for kind in _KINDS}
 
 
 def parse(event: Any) -> Action | Messages | SesEvent:
@@ -291,15 +393,15 @@ def parse(event: Any) -> Action | Messages | SesEvent:
     except msgspec.ValidationError as error:
         raise BadEvent(f"The event is not from eachturn's queue or from SES: {error}. Remove its trigger.") from None
     action = fields.get("action")
-    if not isinstance(action, str) or action not in _ACTIONS:
+    if not isinstance(action, str) or action not in ACTIONS:
         found = f"is {action!r:.80}" if "action" in fields else "is missing"
-        remedy = f"Send a JSON object whose action is one of {', '.join(_ACTIONS)}."
-        raise refusal("UNKNOWN_ACTION", f"The event's `action` {found}.", remedy, _ACTIONS)
+        remedy = f"Send a JSON object whose action is one of {', '.join(ACTIONS)}."
+        raise refusal("UNKNOWN_ACTION", f"The event's `action` {found}.", remedy, ACTIONS)
     return _action(action, fields)
 
 
 def _action(action: str, fields: Mapping[str, Any]) -> Action:
-    kind = _ACTIONS[action]
+    kind = ACTIONS[action]
     if unknown := [name for name in fields if name not in ("action", *kind.__struct_fields__)]:
         takes = ", ".join(kind.__struct_fields__) or "no other fields"
         raise BadEvent(f"The {action} event has the field {unknown[0]!r:.80}. Remove it: {action} takes {takes}.")
@@ -310,9 +412,14 @@ def _action(action: str, fields: Mapping[str, Any]) -> Action:
                 values[field.name] = _value(fields[field.name], field.type)
             except (KeyError, ValueError, msgspec.ValidationError):
                 found = f"is {fields[field.name]!r:.80}" if field.name in fields else "is missing"
-                expected = _EXPECTED.get(f"{action}.{field.name}") or _EXPECTED.get(field.name, "true or false")
-                raise BadEvent(f"The {action} event's `{field.name}` {found}. Give {expected}.") from None
+                remedy = f"Give {expected(action, field.name)}."
+                raise BadEvent(f"The {action} event's `{field.name}` {found}. {remedy}") from None
     return kind(**values)
+
+
+def expected(action: str, field: str) -> str:
+    """What a field of the event takes, in words. Errors and the reference both use them."""
+    return _EXPECTED.get(f"{action}.{field}") or _EXPECTED.get(field, "true or false")
 
 
 def _value(given: Any, kind: Any) -> Any:

@@ -9,8 +9,6 @@ from pathlib import Path
 import pytest
 
 from eachturn import FailTurn
-from eachturn.cli import Exit
-from eachturn.cli.commands import app
 
 ROOT = Path(__file__).parents[2]
 
@@ -172,10 +170,3 @@ def test_without_typer_the_command_names_the_extra():
     done = python("import sys; sys.modules['typer'] = None; import eachturn.cli.__main__")
     assert (done.returncode, done.stderr.count("\n")) == (1, 1)
     assert "eachturn[cli]" in done.stderr
-
-
-def test_the_operators_page_lists_every_command_and_exit_code():
-    page = (ROOT / "docs/commands.md").read_text()
-    commands = {command.name or command.callback.__name__.replace("_", "-") for command in app.registered_commands}
-    assert commands - {"init", "check", "sync"} <= set(re.findall(r"^\| `([a-z-]+)", page, re.MULTILINE))
-    assert re.findall(r"^\| (\d+) \|", page, re.MULTILINE) == [str(code.value) for code in Exit]

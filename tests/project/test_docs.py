@@ -1,15 +1,20 @@
-"""The manual stays true: its jobs run, its links lead somewhere and it lists every error code."""
+"""The manual stays true: its examples run, its links lead somewhere and it stays short."""
 
 import re
 import subprocess
 import sys
+from collections import Counter
+from functools import cache
 from pathlib import Path
 
 import pytest
+from docgen.pages import anchor
 
 from invoicing import fill
 
 ROOT = Path(__file__).parents[2]
+FOLDERS = ("benchmarks", "demo", "docs", "proofs", "src")
+TEXT_SUFFIXES = {".py", ".html", ".yaml", ".toml", ".tmpl", ".txt"}
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 JOBS = {
     name: code
@@ -115,21 +120,46 @@ from eachturn.testing import Stack
     assert "needs 'time_machine', which is not installed. Install `eachturn[testing]`" in ran.stderr
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        target = page.parent / path if path else page
-        assert target.exists(), path
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+def test_every_link_and_anchor_in_every_markdown_file_resolves():
+    in_folders = [path for folder in FOLDERS for path in (ROOT / folder).rglob("*.md*")]
+    pages = [*ROOT.glob("*.md"), *in_folders]
+    links = [(page, link) for page in pages for link in links_in(page)]
+
+    assert len(links) > 100
+    assert any("starter" in page.parts for page in pages)
+    assert [f"{page.relative_to(ROOT)}: {link}" for page, link in links if not resolves(link, page)] == []
 
 
-def test_the_reference_lists_every_error_code():
-    sources = [path for path in (ROOT / "src/eachturn").rglob("*.py") if not {"testing", "cli"} & set(path.parts)]
-    calls = r"(?:Error(?:\.of)?|refusal|_refused)\(\s*|refusal_for\([\w.]+, "
-    pattern = rf'(?:code(?:: str)? ?= ?|{calls}|due\[)"([A-Z][A-Z_]+)"'
-    raised = {code for path in sources for code in re.findall(pattern, path.read_text())}
-    table = (ROOT / "docs/reference.md").read_text().partition("## Limits and error codes")[2]
-    listed = {code for line in table.splitlines() if line[:1] == "|" for code in line.split("|")[1].split("`")[1::2]}
-    assert raised == listed
+def test_every_page_that_a_message_or_a_comment_names_exists():
+    files = [ROOT / "Makefile", ROOT / "template.yaml"]
+    files += [path for folder in FOLDERS for path in (ROOT / folder).rglob("*") if path.suffix in TEXT_SUFFIXES]
+    page = re.compile(r"\bdocs/[\w/-]+\.md(?:#[\w-]+)?")
+    named = [(path, name) for path in files for name in page.findall(path.read_text())]
+
+    assert len(named) > 3
+    assert [f"{path.relative_to(ROOT)}: {name}" for path, name in named if not resolves(name, ROOT / "README.md")] == []
+
+
+def prose(page):
+    return re.sub(r"^ *```.*?^ *```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+
+
+def links_in(page):
+    """The targets of the page's relative links and images, whether inline, by reference or in HTML."""
+    text = re.sub(r"`[^`\n]*`", "", prose(page))
+    found = re.findall(r'(?:\]\(|^\[[^\]]+\]: |\b(?:href|src)=")([^)\s"]+)', text, re.MULTILINE)
+    return [link for link in found if not re.match(r"[a-z]+:", link)]
+
+
+@cache
+def anchors(page):
+    """The page's anchors as GitHub makes them: a repeated heading gets -1, -2 and so on."""
+    headings = Counter(map(anchor, re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)))
+    numbered = {f"{name}-{number}" for name, count in headings.items() for number in range(1, count)}
+    return {*headings, *numbered, *re.findall(r'<a id="([^"]+)"', prose(page))}
+
+
+def resolves(link, page):
+    path, _, fragment = link.partition("#")
+    target = (page.parent / path).resolve() if path else page
+    return target.exists() and (not fragment or fragment in anchors(target))

@@ -23,6 +23,7 @@ from eachturn._store.models import BATCH_ITEMS
 from eachturn._store.runtime import Runtime
 from eachturn.errors import BadEvent, refusal
 
+#: Operating: A run's record keeps its last {count} `settle` events.
 _KEPT_IN_A_RUN = 20
 _FINISH = "Send retry_failed, or resume if the run is stopped, to finish the row."
 

@@ -24,6 +24,7 @@ from eachturn._store.overlap import Overlap
 from eachturn._store.runtime import Runtime
 from eachturn.errors import BadEvent, StoreUnavailable, refusal
 
+#: Operating: `run_now` takes up to {count} turns while its caller waits.
 _TURNS_WHILE_WAITING = 20
 # An answer this slow may be repeated. It is under the caller's 60 seconds, which include the function's cold start.
 _SLOW = timedelta(seconds=45)

@@ -25,6 +25,7 @@ from eachturn._store.collected import StepValues
 from eachturn.errors import FailTurn, SetupError
 
 # The most that S3 takes in one PutObject, and the longest key.
+#: Files: The file of `write_results` may take {count} bytes (5 GB), and must fit the function's disk.
 _MAX_BYTES = 5 * 10**9
 _KEY_BYTES = 1_024
 # The object's metadata names the act that wrote it.

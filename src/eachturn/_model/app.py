@@ -20,6 +20,7 @@ T = TypeVar("T")
 
 _HEADER_NAME = re.compile(r"[A-Za-z0-9_-]+")
 _MAX_ANSWER_BYTES = 100_000_000
+#: Tables: `find_by` may name {count} columns.
 _MAX_FIND_BY = 5
 _SSL_MODES = ("verify-full", "verify-ca", "require", "disable")
 

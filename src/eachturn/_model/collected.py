@@ -22,6 +22,7 @@ from eachturn._model.encoding.secrets import blanked
 from eachturn._model.encoding.values import is_stripe_object, pack, pack_without_secrets, stripe_fields, unpack
 from eachturn.errors import InvalidValue
 
+#: Loops: Under `collect=True`, the value that a row returns may take {count} bytes.
 VALUE_BYTES = 100_000
 # Takes the place of a line that `forget` has erased, so that the number of values still adds up.
 ERASED = "\n"

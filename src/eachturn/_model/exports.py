@@ -22,7 +22,7 @@ CONTENT_TYPES: dict[Format, str] = {"csv": "text/csv; charset=utf-8", "jsonl": "
 # Tells Excel that a file is UTF-8.
 BYTE_ORDER_MARK = "\ufeff"
 FORGOTTEN = "(forgotten)"
-# As many as Excel opens.
+#: Files: A CSV file of results may have {count} columns, as a spreadsheet may.
 MAX_COLUMNS = 16_384
 _PIECE_CHARACTERS = 64_000
 # Where a spreadsheet would start a formula. Some split cells at semicolons, whatever the quotes say.

@@ -737,7 +737,41 @@ class Run(Progress, frozen=True, kw_only=True):
         return min(times, default=None)
 
     def attributes(self) -> dict[str, Any]:
-        """The record as people read it, with its totals worked out."""
+        """The record as people read it, with its totals worked out.
+
+        A run is an item in `RunsTable`, with the primary key `job` and `run`. It is deleted only under the `App`'s
+        `keep_runs_days`. Attributes that are not listed here are eachturn's own bookkeeping.
+
+        - `run`, `window_start`: the run id, and when the run was due. The id ends in `@<org>` for one organisation's
+          run, and in `+<digest>` for one that was started for later, for some rows or by another job.
+        - `run_uid`, `format`, `trigger`: its unique id, the stored format, and what started it.
+        - `origin`: the uid of the first run. Its lanes and retries share it, and so recognise its emails and calls.
+        - `parent`, `lane`: for a retry or a lane, the run that it came from, and for a lane its number.
+        - `status`, `summary`: its state, and words such as "197 done, 3 failed".
+        - `turns`, `attempt`: the turns that succeeded, and those that have failed since the run last made progress.
+        - `done`, `failed`, `passed_over`, `pages`, `counts`: totals over all steps.
+        - `pause_id`: set while the run waits for approval, and new for each such pause.
+        - `usage`: the rows begun, the recipients of its emails, and its money by currency in the smallest unit, with
+          those of its lanes. A call in doubt counts, and a refused one does not.
+        - `breach`, `raised`: the limit at which it is paused, with its figures, and the higher limits that were
+          approved.
+        - `progress`, `progressed_at`: how far the current step is, as in [ProgressReport](api.md#progressreport), and
+          when the run last finished a row.
+        - `history`: its timeline of what happened.
+        - `code_version`, `request_id`, `error_at`: of the last turn, the code's version, Lambda's id and the line that
+          raised.
+        - `only`, `dismissed`: the rows or codes that the run is for, and how many of its failed rows are closed.
+        - `differences`, `missed_steps`, `missed_steps_dismissed`: what a retry left out, and whether an operator has
+          accepted the missed steps.
+        - `settlements`: the last `settle` events, with what was said, by whom, when and why.
+        - `failures`, `failures_truncated`: the first failed rows, and whether there are more.
+        - `steps`: each step's name, totals and order and, while it is unfinished, its cursor.
+        - `error`, `warnings`, `notice_error`: why it is not running, what to look into, and why the owner was not told.
+        - `stuck`: why the run has been unable to move for hours, if it has.
+        - `result`: what the handler returned.
+        - `created_at`, `updated_at`, `checkpoint_at`, `ended_at`: times in UTC.
+        - `due_at`: when the next turn may start, or the present lease ends.
+        """
         stored: dict[str, Any] = attributes(self)
         return stored | {
             "summary": self.summary,

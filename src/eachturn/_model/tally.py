@@ -10,7 +10,7 @@ LARGEST_ROWS = 5
 SAMPLE_EMAILS = 3
 # Of a sample's text, and of its HTML.
 SAMPLE_BYTES = 8_000
-# A plan is deleted this long after its end, since its samples hold customers' mail.
+#: Operating: A plan is deleted {count} days after its end, since its samples hold customers' mail.
 PLAN_DAYS = 30
 # A plan's note of a key is stored under this, the plan's uid and the key's digest, with a colon between each.
 NOTE_PREFIX = "planned"

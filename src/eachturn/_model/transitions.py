@@ -41,6 +41,7 @@ LEASE_MARGIN = timedelta(seconds=60)
 _CLOCK_SKEW = timedelta(seconds=1)
 _NUDGE_GRACE = 120
 _LONGEST_GRACE = 3_600
+#: Runs: A run that is held for {period} stops, unless it has made progress.
 _LONGEST_HOLD = timedelta(hours=48)
 _MAX_NOTICES = 10
 LOOK_AGAIN = timedelta(seconds=30)
@@ -441,6 +442,7 @@ def reviewed(run: Run, seen: Run, found: list[str], now: datetime, *, certain: b
     return replace(run, notices=tuple(notices), told=True)
 
 
+#: Operating: A run's timeline keeps {count} entries.
 MAX_HISTORY = 30
 _FIRST_KEPT = 5
 _NOTE_BYTES = 200

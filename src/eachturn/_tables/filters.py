@@ -17,6 +17,7 @@ from eachturn.errors import InvalidValue, SetupError
 Filters = Mapping[str, Any]
 
 OPERATORS = ("eq", "ne", "lt", "lte", "gt", "gte", "in", "not_in", "between", "begins_with", "contains", "exists")
+#: Tables: An `in` within a write's `where` may have {count} values.
 MAX_IN = 100
 MISSING: Any = object()
 _ORDERED = (str, Decimal, bytes, datetime, date, time, timedelta, UUID)

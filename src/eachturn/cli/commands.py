@@ -54,7 +54,7 @@ Key = Annotated[
     str | None, Argument(metavar="RUN", help="A run's key or uid. By default, the one under way, or the newest.")
 ]
 Name = Annotated[Path, Argument(metavar="NAME", help="The app's folder. It names the package and stack.")]
-Template = Annotated[Path, Option("--template", "-t", help="The SAM template.")]
+Template = Annotated[Path, Option("--template", "-t", metavar="FILE", help="The SAM template.")]
 Pairs = Annotated[list[str] | None, Option(metavar="NAME=VALUE", help="A template parameter, in place of its default.")]
 Stack = Annotated[str | None, Option(metavar="NAME", help="By default, EACHTURN_STACK or samconfig.toml's stack.")]
 Profile = Annotated[str | None, Option("--profile", metavar="NAME", help="The AWS profile.")]
@@ -92,7 +92,10 @@ Happened = Annotated[bool | None, Option("--happened/--did-not-happen", help="Wh
 Release = Annotated[bool, Option("--release", help="Let later runs repeat an unfinished row's calls, a charge too.")]
 Changed = Annotated[
     Literal["same", "new"] | None,
-    Option(help="Say that a changed email, call or write is the same one as before, or a new one to make."),
+    Option(
+        metavar="same|new",
+        help="Say that a changed email, call or write is the same one as before, or a new one to make.",
+    ),
 ]
 MissedSteps = Annotated[bool, Option("--missed-steps", help="Close no rows. Go on although steps have missed some.")]
 Id = Annotated[str | None, Option("--id", metavar="ID", help="Stripe's id of what the call made. It is checked.")]
@@ -247,7 +250,21 @@ def init(name: Name) -> None:
 
 @app.command()
 def check(template: Template = Path("template.yaml"), parameter: Pairs = None, as_json: Json = False) -> None:
-    """Check the template, schedules and handlers, offline."""
+    """Check the template, schedules and handlers, offline.
+
+    It prints each schedule's next five times, and does not read samconfig.toml. It exits with 1 if `sync` would change
+    something, or if it finds a fault in a schedule, an `after`, a handler, the App's settings and grants, a database's
+    settings, the function or the bundle's requirements. Each fault comes with its remedy. Modules whose names start
+    with `_` are not handlers.
+
+    It also checks AWS's limits on the role's policies, the environment, names and the template. Names that a deploy
+    will choose are estimated, so give long parameters with `--parameter`.
+
+    The check is partial. Of a database it judges only the values that the app or the template spells out. With a layer,
+    an image or a build of your own, an import that requirements.txt does not install is only a note. It ignores IAM
+    conditions and denials, and cannot know which tables a job writes to. So for each table it requires only
+    `DescribeTable`, one action that reads or writes, and `Query` on each index.
+    """
     _load("project.check")(template, parameter or [], as_json=as_json)
 
 
@@ -282,7 +299,11 @@ def console(org: Whose = None, read_only: ReadOnly = False, port: Port = None, o
 
 @_on_a_stack("lists.doctor")
 def doctor(sender: Senders = None, live: Prove = False) -> None:
-    """Look for trouble in a deployed stack."""
+    """Look for trouble in a deployed stack.
+
+    It checks the senders in the function's environment variables whose names hold SENDER, and the contact lists in
+    EACHTURN_CONTACT_LISTS, which `sync` writes.
+    """
 
 
 @_on_a_stack("try_run.try_once", _a_start)
@@ -307,7 +328,15 @@ def run(
     force: Early = False,
     yes: Yes = False,
 ) -> None:
-    """Start a run, now or later."""
+    """Start a run, now or later.
+
+    Each `--param NAME=VALUE` is read by the type that the deployed job declares for it, and is laid over `--data`. A
+    job that declares no parameters takes only `--data`.
+
+    Write text, dates, numbers and choices as they are: `id=007` keeps its zeros if it is text. Write a boolean as true,
+    false, yes or no. For a list, give the name once for each item, and for a nested object a dotted name, as in
+    `window.days=7`. JSON does for both. `null` is None, except for a text parameter, where you need `--data`.
+    """
 
 
 @_on_a_stack("lists.jobs")
@@ -317,7 +346,10 @@ def jobs(org: Whose = None) -> None:
 
 @_on_a_stack("lists.runs")
 def runs(job: AnyJob = None, org: Whose = None, status: Word = None, limit: Runs = None) -> None:
-    """List runs, newest first."""
+    """List runs, newest first.
+
+    Lanes are not listed.
+    """
 
 
 @_on_a_stack("show.show", _a_run)
@@ -332,7 +364,12 @@ def watch(timeout: Timeout = None) -> None:
 
 @_on_a_stack("lists.failures", _a_run)
 def failures(as_csv: Csv = False) -> None:
-    """List a run's failed rows."""
+    """List a run's failed rows.
+
+    It lists the first 100, or all of them as CSV or JSON. The CSV is UTF-8, with the columns step, uid, key, code,
+    message, where, dismissed and since. The last is what a later retry made of the row: `done`, `done_or_passed_over`
+    or `failed_again`. A cell that a spreadsheet would take for a formula gets an apostrophe before it.
+    """
 
 
 @_on_a_stack("lists.results", _a_run)
@@ -426,7 +463,11 @@ def settle(
 def schedules(
     job: AnyJob = None, org: Whose = None, name: Which = None, pause: Off = False, resume: On = False
 ) -> None:
-    """List schedules, or turn one off or on without a deploy."""
+    """List schedules, or turn one off or on without a deploy.
+
+    It lists those that jobs declare and those made at run time, but not hand-written ones outside the stack's schedule
+    group. A deploy that edits a declared schedule can undo its pause or resume.
+    """
 
 
 @_on_a_stack("schedules.backfill")
@@ -446,4 +487,15 @@ def backfill(
     again: Again = False,
     cancel: Abandon = False,
 ) -> None:
-    """Run a schedule's missed firings in order. Without --from, show how far that is."""
+    """Run a schedule's missed firings in order. Without --from, show how far that is.
+
+    It lists the times that the schedule would have had, each with its run if it has one, and asks whether to run the
+    missing ones. The stack then runs them with the schedule's parameters, so the command need not stay open, and is
+    safe to repeat.
+
+    `--from` and `--to` are both included, and nothing later than now is run. By default it uses the schedules that are
+    on or, if none is, all of them. Use `--cron` for a hand-written schedule, or an interval with no fixed times.
+
+    It starts nothing, and exits with 2, if it has neither `--yes` nor a terminal, or if some times come before the
+    job's first run and it has no `--force`.
+    """

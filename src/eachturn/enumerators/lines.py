@@ -13,6 +13,7 @@ from eachturn._model.sources import gauge_of
 from eachturn.enumerators.files import File, FileInvalid, Location, open_file
 from eachturn.errors import InvalidCursor, SetupError
 
+#: Files: A record of a file that a job reads may take {count} bytes, unless you set `max_record_bytes`.
 RECORD_BYTES = 1_000_000
 _MOST_RECORD_BYTES = 10_000_000
 _WIDEST_UNIT = 4

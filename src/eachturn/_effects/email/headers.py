@@ -30,6 +30,7 @@ _MAX_LENGTH = 1_000
 # `name <mailbox>`. An unquoted name may hold an @ only if it equals the mailbox, or it could be a second address.
 _NAMED = re.compile(rf"({QUOTED}\s*|[^<>@]*|([^<>\s]+)\s*(?=<\2>))<(\s*(?:{QUOTED})?[^<>]*)>", re.IGNORECASE)
 # SES's limit on a header's name and value together.
+#: Email: A header may have {count} characters, with its name.
 MAX_HEADER = 996
 _NAME = re.compile(r"[!-9;-~]{1,126}")
 _OWN = re.compile(

@@ -36,7 +36,9 @@ _LITERAL_BRACES = "For a literal brace, as in CSS, write it twice: {{ and }}."
 
 UTF_8 = "; charset=utf-8"
 _CONTENT_TYPE = re.compile(r"[ -~]{1,78}")
+#: Email: A subject may have {count} characters.
 _MAX_SUBJECT = 900
+#: Email: An email may have {count} headers of its own.
 _MAX_HEADERS = 15
 
 

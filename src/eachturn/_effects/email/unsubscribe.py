@@ -16,6 +16,7 @@ NAME = "amazonSESUnsubscribeUrl"
 PLACEHOLDER = "{{" + NAME + "}}"
 # Digits, which no escaping or change of case alters. No row can guess them, and no email keeps them.
 MARK = f"{secrets.randbelow(10**30):030}"
+#: Email: An email may have {count} unsubscribe links.
 MOST_LINKS = 2
 # Takes the link's place in redirected mail.
 DEAD_LINK = "https://unsubscribe.invalid/"

@@ -112,6 +112,7 @@ def signature_headers(keys: list[bytes], message_id: str, sent_at: int, body: by
     return {"webhook-id": message_id, "webhook-timestamp": str(sent_at), "webhook-signature": " ".join(signatures)}
 
 
+#: Calls: An HTTP request follows up to {count} redirects.
 _MOST_REDIRECTS = 5
 # The only redirects that a write follows: they say that it was not acted on, and should be sent again unchanged.
 _KEEPING_METHOD = (307, 308)

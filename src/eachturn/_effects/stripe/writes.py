@@ -117,6 +117,7 @@ def _fault(entry: Entry, answer: StripeAnswer, *, is_new: bool) -> str | None:
 
 
 # Stripe may forget a key after 24 hours.
+#: Calls: An unanswered Stripe write is sent again with its idempotency key for {period}. After that it is in doubt.
 _KEY_MEMORY = timedelta(hours=23)
 _ANSWER_BYTES = 300_000
 _DECLINED = 402

@@ -23,7 +23,10 @@ from eachturn._tables.writes import Committed, Recall, Write
 from eachturn.errors import InvalidTransaction, InvalidValue, SetupError
 
 _OPERATIONS = {"create": ("put_item", "Put"), "update": ("update_item", "Update"), "delete": ("delete_item", "Delete")}
+#: Tables: A DynamoDB transaction may have {count} writes. With that many there is no room for the item that proves it
+#: was made, so a crash can leave it in doubt.
 _MAX_ACTIONS = 100
+#: Tables: A DynamoDB transaction may take {count} bytes (4 MB).
 _MAX_BYTES = 4 * 2**20
 
 
