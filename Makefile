@@ -46,7 +46,7 @@ rehearse: setup ## Deploy with SAM onto an emulator and drive the function (WITH
 chaos: setup ## Kill, freeze and throttle real workers, and count duplicates (CHAOS="--short --seed 1")
 	$(BIN)/python -m proofs.chaos $(CHAOS)
 
-bench: setup ## Measure speed, memory and cost, and rewrite docs/performance.md (BENCH="--quick --only mailing")
+bench: setup ## Measure speed, memory and cost, and rewrite docs/reference/performance.md (BENCH="--quick --only mailing")
 	$(BIN)/python -m benchmarks $(BENCH)
 
 docs: setup ## Rewrite the generated pages of docs/reference from the code

@@ -1,1 +1,1 @@
-"""Measurements of speed and memory. docs/performance.md has the figures and the method."""
+"""Measurements of speed and memory. docs/reference/performance.md has the figures and the method."""

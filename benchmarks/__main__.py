@@ -1,4 +1,7 @@
-"""Measures eachturn beside a bare loop and its peers. Each section run in full is rewritten in docs/performance.md."""
+"""Measures eachturn beside a bare loop and its peers.
+
+Each section that is run in full is rewritten in docs/reference/performance.md.
+"""
 
 import argparse
 import os
@@ -29,7 +32,7 @@ from benchmarks.arena import ROOT, opened
 from benchmarks.findings import figure, markdown, spread, verdicts
 from benchmarks.servers import postgres
 
-DOC = ROOT / "docs" / "performance.md"
+DOC = ROOT / "docs" / "reference" / "performance.md"
 CHART = "![Rows a second for eachturn, a bare loop and the peers. The first table has the figures.](performance.svg)"
 
 
@@ -120,17 +123,20 @@ def lateness(reports):
     if len(late) < 2:
         return ""
     middle, worst = figure(median(late)), figure(quantiles(late, n=100)[-1])
-    return f" The servers answered {middle} ms late, and {worst} ms at the 99th percentile."
+    return f" Servers late by {middle} ms (99th percentile {worst})."
 
 
 def machine(size, loads):
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    libraries = ", ".join(f"{name} {version}" for name, version in peers.versions().items())
     return (
         f"Rounds: {size.serial_rounds} on one thread and {size.rounds} on many, on {os.cpu_count()} cores "
-        f"({model[1] if model else platform.machine()}) under a load of {spread(loads)}. "
-        f"Python {platform.python_version()}, {libraries}."
+        f"({model[1] if model else platform.machine()}) under a load of {spread(loads)}."
     )
+
+
+def versions():
+    libraries = ", ".join(f"{name} {version}" for name, version in peers.versions().items())
+    return f"<sub>Python {platform.python_version()}, {libraries}.</sub>"
 
 
 def publish(section, text, findings):
@@ -140,7 +146,7 @@ def publish(section, text, findings):
     if not found:
         raise SystemExit(f"{DOC} has no place for the figures above. Put back its lines {begin} and {end}.")
     if section == "speed":
-        text = f"{CHART}\n\n{text}"
+        text = f"{CHART}\n\n{text}\n{versions()}"
         DOC.with_suffix(".svg").write_text(chart.svg(findings))
     DOC.write_text(f"{before}{begin}\n\n{text}\n\n{end}{after}")
 

@@ -76,7 +76,7 @@ class Project:
         install(self._tools / "python", requirements, self.bundle)
 
     def compile_bundle(self) -> None:
-        """Compiles the bundle to bytecode, as docs/performance.md suggests."""
+        """Compiles the bundle to bytecode, as docs/reference/performance.md suggests."""
         self.run(
             self._tools / "python", "-m", "compileall", "-q", "--invalidation-mode", "unchecked-hash", ".aws-sam/build"
         )
