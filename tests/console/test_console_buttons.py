@@ -1,6 +1,8 @@
 """A button does what its question said, or nothing."""
 
 from dataclasses import dataclass
+from datetime import date
+from decimal import Decimal
 
 import pytest
 
@@ -107,13 +109,30 @@ def test_a_preview_has_the_schedules_parameters_and_says_what_it_has_not_seen(gy
 class Reminder:
     days: int
     plans: list[str]
+    since: date
+    fee: Decimal
+    share: float
+    is_firm: bool
 
 
 def test_typed_fields_are_filled_in_from_the_schedule(stack, console):
-    given, schedule = [], Cron("0 6 * * *", params={"days": 3, "plans": ["a", "b"]})
+    params = Reminder(3, ["a", "b"], date(2027, 1, 1), Decimal("1.50"), 0.25, is_firm=False)
+    given, schedule = [], Cron("0 6 * * *", params=params)
     stack.define(job(params=Reminder, schedule=schedule)(lambda data, ctx: given.append(data)), name="remind")
     console.get("/jobs/remind/preview")
-    assert given == [Reminder(3, ["a", "b"])]
+    assert given == [params]
+
+
+def test_an_answer_about_one_attempt_does_not_settle_a_later_one(gym, stack, console):
+    gym.join("ana", state="lapsed")
+    stack.faults.lose_answer(operation="SendEmail")
+    gym.run()
+    question = console.get(console.get("/unsettled").link("Check"))
+    stack.faults.lose_answer(operation="SendEmail")
+    stack.retry_failed("renew", resend_in_doubt=True)
+    stack.settle()
+    assert "It has been tried again since you were asked." in console.send(question.form(), happened="no").text
+    assert len(stack.client.unsettled()) == 1
 
 
 def test_a_schedule_that_is_not_the_one_shown_is_not_turned_on(stack, console):

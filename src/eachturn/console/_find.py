@@ -1,6 +1,7 @@
 """Find and Needs checking: the pages that are about customers, whatever the job."""
 
 from typing import Any
+from urllib.parse import urlencode
 
 from starlette.responses import Response
 
@@ -50,6 +51,9 @@ def settle(visit: Visit, job: str, kind: str, key: str) -> Response:
             raise
         notice = "Nothing was done. That no longer needs checking: someone has answered it, or a retry has finished it."
         return visit.turn_back(run_path(job, run), notice)
+    if not visit.is_asking and visit.form.get("made_at") != doubt.at.isoformat():
+        reason = "Nothing was done. It has been tried again since you were asked. Check this attempt too."
+        return visit.turn_back(visit.path + f"?{urlencode({'run': run})}" * bool(run), reason)
     words = _words_for(doubt)
     answer, made = visit.form.get("happened"), visit.form.get("id", "").strip()
     if not visit.is_asking and answer not in ("yes", "no", "release"):
