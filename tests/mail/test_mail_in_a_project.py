@@ -12,10 +12,10 @@ import pytest
 
 from adopting import eachturn, edit
 from eachturn.testing import Stack
+from examples import blocks, write_examples
 from local_shop import new_shop, shop, until, while_working, write  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("shop")
-GUIDE = (Path(__file__).parents[2] / "docs/guides/mailing.md").read_text()
 EMAILS = Path("src/shop/emails")
 
 
@@ -85,9 +85,11 @@ def test_dev_previews_an_edited_template_and_shows_a_broken_one():
 def test_the_guides_example_passes_check_and_its_own_test():
     shutil.rmtree(EMAILS)
     Path("src/shop/jobs/welcome.py").unlink()
-    for block, path in re.findall(r"```\w+\n(\{?# (\S+).*?)```", GUIDE, re.DOTALL):
-        Path(path).parent.mkdir(exist_ok=True)
-        Path(path).write_text(block, encoding="utf-8")
+    write_examples("docs/guides/mailing.md", Path())
+    for block in blocks("docs/guides/mailing.md", "jinja"):
+        path = Path(block.split()[1])
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(block, encoding="utf-8")
     eachturn("sync")
     assert problems() == []
 
@@ -95,6 +97,9 @@ def test_the_guides_example_passes_check_and_its_own_test():
     try:
         with Stack() as stack:
             test(stack)
+            stack.fill("customers", [{"uid": "bo", "name": "Bo", "email": "bo@example.com", "status": "ending"}])
+            assert [stack.run_to_end("last_notice").done for _ in range(2)] == [1, 1]
+            assert [email.text for email in stack.emails[1:]] == ["Hello Bo, your plan ends today."]
             assert os.environ["EACHTURN_CONTACT_LISTS"].endswith("@example.com|customers|renewals")
     finally:
         for name in [name for name in sys.modules if name.partition(".")[0] == "shop"]:

@@ -52,6 +52,8 @@ def _rounded(given: object, number: Decimal) -> Decimal:
 
 @dataclass(frozen=True)
 class PreviousRun:
+    """When an earlier run of the job was due, and what its handler returned."""
+
     window_start: datetime
     result: Any
 
@@ -91,16 +93,17 @@ class Job:
 
     @property
     def name(self) -> str:
+        """The job's name."""
         return self._turn.run.job
 
     @property
     def run_uid(self) -> str | None:
-        """None in a try. A lane or a retry sees that of the run it came from, so keys made of it stay the same."""
+        """The run id, or None in a try. A lane or a retry sees that of the original run."""
         return self._turn.scope.info.run and self._turn.scope.info.origin
 
     @property
     def window_start(self) -> datetime:
-        """When the run was due, in UTC. Every turn, retry and Resume sees the same."""
+        """When the run was due, in UTC. It is the same in every turn and every retry."""
         return self._turn.run.window_start
 
     @property
@@ -115,13 +118,14 @@ class Job:
 
     @property
     def dry_run(self) -> bool:
+        """Whether this is a dry try or a plan, in which nothing is sent, charged or written."""
         if planner := planner_of(self._turn.scope):
             planner.cannot_foresee("The job asks whether it is only being tried, so a run may do more than its plan.")
         return self._turn.is_dry
 
     @property
     def position(self) -> Any:
-        """What the last good turn gave to `next`. None at first."""
+        """What the last successful turn gave to `next`. It is None at first."""
         return from_json(self._turn.run.position)
 
     @property
@@ -131,7 +135,9 @@ class Job:
 
     @property
     def interrupted(self) -> bool:
-        """Whether time is nearly up, or a pause or cancel has been noticed."""
+        """Whether time is nearly up, or a pause or cancel has been noticed. If so, return `next` or raise
+        `Interrupted`.
+        """
         turn = self._turn
         with self._reading_runs():
             is_halted = turn.checkpoints.is_asked_to_halt()
@@ -200,16 +206,38 @@ class Job:
         collect: bool = False,
         batch_size: int | None = None,
     ) -> LoopResult:
-        """Calls `fn` on each matching row, a page in each turn, and returns once they are all done.
+        """Calls `fn` on each row that matches `filters`, a page in each turn, and returns once no rows are left.
 
-        With `collect`, what `fn` returns is kept once for each done row, for `result.values()` and `eachturn results`.
-        None is not kept, nor are secret fields such as `client_secret`. A value may take 100,000 bytes as JSON. One
-        that cannot be kept fails its row with VALUE_NOT_KEPT. Values expire 97 days after the run began.
+        A row is a dict. From DynamoDB, whole numbers come as `int` and others as `Decimal`. If `fn` raises, its row
+        fails.
 
-        With `batch_size`, from 1 to 1,000, `fn` gets a `Batch` of up to that many rows, and can fail single ones.
-        Totals and limits go by row, but `rate`, `money_per_row` and `row_timeout` by batch. A page ends with a whole
-        batch. With `collect` too, `fn` returns a list with a value for each row, in the order in which it got them.
-        So it must not reorder the batch.
+        - `page_size` is the rows in a turn, at most 1,000. With None, a turn goes on until its time is nearly up. That
+          is faster for rows that do little, and uses fewer of the turns that `max_turns` and `TurnsPerDay` allow.
+        - `columns` are those to read. A row always has its primary key and its `org_column`.
+        - `index` is an index to read, whatever the filters.
+        - `name` is the step's name. By default it is `table.function`, with a number added if several loops would share
+          it.
+        - `max_failures` stops the run and tells the owner when more rows than this have failed. It is a count, or a
+          fraction of the rows handled so far (or of 50, until that many have been). With a fraction, the run also stops
+          once its latest rows have 50 more failures than their share. Resuming starts the count again.
+        - `concurrency` is the number of threads that share each page, up to 64.
+        - `lanes` is the number of child runs that share the table, up to 64.
+        - `rate` is the most rows a second for the whole run, from 0.001 to 100,000. If the next row is more than 5
+          seconds away, the run waits in the queue. Each row then takes a turn, so check `max_turns`. A dry try ignores
+          it.
+        - `limit` ends the step once that many rows are done or failed. If rows are left, jobs that follow this one
+          wait.
+        - `fresh` reads each row again just before `fn`, and passes it over if it is gone or no longer matches.
+        - `repeatable` says that calling `fn` twice does no harm. Its table writes then skip the journal.
+        - `descending` reads from the last row to the first. A DynamoDB scan has no order, and is refused.
+        - `total` is how many rows to expect, for the run's progress.
+        - `collect` keeps what `fn` returns for each done row, for `result.values()` and `eachturn results`. None is not
+          kept, nor are secret fields such as `client_secret`. A value may take 100,000 bytes as JSON. One that cannot
+          be kept fails its row with VALUE_NOT_KEPT. Values expire 97 days after the run began, and `forget` erases a
+          person's.
+        - `batch_size`, from 1 to 1,000, gives `fn` a `Batch` of up to that many rows. Totals and limits go by row, but
+          `rate`, `money_per_row` and `row_timeout` go by batch. With `collect` too, `fn` returns a list with a value
+          for each row, in the order in which it got them. So it must not reorder the batch.
         """
         turn = self._turn
         options = Options(
@@ -266,10 +294,18 @@ class Job:
         batch_size: int | None = None,
         find_by: Sequence[str] = (),
     ) -> LoopResult:
-        """The same loop over anything: `source(cursor)` yields `(item, new_cursor)` for what lies after `cursor`.
+        """Like `each`, over any source: `source(cursor)` yields `(item, new_cursor)` for everything after `cursor`.
 
-        Its options are those of `each`. `find_by` names up to 5 keys or attributes of an item by which `find` leads to
-        it, as in `Table`.
+        The source is called in every turn, and may only read. An act inside it fails the turn. It gets a new
+        `sdk.now()` each time, so take a fixed time above the loop.
+
+        An item is known by its cursor. If it could come back under another cursor, give `key`, a function that returns
+        its id. An item whose id is None, or is that of another item in the same turn, fails with JOB_ITEM_KEY. An equal
+        item that comes twice in a turn runs once, with a warning. An id that comes again in a later turn is taken for
+        the same item: its emails and calls are not repeated, and the run warns.
+
+        The other options are those of `each`. `lanes` must be 1, and `fresh` needs `table_rows` as the source.
+        `find_by` names up to 5 fields of an item by which `find` leads to it, as in `Table`.
         """
         options = Options(
             page_size=page_size,
@@ -319,7 +355,14 @@ class Job:
         return run_loop(self._turn, loop)
 
     def every_turn(self, fn: Callable[[], T]) -> T:
-        """Calls `fn` and returns its result. Its acts are made in every turn, and its reads are live."""
+        """Calls `fn` and returns its result. Its acts and counts happen in every turn, and its reads are live.
+
+        Other code outside the loops acts only once. Use this for a heartbeat, or to fetch a token. "Every turn"
+        includes those of lanes and retries, and a turn that is taken again. What it counts in a lane is not added to
+        the run's totals.
+
+        Call it from the handler, and not in a row, a source, a transaction or `sdk.once`. `fn` may not start a loop.
+        """
         with entered(self._turn.control) as scope:
             require_plain(fn, "The function given to every_turn")
             if scope.step or scope.aside == "source" or scope.call_in_flight or in_transaction(scope):
@@ -340,7 +383,11 @@ class Job:
         return self._turn.progress.name_step(name, f"{over}.{name_of(fn)}")
 
     def count(self, name: str, n: int | float | Decimal = 1) -> None:
-        """Adds to a total of the run. What a row counted is dropped if the row fails."""
+        """Adds `n` to a named total of the step and the run. What a row counted is dropped if the row fails.
+
+        Sums are exact: a `Decimal` keeps 18 decimal places, and a `float` 9. A run keeps 50 names. It sums any more as
+        "(other names)", and warns.
+        """
         # Allowed after another thread has ended the turn, so that this row can still finish.
         with entered(self._turn.control, acts=False) as scope:
             kept_as = self._turn.progress.admit_count(name)
@@ -353,7 +400,15 @@ class Job:
             scope.count({kept_as: rounded})
 
     def next(self, position: Any, *, delay: float = 0) -> Any:
-        """Return this from the handler to be run again from the top, after `delay` seconds, at `position`."""
+        """Return this from the handler to have it called again after `delay` seconds, with `ctx.job.position` set.
+
+        `position` is any value that can be stored. A failed turn is taken again at the last position that was saved.
+
+        A finished step never runs again, so to run a loop at every position, give it a different `name=` each time.
+        Acts outside the loops are made anew at each position, and the run warns if an email or call is the same as at
+        the last one. A row that made a call and failed makes that call again in a later position's loop. To prevent
+        that, give the call a `key=`, or use `with_idempotency`.
+        """
         with entered(self._turn.control) as scope:
             if scope.step:
                 raise SetupError("ctx.job.next was called in a row's function. Return it from the handler instead.")
@@ -372,6 +427,11 @@ class Job:
 
 
 class Context:
+    """What a handler is given: `ctx.job` for the run and its loops, `ctx.sdk` for its acts, and `ctx.log`.
+
+    `ctx.log` is a Powertools logger that adds the job, run, turn, step and row to each entry.
+    """
+
     def __init__(self, turn: Turn, start: Start) -> None:
         self.job = Job(turn, start)
         self.sdk = Sdk(turn.control)

@@ -27,7 +27,14 @@ _HOOKS = ("on_start", "on_resume", "on_stop", "on_cancel", "on_complete")
 
 
 class IterableJob:
-    """Define `build_enumerator` and `each_iteration`. A new instance is made for each turn."""
+    """A job that is one loop. Define `build_enumerator` and `each_iteration`. Each turn makes a new instance.
+
+    A job's module holds one such class, which `@job(...)` may decorate. `ctx` and `sdk` are as in a handler.
+
+    The event's `data` becomes `arguments`, which are passed to `build_enumerator` and, after the item, to
+    `each_iteration`. A list gives one argument for each element, and any other value is a single argument. A job with
+    `params=` gets that object as its one argument.
+    """
 
     STATE_TTL: ClassVar[int] = limits.STATE_TTL
     STATE_FLUSH_INTERVAL: ClassVar[int] = limits.STATE_FLUSH_INTERVAL
@@ -58,27 +65,30 @@ class IterableJob:
         raise NotImplementedError
 
     def each_iteration(self, *item_and_arguments: Any, **_: Any) -> object:
-        """Handles one item. If it raises, the turn fails and the retry begins at this item."""
+        """Handles one item. If it raises, the turn fails, and is taken again from this item.
+
+        To skip such an item instead, catch the error, use `each_in`, or resume with `--skip-row`.
+        """
         raise NotImplementedError
 
     def loop_options(self) -> dict[str, Any]:
-        """Any of `limit`, `total`, `fresh` and `repeatable`, which mean what they do for `each_in`."""
+        """Returns any of `limit`, `total`, `fresh`, `repeatable` and `collect`, which mean what they do for `each`."""
         return {}
 
     def on_start(self) -> None:
-        """Before the first item of the run."""
+        """Called before the run's first item. It acts once, like code above a loop."""
 
     def on_resume(self) -> None:
-        """In place of `on_start`, in every later turn."""
+        """Called in place of `on_start` in every later turn. Each call acts anew."""
 
     def on_stop(self) -> None:
-        """When a turn ends before the last item: interrupted, held, paused, failed or cancelled."""
+        """Called when a turn is interrupted, held, paused, failed or cancelled. Each call acts anew."""
 
     def on_cancel(self) -> None:
-        """Before `on_stop`, when a turn notices that the run is cancelled."""
+        """Called before `on_stop`, when a turn notices that the run is cancelled."""
 
     def on_complete(self) -> Any:
-        """After the last item. What it returns is the run's result."""
+        """Called after the last item. It acts once, and what it returns is the run's result."""
 
     def around_iteration(self) -> AbstractContextManager[Any]:
         """A context manager to enter around each item."""
@@ -86,6 +96,7 @@ class IterableJob:
 
     @property
     def jid(self) -> str:
+        """The run id."""
         return self._execution.turn.run.origin
 
     @property
@@ -95,18 +106,18 @@ class IterableJob:
 
     @property
     def cursor(self) -> Any:
-        """That of the item in flight or, in a hook, of the last one finished."""
+        """The current item's cursor or, in an `on_` hook, that of the last finished item."""
         scope = CURRENT.get(None)
         cursor = scope.cursor if scope and scope.step else self._execution.cursor
         return None if not cursor or cursor.startswith(narrowing.BY_KEY) else from_json(cursor)
 
     @property
     def cancelled(self) -> bool:
-        """A cancel from elsewhere is looked for once a second at most."""
+        """Whether the run is cancelled. It reads the stored run at most once a second."""
         return self.ctx.job.interrupted and self._execution.turn.checkpoints.request is HaltRequest.CANCEL
 
     def cancel(self) -> int:
-        """Ends the run after the item in flight, and returns the epoch seconds that it recorded."""
+        """Cancels the run once the current item is finished, and returns the cancel's time in epoch seconds."""
         with entered() as scope, scope.shielded():
             return int(self._execution.turn.checkpoints.cancel().timestamp())
 

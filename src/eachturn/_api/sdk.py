@@ -42,15 +42,22 @@ T = TypeVar("T")
 
 
 class Sdk:
-    """Each call finds its row by itself, so one instance serves them all."""
+    """The app's tables, email, Stripe and other services, protected so that a crash repeats nothing.
+
+    It works only on the thread that eachturn called you on, since it must know which row an act is for. A call from any
+    other thread fails the turn, even if the job never sees the error.
+    """
 
     def __init__(self, turn: TurnControl | None = None) -> None:
         self._turn = turn
 
     def read(self, table: str, key: Any, *, live: bool = False) -> Row | None:
-        """The row, or None. `key` is a value, or a dict that holds the key columns.
+        """Returns the row, read consistently, or None. `key` is the primary key's value, or a dict that holds its
+        columns.
 
-        With `live`, it is always read now, and shows the run's own writes.
+        With `live`, the read is left out of the history: it always shows the table as it is now, with the run's own
+        writes. Use it for a stored token, or to wait for something that the handler started. A replay may get another
+        answer, so do not let it decide which acts a row makes.
         """
         with entered(self._turn) as scope:
             found = target(table)
@@ -67,7 +74,7 @@ class Sdk:
         limit: int | None = None,
         live: bool = False,
     ) -> Iterator[Row]:
-        """Every match, or the first `limit`, read as they are needed."""
+        """Yields each matching row, or the first `limit`, reading as it goes. `live` is as in `read`."""
         with entered(self._turn) as scope:
             if limit is not None:
                 check_range("limit", limit, 0, 10**12)
@@ -86,7 +93,9 @@ class Sdk:
         return recorded_reads.read_list(scope, chosen, batch=batch, descending=descending, live=live)
 
     def create(self, table: str, values: Mapping[str, Any]) -> Row:
-        """Adds a row and returns it, with its generated key and creation time. A taken key raises `ConditionFailed`.
+        """Adds a row and returns it. A primary key that is already in use raises `ConditionFailed`.
+
+        It fills in the table's `created` column, and a time-ordered `uid` if that is part of the primary key.
 
         On PostgreSQL the row comes back as it was stored, with its defaults. Inside a transaction or a block nothing
         has been stored yet, so it has its key and no other default. That key is final, and other rows of the
@@ -104,6 +113,10 @@ class Sdk:
         self, table: str, key: Any, values: Mapping[str, Any], *, where: Filters | None = None, upsert: bool = False
     ) -> None:
         """Changes columns of a row. A missing row or an unmet `where` raises `ConditionFailed`.
+
+        `key` is as in `read`, and `where` is a filter. A value may be `REMOVE` or `Add(n)`. With `upsert`, a missing
+        row is created. Threads that `Add` to one row, or write it in transactions, wait for each other, and the wait
+        does not count against `row_timeout`.
 
         On PostgreSQL, `REMOVE` stores NULL, `Add` counts NULL as 0, and `updated_at` changes only if it is given. A dry
         try checks no constraint and runs no trigger. A retry does not see what a BEFORE trigger or a generated column
@@ -194,6 +207,9 @@ class Sdk:
         A write is known by its `name`, or else a statement's text, and by its order. So name any that a retry may skip,
         and each function if a row has several. A dry try rolls it back and lists it. It is refused inside
         `with_transaction` and `with_idempotency`. `unscoped` is as in `read_sql`.
+
+        A setting needs `SET LOCAL`. A plain `SET` is refused, but one inside a stored function or a `DO` block is not
+        seen, and stays on the connection.
         """
         with entered(self._turn) as scope:
             with scope.shielded():
@@ -202,12 +218,12 @@ class Sdk:
             return SqlWrite(scope, database, fn, params, name=name, key=key, unscoped=unscoped).run()
 
     def now(self) -> datetime:
-        """The time in UTC. Code that runs again gets the same time again."""
+        """Returns the time in UTC. A row that runs again after it has acted gets the same time."""
         with entered(self._turn, acts=False) as scope:
             return scope.history.generated("now", scope.runtime.now)
 
     def uuid(self) -> str:
-        """A new time-ordered id. Code that runs again gets the same id again."""
+        """Returns a new time-ordered id. A row that runs again after it has acted gets the same id."""
         with entered(self._turn, acts=False) as scope:
             return scope.history.generated("uuid", new_uid)
 
@@ -216,12 +232,20 @@ class Sdk:
 
         The writes are collected, and sent when `fn` returns, so no database transaction is open while it runs. They
         must all be in DynamoDB, or all in one database. DynamoDB takes 100 writes and 4 MB, and one write for each row.
+
+        Emails and calls inside `fn` are made at once, and do not wait for the commit.
         """
         with entered(self._turn):
             return committing.with_transaction(fn)
 
     def with_idempotency(self, key: object, fn: Callable[[], Any], *, keep_days: int = KEEP_DAYS) -> Any:
         """Like `with_transaction`, but once for `key`: a later call returns the first result and skips `fn`.
+
+        That holds in any run of any job, for `keep_days`. `key` and the result are stored in the same transaction as
+        the writes, but not while one of the row's calls is in doubt. The emails and calls inside `fn` belong to `key`,
+        and not to the run, so a later run continues a block that was cut off and repeats none of them. After
+        `keep_days` they are made anew. A replay skips a block that has committed, so use its result, and not variables
+        that it set.
 
         Let every block with one key write to the same store: DynamoDB, or one database. Only that store can refuse the
         second of two runs that are inside the block at the same moment. If they write to different ones, both commit.
@@ -248,20 +272,34 @@ class Sdk:
         attachments: Sequence[Attachment | Mapping[str, Any]] = (),
         key: object = None,
     ) -> SentEmail:
-        """Sends the email unless this run has sent it for this row. With `key`, unless any run has sent that key.
+        """Sends an email, at most once for this row and run. With `key`, at most once in any run of any job, for 400
+        days.
 
-        Give `subject` with `body` or `html`, whose `{name}` placeholders are filled from `data`. Or give `template`,
-        which renders `emails/NAME.subject.txt`, and `NAME.txt` or `NAME.html` or both, from the app's package with
-        Jinja2. That needs the extra `eachturn[templates]`.
+        Two sends in one row are two emails, unless they are equal in every part. If another job used `key` for a
+        different email, the run warns.
 
-        - Values are escaped in the HTML. Printing one that is missing or None fails the row.
+        - `to`, `cc`, `bcc` and `reply_to` take an address or a list. One string is one address, with or without a name.
+        - `sender` replaces the connection's. The function's role must allow it.
+        - `headers` are sent as given, and are not filled from `data`.
+
+        Give `subject`, with `body` (text, or a list of paragraphs) or `html` or both. `{name}` and `{name:spec}` are
+        filled from `data`, and `{{` is a literal brace. Without `data`, the text is sent as written. A value stays
+        plain text: braces in it are not filled in, it is escaped in HTML, and it cannot add a header. One that is
+        missing or None fails the row.
+
+        Or give `template`, to render `emails/NAME.subject.txt`, and `NAME.txt` or `NAME.html` or both, from the app's
+        package with Jinja2. That needs the extra `eachturn[templates]`. Any other .txt or .html file there can be
+        extended, included or imported. A template that is missing or cannot be compiled fails the turn. A template must
+        be deterministic, so pass it the time from `sdk.now()`.
+
         - With `locale="pt-BR"`, each file, a layout too, comes from the first of `emails/pt_BR/`, `emails/pt-BR/`,
           `emails/pt/` and `emails/` that has it. A language with no folder, or text that is no locale, gets the
           connection's `locale`. `lang` holds the one in use.
-        - `amount | money(currency)` takes the currency's smallest unit, as Stripe counts it. `n | number` takes a
-          Babel pattern, if any.
-        - `when | date("long", tz="UTC")`, `datetime("medium")` and `time("short")` take a date, a datetime, ISO 8601
-          text or epoch seconds, and one of Babel's formats or patterns. A time with no zone is in UTC.
+        - `amount | money(currency)` takes the currency's smallest unit, as Stripe counts it, and refuses a float. `n |
+          number` takes a Babel pattern, if any.
+        - `when | date("long", tz="UTC")`, `datetime("medium")` and `time("short")` take a datetime, ISO 8601 text or a
+          number of epoch seconds. `date` also takes a date, which `tz` never moves. The format is "short", "medium",
+          "long", "full" or a Babel pattern. A time with no zone is in UTC.
         """
         with entered(self._turn) as scope:
             with scope.shielded():
@@ -311,7 +349,8 @@ class Sdk:
             return FileWrite(scope, resolve(found.name), found.prefix + key, values_behind(result)[0]).write_once()
 
     def stripe(self, connection: str) -> StripeClient:
-        """A real Stripe client. Each of its writes carries the row's idempotency key and is logged.
+        """Returns a real `stripe.StripeClient`, with telemetry off. Each of its writes gets an idempotency key and is
+        logged.
 
         A write adds the money that it asks for to the run's totals and limits, as a positive amount:
 
@@ -320,9 +359,9 @@ class Sdk:
         - a new subscription: one period, and the customer's pending items. Renewals do not count.
 
         One row counts the same money once, as when it adds items and then pays their invoice. Two rows or steps each
-        count it. An amount that the write does not state is read from Stripe just before it, so under a money
-        limit a restricted key must be allowed that read. For one that cannot be known, see `moving`. Tax that Stripe
-        adds to an invoice counts only if the job itself finalizes, sends or pays it.
+        count it. An amount that the write does not state is read from Stripe just before it, so under a money limit a
+        restricted key must be allowed that read. For one that cannot be known, see `moving`. Tax that Stripe adds to an
+        invoice counts only if the job itself finalizes, sends or pays it.
         """
         with entered(self._turn) as scope:
             with scope.shielded():
@@ -331,7 +370,17 @@ class Sdk:
             return client(scope, connection)
 
     def http(self, connection: str) -> HttpSession:
-        """A real `requests.Session`. Each of its writes is made at most once for the row, and its reads are kept."""
+        """Returns a real `requests.Session`. Each of its writes is made at most once for the row, and its reads are
+        replayed.
+
+        A path is taken to be under the connection's `base_url`, whose query is kept. `json=` takes a row's decimals and
+        dates.
+
+        `GET`, `HEAD` and `OPTIONS` are reads, and any other request is a write. A request also takes `key=`, `dry=` and
+        `repeatable=`, as `once` does. With `key=` it is made once for that value, method and path, or for a webhook the
+        whole URL. `key=` makes any request a write, so give it to a `GET` that sends a text. A webhook also takes
+        `signing_secret=`, for a secret of the customer's own.
+        """
         with entered(self._turn) as scope:
             with scope.shielded():
                 from eachturn._effects.http.session import HttpSession
@@ -361,12 +410,22 @@ class Sdk:
         check: Callable[[], Any] | None = None,
         repeatable: bool = False,
     ) -> T:
-        """Calls `fn` unless this run has called it for this row, and returns its result. With `key`, unless any has.
+        """Calls `fn` at most once for this row and run, and returns its result, which is stored and may take 300 KB.
 
-        If `fn` raises, the call is in doubt, unless the error is `NotMade` or one of `not_made`. With `idempotent`,
-        `fn` takes a token to hand to the service, and a doubt is asked again under it. `check` settles a doubt: it
-        returns the result if the call happened, and None if not. A dry try returns `dry`. With `repeatable`, a later
-        run may repeat the call for a row that did not finish.
+        If `fn` raises, runs out of time or is killed, the call is in doubt. That fails the row even if the job catches
+        the error, and a second call by the job is not made. `fn` may read through `ctx.sdk`, but may not act through
+        it. If its result cannot be stored, the run warns, and a row that runs again fails if it uses the result.
+
+        - `key` makes the call once for this name and value in any run, for 400 days.
+        - `not_made` lists exception classes which prove that nothing happened. `once` then raises `NotMade`, and a
+          retry calls `fn` again. `fn` can raise `NotMade` itself, or `Hold(60) from NotMade()` to wait out a rate
+          limit.
+        - With `idempotent`, `fn` takes a UUID to give the service as an idempotency key. After a doubt, it is called
+          again with the same UUID.
+        - `check` asks the service whether a call in doubt happened, 10 seconds after the doubt. It returns the result
+          if so, and None or False if not.
+        - `dry` is what a dry try returns in place of calling.
+        - `repeatable` says that a repeat is harmless, so that a later run may take a row that did not finish.
         """
         with entered(self._turn) as scope:
             with scope.shielded():

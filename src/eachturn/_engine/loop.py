@@ -91,7 +91,18 @@ class FiringTotals:
 
 @dataclass(frozen=True, kw_only=True)
 class LoopResult:
-    """A step's totals over the run and its retries so far. `skipped` means that an earlier turn finished it."""
+    """A step's totals over the run and its retries so far.
+
+    A row that existed when the step began, and matched when its page was read, is counted once: as done, failed or
+    passed over.
+
+    - `failures` has the first 100 failed rows, and `failures_truncated` says whether there are more.
+    - `passed_over` counts the rows that were met and not run, by reason: `deleted`, `no_longer_matches` or
+      `not_in_source`.
+    - `firing` has the totals again, and `retried`: how many of the done rows a retry did.
+    - `skipped` means that an earlier turn finished the step. It stays false if that turn was cut off among the acts
+      after the loop. Those acts need no such test to be made once.
+    """
 
     done: int
     failed: int
@@ -117,6 +128,9 @@ class LoopResult:
         """The values as a file for `send_email(attachments=[...])`. Its name must end with .csv or .jsonl.
 
         An email holds 25 MB, and a larger file is refused before anything is sent. Use `sdk.write_results` for that.
+
+        A CSV has a column for every field. Text that a spreadsheet would take for a formula gets a leading apostrophe,
+        and a value that `forget` erased shows as "(forgotten)".
         """
         from eachturn._model import exports
 

@@ -53,19 +53,25 @@ class Table:
     It is in DynamoDB, unless `database` names one of `App(databases=...)`. There, `name` is `table` or `schema.table`
     in its exact case, and the table needs a primary key.
 
-    - `created` is the column that holds a row's creation time. On PostgreSQL, loops and lists come in its order, with
-      NULL last, so give a large table an index on it. Without it they come in the order of the key.
-    - `indexes` are those that a read may choose, when its filters pin an index's first column. It then has that order.
-    - `fixed` and `org_column` limit the rows that a job can reach.
+    - `created` is the column that holds a row's creation time, in any format that sorts. On PostgreSQL, loops and lists
+      come in its order, with NULL last, so give a large table an index on it. Without it they come in the order of the
+      key.
+    - `indexes` are those that a read may choose, when its filters give an index's first column. It then has that order.
+      No other is chosen, since a DynamoDB index leaves out the rows that lack its columns.
+    - `fixed` has values that every row has, such as its type in a single-table design. They are added to every filter,
+      condition and `create`.
+    - `org_column` says which organisation a row belongs to. A run for one organisation reads and writes only its rows:
+      another's looks as if it were missing, and a table with no `org_column` is refused. The `key` of `send_email` and
+      `with_idempotency` is shared by the whole stack, and one that another organisation has used raises `OutOfReach`.
     - `find_by` names up to 5 columns, such as `["email"]`, by which `find` and `forget` lead to a row's emails, calls
-      and failures. Only a digest of the value is stored, for one more write unit a column with each of those.
-      Under `batch_size=` they lead only to failures.
+      and failures. Only a digest of the value is stored, for one more write unit a column with each of those. Under
+      `batch_size=` they lead only to failures.
 
     On PostgreSQL, a value in a filter is converted to its column's type, and refused if it has no such form. A date, a
     time or a UUID may be given as text, and a `timestamp` with no time zone is taken to hold UTC. NULL counts as
     missing. Text is compared by code point, whatever the collation: `citext` with its case, and `char(n)` without its
     padding. An enum takes no `lt`, `gt` or `between`. A float that is not finite is read as a `Decimal`, and a range or
-    a type that the driver does not know as text.
+    a type that the driver does not know as text. So is a date that Python cannot hold, such as `infinity`.
     """
 
     name: str | Env
@@ -87,7 +93,8 @@ class Postgres:
     """A PostgreSQL database. It needs the extra `eachturn[postgres]`. There are three ways to log in.
 
     - `secret_id` names a secret in Secrets Manager. It holds a URL, or JSON with `username` and `password`, and perhaps
-      `host`, `port` and `dbname`. It is read again after a refused login, so it may rotate.
+      `host`, `port` and `dbname`. It is read again after a refused login, so it may rotate. One that RDS manages also
+      needs `host` and `database`.
     - `iam=True` logs in as `user` with a token for RDS or RDS Proxy, made from the function's role.
     - `url` is a whole `postgresql://` URL.
 
@@ -99,6 +106,13 @@ class Postgres:
 
     Each write is recorded in the table `eachturn_markers`, in the schema `markers_schema`. It is created on first use
     if the role may, and `eachturn markers-sql` prints its SQL for a migration.
+
+    `eachturn sync` grants reading the secret. Add `kms:Decrypt` yourself if it is under a KMS key of your own. For
+    `iam`, it grants `rds-db:connect` as `user`: on the template's own server if `host` is its endpoint, or else on any
+    in the account and region.
+
+    Each thread of each lane may hold a connection. Nothing outlives a transaction, so PgBouncer's transaction mode
+    works.
     """
 
     secret_id: str | Env | None = None
@@ -159,7 +173,7 @@ class Email:
 
 @dataclass(frozen=True)
 class Stripe:
-    """A Stripe key kept in Secrets Manager. With `livemode`, a key of the other mode is refused.
+    """A Stripe API key kept in Secrets Manager. With `livemode`, an API key of the other mode is refused.
 
     `repeatable` says that repeats of its calls are harmless, so that a later run may take a row that did not finish.
     """
@@ -303,10 +317,19 @@ class Bucket:
 class Http:
     """A service that the app has an account with.
 
-    `secret_as` says how the secret is sent: "bearer", "basic" (it holds `user:password`), or the name of a header.
-    With no `base_url`, the secret is the URL, as a Slack webhook's is. `reads` lists paths whose POSTs change nothing.
-    `secret_fields` names the fields and headers of its answers that are never stored, besides OAuth's own.
-    `repeatable` says that repeats of its calls are harmless, so that a later run may take a row that did not finish.
+    - `base_url` is the only origin that the connection calls. Without it, the secret is the URL, as Slack's is.
+    - `secret_id` names a secret in Secrets Manager, stored as plain text.
+    - `secret_as` says how it is sent: "bearer", "basic" (it holds `user:password`), or the name of a header.
+    - `headers` are sent with every request.
+    - `idempotency_header` is the header by which the service recognises a repeated request, such as "Idempotency-Key".
+      eachturn fills it in, unless the job does. The service remembers it for `idempotency_window` seconds.
+    - `reads` lists paths whose POST changes nothing, such as "/search". `*` is any text. A loop's source may call them.
+    - `secret_fields` names the fields and headers of its answers that are never stored, besides OAuth's own.
+    - `repeatable` says that repeats of its calls are harmless, so that a later run may take a row that did not finish.
+    - `rate` is the most requests a second, shared by the run's threads and lanes.
+    - `timeout` is seconds for the whole request, with resolving its name. It is cut to 0.8 of the job's `row_timeout`.
+    - `max_bytes` is the largest answer. A larger one has its status, and reading its body raises `InvalidValue`.
+    - `redirect_to` is for staging: writes go under this URL, without the secret. Reads stay real.
     """
 
     base_url: str | Env | None = None
@@ -342,8 +365,13 @@ class Http:
 class Webhooks:
     """Calls to addresses that customers gave, signed as the Standard Webhooks specification says.
 
-    `allow` lists the networks, such as "10.1.0.0/16", that may be called although they are not public.
-    With `resend_in_doubt`, a call that got no answer is sent again under the same `webhook-id`.
+    - `secret_id` names the signing secret: `whsec_` and then base64. While you change it, store both with a space
+      between them, and both sign.
+    - `allow` lists the networks, such as "10.1.0.0/16", that may be called although they are not public.
+    - `resend_in_doubt` sends a call in doubt again, under the same `webhook-id`. Set it if your customers drop repeats
+      by that header, as the specification asks. If your own code sends a request again, give both the same `key=`.
+
+    The other options are as in `Http`.
     """
 
     secret_id: str | Env | None = None

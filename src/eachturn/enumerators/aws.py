@@ -25,6 +25,8 @@ def s3_objects(
     """Yields the listing entry of each object under `s3://bucket/prefix`, in the order of their keys.
 
     The empty objects that stand for folders are left out, unless `folders` is true.
+
+    It needs `s3:ListBucket`. Directory buckets are refused, since they list in no order.
     """
     require_flag(folders, "The folders of s3_objects")
     bucket, _, prefix = url[5:].partition("/") if isinstance(url, str) and url.startswith("s3://") else ("", "", "")
@@ -59,8 +61,17 @@ def paginate(
 ) -> Iterator[tuple[Any, Any]]:
     """Yields the items of a boto3 paginator, as returned by `client.get_paginator(...)`.
 
-    `key` is a unique field, or a function of the item, and may be left out if the items are plain text.
-    If a page holds several lists, `items` chooses one.
+    `key` is a unique field, or a function of the item, and may be left out if the items are plain text. If a page holds
+    several lists, `items` chooses one.
+
+    `PaginationConfig` may hold only `PageSize`. An item whose `key` comes on two pages is treated as one item.
+
+    To resume, it fetches its last page again and looks for the next item, or else the last one handled. If both are
+    gone, it starts that page again. Items may then repeat, but their emails and calls are not made twice.
+
+    A pagination token that has expired, or that the service has given before, fails the turn. If the token is really an
+    offset, items are skipped when the job deletes earlier ones. For such a service, read the whole list into
+    `sequence(..., key=...)`.
     """
     results = _results(paginator, items)
     # An item is known by its key or, without one, by its own text.
@@ -189,7 +200,10 @@ def table_rows(
     index: str | None = None,
     descending: bool = False,
 ) -> Iterator[tuple[Row, Any]]:
-    """The rows that `ctx.job.each` would give, in the same order and with the same end. Works only in a turn."""
+    """Yields the rows that `ctx.job.each` would give, in the same order. It works only inside a running job.
+
+    Unlike `each`, it does not refuse a write that changes the row's sort key in the index that is being read.
+    """
     from eachturn._engine.scope import entered
     from eachturn._tables.paging import table_pairs
 

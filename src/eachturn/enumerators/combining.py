@@ -33,6 +33,9 @@ def nested(outer: Source[Any], inner: Inner, *deeper: Inner, cursor: Any) -> Ite
     """Loops over sources as nested `for` loops would, and yields the items of the innermost.
 
     Each inner source is called with the current item of every source outside it, followed by its own cursor.
+
+    If the current outer item is gone when a turn resumes, the rest of its inner items are skipped. If a new outer item
+    has appeared just before it, its inner items repeat.
     """
     for level in (inner, *deeper):
         require_function(level, "An inner source of nested", "lambda vendor, cursor: sequence(..., cursor=cursor)")
@@ -81,7 +84,10 @@ def _below(parent: Any, inner: Inner, deeper: tuple[Inner, ...]) -> Source[Any]:
 
 
 def throttle(source: Source[T], when: Callable[[], object], seconds: float, *, cursor: Any) -> Iterator[tuple[T, Any]]:
-    """Asks `when()` before each use of the source, and holds the run for `seconds` whenever it is true."""
+    """Calls `when()` before opening the source and before each item, and holds the run for `seconds` if it is true.
+
+    The wait does not count as a failed turn.
+    """
     require_function(when, "throttle's `when`", "lambda: replica_lag() > 10")
     if type(seconds) not in (int, float) or not 0 < seconds <= MAX_DELAY:
         raise SetupError(f"throttle's seconds is {seconds!r}. Give a number above 0 and at most {MAX_DELAY:,}.")
@@ -145,7 +151,11 @@ _WHAT = "The source of batches"
 
 
 def batches(source: Source[T], size: int, *, cursor: Any) -> Iterator[tuple[list[T], Any]]:
-    """Yields lists of up to `size` items. A batch is identified by the item that was its first when it was formed."""
+    """Yields lists of up to `size` items. A batch is identified by the item that was its first when it was formed.
+
+    Each list counts as one row, and must be filled within one turn. To count and fail single items, give the loop
+    `batch_size=` instead.
+    """
     require_count(size, "The size of batches")
     with reading_cursor(cursor, "batches"):
         after = None if cursor is None else cursor["after"]

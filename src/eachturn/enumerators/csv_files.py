@@ -275,9 +275,21 @@ def csv_rows(
 ) -> Generator[tuple[dict[str, str], str], None, None]:
     """Yields each row after `cursor` as a dict of text, from a path or `s3://bucket/key`. Blank rows are skipped.
 
-    `header_line` counts from 1, and is 0 for a file with no header. `columns` replaces the header's names.
-    `quoting=False` makes a quote a plain character. `short_rows="fill"` gives empty cells to a row that stops short,
-    which is the default once `header_line` names the header.
+    An S3 location is not URL-encoded, and the function's role needs `s3:GetObject` on it.
+
+    - `encoding` is never guessed. Excel's plain "CSV" is "cp1252" in western Europe and the Americas, and its "Unicode
+      Text" is "utf-16".
+    - `delimiter` is one character. By default it comes from Excel's `sep=` line, or is whichever of comma, semicolon,
+      tab and `|` divides the header.
+    - `header_line` is the header's line, from 1 to 1,000, and earlier lines are ignored. It is 0 for a file with no
+      header, which needs `columns`.
+    - `columns` has a name for each column, in place of the header's.
+    - `quoting=False` makes a quote a plain character, as in most tab-separated files. True trusts every quote.
+    - `short_rows="fill"` gives empty cells to a row that stops short, which is the default once `header_line` names the
+      header. A short last row with no line ending looks like a cut-off download, so it is filled only if you ask.
+    - `max_record_bytes` is the longest record, at most 10,000,000. The process-wide `csv.field_size_limit()` is raised
+      to it, and never lowered.
+    - `client` is an S3 client. The default has 2 seconds to connect, 10 to answer, and 3 tries.
     """
     _check_options(delimiter, header_line, columns, quoting, short_rows)
     lines = Lines(location, cursor, encoding, max_record_bytes, client)

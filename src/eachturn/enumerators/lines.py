@@ -164,7 +164,10 @@ def json_lines(
     max_record_bytes: int = RECORD_BYTES,
     client: Any = None,
 ) -> Generator[tuple[Any, str], None, None]:
-    """Yields the JSON value on each line after `cursor`, from a path or `s3://bucket/key`. Blank lines are skipped."""
+    """Yields the JSON value on each line after `cursor`, from a path or `s3://bucket/key`. Blank lines are skipped.
+
+    The options are as in `csv_rows`.
+    """
     lines = Lines(location, cursor, encoding, max_record_bytes, client)
     if gauge := gauge_of(json_lines):
         gauge.file_size, gauge.is_ordered = lines.file.size, True

@@ -29,10 +29,15 @@ _DEEPEST = 6
 def sequence(
     items: Iterable[T], *, key: Key | None = None, descending: bool = False, cursor: Any
 ) -> Iterator[tuple[T, Any]]:
-    """Yields the items of a list.
+    """Yields the items of a list. `descending` reverses their order.
 
-    Without `key`, they come in the list's order, and the list must be the same in every turn. With `key`, they are
-    sorted by it, and the list may change between turns. `descending` reverses either order.
+    With `key`, a field's name or a function that returns an item's id, they are sorted by it, and the list may change
+    between turns. Give it for a list that is computed afresh, or that the job shrinks.
+
+    Without `key`, the list must be the same in every turn, or the turn fails with JOB_STEP_CHANGED. Values that can be
+    stored and Pydantic models are compared by content. Any other object is compared only by its type, so give a list of
+    those a `key`. If a failed index now holds another item, a retry leaves it failed, with a warning. It compares a
+    dict's `uid` or `id`, or else the whole item.
     """
     if isinstance(items, str | bytes) or not isinstance(items, Iterable):
         raise SetupError(f"sequence was given a {type(items).__name__}. Give it a list of items.")
@@ -158,6 +163,8 @@ def date_range(start: Moment, end: Moment, step: timedelta = _DAY, *, cursor: An
     """Yields the dates or datetimes from `start` up to, but not including, `end`.
 
     A `step` of whole days keeps the local time of day when the clocks change. Any other is measured in elapsed time.
+
+    `step` may be negative. Work out `start` and `end` from `ctx.job.window_start`, which is the same in every turn.
     """
     _check_range(start, end, step)
     report_named_items(date_range)

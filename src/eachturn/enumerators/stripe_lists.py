@@ -29,6 +29,15 @@ def stripe_list(
     """Yields the objects of a Stripe list, newest first.
 
     `method` is a list method that accepts a `created` filter, such as `client.v1.subscriptions.list`.
+
+    For a list that does not, use `sequence(method(params).auto_paging_iter(), key="id", cursor=cursor)`.
+
+    It keeps its place by each object's `created` time (an invoice item's `date`), so the job may cancel or delete the
+    objects. Those of one second are read together, and read again by a turn that resumes among them.
+
+    In `params`, `limit` is the size of a page, at most 100, and `created` takes epoch seconds or aware datetimes. Async
+    methods, v2 lists, `starting_after` and `ending_before` are refused. So is a page that says there are more, but only
+    repeats objects.
     """
     require_function(method, "stripe_list's first argument", "stripe_list(client.v1.invoices.list, cursor=cursor)")
     if iscoroutinefunction(method):
