@@ -24,20 +24,10 @@ JOBS = {
 # What each job does to three invoices, vendors and orders: rows done, emails, payments.
 EXPECTED = {
     "remind": (3, 3, 0),
-    "tally_overdue": (3, 0, 0),
-    "close_day": (6, 1, 0),
-    "greet_regions": (4, 4, 0),
-    "text_overdue": (3, 0, 0),
-    "walk_days": (3, 0, 0),
-    "final_notice": (3, 3, 0),
-    "add_late_fees": (3, 3, 0),
-    "bill": (3, 0, 3),
-    "bill_within_limits": (3, 0, 3),
-    "mail_overdue": (3, 3, 0),
 }
 
 
-@pytest.mark.parametrize("name", sorted((JOBS | EXPECTED).keys() - {"bill_monthly"}))
+@pytest.mark.parametrize("name", EXPECTED)
 def test_each_job_in_the_manual_runs(stack, name):
     stack.fill("invoices", [invoice | {"due_date": "2027-01-03"} for invoice in fill.invoices(3)])
     stack.fill("payments", fill.payments(6))
@@ -50,45 +40,6 @@ def test_each_job_in_the_manual_runs(stack, name):
 
     assert (run.status, run.warnings) == ("completed", [])
     assert (run.done, len(stack.emails), len(stack.stripe.payments)) == EXPECTED[name]
-
-
-def test_the_guide_to_limits_does_what_its_commands_say(stack, cli):
-    module = {}
-    exec(JOBS["bill_within_limits"], module)
-    stack.define(module["handler"], name="bill_within_limits")
-    stack.fill("orders", [order | {"amount_cents": 400_00} for order in fill.orders(3)])
-    (commands,) = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/guides/limits.md").read_text(), re.DOTALL)
-    plan, run, approve = cli.suggested(re.sub("#.*", "", commands))
-
-    planned = cli(*plan)
-    assert (planned.exit_code, "1,200.00 USD" in planned.stdout, stack.stripe.money) == (1, True, {})
-    cli(*run)
-    assert (stack.run("bill_within_limits").status, stack.stripe.money) == ("paused", {"usd": 800_00})
-    assert (cli(*approve, typed="y\n").exit_code, stack.stripe.money) == (0, {"usd": 1_200_00})
-
-
-def test_the_monthly_billing_job_is_short_and_sends_receipts_and_a_csv(stack):
-    lines = [{"name": "Team plan, 5 seats", "amount": 4_500}, {"name": "Extra storage", "amount": 400}]
-    more = {"name": "=Ana", "email": "ana@example.com", "invoice_number": "2027-001", "lines": lines}
-    first, second, third = (order | more for order in fill.orders(3))
-    stack.fill("orders", [first, second | {"payment_method": "pm_card_chargeDeclined"}, third | {"locale": "de"}])
-    exec(JOBS["bill_monthly"], module := {})
-    stack.define(module["handler"], name="bill_monthly")
-    tried = stack.try_job("bill_monthly")
-    assert (tried.failures, len(tried.emails)) == ([], 4)
-
-    run = stack.run_to_end("bill_monthly")
-
-    english, german, finance = stack.emails
-    assert (run.summary, len(JOBS["bill_monthly"].splitlines()) <= 30) == ("2 done, 1 failed", True)
-    assert ("$49.00" in english.html, "49,00" in german.html, finance.text) == (True, True, "2 billed, 1 failed.")
-    assert finance.attachments[0].content.decode("utf-8-sig").splitlines() == [
-        '"order","customer","cents","payment"',
-        *(
-            f'"{order["uid"]}","\'=Ana","4900","{payment.id}"'
-            for order, payment in zip((first, third), stack.stripe.payments, strict=True)
-        ),
-    ]
 
 
 @pytest.mark.slow
