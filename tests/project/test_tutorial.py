@@ -68,10 +68,13 @@ def run(command, monkeypatch):
 @pytest.mark.slow
 def test_the_tutorial_ends_with_a_tested_job_on_the_readers_own_table(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    start, declare, job = blocks("tutorial.md", 2, 5)
+    start, declare, job, *templates = blocks("tutorial.md", 2, 5)
     assert "2 passed" in follow([start], monkeypatch)
     follow([declare], monkeypatch)
     assert "Run: eachturn sync" in eachturn("check").stdout
+    paths = re.findall(r"`(src/shop/emails/\S+)`:", (DOCS / "tutorial.md").read_text())
+    for path, (_, text) in zip(paths, templates, strict=True):
+        Path(path).write_text(text)
     assert "How was order 1?" in follow([job, *blocks("tutorial.md", 5, 6)], monkeypatch)
     assert "5 passed" in follow(blocks("tutorial.md", 6, 8), monkeypatch)
     assert "cron(30 10 ? * MON-FRI *) in Europe/London" in eachturn("check").stdout

@@ -78,19 +78,32 @@ def job(
 ) -> Callable[[T], T]:
     """Declares how a handler or an `IterableJob` is started, and sets its policy.
 
-    `params` is a dataclass or a Pydantic model. `after` names the jobs whose completed firings start this one.
-    `overlap_key(params, org)` says which runs count as overlapping: those with equal keys, and one whose key is None
-    with every other. By default the key is the organisation. Times are in seconds, and `timeout` is for each turn.
-    The owner is told of a run that takes longer than `expect_within`.
+    `schedule` is a `Cron`, an `Every`, or several. `params` is a dataclass or a Pydantic model. `after` names the jobs
+    that start this one when a run of theirs has completed, with any retries.
 
-    `limits` bounds the job's rows, emails and money: see `Limits`. `canary=50` pauses each firing before its 51st row,
+    Times are in seconds. `timeout` is for each turn, from 1 to 3,600. If the Lambda function's own timeout is shorter,
+    loops take shorter turns. `row_timeout` is for each row, and waiting for a throttled service does not count.
+    `max_turns` stops a run that might never end, after that many turns that succeeded or made progress. A resume
+    allows as many again.
+
+    `overlap` says what happens if the job is started while its last run for the same organisation is still under way.
+    "skip" records a skipped run, "queue" lets one run wait and skips any more, and "allow" runs both. A paused run
+    counts as under way, and a stopped one does not. If a retry or a run with other parameters is in the way, a
+    scheduled run waits instead of being skipped. `overlap_key(params, org)` replaces the organisation in this test:
+    runs overlap if it gives them equal values, and a run for which it gives None overlaps every other.
+
+    `notify` says when the owner is emailed: when a run is "stopped", "partial", "skipped" or "completed"; when every
+    row of a step has failed ("all_failed"); or when a job that usually has 100 rows or more finds none ("empty"). The
+    owner is also told of a run that takes longer than `expect_within`.
+
+    `limits` bounds the job's rows, emails and money: see `Limits`. `canary=50` pauses each run before its 51st row,
     until it is approved.
 
     With `approval=True` every run, however it was started, plans first and then pauses until a person approves it.
     The plan's totals and 10% more become its limits, beside the job's own. The approval covers that run's parameters
     and the code that was planned, for `approve_within` after the plan: by default 23 hours, and at most 29 days. The
     owner is reminded when a quarter of that is left, and a run that nobody approves is cancelled. If there is a deploy
-    or the approval expires before the run begins, it plans again. A firing that has begun pauses for a new approval,
+    or the approval expires before the run begins, it plans again. A run that has begun pauses for a new approval,
     under the same limits, after a deploy, and before a retry once the approval has expired. A live try is refused.
     A deploy is known by EACHTURN_VERSION, or else by the app's first 300 Python files and email templates. Set it if
     the app is larger, or if its dependencies or data files decide what a run does.
