@@ -284,8 +284,8 @@ class Sdk:
 
         Give `subject`, with `body` (text, or a list of paragraphs) or `html` or both. `{name}` and `{name:spec}` are
         filled from `data`, and `{{` is a literal brace. Without `data`, the text is sent as written. A value stays
-        plain text: braces in it are not filled in, it is escaped in HTML, and it cannot add a header. One that is
-        missing or None fails the row.
+        plain text: braces in it are not filled in, it is escaped in HTML, and it cannot add a header. In a template's
+        subject, its line breaks become spaces. One that is missing or None fails the row.
 
         Or give `template`, to render `emails/NAME.subject.txt`, and `NAME.txt` or `NAME.html` or both, from the app's
         package with Jinja2. That needs the extra `eachturn[templates]`. Any other .txt or .html file there can be

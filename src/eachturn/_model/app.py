@@ -55,7 +55,7 @@ class Table:
 
     - `created` is the column that holds a row's creation time, in any format that sorts. On PostgreSQL, loops and lists
       come in its order, with NULL last, so give a large table an index on it. Without it they come in the order of the
-      key.
+      primary key.
     - `indexes` are those that a read may choose, when its filters give an index's first column. It then has that order.
       No other is chosen, since a DynamoDB index leaves out the rows that lack its columns.
     - `fixed` has values that every row has, such as its type in a single-table design. They are added to every filter,
@@ -70,8 +70,8 @@ class Table:
     On PostgreSQL, a value in a filter is converted to its column's type, and refused if it has no such form. A date, a
     time or a UUID may be given as text, and a `timestamp` with no time zone is taken to hold UTC. NULL counts as
     missing. Text is compared by code point, whatever the collation: `citext` with its case, and `char(n)` without its
-    padding. An enum takes no `lt`, `gt` or `between`. A float that is not finite is read as a `Decimal`, and a range or
-    a type that the driver does not know as text. So is a date that Python cannot hold, such as `infinity`.
+    padding. An enum takes no `lt`, `gt` or `between`. A float that is not finite is read as a `Decimal`. A range, a
+    type that the driver does not know, and a date that Python cannot hold, such as `infinity`, are read as text.
     """
 
     name: str | Env

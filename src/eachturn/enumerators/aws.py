@@ -69,9 +69,9 @@ def paginate(
     To resume, it fetches its last page again and looks for the next item, or else the last one handled. If both are
     gone, it starts that page again. Items may then repeat, but their emails and calls are not made twice.
 
-    A pagination token that has expired, or that the service has given before, fails the turn. If the token is really an
-    offset, items are skipped when the job deletes earlier ones. For such a service, read the whole list into
-    `sequence(..., key=...)`.
+    A pagination token that has expired, or that the service has given before, fails the turn. A circle of up to eight
+    pages is found before any item repeats. If the token is really an offset, items are skipped when the job deletes
+    earlier ones. For such a service, read the whole list into `sequence(..., key=...)`.
     """
     results = _results(paginator, items)
     # An item is known by its key or, without one, by its own text.

@@ -33,7 +33,9 @@ def stripe_list(
     For a list that does not, use `sequence(method(params).auto_paging_iter(), key="id", cursor=cursor)`.
 
     It keeps its place by each object's `created` time (an invoice item's `date`), so the job may cancel or delete the
-    objects. Those of one second are read together, and read again by a turn that resumes among them.
+    objects. Those of one second are read together, and read again by a turn that resumes among them. If the object that
+    a page should start after has left the list, the one before it is used, up to three times in one second's objects.
+    An empty page ends the list.
 
     In `params`, `limit` is the size of a page, at most 100, and `created` takes epoch seconds or aware datetimes. Async
     methods, v2 lists, `starting_after` and `ending_before` are refused. So is a page that says there are more, but only
