@@ -193,7 +193,7 @@ def test_a_key_that_repeats_in_a_later_turn_does_not_lose_a_payment_in_silence(s
 
     ended = run(stack, work)
     assert len(stack.stripe.payments) == 2
-    assert "key that is unique" in ended.warnings[0]
+    assert "key= that is unique" in ended.warnings[0]
 
 
 @dataclass

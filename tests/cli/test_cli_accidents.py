@@ -46,7 +46,7 @@ def test_a_biller_run_for_the_wrong_date_is_refused_and_if_forced_stops_at_its_l
     stack.settle()
     (notice,) = stack.notices
     assert "would pass the 150.00 USD" in notice.text
-    assert "A firing usually has 2 rows, 0 emails, 100.00 USD" in notice.text
+    assert "A run usually has 2 rows, 0 emails, 100.00 USD" in notice.text
     assert cli(*command_in(cli, notice, "reject")).exit_code == 0
     stack.settle()
     assert [run.status for run in stack.runs("renew")] == ["completed", "cancelled"]

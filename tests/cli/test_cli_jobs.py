@@ -146,7 +146,7 @@ def test_a_backfill_asks_on_a_terminal_and_is_cancelled_as_a_whole(stack, cli, s
 
     cli.takes_turns = False
     answer("\n")
-    assert ("Run 4 firings of nightly" in capsys.readouterr().err, stack.runs()) == (True, [])
+    assert ("Start 4 runs of nightly" in capsys.readouterr().err, stack.runs()) == (True, [])
     answer("y\n")
     stack.take_turn()
     assert "still to begin" in cli("backfill", "nightly").stdout
@@ -160,7 +160,7 @@ def test_a_backfill_that_makes_no_sense_starts_nothing(stack, cli, seen):
     for words, said in [
         (("--from", "yesterday"), "Give a date"),
         (("--from", "2026-12-13", "--to", "2026-12-10"), "before it starts"),
-        (("--from", "0001-01-01"), "more than 1,000 firings"),
+        (("--from", "0001-01-01"), "more than 1,000 scheduled runs"),
         (("--from", "2026-12-10", "--org", "acme"), "no schedule of its own"),
         (("--from", "2026-12-10", "--cron", "every day"), "cannot be scheduled"),
         (("--from", "2026-12-10", "--data", "{}"), "go with --cron"),

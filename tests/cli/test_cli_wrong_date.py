@@ -43,11 +43,11 @@ def test_a_past_date_a_dry_try_and_a_run_that_waits_need_no_force(stack, cli):
 
 def test_a_backfill_from_before_the_first_run_says_how_many_firings_and_needs_force(stack, cli):
     december = "backfill", "greet", "--to", "2026-12-13", "--yes", "--from"
-    assert "4 firings of greet, which has never run" in cli(*december, "2026-12-10").stderr
+    assert "4 runs of greet, which has never run" in cli(*december, "2026-12-10").stderr
     stack.run_to_end("greet", scheduled_time="2026-12-12T02:00:00Z")
     refused = cli(*december, "2026-12-10")
     assert (refused.exit_code, len(stack.runs())) == (2, 1)
-    assert "3 firings of greet, 2 of them from before its first run" in refused.stderr
+    assert "3 runs of greet, 2 of them from before its first run" in refused.stderr
     assert cli(*december, "2026-12-12").exit_code == cli(*december, "2026-12-10", "--force").exit_code == 0
     stack.settle()
     assert len(stack.runs()) == 4

@@ -278,7 +278,7 @@ def test_a_backfill_lists_its_firings_and_runs_the_missing_ones(stack, console):
     plan = console.get(path, start="2027-01-01", end="2027-01-03")
     assert "2 of 3 firings never ran" in plan.text
     assert len(stack.runs("tidy")) == 1
-    assert "2 firings of tidy, 1 of them from before its first run, which was for 2027-01-02 02:30 UTC" in plan.text
+    assert "2 runs of tidy, 1 of them from before its first run, which was for 2027-01-02 02:30 UTC" in plan.text
     unticked = console.send(plan.form())
     assert (unticked.status, "Nothing was started" in unticked.text, len(stack.runs("tidy"))) == (422, True, 1)
     assert "The backfill of 2 firings has begun." in console.send(unticked.form(), force="on").text

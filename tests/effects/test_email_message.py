@@ -236,7 +236,7 @@ def test_a_malformed_email_fails_its_row_alone_before_it_is_claimed(stack, mail)
         ({"attachments": [Attachment("a", "€", "text/plain; charset=latin-1")]}, "cannot be written in latin-1"),
         ({"attachments": [Attachment("a", "é", "text/plain; charset=nonesuch")]}, "cannot be written in nonesuch"),
         ({"attachments": [Attachment("a", "\ud800")]}, "cannot be written in utf-8"),
-        ({"key": ""}, "key is ''"),
+        ({"key": ""}, "key= is ''"),
     ]
     failures = mail(*(given for given, _ in cases), {})
     for n, (_, expected) in enumerate(cases):

@@ -359,7 +359,7 @@ def test_growth_compares_with_the_median_of_the_organisations_whole_firings(stac
     assert run(500, org="org-2").status == "completed"
     paused = run(181)
     assert (paused.status, paused.done, paused.breach["limit"]) == ("paused", 180, "growth")
-    assert "A firing usually has 90 rows" in paused.error.message
+    assert "A run usually has 90 rows" in paused.error.message
 
 
 def test_a_jobs_limits_take_the_place_of_the_apps_field_by_field(stack, work, monkeypatch):

@@ -228,7 +228,7 @@ def test_a_trigger_that_changes_a_new_rows_key_is_refused(stack):
     function = "CREATE FUNCTION moved() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN NEW.id = 9; RETURN NEW; END';"
     trigger = "CREATE TRIGGER moved BEFORE INSERT ON invoices FOR EACH ROW EXECUTE FUNCTION moved()"
     stack.create_schema("main", function + trigger)
-    assert "changes the key 'id'" in tried(stack, lambda sdk: sdk.create("invoices", {})).error.message
+    assert "changes the primary key 'id'" in tried(stack, lambda sdk: sdk.create("invoices", {})).error.message
     assert stack.rows("invoices") == []
 
 

@@ -19,7 +19,7 @@ def test_a_missed_firing_a_bad_deploy_declined_cards_a_doubt_and_a_complaint(clu
     stack.sweep()
     stack.advance(timedelta(hours=18))
     stack.sweep()
-    assert (club.told, "never arrived" in cli("jobs").stdout) == (["dues missed"], True)
+    assert (club.told, "never started" in cli("jobs").stdout) == (["dues missed"], True)
     cli.takes_turns = False
     assert cli(*cli.suggested(stack.notices[0].text)[0], "--yes").exit_code == 0
     stack.faults.lose_answer(service="sesv2", where=lambda call: call.uid == "di")

@@ -154,7 +154,7 @@ def test_after_a_retry_the_first_runs_rows_are_marked(gym, stack, cli):
     for status in (None, "partial"):
         listed = stack.client.runs_page("renew", status=status).items
         assert [(one.firing["done"], one.firing["failed"]) for one in listed] == [(2, 2), (2, 2)]
-    assert "The firing as a whole" in cli("show", "renew", first).stdout.splitlines()[1]
+    assert "With its retries" in cli("show", "renew", first).stdout.splitlines()[1]
     assert "[done on retry]" in cli("failures", "renew", first).stdout
 
 

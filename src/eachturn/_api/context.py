@@ -417,7 +417,7 @@ class Job:
                 text = to_whole_json(position, POSITION_BYTES)
             except ValueError as error:
                 raise InvalidCursor(
-                    f"The position cannot be stored: {error}. Give something small, such as a key or a date."
+                    f"The position cannot be stored: {error}. Give something small, such as an id or a date."
                 ) from None
             turn = self._turn
             if text == turn.run.position and not delay:

@@ -345,7 +345,7 @@ class Sdk:
                 from eachturn._effects.files import FileWrite
             found = declared(scope.runtime.app.buckets, bucket, "bucket", "buckets")
             if not isinstance(key, str):
-                raise SetupError(f"write_results was given the key {key!r:.80}. Give text, such as '2027-01.csv'.")
+                raise SetupError(f"write_results was given key={key!r:.80}. Give text, such as '2027-01.csv'.")
             return FileWrite(scope, resolve(found.name), found.prefix + key, values_behind(result)[0]).write_once()
 
     def stripe(self, connection: str) -> StripeClient:

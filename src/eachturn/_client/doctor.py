@@ -172,7 +172,10 @@ class _Checks:
             elif address not in with_list:
                 yield "ok", f"SES signs mail from {address}."
             elif dkim.get("SigningAttributesOrigin") == "EXTERNAL":
-                yield "warning", f"{address} is signed with a key of your own. SES documents its lists for Easy DKIM."
+                yield (
+                    "warning",
+                    f"{address} is signed with a DKIM key of your own. SES documents its lists for Easy DKIM.",
+                )
             else:
                 yield "ok", f"SES signs mail from {address} with Easy DKIM."
 

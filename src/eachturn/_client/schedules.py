@@ -318,7 +318,7 @@ def due_between(
                 reason = f"Two schedules of {job!r} fire at {local.isoformat()}, with different parameters."
                 raise Refused(reason, "Name one of them as `schedule`.", code="WHICH_SCHEDULE")
     if len(found) > MAX_FIRINGS:
-        reason = f"That is more than {MAX_FIRINGS:,} firings, which is the most for one backfill."
+        reason = f"That is more than {MAX_FIRINGS:,} scheduled runs, which is the most for one backfill."
         raise Refused(reason, f"End it by {sorted(found)[MAX_FIRINGS - 1].isoformat()}.", code="TOO_MANY_FIRINGS")
     if found and not isinstance(schedule, Cron | Every):
         present = [*sources, *_deployed(connection, job, org)]

@@ -54,7 +54,7 @@ def why_not_approved(turn: Turn) -> Planning | Unapproved | Failed | None:
 
 
 def _needs_new_approval(run: Run, *, is_expired: bool) -> Unapproved:
-    said = "The job has been deployed since this firing began, and nobody has approved the new version for it."
+    said = "The job has been deployed since this run first began, and nobody has approved the new version for it."
     if is_expired:
         said = "The approval of the run that this one retries has expired."
     # A parent follows a lane into its pause only if the lane has a breach.

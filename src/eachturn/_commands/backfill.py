@@ -38,13 +38,13 @@ def backfill(runtime: Runtime, time: Time, event: events.Backfill) -> dict[str, 
         start = events.RunStart(job=job, handler=event.handler, data=firing.data, org=org)
         run = wanted_run(runtime, Trigger.BACKFILL, firing.time, start)
         if wanted.setdefault(run.window_start, run).inputs != run.inputs:
-            raise BadEvent(f"Two firings are for {iso(run.window_start)}, with different data. Give one for each time.")
+            raise BadEvent(f"`firings` has {iso(run.window_start)} twice, with different data. Give each time once.")
     if late := [moment for moment in wanted if moment > runtime.now()]:
-        raise BadEvent(f"The firing for {iso(late[0])} is not due yet. Backfill only times that have passed.")
+        raise BadEvent(f"The run for {iso(late[0])} is not due yet. Backfill only times that have passed.")
     days = runtime.settings.keep_runs_days
     if days and wanted and min(wanted) < runtime.now() - timedelta(days=days):
-        reason = f"Runs are kept for {days} days, so nothing can tell whether the firing for {iso(min(wanted))} ran."
-        raise refusal("TOO_OLD", reason, "Start the backfill later, or start that firing by its window_start.")
+        reason = f"Runs are kept for {days} days, so nothing can tell whether there was one for {iso(min(wanted))}."
+        raise refusal("TOO_OLD", reason, "Start the backfill later, or start that run by its window_start.")
     found = [_locate_firing(runtime, as_declared(runtime, run, time), again=event.again) for run in wanted.values()]
     missing = [
         Missing(
@@ -112,7 +112,7 @@ def _add(runtime: Runtime, job: str, org: str | None, missing: list[Missing]) ->
         distinct = {(one.run, one.overlap_key): one for one in (*kept, *missing)}
         pending = tuple(sorted(distinct.values(), key=lambda one: one.time))
         if size(pending) > _PENDING_BYTES:
-            raise BadEvent(f"The firings to run take more than {_PENDING_BYTES:,} bytes. Backfill a shorter period.")
+            raise BadEvent(f"The runs to start take more than {_PENDING_BYTES:,} bytes. Backfill a shorter period.")
         merged = PendingBackfill(job=job, org=org, claim="", pending=pending)
         if stored and current and current.status in starts.UNFINISHED:
             merged = replace(merged, started=stored.started)

@@ -287,7 +287,7 @@ class _Eraser:
     def _may_erase(self, reference: Reference, entry: Entry) -> bool:
         is_at_rest = self._has_come_to_rest(reference.job, reference.run)
         if entry.unsettled and not entry.replaced and (is_at_rest or entry.state is not State.SENDING):
-            return self._keep(f"A call of {entry.job} is in doubt. Settle it first: its key is {entry.key[:12]}.")
+            return self._keep(f"A call of {entry.job} is in doubt. Settle it first, with --key {entry.key[:12]}.")
         return is_at_rest and self._is_unguarded(entry.job, entry.row)
 
     def _has_come_to_rest(self, job: str, key: str | None) -> bool:

@@ -34,7 +34,7 @@ _LATE = timedelta(seconds=60)
 _LOOK_BACK = timedelta(minutes=35)
 _TAKEN_AS_A_REPEAT = (
     "This run_now started nothing: it was taken for a repeat of the slow one that started this run. "
-    "To start another run, give a key or a window_start."
+    "To start another run, give a `key` or a `window_start`."
 )
 
 
@@ -100,12 +100,12 @@ class _Keyed:
         run = self._stores.runs.read(self._job, used.run)
         if run and self._org not in (None, run.org):
             reason = (
-                f"The key {self._key!r} has already started a run of {self._job!r} that is not this organisation's."
+                f"The `key` {self._key!r} has already started a run of {self._job!r} that is not this organisation's."
             )
             raise refusal("KEY_REUSED", reason, "Put the organisation in the `key`.")
         if run is None or used.inputs != self._inputs:
             how = "with another handler, data, org or time" if run else "which has been deleted"
-            reason = f"The key {self._key!r} has already started run {used.run} of {self._job!r}, {how}."
+            reason = f"The `key` {self._key!r} has already started run {used.run} of {self._job!r}, {how}."
             raise refusal("KEY_REUSED", reason, "Give a new `key` to start another run.", [used.run])
         return run
 

@@ -111,7 +111,7 @@ def check_grants(
             if not _receives_events(template, set_name):
                 report.notes.append(
                     f"{subject} sends through the configuration set {set_name}, whose events no rule here brings to "
-                    f'the function, so they settle no doubt and list no bounce. Add it under "{_TAG}" in EmailEvents, '
+                    f'the function, so they end no doubt and list no bounce. Add it under "{_TAG}" in EmailEvents, '
                     "and give it an EventBridge destination."
                 )
 

@@ -70,7 +70,7 @@ class Timing:
         elif kind == "cron":
             weekday = text.split()[4]
             if self._has_unknown_times:
-                yield f"the firings of {weekday} cannot be worked out here."
+                yield f"the times of {weekday} cannot be worked out here."
                 return
             if (named := weekdays_by_name(weekday)) != weekday:
                 yield f"AWS counts weekdays from Sunday, so {weekday} means {named}."

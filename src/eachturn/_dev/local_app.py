@@ -214,7 +214,7 @@ def _make_table(stack: DevStack, name: str, table: SeedTable) -> None:
     if stack.shape(name):
         return
     if not table.key:
-        remedy = "Give its key under its name, as `key: {uid: S}`, and its rows under `rows:`."
+        remedy = "Give its primary key under its name, as `key: {uid: S}`, and its rows under `rows:`."
         table.at.refuse(f"The template does not make the table {name!r}. {remedy}")
     try:
         stack.create_table(name, table.key, indexes=table.indexes)
@@ -236,12 +236,16 @@ def _check_rows(stack: DevStack, name: str, table: SeedTable) -> None:
             at.refuse("This row is larger than DynamoDB's 400 KB. Shorten it.")
         for column in shape.key:
             if column not in row and column not in ("uid", declared.created):
-                at.refuse(f"This row has no {column!r}, which is in the key of {name!r}. Add it.")
+                at.refuse(f"This row has no {column!r}, which is in the primary key of {name!r}. Add it.")
         for column in (column for column in shape.kinds if column in row):
             if shape.kinds[column] == "N" and type(row[column]) not in (int, Decimal):
-                at.refuse(f"{column!r} is a key of {name!r}, and must be a number. Write one, with no quotes.")
+                at.refuse(
+                    f"{column!r} is in the primary key of {name!r}, and must be a number. Write one, with no quotes."
+                )
             if shape.kinds[column] != "N" and not (isinstance(row[column], str) and row[column]):
-                at.refuse(f"{column!r} is a key of {name!r}, and must be text that is not empty. Put it in quotes.")
+                at.refuse(
+                    f"{column!r} is in the primary key of {name!r}, and must be non-empty text. Put it in quotes."
+                )
         if all(column in row for column in shape.key):
             key = tuple(row[column] for column in shape.key)
             if key in lines:

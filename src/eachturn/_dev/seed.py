@@ -204,9 +204,11 @@ def _columns(part: Part, what: str) -> dict[str, Any]:
 
 
 def _key(part: Part) -> dict[str, str]:
-    key = {name: kind.text("A column's type") for name, kind in part.named("A key").items()}
+    key = {name: kind.text("A column's type") for name, kind in part.named("A primary key").items()}
     if not 1 <= len(key) <= 2 or not set(key.values()) <= {"S", "N"}:
-        part.refuse("A key is one or two columns, each S for text or N for a number. Write {customer: S, number: N}.")
+        part.refuse(
+            "A primary key is one or two columns, each S for text or N for a number. Write {customer: S, number: N}."
+        )
     return key
 
 

@@ -81,7 +81,7 @@ class Effect:
         self.label = cut(label, MESSAGE_BYTES)
         self.chosen = None if key is None else key_text(key)
         if key is not None and self.chosen is None:
-            raise InvalidValue(f"{self.label} was given the key {key!r:.80}. Give text, such as f'reminder:{{uid}}'.")
+            raise InvalidValue(f"{self.label} was given key={key!r:.80}. Give text, such as f'reminder:{{uid}}'.")
 
     # Its identity.
 
@@ -125,7 +125,7 @@ class Effect:
     def mismatch(self) -> EachturnError:
         return RowDiverged(
             f"{self.label} was made before for this row or block, with other content, so it was not made again. If "
-            'they are two calls, give each a key, or send retry_failed with "changed": "new".'
+            'they are two calls, give each a key=, or send retry_failed with "changed": "new".'
         )
 
     # Its call and its verdict.

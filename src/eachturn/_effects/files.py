@@ -47,13 +47,15 @@ class FileWrite(Effect):
     try_list = "files"
     unsettled_list = "unsettled_files"
     details = ("request",)
-    advice = "An unsettled file may have been written. Going on writes it only if S3 does not have it"
+    advice = "A file in doubt may have been written. Going on writes it only if S3 does not have it"
     resendable = is_call = False
     token_window = KEEP_DAYS * DAY
 
     def __init__(self, scope: RowScope, bucket: str, key: str, values: StepValues) -> None:
         if cut(key, _KEY_BYTES) != key:
-            raise SetupError(f"S3 cannot take the key {key!r:.100}. Give valid text of up to {_KEY_BYTES:,} bytes.")
+            raise SetupError(
+                f"S3 cannot take the object key {key!r:.100}. Give valid text of up to {_KEY_BYTES:,} bytes."
+            )
         self._url = f"s3://{bucket}/{key}"
         super().__init__(scope, self._url)
         self._object = {"Bucket": bucket, "Key": key}

@@ -40,7 +40,7 @@ class Once(Effect):
     noun = "call"
     try_list = "calls"
     unsettled_list = "unsettled_calls"
-    advice = "An unsettled call of sdk.once may have been made, and is not made again"
+    advice = "A call of sdk.once that is in doubt may have been made, and is not made again"
 
     def __init__(
         self,

@@ -357,7 +357,7 @@ def _claim(effect: Effect, spend: Spend, fresh: Entry, *, look_first: bool, is_n
 def _other_key(effect: Effect, seen: Entry, fresh: Entry, *, is_new: bool) -> str | None:
     """Looks at an entry under the key that the history does not know. Returns another key if it is not this effect."""
     if seen.belongs_to_another(fresh.org):
-        raise OutOfReach("Another organisation has used this key. Put the organisation in the key.")
+        raise OutOfReach("Another organisation has used this key=. Put the organisation in it.")
     is_asked_again = not (seen.made or seen.unsettled or seen.followed)
     if is_new and effect.is_call and effect.chosen is None and not is_asked_again and effect.differs_from(seen, fresh):
         changed = effect.scope.turn.info.changed
@@ -418,15 +418,15 @@ def _warn_if_key_was_used(effect: Effect, found: Entry, fresh: Entry) -> None:
     scope, step = effect.scope, effect.scope.step
     if effect.chosen is not None and found.job != fresh.job and effect.differs_from(found, fresh):
         scope.turn.warn(
-            f"The job {found.job!r} has used the same key= for another {effect.noun}, so this one was not made. A key "
+            f"The job {found.job!r} has used the same key= for another {effect.noun}, so this one was not made. A key= "
             "counts for the whole stack: put the job or the purpose in it."
         )
     elif step and step.is_keyed and not (scope.block or scope.history.resumed):
         is_first = all(act.key != found.key for act in scope.history.met[:-1])
         if is_first and (found.origin, found.step, found.row) == (fresh.origin, fresh.step, fresh.row):
             scope.turn.warn(
-                f"An item of step {step.name!r} had an earlier item's key, so its call ({found.kind}) was not made. "
-                "If they are not the same item, give a key that is unique."
+                f"An item of step {step.name!r} had the same key= as an earlier item, so its call ({found.kind}) was "
+                "not made. If they are not the same item, give a key= that is unique."
             )
 
 

@@ -36,7 +36,7 @@ class JobStart(Effect):
     try_list = "starts"
     unsettled_list = "unsettled_starts"
     details = ("request", "run")
-    advice = "An unsettled job start may have made its run. Finishing its row starts that run only if it is missing"
+    advice = "A job start in doubt may have made its run. Finishing its row starts that run only if it is missing"
     resendable = is_call = False
 
     def __init__(self, scope: RowScope, wanted: Run) -> None:

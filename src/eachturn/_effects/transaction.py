@@ -18,7 +18,7 @@ class Transaction(Effect):
     try_list = "writes"
     unsettled_list = "unsettled_transactions"
     details = ("request",)
-    advice = "An unsettled transaction may have been made. Look at the rows that it writes"
+    advice = "A transaction in doubt may have been made. Look at the rows that it writes"
     resendable = is_call = False
 
     def shown(self) -> dict[str, Any]:

@@ -22,7 +22,7 @@ from eachturn.errors import InvalidValue, RowDiverged, SetupError, StopRun
 
 REPEATED_AFTER_NEXT = (
     "The same call ({}) was made again after ctx.job.next, since each position has its own effects. To make it once, "
-    "test ctx.job.position, or give it a key, with key= or with_idempotency."
+    "test ctx.job.position, or use key= or with_idempotency."
 )
 
 

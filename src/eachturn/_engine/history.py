@@ -352,7 +352,7 @@ class History:
     def report_difference(self, act: Act) -> None:
         self._warn(
             f"{self.subject} came again to {named(act)} with other data, and it was not made again. If it is a new "
-            "act, give it a key or a name of its own."
+            "act, give it a key= or a name of its own."
         )
 
     def _obstacle(self, act: Act, refused: Act | None) -> Act | None:

@@ -228,7 +228,7 @@ def read_again(rows: Rows, key: str, value: Any, cursor: str) -> Any:
     home = rows.home(key, cursor)
     if home is None or (table := rows.table_at(home)) is None:
         raise SetupError(
-            "fresh=True reads each row again by its key, so it needs ctx.job.each, or table_rows as it is."
+            "fresh=True reads each row again by its primary key, so it needs ctx.job.each, or table_rows as it is."
         )
     if (row := table.current([home[1]])[0]) is None:
         return PassedOver.DELETED

@@ -222,7 +222,9 @@ class Items:
         if key is not None and not (keys.has_seen(text) or self.batching.knows(text)):
             return text, item, cursor
         fault = "is None" if key is None else "is also an earlier item's"
-        said = f"The item's key {fault}, so its emails and payments could not be told apart. Give a key that is unique."
+        said = (
+            f"The item's key {fault}, so its emails and payments could not be told apart. Give a key= that is unique."
+        )
         return place_key(cursor), BadItem(EachturnError(said, code="JOB_ITEM_KEY")), cursor
 
     def home(self, key: str, cursor: str) -> tuple[str, str] | None:

@@ -35,7 +35,9 @@ def firing_skipped(runtime: Runtime, run: Run) -> None:
     """Called for a skipped run. Alerts the owner if the run in its way has been unfinished for too long."""
     holder = runtime.stores.runs.read(run.job, str(run.behind))
     if holder and runtime.now() - (holder.began_at or holder.created_at) >= LEFT_TOO_LONG and not holder.stuck:
-        said = f"It began at {when(holder.began_at or holder.created_at)}, and firings are skipped until it ends."
+        said = (
+            f"It began at {when(holder.began_at or holder.created_at)}, and scheduled runs are skipped until it ends."
+        )
         if (told := _add_alert(runtime, holder, "JOB_LEFT_WAITING", f"{said} The last was {run.run}.")) is not holder:
             notices.send_owed(runtime, told)
 
@@ -70,7 +72,7 @@ def _late(runtime: Runtime, run: Run) -> str:
 
 def _left_waiting(runtime: Runtime, run: Run) -> str:
     cause = f" {run.error.code}: {run.error.message}" if run.status is Status.HELD and run.error else ""
-    skipping = " Its job's firings are skipped until it ends." * (run.policy.overlap == "skip" and run.has_begun)
+    skipping = " Its job's later runs are skipped until it ends." * (run.policy.overlap == "skip" and run.has_begun)
     return f"It has been {run.status} since {when(run.paused_at or run.held_since or run.updated_at)}.{skipping}{cause}"
 
 
@@ -108,7 +110,7 @@ def _steps_missed(runtime: Runtime, run: Run) -> str:
     waiting = f" The jobs that follow it have not started: {', '.join(followers)}." * bool(followers)
     cause = "A row is retried only in the step where it failed" if run.parent else "A loop has ended at its `limit`"
     return (
-        f"{cause}, so the firing is not whole. These steps have missed rows: "
+        f"{cause}, so the run's work is not whole. These steps have missed rows: "
         f"{', '.join(map(repr, run.missed_steps))}.{waiting}"
     )
 
@@ -160,7 +162,7 @@ def _why_not_moving(run: Run, now: datetime) -> str | None:
     # One overdue nudge proves nothing, since the sweep may have been down until now.
     if run.status in READY and run.renudges > 1 and run.due_at and now - run.due_at >= STUCK_AFTER:
         return (
-            "Its next turn is hours overdue, and sending its nudge again has not helped. Check that the function may "
+            "Its next turn is hours overdue, and asking for it again has not helped. Check that the function may "
             "send to TurnQueue (`eachturn sync` grants that), that the queue's trigger is enabled, and that Lambda is "
             "not throttling the function."
         )

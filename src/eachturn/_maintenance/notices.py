@@ -104,7 +104,7 @@ def _worded(runtime: Runtime, run: Run, notice: Notice) -> tuple[str, list[str]]
         paragraphs.append(f"It was raised at {run.error_at}.")
     if notice.status is Status.SKIPPED:
         paragraphs.append(
-            "`eachturn backfill` makes up for a skipped firing. If that run causes more to be skipped, you will not be "
+            "`eachturn backfill` makes up for a skipped run. If the same cause skips more runs, you will not be "
             "told of each. To hear of none, leave `skipped` out of the job's `notify`."
         )
     if notice.status is Status.PARTIAL:
@@ -118,7 +118,7 @@ def _worded(runtime: Runtime, run: Run, notice: Notice) -> tuple[str, list[str]]
         paragraphs.append(run.error.message)
     breach = run.breach if run.awaits_approval else None
     if breach and breach.needed and not breach.reported and breach.usual is None:
-        paragraphs.append("There are no usual figures yet, since the job has no finished firing to compare with.")
+        paragraphs.append("There are no usual figures yet, since the job has no finished run to compare with.")
     steps = next_steps(runtime, run)
     if alert == "empty":
         steps = [Advice("See what its loops would meet now.", "try", run.job)]
@@ -172,9 +172,9 @@ def send_refused_firing(runtime: Runtime, job: str, firing: str, refused: Refusa
     # The alarm on this metric goes by SNS, and so arrives even if the email does not.
     runtime.measure(RunsStopped=1)
     paragraphs = [
-        f"The firing {firing} of {job}, in the stack {runtime.settings.stack}, was refused, and no run was started.",
+        f"The scheduled run {firing} of {job}, in the stack {runtime.settings.stack}, was refused and did not start.",
         cut(f"{refused.code}: {refused.reason} {refused.remedy}".rstrip(), ERROR_BYTES),
-        "Fix the schedule or the job. `eachturn backfill` then runs the firings that were missed. "
+        "Fix the schedule or the job. `eachturn backfill` then starts the runs that were missed. "
         "For the next hour, further refusals of this job are only logged, as firing.refused.",
     ]
     try:

@@ -45,7 +45,7 @@ def from_data(kind: type, data: Any, job: str, *, is_new: bool = True) -> Any:
     """
     data = {} if data is None else data
     if not isinstance(data, dict):
-        raise _refused(job, ("", f"they are a {type(data).__name__}, not an object with a key for each parameter."))
+        raise _refused(job, ("", f"they are a {type(data).__name__}, not an object with a field for each parameter."))
     try:
         if EXACT_COPY in data:
             return with_sorted_sets(_from_exact_copy(kind, data, job))
@@ -93,7 +93,7 @@ def _from_exact_copy(kind: type, data: dict[str, Any], job: str) -> Any:
     plain = dict(data)
     exact = plain.pop(EXACT_COPY)
     if not isinstance(exact, dict) or exact.get("of") != digest(plain)[:16]:
-        raise _refused(job, ("", f"they were edited after their `{EXACT_COPY}` was written. Leave that key out."))
+        raise _refused(job, ("", f"they were edited after their `{EXACT_COPY}` was written. Leave that field out."))
     made = unpack(exact["value"], classes=_classes_in(kind))
     if not isinstance(made, kind):
         raise _refused(job, ("", f"they were given as a {type(made).__name__}, and the job takes a {kind.__name__}."))

@@ -41,7 +41,7 @@ def stored_data(data: Any) -> str | None:
     try:
         return None if data is None else to_json(data, DATA_BYTES)
     except ValueError as error:
-        raise BadEvent(f"The event's `data` cannot be stored: {error}. Pass a key to where it is kept.") from None
+        raise BadEvent(f"The event's `data` cannot be stored: {error}. Keep it elsewhere, and pass its id.") from None
 
 
 def new_run(

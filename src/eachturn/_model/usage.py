@@ -152,7 +152,7 @@ class Breach(Ceiling, frozen=True, kw_only=True):
             said = f"The next {figure_text(figure, self.needed[figure])} would pass the {most} {which}."
             if self.limit == "money" and not self.value:
                 said += " A currency that the limit does not name has a limit of 0."
-        usually = f" A firing usually has {self.usual}." if self.usual is not None else ""
+        usually = f" A run usually has {self.usual}." if self.usual is not None else ""
         return f"{said} So far{'' if self.per == 'firing' else f' in this {self.per} (UTC)'}: {self.so_far}.{usually}"
 
 

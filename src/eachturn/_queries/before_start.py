@@ -67,7 +67,7 @@ def before_first_run(runtime: Runtime, job: str, firings: Sequence[FiringReport]
         f"{early:,} of them from before its first run, which was for {_shown(first.window_start)}" if first else None
     )
     return (
-        f"This would run {counted(len(missing), 'firing')} of {job}, {which or 'which has never run'}. "
+        f"This would start {counted(len(missing), 'run')} of {job}, {which or 'which has never run'}. "
         "Another system may have done that work already."
     )
 

@@ -466,5 +466,5 @@ def _go_on(runtime: Runtime, run: Run, said: str, action: str, *, warning: str |
 
 def backfill_advice(job: str, firing: MissedFiring) -> Advice:
     whose = {"org": firing.org} if firing.org else {}
-    said = f"The firing for {when(firing.time)}{f' of {firing.org}' if firing.org else ''} never arrived."
+    said = f"The scheduled run for {when(firing.time)}{f' of {firing.org}' if firing.org else ''} never started."
     return Advice(said, "backfill", job, fields={"from": iso(firing.time)} | whose)

@@ -97,10 +97,14 @@ def nudge_or_leave_to_sweep(runtime: Runtime, run: Run) -> None:
 def parse_nudge(body: str) -> Nudge:
     try:
         if (found := msgspec.json.decode(body, type=_Formatted).format) > FORMAT:
-            raise NewerFormat(f"A nudge has format {found}, and this release reads {FORMAT}. Deploy the newer release.")
+            raise NewerFormat(
+                f"A queue message has format {found}, and this release reads {FORMAT}. Deploy the newer release."
+            )
         return msgspec.json.decode(body, type=Nudge)
     except (msgspec.DecodeError, UnicodeError) as error:
-        raise BadEvent(f"A queue message is not a nudge: {error}. Only eachturn should write to its queue.") from None
+        raise BadEvent(
+            f"A queue message does not ask for a turn: {error}. Only eachturn should write to its queue."
+        ) from None
 
 
 def announces(runtime: Runtime, run: Run) -> bool:

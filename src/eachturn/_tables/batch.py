@@ -73,7 +73,9 @@ class WriteBatch(Struct):
                 "those writes out of it."
             )
         if {mark.key for mark in self.marks} & {mark.key for mark in other.marks}:
-            raise InvalidTransaction("with_idempotency was called inside itself with the same key. Give each its own.")
+            raise InvalidTransaction(
+                "with_idempotency was called inside itself with the same idempotency key. Give each its own."
+            )
         (self if self.writes else other).store.check_together(self.writes, other.writes, len(self.marks + other.marks))
         self.writes += other.writes
         self.marks += other.marks

@@ -62,9 +62,7 @@ def with_transaction(fn: Callable[[], T]) -> T:
 def with_idempotency(given: object, fn: Callable[[], Any], keep_days: int) -> Any:
     scope = current()
     if (key := key_text(given)) is None:
-        raise InvalidValue(
-            f"with_idempotency was given the key {given!r:.80}. Give text, such as f'bill:2026-12:{{uid}}'."
-        )
+        raise InvalidValue(f"with_idempotency was given {given!r:.80}. Give text, such as f'bill:2026-12:{{uid}}'.")
     check_range("keep_days", keep_days, 1, 36_500)
     hashed, history = digest("mark", key), scope.history
     was_passed, answer = history.recall(f"block {hashed}")
@@ -181,7 +179,7 @@ def _read_mark(scope: RowScope, hashed: str) -> Entry | None:
         # The block went on to commit in a database, and may have been cut off before it could tell the log.
         mark = store_named(mark.connection).committed_mark(scope, mark) or mark
     if mark is not None and mark.expires > scope.control.clock() and mark.belongs_to_another(scope.turn.info.org):
-        raise OutOfReach("Another organisation has used this with_idempotency key. Put the organisation in the key.")
+        raise OutOfReach("Another organisation has used this with_idempotency key. Put the organisation in it.")
     return mark
 
 

@@ -112,11 +112,11 @@ class Write(Struct, frozen=True, dict=True):
 
     def unmet(self) -> ConditionFailed:
         if self.action == "create":
-            cause = "it already has a row with that key. Use update, with upsert=True if the row may be new"
+            cause = "it already has a row with that primary key. Use update, with upsert=True if the row may be new"
         elif self.where:
             cause = "the row is missing or does not meet `where`. Catch ConditionFailed if that is expected"
         else:
-            cause = "it has no such row within the job's reach. Check the key, or catch ConditionFailed"
+            cause = "it has no such row within the job's reach. Check the primary key, or catch ConditionFailed"
         return ConditionFailed(f"Could not {self.action} {self.key!r:.150} in {self.target.subject}: {cause}.")
 
 
@@ -220,7 +220,9 @@ def update(
     changes = _checked(target, values)
     for column in target.keys:
         if changes.pop(column, key[column]) != key[column]:
-            raise SetupError(f"An update cannot change the key {column!r}. Create a new row and delete this one.")
+            raise SetupError(
+                f"An update cannot change the primary key {column!r}. Create a new row and delete this one."
+            )
     if upsert:
         changes |= {column: value for column, value in target.pins.items() if column not in key}
     elif not changes:

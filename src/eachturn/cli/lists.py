@@ -101,7 +101,7 @@ def failures(deployed: Deployed, job: str, run: str | None, *, org: str | None, 
         print_json_list(failed)
     elif rows := [[one.uid, text(one.code, "red"), _with_fate(one)] for one in islice(failed, _LISTED)]:
         if (report := deployed.client.get(job, run, org=org)).latest_retry and report.firing:
-            show(text(f"The firing as a whole is {report.firing['status']}: {report.firing['summary']}."))
+            show(text(f"With its retries, the run is {report.firing['status']}: {report.firing['summary']}."))
         show(table(["row", "code", "message"], rows))
         if next(failed, None):
             print(f"These are the first {_LISTED}. Add --csv or --json for all of them.", file=sys.stderr)
@@ -164,7 +164,7 @@ def _drawn(found: Iterable[Finding], *, with_keys: bool = False) -> Iterator[Ren
         facts = [one.what, *filter(None, [one.error if one.kind != "failure" else None, word, ids])]
         facts += ["It was tried again later."] * one.replaced
         place = f"{one.job} {one.run or '(a live try)'}" + (f", row {one.row}" if one.row else "")
-        place += f", key {one.key[:12]}" if with_keys and one.key else ""
+        place += f", --key {one.key[:12]}" if with_keys and one.key else ""
         yield from (Padding(line, (0, 0, 0, 2), expand=False) for line in (*map(text, facts), text(place, "dim")))
 
 

@@ -82,7 +82,7 @@ def _parts(deployed: Deployed, report: PlanReport) -> Iterator[RenderableType]:
             yield heading(title)
             yield from (text(line, "yellow") for line in lines)
     yield heading("Totals")
-    columns = {"this plan": report.totals, "usually": report.usual, "last firing": report.last}
+    columns = {"this plan": report.totals, "usually": report.usual, "last time": report.last}
     known = {name: usage for name, usage in columns.items() if usage is not None}
     figures = [ROWS, EMAILS, *sorted({currency for usage in known.values() for currency in usage.money})]
     yield table(list(known), ([figure_text(one, usage[one]) for usage in known.values()] for one in figures))

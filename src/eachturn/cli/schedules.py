@@ -103,7 +103,7 @@ def _cancel(deployed: Deployed, job: str, org: str | None, *, force: bool, as_js
     if as_json:
         print_json({"job": job, "org": org, "dropped": dropped, "left_to_finish": current})
         return
-    show(text(f"The backfill of {job} is cancelled, with {counted(dropped, 'firing')} not begun."))
+    show(text(f"The backfill of {job} is cancelled, with {counted(dropped, 'run')} not begun."))
     if current:
         show(text("Its run is left to finish. To stop it: ") + text(deployed.command("cancel", job, current), "cyan"))
 
@@ -133,7 +133,7 @@ def _fill(
     if report.warning and not as_json:
         show(text(report.warning, "yellow"))
     unasked = wanted and not yes and not is_terminal()
-    started = wanted and not unasked and (yes or agrees(f"Run {counted(missing, 'firing')} of {job}, oldest first?"))
+    started = wanted and not unasked and (yes or agrees(f"Start {counted(missing, 'run')} of {job}, oldest first?"))
     if started:
         # End at the last firing that was listed, in case another has fallen due since.
         report = deployed.client.backfill(
@@ -175,7 +175,7 @@ def _schedule(
 
 def _list(report: BackfillReport, missing: int) -> None:
     if not report.firings:
-        show(text("The schedule had no firing in that time."))
+        show(text("The schedule was never due in that time."))
         return
     rows = [
         [
@@ -186,12 +186,12 @@ def _list(report: BackfillReport, missing: int) -> None:
         ]
         for one in report.firings
     ]
-    said = f"{counted(len(rows), 'firing')}: {len(rows) - missing:,} with a run, {missing:,} missing."
-    show(table(["firing", "status", "run", "params"], rows), text(said, "bold"))
+    said = f"{counted(len(rows), 'scheduled time')}: {len(rows) - missing:,} with a run, {missing:,} missing."
+    show(table(["time", "status", "run", "params"], rows), text(said, "bold"))
     for one in report.firings:
         if one.cancelled_after is not None:
             cut = f"Run {one.run} was cancelled with {counted(one.cancelled_after, 'row')} done."
-            rerun = "Running its firing again" if one.missing else "Resume it within 3 days, or add --again, which"
+            rerun = "Starting it again" if one.missing else "Resume it within 3 days, or add --again, which"
             show(text(f"{cut} {rerun} repeats any of those that still match.", "yellow"))
 
 
@@ -201,7 +201,7 @@ def show_progress(deployed: Deployed, report: BackfillReport) -> None:
         show(text(f"No backfill of {job} is under way."))
         return
     at = text(
-        f"The backfill of {job} has run {report.ended:,}, and has {counted(report.pending, 'firing')} still to begin."
+        f"The backfill of {job} has run {report.ended:,}, and has {counted(report.pending, 'run')} still to begin."
     )
     if report.current:
         at += (

@@ -19,7 +19,7 @@ from eachturn.errors import counted, inert
 
 _SHOWN = 10
 _EXITS = {"completed": Exit.OK, "partial": Exit.PARTIAL}
-_BASES = {"bytes": "by the file's size", "table": "by the table's item count", "last_firing": "by the last firing"}
+_BASES = {"bytes": "by the file's size", "table": "by the table's item count", "last_firing": "by the last run"}
 
 
 def show(deployed: Deployed, job: str, run: str | None, *, org: str | None = None, as_json: bool) -> Exit:
@@ -152,7 +152,7 @@ def _totals(run: Report) -> Text:
 def _firing(run: Report) -> Iterator[Text]:
     """After a retry, the totals of the whole firing come before those of the run."""
     if run.firing and run.lane is None and (run.latest_retry or run.firing["summary"] != run.summary):
-        yield text("The firing as a whole: ") + state(run.firing["status"]) + text(f"  {run.firing['summary']}")
+        yield text("With its retries: ") + state(run.firing["status"]) + text(f"  {run.firing['summary']}")
 
 
 def _one_line(run: Report) -> Text:
@@ -186,7 +186,7 @@ def _summary(explained: Explanation) -> Iterator[RenderableType]:
     yield text(f"Started by {run.trigger} at {in_utc(run.created_at)}{took}", "dim")
     used = run.firing_usage if run.firing_usage is not None and run.lane is None else run.usage
     if used:
-        yield text(f"Used: {used}" + f", with the firing's other runs. This one: {run.usage}" * (used != run.usage))
+        yield text(f"Used: {used}" + f", with its retries and lanes. This run alone: {run.usage}" * (used != run.usage))
     if run.progressed_at and not run.ended_at:
         yield text(f"Last progress at {in_utc(run.progressed_at)}", "dim")
     if run.limits:

@@ -21,7 +21,7 @@ from eachturn.errors import inert
 _UNWRAPPED = 10_000
 _NUMBERS = frozenset({"done", "failed", "pages", "turns", "rows"})
 # These columns are never wrapped, so that their values can be copied into the next command.
-_WHOLE = frozenset({"run", "status", "code", "firing", "time"})
+_WHOLE = frozenset({"run", "status", "code", "time"})
 _COLOURS = {
     "green": ("completed", "sent", "ok", "finished", "on", "done on retry"),
     "yellow": ("partial", "retrying", "held", "paused", "warning", "unknown", "sending", "missing"),

@@ -33,7 +33,7 @@ def s3_objects(
     if not bucket:
         raise SetupError(f"s3_objects was given {url!r}. Give it an address such as 's3://bucket/prefix/'.")
     if bucket.endswith(("--x-s3", "--xa-s3")):
-        raise SetupError(f"{bucket} is a directory bucket, which lists its keys in no order. Use paginate for it.")
+        raise SetupError(f"{bucket} is a directory bucket, which lists its objects in no order. Use paginate for it.")
     report_named_items(s3_objects)
     params = {"Bucket": bucket, "Prefix": prefix}
     if cursor is not None:
@@ -174,7 +174,7 @@ def _names(found: Any, key: Key | None, items: str) -> list[Any]:
         raise SetupError(f"paginate cannot tell the {items} apart. Give key=: a unique field, or a function of one.")
     names = found.copy() if key is None else [key_of(item, key) for item in found]
     if len(set(map(repr, names))) < len(names):
-        raise InvalidCursor(f"Two of the {items} in one page have the same key. Give paginate a key= that is unique.")
+        raise InvalidCursor(f"Two of the {items} in one page have the same key=. Give paginate one that is unique.")
     return names
 
 

@@ -113,7 +113,7 @@ def _pack_field(value: Any) -> Any:
 
 def _unusable(found: str) -> InvalidCursor:
     return InvalidCursor(
-        f"An item's key is {found}, which a cursor cannot hold. "
+        f"An item's key= is {found}, which a cursor cannot hold. "
         "Use text, a finite number, a date, a time, a UUID, bytes, or a tuple of those."
     )
 

@@ -126,7 +126,7 @@ class _S3File(File):
             if code in ("NoSuchKey", "NoSuchBucket", "AccessDenied"):
                 raise FileUnreadable(
                     f"{url} cannot be read: S3 answered {code}. "
-                    "Check the bucket and the key, and that the function's role allows s3:GetObject on it."
+                    "Check the bucket and the path, and that the function's role allows s3:GetObject on it."
                 ) from error
             if code != "InvalidRange":
                 raise

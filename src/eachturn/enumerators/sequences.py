@@ -120,10 +120,12 @@ def _by_key(items: Iterable[T], key: Key, descending: bool, cursor: Any) -> Iter
     try:
         keyed.sort(key=itemgetter(0))
     except TypeError as error:
-        raise InvalidCursor(f"sequence cannot sort its items by their keys: {error}. Use keys of one type.") from None
+        raise InvalidCursor(
+            f"sequence cannot sort its items by their key=: {error}. Give values of one type."
+        ) from None
     for (one, _, _), (other, _, _) in pairwise(keyed):
         if one == other:
-            raise InvalidCursor(f"Two items given to sequence have the key {one!r}. Choose a key that is unique.")
+            raise InvalidCursor(f"Two items given to sequence have the same key=, {one!r}. Choose one that is unique.")
     left = range(len(keyed))
     if cursor is not None:
         with reading_cursor(cursor, "sequence"):
@@ -154,7 +156,7 @@ def _has_moved_ahead(item: Any, key: Key, found: Any, descending: bool) -> bool:
 
 def _key_moved(cursor: dict[str, Any]) -> InvalidCursor:
     return InvalidCursor(
-        f"The job changed the key of the item {cursor[_MOVED]!r:.200}, so sequence would give that item again. "
+        f"The job changed the key= of the item {cursor[_MOVED]!r:.200}, so sequence would give that item again. "
         "Choose a key= that the job leaves alone, such as an id, and start a new run."
     )
 

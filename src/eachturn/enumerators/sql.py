@@ -102,7 +102,7 @@ def sql_rows(
         if after and bound.until and bound.ends_in_id and reader.seems_moved(after, bound.until):
             if not reader.last_column_repeats(everywhere=True):
                 raise InvalidCursor(
-                    f"The key ({', '.join(reader.key)}) of the row {after!r} has changed, so that row would be "
+                    f"The key= ({', '.join(reader.key)}) of the row {after!r} has changed, so that row would be "
                     f"handled again. Page by columns that stay the same, as with key={reader.key[-1]!r}, and start "
                     "a new run."
                 )
@@ -368,7 +368,7 @@ class _Reader:
         return ()
 
     def _null_key(self) -> InvalidCursor:
-        return self._unfit("is NULL in a row", "Leave such rows out of the query, or choose another key")
+        return self._unfit("is NULL in a row", "Leave such rows out of the query, or choose another key=")
 
     def _repeated_key(self, key: RowKey) -> InvalidCursor:
         return self._unfit(f"is {key!r} in several rows", "Add a unique column to it, as in key=('day', 'id')")
@@ -381,7 +381,7 @@ class _Reader:
         )
 
     def _unfit(self, cause: str, remedy: str) -> InvalidCursor:
-        return InvalidCursor(f"The key ({', '.join(self.key)}) {cause}, so paging by it could skip rows. {remedy}.")
+        return InvalidCursor(f"The key= ({', '.join(self.key)}) {cause}, so paging by it could skip rows. {remedy}.")
 
 
 def _values(row: Any) -> tuple[Any, ...]:
@@ -397,7 +397,7 @@ def _key_columns(key: Any) -> list[str]:
     columns = list(key) if isinstance(key, list | tuple) else [key]
     if not columns or not all(isinstance(column, str) and _COLUMN.fullmatch(column) for column in columns):
         raise SetupError(
-            f"The key of sql_rows is {key!r}. Name columns of the query's result, as in 'id', ('day', 'id') or "
+            f"The key= of sql_rows is {key!r}. Name columns of the query's result, as in 'id', ('day', 'id') or "
             "'\"createdAt\"'. Give an expression a name in the query, with AS."
         )
     return columns

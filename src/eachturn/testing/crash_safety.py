@@ -45,8 +45,9 @@ _SKIPPED = 1_013
 _SHOWN = 10
 _REMEDY = (
     "After a crash the rows in flight run again, and only what they did through ctx.sdk is not repeated. Make the call "
-    "through ctx.sdk, or make it harmless twice, as with a key built from the row. In a Stripe call, take times and "
-    "ids from sdk.now() and sdk.uuid(). A loop with repeatable=True repeats its writes, and may miscount."
+    "through ctx.sdk, or make it harmless twice, as with an idempotency key built from the row. In a Stripe call, "
+    "take times and ids from sdk.now() and sdk.uuid(). A loop with repeatable=True repeats its writes, and may "
+    "miscount."
 )
 _VARIABLES = (
     "Each page is a turn that calls the job anew, so a Python variable holds only what that turn's rows put in it. Add "

@@ -101,7 +101,7 @@ class Tables(Deployment):
         if (shape := self._account.shape(name)) is None:
             raise LookupError(
                 f"The template does not make the table {table!r} ({name}). "
-                f'Make it first, with its key: `stack.create_table("{table}", {{"uid": "S"}})`.'
+                f'Make it first, with its primary key: `stack.create_table("{table}", {{"uid": "S"}})`.'
             )
         kinds = shape.kinds
         items = []

@@ -67,7 +67,7 @@ class EmailSend(Effect):
     try_list = "emails"
     unsettled_list = "unsettled_emails"
     details = ("recipients", "subject", "message_id", "note", "reports")
-    advice = "An unsettled email may have arrived, and is not sent again"
+    advice = "An email in doubt may have arrived, and is not sent again"
     is_call = False
 
     def __init__(
@@ -81,7 +81,7 @@ class EmailSend(Effect):
     ) -> None:
         """`message` is what leaves, `meant` is what it was before any redirect, and `key` is the job's own."""
         if key is not None and not key_text(key):
-            raise InvalidEmail(f"The email's key is {key!r}. Give text, such as f'dunning:{{uid}}:7-days'.")
+            raise InvalidEmail(f"The email's key= is {key!r}. Give text, such as f'dunning:{{uid}}:7-days'.")
         super().__init__(scope, "an email", key)
         self.meant, self.key = meant, key
         self._connection, self._message = connection, message

@@ -43,7 +43,7 @@ class HttpWrite(Effect):
     noun = "HTTP write"
     try_list = "http_calls"
     unsettled_list = "unsettled_http"
-    advice = "An unsettled HTTP write may have been made. Look for it at its service"
+    advice = "An HTTP write in doubt may have been made. Look for it at its service"
 
     def __init__(self, scope: RowScope, request: HttpRequest, key: object, dry: Any, *, repeatable: bool) -> None:
         super().__init__(scope, str(request), key)

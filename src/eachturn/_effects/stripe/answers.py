@@ -76,8 +76,9 @@ def service_trouble(request: StripeRequest, answer: StripeAnswer | NoStripeAnswe
         return None if answer.left else (3, unreachable)
     of_one_account = answer.error.get("code") == "account_invalid" or (answer.status == 403 and request.account)
     if answer.status in (401, 403) and not of_one_account:
-        remedy = "Put a valid key, with the permissions that the job needs, into the secret."
-        return 1, FailTurn(f"Stripe refuses the key ({answer.status}) for {request}. {remedy}", code="STRIPE_BAD_KEY")
+        remedy = "Put a valid API key, with the permissions that the job needs, into the secret."
+        reason = f"Stripe refuses the API key ({answer.status}) for {request}."
+        return 1, FailTurn(f"{reason} {remedy}", code="STRIPE_BAD_KEY")
     is_busy = answer.status in (409, 429) or (answer.should_retry and answer.status < 500)
     if (is_busy and not is_mismatch(request, answer)) or answer.error.get("code") == "rate_limit":
         return 6, Hold(30, "Stripe is throttling the job, or is still busy with its last call.", code="STRIPE_BUSY")

@@ -41,13 +41,13 @@ def secret_key(runtime: Runtime, connection: str) -> str:
     declaration = declared(runtime.app.stripe, connection, "Stripe connection", "stripe")
     secret_id = resolve(declaration.secret_id)
     if _KEY.search(secret_id):
-        raise SetupError(f"The secret_id of {connection!r} is a Stripe key. Put it in Secrets Manager, and name that.")
+        raise SetupError(f"The secret_id of {connection!r} is an API key. Put it in Secrets Manager, and name that.")
     keys: set[str] = set(_KEY.findall(read_secret(runtime, secret_id, code="STRIPE_BAD_KEY")))
     if len(keys) != 1:
         fault = f"holds {len(keys)} Stripe secret keys. Store exactly one in it (sk_... or rk_...)"
     elif declaration.livemode is not None and declaration.livemode != ("_live_" in min(keys)[:12]):
         mode = "test" if declaration.livemode else "live"
-        fault = f"holds a {mode} key, and {connection!r} has livemode={declaration.livemode}. Store the other key"
+        fault = f"holds a {mode} API key, and {connection!r} has livemode={declaration.livemode}. Store the other one"
     else:
         return keys.pop()
     forget_secrets(runtime)

@@ -145,7 +145,7 @@ class StripeWrite(Effect):
     try_list = "stripe_calls"
     unsettled_list = "unsettled_stripe"
     details = ("request",)
-    advice = "An unsettled Stripe write may have been made. Look for it in Stripe's dashboard"
+    advice = "A Stripe write in doubt may have been made. Look for it in Stripe's dashboard"
     resendable = False
     settles_by_id = True
     doubt_blocks_row = True
@@ -277,7 +277,8 @@ class StripeWrite(Effect):
         return replace(self.claimed(entry), state=State.SENT, status=answer.status, answer=answer.body)
 
     def doubt(self, entry: Entry) -> StripeInDoubt:
-        search = f"search Stripe's logs for the key {idempotency_key(entry.key, entry.generation)}, and send settle"
+        sent_with = idempotency_key(entry.key, entry.generation)
+        search = f"search Stripe's logs for the idempotency key {sent_with}, and send settle"
         if entry.status is not None:
             return StripeInDoubt(f"Stripe answered {entry.request} with a 500. To learn whether it was made, {search}.")
         return StripeInDoubt(
@@ -289,7 +290,7 @@ class StripeWrite(Effect):
         return StripeMismatch(
             f"{self.request} was made before for this row or idempotency_key, with other parameters, so it was not "
             "made again. Look at the first in Stripe. Build parameters from the row, window_start, sdk.now() and "
-            "sdk.uuid(). If they are separate payments, give each call a key with with_idempotency."
+            "sdk.uuid(). If they are separate payments, give each its own with_idempotency block."
         )
 
 

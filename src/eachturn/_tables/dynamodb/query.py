@@ -113,6 +113,6 @@ def check_key_types(made: Plan) -> None:
             wanted = made.target.shape.types[term.column]
             if value is not None and wanted not in to_wire(value):
                 raise InvalidValue(
-                    f"The filter on {term.column!r} has a {type(value).__name__}, and that key of "
+                    f"The filter on {term.column!r} has a {type(value).__name__}, and that key column of "
                     f"{made.target.subject} has the DynamoDB type {wanted}. Convert the value."
                 )

@@ -21,7 +21,7 @@ from eachturn.errors import InvalidValue
 
 _KEY_TYPES: dict[str, tuple[type, ...]] = {"S": (str,), "N": (int, Decimal), "B": (bytes,)}
 _FROM_TEXT: dict[str, Callable[[str], object]] = {"S": str, "N": Decimal, "B": base64.b64decode}
-_SCAN_REMEDY = "Filter on a key, or add an index to the Table's indexes."
+_SCAN_REMEDY = "Filter on a partition key, or add an index to the Table's indexes."
 
 
 class DynamoDB(DynamoDBWrites, frozen=True):
@@ -45,7 +45,7 @@ class DynamoDB(DynamoDBWrites, frozen=True):
             wanted = " or ".join(kind.__name__ for kind in kinds)
             other = "" if column in target.keys else ", or leave the row out of that index with REMOVE"
             raise InvalidValue(
-                f"The key {column!r} of {target.subject} is {value!r:.80}. Give a non-empty {wanted}{other}."
+                f"The primary key {column!r} of {target.subject} is {value!r:.80}. Give a non-empty {wanted}{other}."
             )
         return value
 

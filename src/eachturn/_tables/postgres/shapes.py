@@ -212,7 +212,7 @@ def reflect(runtime: Runtime, name: str, table: Table) -> ReflectedShape | None:
         what = f"is {_NOT_TABLES[found.kind]}" if found.kind in _NOT_TABLES else "has no primary key"
         raise SetupError(
             f"The table {name!r} ({physical}) {what}, so its rows cannot be told apart. "
-            "Use a table that has a primary key, or loop over it with sql_rows and a key of your own."
+            "Use a table that has a primary key, or loop over it with sql_rows and a key= of your own."
         )
     columns = {column["name"]: _column(column, is_key=column["name"] in keys) for column in found.columns}
 

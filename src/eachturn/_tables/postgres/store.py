@@ -35,7 +35,7 @@ class PostgresStore(PostgresWrites, frozen=True):
         value = found.stored(given)
         # Rounded to the column's scale, a number would name another row.
         if value is None or (found.scale is not None and value != found.typed(given)):
-            raise InvalidValue(f"The key {column!r} of {target.subject} is {given!r:.80}. Give a {found.type}.")
+            raise InvalidValue(f"The primary key {column!r} of {target.subject} is {given!r:.80}. Give a {found.type}.")
         return value
 
     def from_text(self, target: Target, column: str, text: str) -> Any:

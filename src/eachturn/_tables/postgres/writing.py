@@ -237,7 +237,7 @@ def _unless_skipped(connection: sa.Connection, write: Write) -> Correction | Non
 def _with_same_key(write: Write, correction: Correction) -> Correction:
     if changed := [name for name in write.target.keys if name in correction.after]:
         raise SetupError(
-            f"The database changes the key {changed[0]!r} of {write.target.subject} as a row is written, so eachturn "
-            "cannot tell which row that is. Give the key as it is stored, or write the row with write_sql."
+            f"The database changes the primary key {changed[0]!r} of {write.target.subject} as a row is written, so "
+            "eachturn cannot tell which row that is. Give it as it is stored, or write the row with write_sql."
         )
     return correction

@@ -125,7 +125,7 @@ def check_query(query: str, key: list[str], descending: bool) -> tuple[str, bool
     # The key is unique, so its order also satisfies an ORDER BY that has fewer terms than it, or more.
     if any(term != (bare(column), descending) for term, column in zip(terms, key, strict=False)):
         raise SetupError(
-            f"The query of sql_rows has an ORDER BY, but its rows come in the order of the key ({', '.join(key)}). "
+            f"The query of sql_rows has an ORDER BY, but its rows come in the order of its key= ({', '.join(key)}). "
             "Take it out, and choose the order with key= and descending=. If DISTINCT ON needs it, use a subquery."
         )
     return query[: len(code)], has_inner_limit

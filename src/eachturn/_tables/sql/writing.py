@@ -58,7 +58,7 @@ class SqlWrite:
         if name is not None and not (isinstance(name, str) and 0 < len(name) <= NAME_BYTES and name.isprintable()):
             raise SetupError(f"write_sql was given the name {name!r:.80}. Give a short, fixed one, such as 'ledger'.")
         if key is not None and self._key is None:
-            raise InvalidValue(f"write_sql was given the key {key!r:.80}. Give text, such as f'ledger:{{invoice}}'.")
+            raise InvalidValue(f"write_sql was given key={key!r:.80}. Give text, such as f'ledger:{{invoice}}'.")
         if callable(fn) and params is not None:
             raise SetupError("write_sql was given a function and params. Give params only with a statement.")
         if in_transaction(scope):
