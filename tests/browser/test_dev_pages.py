@@ -33,3 +33,22 @@ def test_reading_the_first_email_and_using_the_controls(page, inspect):
     page.get_by_role("button", name="Take down Stripe").click()
     expect(page.get_by_role("button", name="Bring up Stripe")).to_be_visible()
     inspect("controls")
+
+
+def test_the_open_email_stays_when_mail_arrives_and_a_tapped_one_comes_into_view(page):
+    page.set_viewport_size({"width": 375, "height": 600})
+    page.goto("/inbox")
+    expect(page.get_by_role("link", name="Welcome, Ana")).to_be_visible()
+    page.goto("/inbox")
+    listed, open_email = page.locator(".picker a"), page.locator("article.email")
+    count, reading = listed.count(), open_email.get_attribute("id")
+
+    other = page.context.new_page()
+    other.goto("/jobs/welcome/start")
+    MORE
+    expect(listed).not_to_have_count(count)
+    assert open_email.get_attribute("id") == reading
+
+    listed.first.click()
+    expect(open_email).not_to_have_attribute("id", reading)
+    expect(open_email.get_by_role("heading")).to_be_in_viewport()

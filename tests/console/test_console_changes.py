@@ -109,6 +109,18 @@ class Checked(BaseModel):
         ),
         (Nested, {"p.limit.amount": "1", "p.weights": "{"}, {"p.weights": "This is not JSON"}),
         (Checked, {"p.days": "0", "p.share": "2"}, {"p.days": "Input should be gr", "p.share": "Input should be less"}),
+        (Checked, {"p.share": "2", "org": "a\x00"}, {"p.days": "This is req", "p.share": "Input", "org": "&#39;a"}),
+        (
+            Statement,
+            {"p.period": "25/12/2026", "p.days": "soon", "p.tone": "rude"},
+            {"p.period": "Give a date, such as 2026-12-25.", "p.days": "Expected a whole", "p.tone": "Invalid"},
+        ),
+        (Statement, {"p.days": "soon"}, {"p.period": "This is required.", "p.days": "Expected a whole number"}),
+        (
+            Nested,
+            {"p.limit.amount": "NaN", "p.limit.days": "x", "p.weights": "{"},
+            {"p.limit.amount": "Expected a finite", "p.limit.days": "Expected a whole", "p.weights": "This is not"},
+        ),
         (None, {"data": "NaN"}, {"data": "This is not JSON"}),
         (None, {"rows": "\n".join(map(str, range(26)))}, {"rows": "That is 26 rows."}),
     ],

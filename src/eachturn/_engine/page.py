@@ -138,7 +138,7 @@ class PageInFlight:
     def _unless_skipped(self, key: str, value: Any) -> Any:
         run, stuck = self.turn.run, self._step.stuck_row
         if stuck and run.skip_row and stuck.resumes < run.resumes and stuck.mark == mark_of(key):
-            error = EachturnError("The run was stuck on this row, and was resumed with skip_row.", code="ROW_SKIPPED")
+            error = EachturnError("The run was stuck on this row, and was resumed without it.", code="ROW_SKIPPED")
             return replace(value, failure=error) if type(value) is Resumed else BadItem(error)
         if self.names_each_row:
             self.counter.note_stuck(key)

@@ -66,7 +66,7 @@ def _send(runtime: Runtime, run: Run, number: int) -> Run:
         runtime.log.info("notice.sent", job=run.job, run=run.run, status=notice.status)
         return store.change(leased, lambda stored: _settled(stored, number, None, None)) or leased
     fault = "has been told only in part" if sent_to else "has not been told"
-    said = cut(f"The owner {fault}, and the sweep will try again: {errors[0]}", MESSAGE_BYTES)
+    said = cut(f"The owner {fault}, and this will be tried again: {errors[0]}", MESSAGE_BYTES)
     runtime.log.error("notice.refused", job=run.job, run=run.run, tries=notice.tries)
     given_up = now > run.expires_at + timedelta(seconds=RUN_LIFETIME)
     return store.change(leased, lambda stored: _settled(stored, number, None if given_up else sent_to, said)) or leased

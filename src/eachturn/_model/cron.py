@@ -170,7 +170,10 @@ def in_words(expression: str, tz: str) -> str:
         if days and (times := _times(minute, hour)):
             return f"{days} at {times} {tz}"
         if days and (rhythm := _rhythm(minute, hour)):
-            return rhythm if days == "Every day" else f"{days} ({tz}), {rhythm.lower()}"
+            if days != "Every day":
+                return f"{days} ({tz}), {rhythm.lower()}"
+            # The zone says which hours are meant, so it is named unless every hour is.
+            return rhythm if _step(hour, 24) == 1 else f"{rhythm} ({tz})"
     return f"{expression} {tz}"
 
 

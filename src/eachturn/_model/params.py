@@ -10,13 +10,14 @@ finished value that it first had.
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import MISSING, dataclass, is_dataclass
 from datetime import date
 from decimal import Decimal
 from typing import Any, get_args, get_type_hints
@@ -31,7 +32,8 @@ from eachturn._model.encoding.values import pack, unpack
 from eachturn._model.limits import DATA_BYTES
 from eachturn.errors import BadEvent, SetupError, StopRun, refusal, suggestion
 
-_MAX_FAULTS = 5
+# How many faults a refusal names in its message, and how many it lists for a form.
+_FAULTS_SAID, _FAULTS_LISTED = 5, 100
 _WRONG_SCALAR = ("int_type", "float_type", "bool_type", "string_type")
 
 Schema = dict[str, Any]
@@ -50,8 +52,8 @@ def from_data(kind: type, data: Any, job: str, *, is_new: bool = True) -> Any:
         if EXACT_COPY in data:
             return with_sorted_sets(_from_exact_copy(kind, data, job))
         made = (_from_pydantic if is_pydantic(kind) else _from_dataclass)(kind, data, job)
-        for fault in _misread(data, made, "") if is_new else ():
-            raise _refused(job, fault)
+        if is_new and (faults := list(_misread(data, made, ""))):
+            raise _refused(job, *faults)
         return with_sorted_sets(made)
     except (BadEvent, SetupError):
         raise
@@ -118,9 +120,9 @@ def _classes_in(kind: type) -> dict[str, type]:
 
 def _refused(job: str, *faults: tuple[str, str], choices: tuple[str, ...] = ()) -> BadEvent:
     """Each fault is a parameter's name, or "" for the parameters as a whole, with what is wrong."""
-    said = " ".join(f"`{place}`: {fault}" if place else fault for place, fault in faults)
+    said = " ".join(f"`{place}`: {fault}" if place else fault for place, fault in faults[:_FAULTS_SAID])
     refused = refusal("BAD_PARAMS", f"The parameters of {job!r} are wrong: {said}", "Correct `data`.", choices)
-    refused.refusal = refused.refusal._replace(faults=faults)
+    refused.refusal = refused.refusal._replace(faults=faults[:_FAULTS_LISTED])
     return refused
 
 
@@ -141,16 +143,40 @@ def _from_dataclass(kind: type, data: dict[str, Any], job: str) -> Any:
         hint = suggestion(name, known, "`{}`")
         raise _refused(job, ("", f"there is no parameter `{place}{name:.80}`.{hint} {takes}"), choices=known)
 
+    try:
+        return _decoded(kind, data, job)
+    except (msgspec.ValidationError, BadEvent):
+        raise _refused(job, *_every_fault(kind, data, "", job)) from None
+
+
+def _decoded(kind: Any, value: Any, job: str) -> Any:
     def nested_model(model: type, part: Any) -> Any:
         if not is_pydantic(model):
             raise NotImplementedError
         return _from_pydantic(model, part, job)
 
+    return msgspec.json.decode(msgspec.json.encode(value), type=kind, dec_hook=nested_model)
+
+
+def _every_fault(kind: Any, value: Any, place: str, job: str) -> list[tuple[str, str]]:
+    """The place and fault of each bad field. msgspec stops at the first, so each field is decoded by itself."""
     try:
-        return msgspec.json.decode(msgspec.json.encode(data), type=kind, dec_hook=nested_model)
+        return list(_misread(value, _decoded(kind, value, job), place))
+    except BadEvent as error:
+        first = [(f"{place}.{inner}".strip("."), fault) for inner, fault in error.refusal.faults]
     except msgspec.ValidationError as error:
-        fault, _, place = str(error).partition(" - at `$")
-        raise _refused(job, (place.lstrip(".").removesuffix("`"), f"{fault.rstrip('.')}.")) from None
+        fault, _, inner = str(error).partition(" - at `$")
+        first = [(f"{place}{inner.removesuffix('`')}".lstrip("."), f"{fault.rstrip('.')}.")]
+    if not (isinstance(kind, type) and is_dataclass(kind) and isinstance(value, dict)):
+        return first
+    hints, faults = get_type_hints(kind, include_extras=True), []
+    for field in dataclasses.fields(kind):
+        if field.name in value:
+            faults += _every_fault(hints[field.name], value[field.name], f"{place}.{field.name}".lstrip("."), job)
+        elif field.init and field.default is MISSING and field.default_factory is MISSING:
+            faults.append((place, f"Object missing required field `{field.name}`."))
+    # If each field is good by itself, the class's own `__post_init__` refused them together.
+    return faults or first
 
 
 def _unknown_keys(shape: inspect.Type, value: Any, place: str) -> Iterator[tuple[str, str, tuple[str, ...]]]:
@@ -202,7 +228,7 @@ def _from_pydantic(kind: type, data: dict[str, Any], job: str) -> Any:
                 raise
             return adapter.validate_json(text, extra=extra, by_name=True)
     except ValidationError as error:
-        raise _refused(job, *map(_fault_of, error.errors()[:_MAX_FAULTS])) from None
+        raise _refused(job, *map(_fault_of, error.errors())) from None
 
 
 def _misread(given: Any, made: Any, place: str) -> Iterator[tuple[str, str]]:

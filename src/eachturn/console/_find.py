@@ -7,12 +7,12 @@ from starlette.responses import Response
 
 from eachturn import Finding
 from eachturn.console._jobs import JOBS_A_PAGE
+from eachturn.console._paging import by_reading
 from eachturn.console._request import Visit
 from eachturn.console._templates import run_path
 from eachturn.errors import Refused
 
 _FOUND, _MOST_FOUND = 50, 500
-_DOUBTS_SHOWN = 25
 # The Stripe paths that take money from a customer, unlike a refund or a transfer.
 _CHARGES = ("/v1/payment_intents", "/v1/charges", "/v1/invoices", "/v1/subscriptions")
 
@@ -30,14 +30,17 @@ def find(visit: Visit) -> Response:
 def unsettled(visit: Visit) -> Response:
     job, after = visit.query.get("job"), visit.query.get("after", "")
     later = [name for name in ([job] if job else visit.client.job_names()) if name > after]
-    doubts = visit.client.unsettled(later[:JOBS_A_PAGE], org=visit.org, limit=_DOUBTS_SHOWN + 1)
+
+    def read(limit: int) -> tuple[list[Finding], bool]:
+        doubts = visit.client.unsettled(later[:JOBS_A_PAGE], org=visit.org, limit=limit + 1)
+        return doubts[:limit], len(doubts) > limit
+
     return visit.render(
         "unsettled.html",
         job=job,
         after=after,
-        doubts=doubts[:_DOUBTS_SHOWN],
-        waiting=[] if after else visit.client.awaiting_approval(job or None, org=visit.org)[:_DOUBTS_SHOWN],
-        has_more=len(doubts) > _DOUBTS_SHOWN,
+        paged=by_reading(visit, read),
+        waiting=[] if after else visit.client.awaiting_approval(job or None, org=visit.org),
         following=later[JOBS_A_PAGE - 1] if len(later) > JOBS_A_PAGE else None,
     )
 

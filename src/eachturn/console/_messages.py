@@ -10,7 +10,8 @@ from datetime import UTC, datetime
 
 from markupsafe import Markup, escape
 
-_CAUSES = {
+SAID_BY_CODE = {
+    "JOB_EXPIRED": "The run is too old to go on.",
     "JOB_LEASE_EXPIRED": "The run was cut off: it ran out of time or memory, or crashed.",
     "JOB_LEASE_LOST": "The run was taken up again while it was still working, so the earlier work was stopped.",
     "JOB_STEP_CHANGED": "The job was changed by a deploy, and no longer fits what this run had done.",
@@ -24,7 +25,7 @@ _TIME = re.compile(r"\b\d{4}-\d\d-\d\d \d\d:\d\d(?::\d\d)? UTC\b")
 
 
 def cause_of(message: str, code: str | None = None) -> str:
-    return _CAUSES.get(code or "") or _SENTENCE_END.split(message.strip(), maxsplit=1)[0]
+    return SAID_BY_CODE.get(code or "") or _SENTENCE_END.split(message.strip(), maxsplit=1)[0]
 
 
 def prose(text: str) -> Markup:

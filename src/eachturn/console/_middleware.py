@@ -29,7 +29,8 @@ _NO_ANSWERS = {
 
 def problem_page(request: Request, error: Exception) -> Response:
     visit: Visit = request.state.eachturn_visit
-    title, remedy = None, None
+    # An error's own remedy is about events, arguments and commands, so the page folds it away.
+    title, remedy, theirs = None, None, None
     match error:
         case HTTPException(status_code=404, detail="Not Found"):
             status, reason = 404, "There is no page at this address."
@@ -37,20 +38,22 @@ def problem_page(request: Request, error: Exception) -> Response:
             status, reason = error.status_code, error.detail
         case NoAnswer():
             title, remedy = _NO_ANSWERS.get(error.code, (None, None))
-            status, reason, remedy = 503, error.reason, remedy or error.remedy
+            status, reason, theirs = 503, error.reason, None if remedy else error.remedy
         case NotFound():
             # The remedy lists the stack's jobs, some of which may be other organisations'.
-            status, reason, remedy = 404, error.reason, None if visit.org else error.remedy
+            status, reason, theirs = 404, error.reason, None if visit.org else error.remedy
         case Refused(code="BAD_PAGE"):
             status, reason, remedy = 400, error.reason, error.remedy
         case Refused():
-            status, reason, remedy = 409, error.reason, error.remedy
+            status, reason, theirs = 409, error.reason, error.remedy
         case SetupError():
             status, reason = 409, str(error)
         case _:
             status, reason = 500, f"It met a {type(error).__name__}. Its log says where."
     title = title or _TITLES.get(status, "That cannot be done")
-    return visit.render("problem.html", status=status, title=title, reason=reason, remedy=remedy)
+    return visit.render(
+        "problem.html", status=status, title=title, reason=reason, remedy=remedy, for_a_developer=theirs
+    )
 
 
 Answer = User | Response | None

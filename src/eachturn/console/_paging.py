@@ -1,6 +1,6 @@
 """The part of a list that a page shows, with its total and the links to the other parts. `parts.pager` prints them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import ceil
 from typing import Any, Generic, TypeVar
@@ -25,7 +25,7 @@ class Paged(Generic[T]):
     next: str | None
 
 
-def page_number(visit: Visit, field: str = "page") -> int:
+def _page_number(visit: Visit, field: str) -> int:
     return max(_whole_number(visit, field), 1)
 
 
@@ -34,7 +34,7 @@ def by_number(
 ) -> Paged[T]:
     """Pages a list that has been read from its start. With `is_cut`, the reading stopped before its end."""
     last = max(1, ceil(len(found) / size))
-    number = min(page_number(visit, field), last)
+    number = min(_page_number(visit, field), last)
     return Paged(
         shown=found[(number - 1) * size : number * size],
         before=(number - 1) * size,
@@ -42,8 +42,18 @@ def by_number(
         is_cut=is_cut,
         first=_link(visit, {field: None}) if number > 2 else None,
         previous=_link(visit, {field: number - 1}) if number > 1 else None,
-        next=_link(visit, {field: number + 1}) if number < last else None,
+        next=_link(visit, {field: number + 1}) if number < last or is_cut else None,
     )
+
+
+def by_reading(visit: Visit, read: Callable[[int], tuple[Sequence[T], bool]]) -> Paged[T]:
+    """Pages a list that can only be read from its start. `read(limit)` gives its items, and whether there are more."""
+    limit = needed = PAGE_SIZE * _page_number(visit, "page")
+    found, is_cut = read(limit)
+    # An erased item counts towards the limit and is not given.
+    while is_cut and len(found) < needed:
+        found, is_cut = read(limit := 2 * limit)
+    return by_number(visit, found, is_cut=is_cut)
 
 
 def by_cursor(

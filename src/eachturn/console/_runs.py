@@ -1,7 +1,7 @@
 """A run's pages, and its actions: pause, resume, cancel, retry and dismiss. All but pause ask first."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 from typing import Any, Literal
@@ -9,10 +9,11 @@ from typing import Any, Literal
 from starlette.exceptions import HTTPException
 from starlette.responses import Response, StreamingResponse
 
-from eachturn import AllowedActions, Explanation, Report
+from eachturn import AllowedActions, Explanation, Finding, Report
 from eachturn._model.exports import BYTE_ORDER_MARK, CONTENT_TYPES, Format
 from eachturn._model.limits import MAX_CHOSEN
 from eachturn.console._jobs import followers
+from eachturn.console._paging import by_reading
 from eachturn.console._request import Visit
 from eachturn.console._start import previewed
 from eachturn.console._templates import run_path
@@ -20,7 +21,6 @@ from eachturn.errors import Refused
 
 Action = Literal["resume", "cancel", "retry_failed", "dismiss"]
 
-_EFFECTS_SHOWN = 50
 # The refusals of an action that no longer fits its run. Those with no sentence here get one from the run's history.
 _STALE = dict.fromkeys(("RUN_CHANGED", "WRONG_STATUS", "ALREADY_RETRIED", "NEEDS_APPROVAL", "STALE_APPROVAL"), "") | {
     "NO_SUCH_FAILURE": "Some of those rows have been finished or dismissed, or can no longer be retried.",
@@ -75,7 +75,12 @@ def _download(pieces: Iterator[str], name: str, file_format: Format) -> Response
 
 def effects_page(visit: Visit, job: str, run: str) -> Response:
     report = visit.client.get(job, run, org=visit.org)
-    return visit.render("effects.html", run=report, effects=visit.client.effects(report, limit=_EFFECTS_SHOWN))
+
+    def read(limit: int) -> tuple[Sequence[Finding], bool]:
+        effects = visit.client.effects(report, limit=limit)
+        return effects.found, effects.truncated
+
+    return visit.render("effects.html", run=report, paged=by_reading(visit, read))
 
 
 def pause(visit: Visit, job: str, run: str) -> Response:

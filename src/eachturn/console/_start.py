@@ -9,6 +9,7 @@ import json
 import re
 import secrets
 from collections import Counter
+from datetime import date, datetime, time
 from typing import Any
 from urllib.parse import urlencode
 
@@ -27,6 +28,11 @@ from eachturn.errors import InvalidParams, NoAnswer, Refused
 
 _OWN_FIELDS = ("data", "org", "rows", "ticket")
 _TYPES = {"int": "a whole number", "float": "a decimal number", "str": "text", "bool": "true or false"}
+_MOMENTS: dict[str, tuple[type[date | time], str]] = {
+    "date": (date, "a date, such as 2026-12-25"),
+    "date-time": (datetime, "a date and time, such as 2026-12-25T09:00:00Z"),
+    "time": (time, "a time of day, such as 09:00:00"),
+}
 
 
 def _plain(fault: str) -> str:
@@ -69,7 +75,7 @@ class StartForm:
         if len(self.rows) > MAX_CHOSEN:
             self.errors["rows"] = f"That is {len(self.rows):,} rows. Name up to {MAX_CHOSEN}, or none for all of them."
         self.params = self._untyped() if self.fields is None else self._typed(self.fields)
-        if not self.errors and self.params is not None:
+        if self.params is not None:
             try:
                 self._visit.client.describe(self.job, self.params)
             except InvalidParams as error:
@@ -101,13 +107,24 @@ class StartForm:
         return params
 
     def _place(self, error: InvalidParams) -> None:
-        """Puts each fault beside its field, or above the form if it has none."""
+        """Puts each fault beside its field. If no field is at fault, the reason goes above the form."""
         for place, fault in error.faults.items():
             at_fault = (name for name in self.fields or () if re.match(rf"{re.escape(name)}($|[.\[])", f"p.{place}"))
             if name := next(at_fault, None):
-                self.errors.setdefault(name, _plain(fault))
-            else:
-                self.errors[""] = error.reason
+                self.errors.setdefault(name, self._in_words(name, fault))
+        if not any(name not in ("org", "rows") for name in self.errors):
+            self.errors[""] = error.reason
+
+    def _in_words(self, name: str, fault: str) -> str:
+        """A date that cannot be read gets an example, in place of the parser's own message."""
+        field = (self.fields or {})[name]
+        if field.form in _MOMENTS and not field.is_list:
+            kind, example = _MOMENTS[field.form]
+            try:
+                kind.fromisoformat(self.typed.get(name, ""))
+            except ValueError:
+                return f"Give {example}."
+        return _plain(fault)
 
 
 _FINISHED = ("completed", "partial")

@@ -13,7 +13,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from eachturn._model import cron
 from eachturn._model.firings import missed_in_words
 from eachturn._model.money import money_text
-from eachturn.console._messages import cause_of, prose, time_element
+from eachturn.console._messages import SAID_BY_CODE, cause_of, prose, time_element
 from eachturn.console._paging import by_cursor, by_number
 from eachturn.console._request import Visit
 from eachturn.errors import counted
@@ -39,7 +39,7 @@ def environment(more: Path | None) -> Environment:
     )
     templates.filters |= {"number": number, "counted": counted, "duration": duration, "utc": utc, "pretty": pretty}
     templates.filters |= {"prose": prose, "cause": cause_of, "time": time_element, "money": money_text}
-    templates.globals |= {"by_number": by_number, "by_cursor": by_cursor}
+    templates.globals |= {"by_number": by_number, "by_cursor": by_cursor, "said_by_code": SAID_BY_CODE}
     templates.globals |= {"job_path": job_path, "run_path": run_path, "email_document": email_document}
     templates.globals |= {"now": lambda: datetime.now(UTC), "schedule_in_words": cron.in_words}
     templates.globals |= {"missed_in_words": missed_in_words}

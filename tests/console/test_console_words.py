@@ -1,0 +1,128 @@
+"""What holds on every page: support staff's words, one time zone, isolated text, and lists that page."""
+
+import re
+from html.parser import HTMLParser
+from urllib.parse import urlsplit
+
+import scenes
+from eachturn import Limits, job
+from eachturn.errors import StopRun
+from gym import NO_FUNDS
+from scenes import path_of
+
+COMMAND_LINE = re.compile(
+    r"`|retry.failed\b(?! row)|skip_row|resend_in_doubt|\blease|lease_|sweep|checkpoint| --\w", re.I
+)
+A_TIME = re.compile(r"\d\d:\d\d(:\d\d)? UTC")
+# A row's key, which would turn the text after it round if it were not isolated.
+REVERSING = "mal\u202eory"
+
+
+class Shown(HTMLParser):
+    """A page's pieces of text, each with the elements around it. What is folded away for a developer is left out."""
+
+    def __init__(self, html):
+        super().__init__()
+        self.pieces, self._open = [], []
+        self.feed(html)
+
+    def handle_starttag(self, tag, attrs):
+        if tag not in ("input", "img", "meta", "link", "br"):
+            self._open.append("developer" if ("class", "developer") in attrs else tag)
+
+    def handle_endtag(self, tag):
+        self._open.pop()
+
+    def handle_data(self, data):
+        if "developer" not in self._open:
+            self.pieces.append((data, set(self._open)))
+
+
+def every_page(console, *starts):
+    """Follows every link within the console, once for each path and set of query fields."""
+    waiting, seen = list(starts), set()
+    while waiting:
+        link = urlsplit(address := waiting.pop())
+        kind = link.path, re.sub(r"=[^&]*", "", link.query)
+        if kind not in seen and link.path.startswith("/") and not link.netloc and not link.path.endswith(".csv"):
+            seen.add(kind)
+            page = console.get(address)
+            waiting += [href for _, href in page.links]
+            yield address, page
+
+
+def make_trouble(stack, gym):
+    """A decline, a payment in doubt, a row that a later run must leave, a limit, a wait, a stop and a dead turn."""
+    gym.join("ana", REVERSING, card=NO_FUNDS, email="ana@example.com", customer="cus_ana")
+    gym.join("bo")
+    stack.faults.lose_answer(service="stripe", times=3, where=lambda call: "cus_bo" in str(call.params))
+    gym.run()
+    stack.advance(60)
+    stack.run_now("renew", rows=["bo", "nobody"])
+    stack.settle()
+
+    @stack.define
+    @job(limits=Limits(rows=1))
+    def limited(data, ctx):
+        ctx.job.each("members", {}, lambda member: None)
+
+    @stack.define
+    def stops(data, ctx):
+        raise StopRun("The ledger is closed. Open it, and send retry_failed.")
+
+    @stack.define
+    def fails(data, ctx):
+        ctx.job.each_in([1], print)
+
+    @stack.define
+    def dies(data, ctx):
+        ctx.sdk.send_email("desk", to="ana@example.com", subject="Hello", body="Hello.")
+
+    stack.run_to_end("limited")
+    stack.run_to_end("stops")
+    stack.faults.kill_after(service="ses")
+    stack.run_to_end("dies")
+    stack.run_now("fails")
+    stack.take_turn()
+
+
+def test_no_page_of_a_troubled_app_speaks_as_the_command_line_does(stack, gym, console):
+    make_trouble(stack, gym)
+    pages = dict(every_page(console, "/", "/jobs/nothing/runs/latest", "/find?q=bo"))
+    faults = set()
+    for address, page in pages.items():
+        assert page.status < 500, address
+        for text, around in Shown(page.html).pieces:
+            if COMMAND_LINE.search(text):
+                faults.add(("the command line's words", text.strip()))
+            if A_TIME.search(text) and "time" not in around:
+                faults.add(("a time that stays in UTC", text.strip()))
+            if REVERSING in text and not around & {"bdi", "textarea"}:
+                faults.add(("a row's text that is not isolated", address))
+    assert faults == set()
+
+    everything = " ".join(page.text for page in pages.values())
+    troubles = ["The run was cut off", "insufficient funds", "Needs approval", "The ledger is closed.", REVERSING]
+    assert [one for one in troubles if one not in everything] == []
+    assert "For a developer The ledger is closed. Open it, and send retry_failed." in everything
+
+
+def test_failed_rows_are_paged_with_their_total(stack, console):
+    run, _ = scenes.failing(stack, {f"row-{n}": ("BAD", "Bad.") for n in range(60)}, rows=60)
+    first = console.get(f"{path_of(run)}/failures")
+    assert re.search(r"1 to 50 of \d+ rows", first.text)[0] == f"1 to 50 of {run.failed} rows"
+    last = console.get(first.link("Next"))
+    assert (f"51 to {run.failed} of {run.failed} rows" in last.text, last.link("Next")) == (True, None)
+
+
+def test_every_email_of_a_run_is_on_one_of_its_pages(stack, gym, console):
+    @stack.define
+    def greet(data, ctx):
+        for n in range(52):
+            ctx.sdk.send_email("desk", to=f"m{n}@example.com", subject="Hello", body="Hello.")
+
+    first = console.get(f"{path_of(stack.run_to_end('greet'))}/effects")
+    last = console.get(first.link("Next"))
+    assert "1 to 50 of more than 50 emails and calls" in first.text
+    assert "51 to 52 of 52 emails and calls" in last.text
+    assert sorted(map(int, re.findall(r"m(\d+)@example", first.text + last.text))) == list(range(52))
