@@ -38,14 +38,16 @@ def test_reading_the_first_email_and_using_the_controls(page, inspect):
 def test_the_open_email_stays_when_mail_arrives_and_a_tapped_one_comes_into_view(page):
     page.set_viewport_size({"width": 375, "height": 600})
     page.goto("/inbox")
-    expect(page.get_by_role("link", name="Welcome, Ana")).to_be_visible()
+    expect(page.locator(".picker a")).to_have_count(2)
     page.goto("/inbox")
     listed, open_email = page.locator(".picker a"), page.locator("article.email")
     count, reading = listed.count(), open_email.get_attribute("id")
 
     other = page.context.new_page()
+    other.goto("/controls/seed")
+    other.locator("main form button").click()
     other.goto("/jobs/welcome/start")
-    MORE
+    other.locator("main form button").click()
     expect(listed).not_to_have_count(count)
     assert open_email.get_attribute("id") == reading
 

@@ -20,7 +20,7 @@ def test_trouble_is_grouped_and_a_backfill_is_cancelled_where_it_is_seen(gym, st
 
     page.goto("/")
     expect(page.get_by_text("6 cards declined: insufficient funds, in 3 runs.")).to_be_visible()
-    expect(page.get_by_text("Backfill: 1 of 3 firings run")).to_be_visible()
+    expect(page.get_by_text("Backfill: 1 of 3 scheduled runs done")).to_be_visible()
     page.get_by_text("3 runs", exact=True).click()
     inspect("trouble")
     page.get_by_role("link", name="Cancel the backfill").click()

@@ -101,9 +101,9 @@ def test_a_jobs_runs_schedule_and_backfill(stack, page, inspect):
 
     link(page, "Backfill").click()
     page.get_by_label("From").fill("2027-01-05")
-    button(page, "List the firings").click()
+    button(page, "List the runs").click()
     inspect("backfill")
-    button(page, "Run 2 firings").click()
+    button(page, "Start 2 runs").click()
     expect(page.get_by_role("status")).to_contain_text("has begun")
     stack.settle()
     page.get_by_label("Status").select_option("completed")

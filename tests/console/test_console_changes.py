@@ -67,7 +67,8 @@ def test_a_preview_that_was_cut_short_does_not_pass_for_all_the_rows(stack, cons
 def test_a_run_for_a_few_rows_reaches_only_those(stack, console):
     scenes.statements(stack)
     start = "/jobs/send_statements/start"
-    assert console.get(start, **PERIOD, some="yes").status == 400
+    unticked = console.get(start, **PERIOD, some="yes").text
+    assert ("No row was ticked" in unticked, "Run for a few rows first" in unticked) == (True, True)
     question = console.get(start, **PERIOD, some="yes", row=["invoice-000001", "invoice-000003"])
     assert "for 2 rows?" in question.text
     console.send(question.form())
@@ -288,12 +289,12 @@ def test_a_backfill_lists_its_firings_and_runs_the_missing_ones(stack, console):
     assert errors(console.get(path, start="soon")) == {"start": "Give a date, such as 2026-12-25."}
     assert "before it starts" in console.get(path, start="2027-01-03", end="2027-01-01").text
     plan = console.get(path, start="2027-01-01", end="2027-01-03")
-    assert "2 of 3 firings never ran" in plan.text
+    assert "2 of 3 scheduled runs never ran" in plan.text
     assert len(stack.runs("tidy")) == 1
     assert "2 runs of tidy, 1 of them from before its first run, which was for 2027-01-02 02:30 UTC" in plan.text
     unticked = console.send(plan.form())
     assert (unticked.status, "Nothing was started" in unticked.text, len(stack.runs("tidy"))) == (422, True, 1)
-    assert "The backfill of 2 firings has begun." in console.send(unticked.form(), force="on").text
+    assert "The backfill of 2 runs has begun." in console.send(unticked.form(), force="on").text
     stack.settle()
     assert sorted(run.window_start[:10] for run in stack.runs("tidy")) == ["2027-01-01", "2027-01-02", "2027-01-03"]
 
@@ -302,7 +303,7 @@ def test_a_backfill_can_be_cancelled(stack, console):
     stack.define(job(schedule=Cron("0 1 * * *"))(lambda data, ctx: None), name="tidy")
     console.send(console.get("/jobs/tidy/backfill", start="2027-01-01").form(), force="on")
     question = console.get(console.get("/jobs/tidy/backfill").link("Cancel the backfill"))
-    assert "3 firings dropped" in console.send(question.form()).text
+    assert "3 runs dropped" in console.send(question.form()).text
     stack.settle()
     assert [run.status for run in stack.runs("tidy")] == ["cancelled"]
 

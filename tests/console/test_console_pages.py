@@ -115,8 +115,8 @@ def test_runs_are_paged_and_filtered(stack, console, org):
         return [href for _, href in page.links if "/runs/" in href]
 
     newest = console.get("/jobs/post", **whose)
-    older = console.get(newest.link("Older runs"))
-    assert (len(set(listed(newest))), listed(older), older.link("Older runs")) == (25, [path_of(first)], None)
+    older = console.get(newest.link("Next runs"))
+    assert (len(set(listed(newest))), listed(older), older.link("Next runs")) == (25, [path_of(first)], None)
     assert len(listed(console.get("/jobs/post", status="partial", **whose))) == 2
     assert "No run fits" in console.get("/jobs/post", status="stopped", **whose).text
     assert "Rows failed at most 3" in newest.text

@@ -98,7 +98,7 @@ def test_a_paused_schedule_says_since_when_and_what_it_has_missed(gym, stack, co
     now = stack.client.schedules.get("renew")
     assert (paused.missed, now.missed, (stack.now - now.paused_since).days) == (0, 3, 3)
     assert "3 firings missed" in console.get("/").text
-    assert "3 of 3 firings never ran" in console.get(console.get("/jobs/renew").link("Backfill")).text
+    assert "3 of 3 scheduled runs never ran" in console.get(console.get("/jobs/renew").link("Backfill")).text
 
 
 @pytest.fixture
@@ -116,10 +116,10 @@ def backfilling(club, stack):
 @pytest.mark.parametrize("seen_on", ["/", "/jobs/dues"])
 def test_cancelling_a_backfill_asks_first_and_lets_its_run_finish(club, stack, console, backfilling, seen_on):
     page = console.get(seen_on)
-    assert "Backfill: 1 of 3 firings run" in page.text
+    assert "Backfill: 1 of 3 scheduled runs done" in page.text
 
     question = console.get(page.link("Cancel the backfill"))
-    assert "Dropped 1 firing not yet begun" in question.text
+    assert "Dropped 1 run not yet begun" in question.text
     console.send(question.form(), stop="")
     stack.settle()
     assert (club.mailed, [run.status for run in stack.runs()]) == (["ana", "ana", "bo", "bo"], ["completed"] * 2)
@@ -138,7 +138,7 @@ def test_a_firing_that_was_cancelled_part_way_is_offered_again(club, stack, cons
     stack.settle()
 
     listed = console.get("/jobs/dues/backfill", start=str(backfilling))
-    assert "1 of 3 firings never ran, and 1 was cancelled part-way" in listed.text
+    assert "1 of 3 scheduled runs never ran, and 1 was cancelled part-way" in listed.text
     offer = console.get("/jobs/dues/backfill", start=str(backfilling), again="yes")
     assert "had done 1 row. Any of those that still match will be emailed or charged again" in offer.text
     console.send(offer.form(), force="on")

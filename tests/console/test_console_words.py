@@ -99,7 +99,7 @@ def test_no_page_of_a_troubled_app_speaks_as_the_command_line_does(stack, gym, c
                 faults.add(("a time that stays in UTC", text.strip()))
             if REVERSING in text and not around & {"bdi", "textarea"}:
                 faults.add(("a row's text that is not isolated", address))
-    assert faults == set()
+    assert sorted(faults) == []
 
     everything = " ".join(page.text for page in pages.values())
     troubles = ["The run was cut off", "insufficient funds", "Needs approval", "The ledger is closed.", REVERSING]
@@ -113,6 +113,14 @@ def test_failed_rows_are_paged_with_their_total(stack, console):
     assert re.search(r"1 to 50 of \d+ rows", first.text)[0] == f"1 to 50 of {run.failed} rows"
     last = console.get(first.link("Next"))
     assert (f"51 to {run.failed} of {run.failed} rows" in last.text, last.link("Next")) == (True, None)
+
+
+def test_too_many_ticks_lead_back_to_the_list_with_the_ticks_kept(stack, console):
+    run, _ = scenes.failing(stack, {f"row-{n}": ("BAD", "Bad.") for n in range(1, 27)}, rows=28)
+    rows = [one.uid for one in stack.client.failures(run.job, run.run)]
+    page = console.get(f"{path_of(run)}/retry", some="yes", row=rows)
+    assert "26 rows were ticked. Tick from 1 to 25." in page.text
+    assert [attrs["value"] for _, attrs in page.tags if "checked" in attrs] == rows
 
 
 def test_every_email_of_a_run_is_on_one_of_its_pages(stack, gym, console):

@@ -116,7 +116,7 @@ def test_a_worker_killed_after_a_send_leaves_a_doubt_and_sends_nobody_two():
         assert "No turn was under way" in words(pages.post("/controls/kill", when="now"))
         pages.post("/controls/kill", when="after")
         assert "moves to 2027-07-05 09:00:01 UTC" in words(pages.post("/controls/due"))
-        until(lambda: "The sweep takes up its broken turn" in pages.text("/controls"))
+        until(lambda: "Its run, which was cut off, is taken up again" in pages.text("/controls"))
         assert len(stack.emails) == 1
 
         pages.post("/controls/clock", by="1 hour")

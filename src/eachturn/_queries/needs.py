@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from eachturn._engine.guards import calls_under
 from eachturn._model.approvals import request_of
+from eachturn._model.causes import SAID_BY_CODE
 from eachturn._model.encoding.codec import when
 from eachturn._model.entries import GUARD, POINTER, Entry, MissedFirings, Rank
 from eachturn._model.run import ACTIVE, FINISHED, Run, Status
@@ -118,6 +119,8 @@ def _of_runs(runtime: Runtime, runs: list[Run]) -> Iterator[Need]:
 def _what_is_wrong(run: Run, code: str) -> str:
     """Runs with the same sentence are listed together."""
     if code == "STOPPED":
+        if run.error and run.error.code in SAID_BY_CODE:
+            return f"A run stopped. {SAID_BY_CODE[run.error.code]}"
         return f"A run stopped with {run.error.code if run.error else 'an error'}."
     if request := request_of(run):
         return f"A run waits for approval. {request.text}"

@@ -168,7 +168,7 @@ def backfill(visit: Visit, job: str) -> Response:
             errors[""] = str(error)
     if plan and not visit.is_asking and not errors:
         visit.log("backfill.started", job)
-        notice = f"The backfill of {counted(sum(one.missing for one in plan.firings), 'firing')} has begun."
+        notice = f"The backfill of {counted(sum(one.missing for one in plan.firings), 'run')} has begun."
         return visit.redirect(job_path(job), notice=notice, org=_shown(visit, org))
     return visit.render(
         "backfill.html",
@@ -201,7 +201,7 @@ def cancel_backfill(visit: Visit, job: str) -> Response:
             client.cancel(run, org=org, by=visit.by)
             fate = " Its present run is cancelled too."
     visit.log("backfill.cancelled", job)
-    notice = f"The backfill is cancelled, and {counted(dropped, 'firing')} dropped.{fate}"
+    notice = f"The backfill is cancelled, and {counted(dropped, 'run')} dropped.{fate}"
     return visit.redirect(job_path(job), notice=notice, org=_shown(visit, org))
 
 

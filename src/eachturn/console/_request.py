@@ -151,9 +151,9 @@ class Visit:
             self.set_cookie(response, _NOTICE_COOKIE, quote(notice[:300], safe="", errors="replace"), max_age=30)
         return response
 
-    def turn_back(self, path: str, reason: str) -> Response:
+    def turn_back(self, path: str, reason: str, **query: Any) -> Response:
         """Ends a change that was not made. The next page shows `reason` once, as a warning."""
-        return self.redirect(path, notice=f"{_NOT_DONE}{reason}")
+        return self.redirect(path, notice=f"{_NOT_DONE}{reason}", **query)
 
     def set_cookie(self, response: Response, name: str, value: str, max_age: int | None = None) -> None:
         secure = self.request.url.scheme == "https"

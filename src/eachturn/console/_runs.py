@@ -6,7 +6,6 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any, Literal
 
-from starlette.exceptions import HTTPException
 from starlette.responses import Response, StreamingResponse
 
 from eachturn import AllowedActions, Explanation, Finding, Report
@@ -147,9 +146,15 @@ def _require_allowed(visit: Visit, action: str, job: str, run: str) -> tuple[Rep
 
 
 def or_back_to_run(view: Callable[..., Response]) -> Callable[..., Response]:
-    """Wraps an action so that, if it no longer fits its run, it leads to the run's page and says what has changed."""
+    """Wraps an action so that, if it no longer fits its run, it leads to the run's page and says what has changed.
+
+    One with too many rows ticked, or none, leads back to the list of failed rows.
+    """
 
     def guarded(visit: Visit, job: str, run: str) -> Response:
+        rows = visit.given.getlist("row")
+        if ("some" in visit.given and not rows) or len(rows) > MAX_CHOSEN:
+            return _back_to_ticks(visit, job, run, rows)
         try:
             return view(visit, job, run)
         except Refused as error:
@@ -160,6 +165,12 @@ def or_back_to_run(view: Callable[..., Response]) -> Callable[..., Response]:
             return visit.turn_back(run_path(job, explained.report.run), notice)
 
     return guarded
+
+
+def _back_to_ticks(visit: Visit, job: str, run: str, rows: list[str]) -> Response:
+    place = {name: visit.given.get(f"list_{name}") for name in ("cause", "from", "seen")}
+    reason = f"Nothing was done, since {len(rows):,} rows were ticked. Tick from 1 to {MAX_CHOSEN}."
+    return visit.turn_back(f"{run_path(job, run)}/failures", reason, row=rows, **place)
 
 
 def _what_changed(explained: Explanation) -> str:
@@ -178,8 +189,6 @@ def _changed(visit: Visit) -> str | None:
 
 def _chosen(visit: Visit) -> dict[str, Any]:
     rows, codes, causes = (visit.given.getlist(name) for name in ("row", "code", "cause"))
-    if ("some" in visit.given and not rows) or len(rows) > MAX_CHOSEN:
-        raise HTTPException(400, f"{len(rows)} rows were ticked. Go back, and tick from 1 to {MAX_CHOSEN}.")
     return {"rows": rows or None, "codes": codes or None, "causes": causes or None}
 
 

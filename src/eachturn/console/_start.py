@@ -13,7 +13,6 @@ from datetime import date, datetime, time
 from typing import Any
 from urllib.parse import urlencode
 
-from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from eachturn import StartReview
@@ -232,7 +231,8 @@ def start(visit: Visit, job: str) -> Response:
     if not form.is_valid():
         return _form(visit, form)
     if "some" in visit.given and not form.rows:
-        raise HTTPException(400, "No row was ticked, so nothing was started. Go back, and tick at least one.")
+        reason = "No row was ticked, so nothing was started. Tick at least one, below."
+        return visit.turn_back(f"{job_path(job)}/preview", reason, **form.typed)
     which: dict[str, Any] = {"org": form.org, "rows": form.rows or None, "key": form.key}
     review = visit.client.review_start(job, form.params, **which)
     if review.started:

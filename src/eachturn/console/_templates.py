@@ -11,10 +11,11 @@ from urllib.parse import quote
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from eachturn._model import cron
+from eachturn._model.causes import SAID_BY_CODE, cause_of
 from eachturn._model.firings import missed_in_words
 from eachturn._model.money import money_text
-from eachturn.console._messages import SAID_BY_CODE, cause_of, prose, time_element
 from eachturn.console._paging import by_cursor, by_number
+from eachturn.console._prose import prose, time_element
 from eachturn.console._request import Visit
 from eachturn.errors import counted
 
@@ -37,7 +38,7 @@ def environment(more: Path | None) -> Environment:
         lstrip_blocks=True,
         auto_reload=False,
     )
-    templates.filters |= {"number": number, "counted": counted, "duration": duration, "utc": utc, "pretty": pretty}
+    templates.filters |= {"number": number, "counted": counted, "duration": duration, "pretty": pretty}
     templates.filters |= {"prose": prose, "cause": cause_of, "time": time_element, "money": money_text}
     templates.globals |= {"by_number": by_number, "by_cursor": by_cursor, "said_by_code": SAID_BY_CODE}
     templates.globals |= {"job_path": job_path, "run_path": run_path, "email_document": email_document}
@@ -71,10 +72,6 @@ def duration(seconds: float) -> str:
     parts = [(days, "d"), (hours, "h"), (minutes, "min"), (rest, "s")]
     first = next((at for at, (count, _) in enumerate(parts) if count), None)
     return "under 1 s" if first is None else " ".join(f"{n} {unit}" for n, unit in parts[first : first + 2] if n)
-
-
-def utc(moment: datetime | str) -> datetime:
-    return (datetime.fromisoformat(moment) if isinstance(moment, str) else moment).astimezone(UTC)
 
 
 def pretty(value: Any, indent: int | None = 2) -> str:

@@ -1,0 +1,22 @@
+"""The cause in a message that eachturn wrote for a developer: a stored error, a warning, or a note about the stack.
+
+Every such message gives its cause in its first sentence, and its remedy after that. Only the remedy may speak of
+events and commands, so the cause can be shown to anyone. A cause that is itself in the engine's terms is said by its
+code instead, which also serves for the errors that earlier releases stored.
+"""
+
+import re
+
+SAID_BY_CODE = {
+    "JOB_EXPIRED": "The run is too old to go on.",
+    "JOB_LEASE_EXPIRED": "The run was cut off: it ran out of time or memory, or crashed.",
+    "JOB_LEASE_LOST": "The run was taken up again while it was still working, so the earlier work was stopped.",
+    "JOB_STEP_CHANGED": "The job no longer has the steps that this run had begun.",
+    "JOURNAL_DAMAGED": "Part of this run's record is lost, so its latest emails and charges may not be listed.",
+    "LOG_UNAVAILABLE": "The run could not use the tables that record what it does.",
+}
+_SENTENCE_END = re.compile(r"(?<=[.?!])\s+(?=[A-Z`])")
+
+
+def cause_of(message: str, code: str | None = None) -> str:
+    return SAID_BY_CODE.get(code or "") or _SENTENCE_END.split(message.strip(), maxsplit=1)[0]
