@@ -188,7 +188,9 @@ def test_one_cause_is_retried_and_the_rest_dismissed(stack, console):
 
 def test_ticking_no_row_retries_none(stack, console):
     run, _ = scenes.failing(stack, BROKEN)
-    assert console.get(f"{path_of(run)}/retry", some="yes").status == 400
+    page = console.get(f"{path_of(run)}/retry", some="yes")
+    assert (page.response.url.path.endswith("/failures"), page.form()) == (True, None)
+    assert "Nothing was done, since 0 rows were ticked." in page.text
 
 
 def test_a_retry_after_a_newer_run_needs_a_second_yes(stack, console):

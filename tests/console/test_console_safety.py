@@ -167,7 +167,9 @@ def test_a_reader_can_open_only_the_pages_that_show_and_is_offered_no_change(sta
     run = "/jobs/{job}/runs/{run}".format(**doubt)
     showing = ["/", "/find", "/unsettled", "/jobs/bill_orders", run, f"/jobs/bill_orders/plans/{doubt['plan']}"]
     showing += [f"{run}/{part}" for part in ("failures", "failures.csv", "effects")]
-    assert {one: page.status for one, page in pages.items() if page.status != 403} == {("GET", p): 200 for p in showing}
+    # A reader may ask for the results too, though this run has collected none.
+    allowed = {("GET", path): 200 for path in showing} | {("GET", f"{run}/results"): 409}
+    assert {one: page.status for one, page in pages.items() if page.status != 403} == allowed
     assert (stack.runs(), stack.log()) == before
     assert not any(page.form() for page in pages.values())
     links = {href for page in pages.values() for _, href in page.links if href.startswith("/")}

@@ -76,11 +76,11 @@ def make_trouble(stack, gym):
 
     @stack.define
     def dies(data, ctx):
-        ctx.sdk.send_email("desk", to="ana@example.com", subject="Hello", body="Hello.")
+        ctx.sdk.stripe("fees").v1.customers.create({"name": "Cy"})
 
     stack.run_to_end("limited")
     stack.run_to_end("stops")
-    stack.faults.kill_after(service="ses")
+    stack.faults.kill_after(service="stripe")
     stack.run_to_end("dies")
     stack.run_now("fails")
     stack.take_turn()

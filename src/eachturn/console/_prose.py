@@ -24,7 +24,8 @@ def time_element(moment: datetime | str, relative: bool = False) -> Markup:
 
 def _time_in_text(found: re.Match[str]) -> str:
     try:
-        return time_element(found[0].replace(" UTC", "Z"))
-    except (ValueError, OverflowError):
+        at = datetime.fromisoformat(found[0].removesuffix(" UTC"))
+    except ValueError:
         # A job's own message may hold something that only looks like a time.
         return found[0]
+    return f'<time datetime="{at.isoformat()}Z">{found[0]}</time>'
