@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
+from itertools import pairwise
 from pathlib import Path
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
@@ -19,6 +20,7 @@ class Definition:
     name: str
     node: ast.stmt
     lines: list[str]
+    following: ast.stmt | None = None
 
     @property
     def is_assignment(self) -> bool:
@@ -30,8 +32,13 @@ class Definition:
 
     @property
     def doc(self) -> str:
-        """The docstring or, for an assignment, the comment above it."""
-        return self.comment("#") if self.is_assignment else ast.get_docstring(self.node) or ""
+        """The docstring. For an assignment it is the string below it, or else the comment above it, as one line."""
+        if not self.is_assignment:
+            return ast.get_docstring(self.node) or ""
+        match self.following:
+            case ast.Expr(ast.Constant(str(text))):
+                return " ".join(text.split())
+        return self.comment("#")
 
     def comment(self, marker: str) -> str:
         """The comment lines directly above that start with `marker`, as one line."""
@@ -47,10 +54,10 @@ class Definition:
         """What a class defines, and the attributes that its `__init__` sets."""
         found = _definitions(self.node.body, self.lines)
         if init := found.get("__init__"):
-            for node in init.node.body:
+            for node, following in pairwise([*init.node.body, None]):
                 for target in _targets(node):
                     if isinstance(target, ast.Attribute) and ast.unparse(target.value) == "self":
-                        found.setdefault(target.attr, Definition(target.attr, node, self.lines))
+                        found.setdefault(target.attr, Definition(target.attr, node, self.lines, following))
         return found
 
     def signature(self, name: str) -> str:
@@ -90,12 +97,13 @@ def _targets(node: ast.stmt) -> Iterator[ast.expr]:
 def _definitions(body: list[ast.stmt], lines: list[str]) -> dict[str, Definition]:
     """Of a function's overloads this keeps the implementation, and of a property its getter."""
     found = {}
-    for node in body:
+    for node, following in pairwise([*body, None]):
         if isinstance(node, ast.ClassDef | Function):
             definition = Definition(node.name, node, lines)
             if f"{node.name}.setter" not in definition.decorators:
                 found[node.name] = definition
-        found |= {one.id: Definition(one.id, node, lines) for one in _targets(node) if isinstance(one, ast.Name)}
+        for name in (target.id for target in _targets(node) if isinstance(target, ast.Name)):
+            found[name] = Definition(name, node, lines, following)
     return found
 
 

@@ -137,19 +137,19 @@ class InvalidValue(EachturnError):
 
 
 class ConditionFailed(EachturnError):
-    """A taken key, a missing row or an unmet `where`. Nothing was written."""
+    """A write found its primary key in use, its row missing or its `where` unmet. Nothing was written."""
 
     code = "CONDITION_FAILED"
 
 
 class OutOfReach(EachturnError):
-    """Something that belongs to another organisation than the job's."""
+    """The job asked for something that belongs to another organisation, or changed a `fixed` column."""
 
     code = "OUT_OF_REACH"
 
 
 class InvalidTransaction(EachturnError):
-    """A transaction that DynamoDB would not take. Nothing was written."""
+    """A transaction that cannot be made, such as one that writes to two databases. Nothing was written."""
 
     code = "TRANSACTION_INVALID"
 
@@ -167,7 +167,7 @@ class EmailInDoubt(EachturnError):
 
 
 class StripeInDoubt(EachturnError):
-    """A Stripe write that went unanswered, under a key that Stripe may have forgotten."""
+    """A Stripe write went unanswered, and Stripe may since have forgotten its idempotency key."""
 
     code = "STRIPE_IN_DOUBT"
 
@@ -206,7 +206,7 @@ class RowUnfinished(EachturnError):
 
 
 class RequestError(EachturnError):
-    """The base of what `Client` raises. `code` is for programs, and `reason` and `remedy` for people."""
+    """The base of what `Client` raises. [`code`](codes.md) is for programs, and `reason` and `remedy` for people."""
 
     def __init__(self, reason: str, remedy: str = "", *, code: str | None = None) -> None:
         super().__init__(f"{reason} {remedy}".rstrip(), code=code)
@@ -236,7 +236,11 @@ class InvalidParams(Refused):
 
 
 class NoAnswer(RequestError):
-    """AWS or the function could not be used. `in_doubt` says that a change may have taken effect all the same."""
+    """There are no credentials or no permission, or AWS or the function did not answer.
+
+    `in_doubt` says that a change may have taken effect all the same. If Lambda throttles the function, the client first
+    sends the request again for up to a minute.
+    """
 
     def __init__(self, reason: str, remedy: str = "", *, code: str | None = None, in_doubt: bool = False) -> None:
         super().__init__(reason, remedy, code=code)

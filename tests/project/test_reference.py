@@ -3,8 +3,9 @@
 import re
 import subprocess
 import sys
+from collections import Counter
 
-from docgen import pages, source
+from docgen import api, pages, source
 
 from eachturn import events
 from eachturn.cli import Exit
@@ -61,3 +62,15 @@ def test_the_check_names_a_page_that_is_out_of_date_and_the_generator_mends_it(t
     checked = docgen("--check")
     assert (checked.returncode, checked.stderr) == (1, "Out of date: limits.md. Run: make docs\n")
     assert (docgen().returncode, (tmp_path / "limits.md").read_text()) == (0, fresh["limits.md"])
+
+
+def test_every_public_name_has_a_docstring():
+    entries = [entry for section in api.sections().values() for entry in section]
+    assert {"ctx.job.each", "Client.start", "Stack.fill", "csv_rows", "create_app"} <= {one.name for one in entries}
+    assert [entry.name for entry in entries if not entry.doc] == []
+
+
+def test_no_two_names_share_an_anchor():
+    for name, text in pages.pages().items():
+        anchors = Counter(map(pages.anchor, re.findall(r"^#+ (.*)", text, re.MULTILINE)))
+        assert [anchor for anchor, count in anchors.items() if count > 1] == [], name

@@ -55,10 +55,25 @@ _CONFIRMED = ("resume", "cancel", "retry_failed", "dismiss")
 class Client:
     """Starts, reads and steers the runs of one deployed stack. Make one, and share it between threads.
 
-    Give the stack's name, or the names of its resources. Nothing is asked of AWS until the first call.
+    It needs none of eachturn's extras, and asks nothing of AWS until its first call. Its calls block, so async code
+    should make them in a thread. Each error that it raises is a `RequestError`.
 
-    Where a method takes `job` and `run`, a `Report` can stand for both. `run` is a run's key or uid, and by default
-    the one under way, or the newest. With `org`, only that organisation's runs can be found.
+    Give the stack's name, and it reads the stack's outputs once. If you deploy by other means, give `function_name`,
+    `runs_table` and `log_table`, and for schedules also `function_arn`, `schedule_group` and `scheduler_role_arn`. It
+    then never calls CloudFormation, but `logs` and `doctor` need the stack's name. `region` and `profile`, or a boto3
+    `session`, take the place of the environment's.
+
+    The caller needs the stack's [operator's policy](commands.md#permissions). The reader's is enough for the methods
+    that only read, except `jobs`, `describe` and the tries, which invoke the function.
+
+    These arguments mean the same in every method:
+
+    - `run` is a run id or uid, and can [often be left out](commands.md#which-run). A `Report` can stand for both `job`
+      and `run`.
+    - With `org`, another organisation's run raises `NotFound`. So pass the signed-in user's organisation along with any
+      run that a web request names.
+    - `by` and `why` go in the run's timeline.
+    - `rows`, `codes` and `causes` may not be empty lists, so that "none" is never taken for "all".
     """
 
     def __init__(
@@ -106,11 +121,17 @@ class Client:
         by: str | None = None,
         why: str | None = None,
     ) -> Report:
-        """Starts a run, now or `at` a later time, and returns without waiting for it.
+        """Starts a run, and returns as soon as it exists. Under the job's `overlap`, that run may be `skipped`.
 
-        `params` is a dataclass, a Pydantic model or a dict. The same `key` starts one run, however often it is sent.
-        With `rows`, its loops handle only the rows with those uids. What the job would send, call, start or write
-        outside its loops is then left out, with a warning, unless it is in `every_turn`.
+        - `params` is a dataclass, a Pydantic model or a dict. A wrong one raises `InvalidParams`, and no run is made.
+        - With `org`, the run reaches only that organisation's rows.
+        - Every call with the same `key` returns the same run, so give one wherever a request can be repeated, as by a
+          double click. If the answer is lost, the client sends the start again only if it has a `key`. Otherwise it
+          raises `NoAnswer` with `in_doubt` set.
+        - `at` is when to start, as a datetime with its zone.
+        - With `rows`, the loops handle only the rows with those uids. What the job would send, call, start or write
+          outside its loops is then left out, with a warning, unless it is in `every_turn`.
+        - `handler` and `window_start` are as in the [`run_now` event](events.md#run_now).
         """
         check_names(job=job, org=org, key=key)
         with translated():
@@ -131,9 +152,9 @@ class Client:
         window_start: datetime | None = None,
         key: str | None = None,
     ) -> StartReview:
-        """What to tell a person before such a `start`. It changes nothing, and `start` itself refuses no date.
+        """Returns what to tell a person before a `start` with these arguments. It changes nothing.
 
-        A caller who may not read the runs gets no `same_rows`.
+        `start` itself refuses no date. A caller who may not read the runs gets no `same_rows`.
         """
         check_names(job=job, org=org, key=key)
         _as_text(at=at, window_start=window_start)
@@ -162,7 +183,11 @@ class Client:
         live: bool = False,
         strict: bool = False,
     ) -> dict[str, Any]:
-        """Takes one turn, dry unless `live`, and returns the `try` event's answer: what it sends, writes and bills."""
+        """Takes one turn, and returns the `try` event's answer: what the turn sends, writes and bills.
+
+        The turn is dry unless `live` is set. In the answer, `unseen` says where a whole run may do more, and `nouns`
+        what to call an item of each list.
+        """
         check_names(job=job, org=org)
         with translated():
             data = to_data(params)
@@ -218,6 +243,7 @@ class Client:
             return lookup.find_plan(self._connection.runtime, job, plan, org)
 
     def get(self, job: str | Report, run: str | None = None, *, org: str | None = None) -> Report:
+        """Returns the run as it stands now."""
         with translated():
             return self._find(job, run, org).report()
 
@@ -262,7 +288,7 @@ class Client:
     def runs_page(
         self, job: str, *, org: str | None = None, status: RunStatus | None = None, start: str | None = None
     ) -> Page[Report]:
-        """Up to 25 of the job's runs, newest first."""
+        """Returns up to 25 of the job's runs, newest first. Pass the page's `next` as `start` for the following one."""
         check_names(job=job, org=org, run=start)
         _check_filter(status=status)
         with translated():
@@ -335,7 +361,10 @@ class Client:
         unsettled: bool = False,
         limit: int | None = 100,
     ) -> Findings:
-        """The emails and calls of a run and its retries, doubts and bounces first. `to` is part of an address."""
+        """Returns the emails and calls of a run and its retries, those in doubt and bounces first.
+
+        `to` is part of an address, and `limit=None` gives all.
+        """
         _check_filter(limit=1 if limit is None else limit)
         with translated():
             runtime, found = self._connection.runtime, self._find(job, run, org).run
@@ -344,9 +373,9 @@ class Client:
     def explain(
         self, job: str | Report, run: str | None = None, *, org: str | None = None, other_runs: bool = True
     ) -> Explanation:
-        """The run with its history, its failures by cause, and what to do next.
+        """Returns the run with its timeline, its failures by cause, and what to do next.
 
-        Without `other_runs`, it does not look for the job's unfinished payments, or for other runs' doubts.
+        With `other_runs=False` it does not look for the job's unfinished rows, or for other runs' calls in doubt.
         """
         with translated():
             return self._find(job, run, org).explanation(other_runs=other_runs)
@@ -368,9 +397,10 @@ class Client:
         causes: Sequence[str] | None = None,
         estimate: bool = False,
     ) -> Impact:
-        """How many rows and calls in doubt an action would reach, for a confirmation. It changes nothing.
+        """Counts the rows and the calls in doubt that an action would reach, for a confirmation. It changes nothing.
 
-        It reads every failed row, and refuses a choice that fits none. With `estimate` it samples past 1,000 rows.
+        It reads every failed row or, with `estimate`, about 1,000, and refuses a choice that fits none. Give the
+        answer's `state` to the action, which is then refused if the run has changed.
         """
         job, run = _named(job, run, org)
         if action not in _CONFIRMED:
@@ -404,9 +434,10 @@ class Client:
         limit: int | None = None,
         jobs: Sequence[JobReport] | None = None,
     ) -> Overview:
-        """Every job, or one, with its schedules, its last run and what needs a person.
+        """Returns every job, or one, with its schedules, its last run and what needs a person.
 
-        `matching` is part of a job's name. `jobs` is an earlier answer of `jobs()`, which saves invoking the function.
+        `matching` is part of a job's name. With `limit`, pass the answer's `next` as `start` for the following jobs.
+        `jobs` is an earlier answer of `jobs()`, which saves invoking the function.
         """
         check_names(org=org, **({} if job is None else {"job": job}))
         _check_filter(limit=1 if limit is None else limit)
@@ -431,7 +462,10 @@ class Client:
             return overview.job_names(self._connection.runtime)
 
     def doctor(self, *, senders: Sequence[str] = (), live: bool = False) -> list[CheckReport]:
-        """Looks for trouble in the stack. With `live` it also runs a built-in job, which takes about four minutes."""
+        """Looks for trouble in the stack. It needs [more permissions](commands.md#permissions) than the operator's.
+
+        With `live` it also runs a built-in job, which takes about four minutes.
+        """
         with translated():
             return doctor.examine(self._connection, _some(senders) or (), live=live)
 
@@ -448,7 +482,7 @@ class Client:
     def unsettled(
         self, job: str | Sequence[str] | None = None, *, org: str | None = None, limit: int | None = None
     ) -> list[Finding]:
-        """Every open doubt and unfinished payment of one job, of several or of the stack, oldest first."""
+        """Returns every call in doubt and unfinished row of one job, of a list of jobs or of all, oldest first."""
         jobs = _some(job)
         check_names(org=org)
         for name in jobs or ():
@@ -460,13 +494,13 @@ class Client:
     def get_unsettled(
         self, job: str, run: str | None = None, *, kind: str, key: str, org: str | None = None
     ) -> Finding:
-        """Reads one doubt or unfinished payment again, by a `Finding`'s fields. It refuses one that is settled."""
+        """Reads one entry of `unsettled` again, by its `Finding`'s fields. It is refused if that has been settled."""
         check_names(job=job, run=run, org=org)
         with translated():
             return effects.one_unsettled(self._connection.runtime, job, run, kind, key, org)
 
     def forget(self, term: str, *, job: str | None = None, org: str | None = None, dry: bool = False) -> Erasure:
-        """Erases what eachturn holds about an address or a row. It cannot be undone, and `dry` only counts."""
+        """Erases what eachturn holds about an address or a row. It cannot be undone. With `dry` it only counts."""
         return msgspec.convert(self._connection.send("forget", term=term, job=job, org=org, dry=dry), Erasure)
 
     def jobs(self) -> list[JobReport]:
@@ -509,7 +543,11 @@ class Client:
         by: str | None = None,
         why: str | None = None,
     ) -> Report:
-        """Carries on a stopped, paused, retrying or held run. `changed` and `state` are as for `retry_failed`."""
+        """Carries on a stopped, paused, retrying or held run.
+
+        `force` is needed for a cancelled run, or if another run was started after it. `skip_row` records the row that
+        the run is stuck on as failed. The other options are as for `retry_failed`.
+        """
         fields = {"force": force, "resend_in_doubt": resend_in_doubt, "skip_row": skip_row or None, "changed": changed}
         return _answered(self._send("resume", job, run, org, state=state, by=by, why=why, **fields))
 
@@ -584,13 +622,17 @@ class Client:
         by: str | None = None,
         why: str | None = None,
     ) -> Report:
-        """Runs the failed rows again, or those with these uids, codes or causes, as a run of their own, and returns it.
+        """Starts a retry of the failed rows, and returns that new run.
 
-        `causes` are the `id`s of `CauseReport`s. With the `state` that `impact` gave, it is refused (`RUN_CHANGED`) if
-        the run has been retried, resumed or dismissed since, so that it takes only what a person was shown.
+        `rows`, `codes` and `causes` choose some of them, by uid, by error code or by the `id` of a `CauseReport`. With
+        the `state` that `impact` gave, it is refused (`RUN_CHANGED`) if the run has been retried, resumed or dismissed
+        since, so that it takes only what a person was shown.
 
-        `changed` says what an email, call or write is that differs from the one a row made before: the "same" one,
-        which is not made again, or a "new" one, which is made as well.
+        `force` is needed if a later run may have handled the rows. `resend_in_doubt` sends the emails and calls in
+        doubt again, so they may arrive twice.
+
+        `changed` is for a row that comes to an email, call or write that differs from the one it made before. "same"
+        says that it is the earlier act, which is not made again. "new" says that it is another, which is made as well.
         """
         fields = {"force": force, "resend_in_doubt": resend_in_doubt, "state": state, **_chosen(rows, codes, causes)}
         return _answered(self._send("retry_failed", job, run, org, changed=changed, by=by, why=why, **fields))
@@ -667,11 +709,14 @@ class Client:
         again: bool = False,
         by: str | None = None,
     ) -> BackfillReport:
-        """Has the engine run, oldest first, each firing from `start` to `end` that has no run. It is safe to repeat.
+        """Starts a run for each scheduled time from `start` to `end` that has none, oldest first. It is safe to repeat.
 
-        A date is a whole day in the schedule's zone. `schedule` names one of the job's, or gives other times. `by` goes
-        in each run's history as the person who started it. With `again`, a firing whose run was cancelled part-way
-        gets a new run too, in which any row that it had done and that still matches is done again.
+        A date is a whole day in the schedule's zone. `schedule` is the name of one of the job's schedules, or a `Cron`
+        with other times. With `dry_run` it only lists the times. `by` goes in each run's timeline as the person who
+        started it.
+
+        With `again`, a time whose run was cancelled part-way gets a new run too. Any row that the cancelled run had
+        done, and that still matches, is then done again.
         """
         check_names(job=job, org=org)
         with translated():
@@ -682,12 +727,12 @@ class Client:
         return dataclasses.replace(report, warning=warning)
 
     def get_backfill(self, job: str, *, org: str | None = None) -> BackfillReport:
-        """How far the job's backfill is. It lists no firings."""
+        """Returns how far the job's backfill is. The answer's `firings` is empty."""
         check_names(job=job, org=org)
         return schedules.send_backfill(self._connection, job, org, {}, dry_run=True)
 
     def cancel_backfill(self, job: str, *, org: str | None = None, let_run_finish: bool = False) -> int:
-        """Drops the firings that the backfill has yet to begin, and returns how many.
+        """Drops the runs that the backfill has yet to begin, and returns how many.
 
         It also cancels the run under way, part-way through its rows, unless `let_run_finish` is set.
         """

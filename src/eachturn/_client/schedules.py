@@ -44,6 +44,16 @@ _EARLIEST = datetime(1970, 1, 2, tzinfo=UTC)
 
 
 class Schedules:
+    """Makes schedules at run time, such as one for each organisation, and turns any schedule off or on.
+
+    A schedule made here is an EventBridge schedule in the stack's group, and no deploy changes it. It needs a template
+    that `eachturn sync` wrote. It is identified by its job, organisation and name, so every method is safe to repeat.
+    One with no name is called `default`.
+
+    Scheduler has no conditional update. If one caller changes a schedule's times in the very moment that another pauses
+    it, the later write wins.
+    """
+
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
 
@@ -51,6 +61,12 @@ class Schedules:
         """Makes the job's schedule for `org`, or changes it. A new one is on, and a paused one stays paused.
 
         The schedule's `params` are checked as those of a start are. Give it a `name` to have several.
+
+        `enabled` is ignored, and an `Every` with no fixed times first fires one interval after it is made. A `put` that
+        changes nothing writes nothing.
+
+        The schedule invokes the stack's `FunctionArn` as it is now. If that changes, as when you add an alias, `put`
+        each schedule again.
         """
         check_names(job=job, org=org)
         if not isinstance(schedule, Cron | Every):
@@ -98,7 +114,10 @@ class Schedules:
                     raise Refused(reason, remedy, code="SCHEDULES_MEET")
 
     def get(self, job: str, *, org: str | None = None, name: str | None = None) -> ScheduleReport:
-        """The job's schedule for `org` or, without one, for all. `name` is needed only if there are several."""
+        """Returns the job's schedule for `org` or, with no `org`, its schedule for all organisations.
+
+        `name` is needed only if there are several.
+        """
         with translated():
             return schedule_report(self._find(job, org, name))
 
@@ -107,7 +126,7 @@ class Schedules:
         return self._switch(job, org, name, "DISABLED")
 
     def resume(self, job: str, *, org: str | None = None, name: str | None = None) -> ScheduleReport:
-        """Turns a schedule on. The firings that it missed are not made up."""
+        """Turns a schedule on. The runs that it missed are not made up."""
         return self._switch(job, org, name, "ENABLED")
 
     def delete(self, job: str, *, org: str | None = None, name: str | None = None) -> bool:
@@ -130,7 +149,10 @@ class Schedules:
             return True
 
     def list(self, job: str | None = None, *, org: str | None = None) -> builtins.list[ScheduleReport]:
-        """Every schedule, or those of one job, of one organisation or of both."""
+        """Every schedule, or those of one job, of one organisation or of both.
+
+        It makes one call to AWS for each schedule, so narrow it if you have thousands.
+        """
         check_names(org=org, **({} if job is None else {"job": job}))
         with translated():
             if job is None:

@@ -22,7 +22,10 @@ from eachturn._store import starts
 
 @dataclass(frozen=True)
 class StartedRun:
-    """`run` is the new run's key, and None in a dry try. `duplicate` means that it was started earlier, not now."""
+    """What `ctx.job.start` returns.
+
+    `run` is the new run's id, and None in a dry try. `duplicate` means that it was started earlier, and not now.
+    """
 
     job: str
     run: str | None

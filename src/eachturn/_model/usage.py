@@ -44,12 +44,13 @@ class Usage(Struct, frozen=True, omit_defaults=True):
 
     @classmethod
     def of(cls, figures: Mapping[str, int]) -> Usage:
+        """Makes a `Usage` from the form that `figures` has."""
         money = {name: n for name, n in figures.items() if n and name not in (ROWS, EMAILS)}
         return cls(figures.get(ROWS, 0), figures.get(EMAILS, 0), money)
 
     @property
     def figures(self) -> dict[str, int]:
-        """The figures that are not zero."""
+        """The figures that are not zero, under "rows", "emails" and each currency's code."""
         return {name: n for name, n in ((ROWS, self.rows), (EMAILS, self.emails), *self.money.items()) if n}
 
     def __getitem__(self, figure: str) -> int:

@@ -41,6 +41,8 @@ class Page(Generic[T]):
 
 @dataclass(frozen=True, kw_only=True)
 class FailedRow:
+    """A row that failed. `uid` is its primary key as text, and `key` is the whole primary key."""
+
     step: str
     uid: str
     key: Any
@@ -77,7 +79,7 @@ class CauseReport:
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:
-    """One effect, or with `kind` "failure" one failure of a row. `status` is what became of it."""
+    """An email or a call, or with the `kind` "failure" one failure of a row. `status` is what became of it."""
 
     at: datetime
     job: str
@@ -120,7 +122,7 @@ class Finding:
 
 @dataclass(frozen=True, kw_only=True)
 class MoneyTotal:
-    """What a customer's story adds up to in one currency, in its smallest unit. Each payment counts once."""
+    """One customer's payments and refunds in one currency, in its smallest unit. Each payment counts once."""
 
     currency: str
     # Set if the story has several Stripe customers, each of whom then has totals of their own.
@@ -139,7 +141,7 @@ class MoneyTotal:
 
 @dataclass(frozen=True, kw_only=True)
 class Findings:
-    """With `truncated`, there are more than these. Only `find` sets the other fields."""
+    """A list of emails, calls and failures. `truncated` says that there are more. Only `find` sets the other fields."""
 
     found: tuple[Finding, ...]
     truncated: bool
@@ -171,11 +173,13 @@ class ProgressReport:
 
 @dataclass(frozen=True, kw_only=True)
 class Stall:
-    """A run that should be moving and is not.
+    """A run that should be moving and is not. `code` says how:
 
-    Its turn is "silent" if it has not been heard from, which may be a slow row, and "dead" once its time has run out.
-    A turn that has not begun when it should is "late". Unless the turn is heard from first, the run gets the status
-    `then`, and goes on, pauses or stops at about `goes_on_at`.
+    - "silent": its turn has not been heard from, which may only be a slow row.
+    - "dead": its turn's time has run out.
+    - "late": its next turn has not begun when it should.
+
+    Unless the turn is heard from first, the run gets the status `then` at about `goes_on_at`.
     """
 
     code: Literal["silent", "dead", "late"]
@@ -186,11 +190,11 @@ class Stall:
 
 @dataclass(frozen=True, kw_only=True)
 class HistoryEntry:
-    """`note` is an error's message, or the reason that `by` gave. It happened `times` times, the last at `last_at`.
+    """One entry in a run's timeline. It happened `times` times, the last at `last_at`.
 
-    `what` is for people. Programs go by `event`: a status, or one of started, retry_started, first_turn, deployed,
-    turn_failed, asked_to_pause, asked_to_cancel, resumed, approved, rejected, dismissed, dismissed_missed_steps,
-    settled_as_made, settled_as_not_made and released.
+    `note` is an error's message, or the reason that `by` gave. `what` is for people. Programs go by `event`, which is a
+    status, or one of started, retry_started, first_turn, deployed, turn_failed, asked_to_pause, asked_to_cancel,
+    resumed, approved, rejected, dismissed, dismissed_missed_steps, settled_as_made, settled_as_not_made and released.
     """
 
     at: datetime
@@ -212,6 +216,8 @@ class HistoryEntry:
 
 @dataclass(frozen=True, kw_only=True)
 class StepReport:
+    """The totals of one step of a run."""
+
     name: str
     finished: bool
     done: int
@@ -225,7 +231,12 @@ class StepReport:
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
-    """A run, as it stood when it was read. `job` with `run` or `uid` names it."""
+    """A run, as it stood when it was read. `job` with `run` or `uid` names it.
+
+    `summary` is its totals as text, `result` what the handler returned, and `error_code` and `error_message` why it is
+    retrying, held or stopped. Times are in UTC. The other fields are as in [the run's
+    record](events.md#the-runs-record).
+    """
 
     job: str
     run: str
@@ -315,7 +326,7 @@ class SettlementReport:
 
 @dataclass(frozen=True, kw_only=True)
 class NextStep:
-    """`command` is the words after `eachturn`, and is empty if there is nothing to run."""
+    """Something to do about a run. `command` is the words after `eachturn`, and is empty if there is nothing to run."""
 
     text: str
     command: tuple[str, ...]
@@ -400,6 +411,8 @@ class Need:
 
 @dataclass(frozen=True, kw_only=True)
 class JobOverview:
+    """One job in an `Overview`, with its schedules, its `last` run and, as `needs`, what waits for a person."""
+
     job: str
     doc: str | None
     after: tuple[str, ...]
@@ -419,7 +432,10 @@ class JobOverview:
 
 @dataclass(frozen=True, kw_only=True)
 class Overview:
-    """`notes` say what could not be looked at. `total` counts all jobs, and `next` is the next page's `start`."""
+    """The jobs of a stack, or one page of them.
+
+    `notes` say what could not be looked at. `total` counts all jobs, and `next` is the next page's `start`.
+    """
 
     jobs: tuple[JobOverview, ...]
     notes: tuple[str, ...]
@@ -442,10 +458,10 @@ class FiringReport:
 
 @dataclass(frozen=True, kw_only=True)
 class BackfillReport:
-    """`current` is the key of the run that the job's backfill is at, and `pending` the firings still to begin.
+    """A job's backfill. `current` is the id of the run that it is at, and `pending` counts the runs still to begin.
 
-    After a dry run, `warning` says why the command line and the console would ask for `force`: some of the missing
-    firings are from before the job's first run.
+    After a dry run, `warning` is set if some of the missing times are from before the job's first run. The command line
+    and the console then ask for `force`.
     """
 
     job: str
@@ -460,7 +476,7 @@ class BackfillReport:
 
 @dataclass(frozen=True, kw_only=True)
 class LogLine:
-    """A line that Lambda itself wrote has no `level` and no `fields`."""
+    """A line of the function's log. One that Lambda itself wrote has no `level` and no `fields`."""
 
     at: datetime
     level: str | None

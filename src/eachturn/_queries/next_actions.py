@@ -45,8 +45,9 @@ _CHANGED = ("ROW_DIVERGED", "STRIPE_MISMATCH")
 
 @dataclass(frozen=True)
 class AllowedActions:
-    """`actions` are the names of events, such as "resume", and "dismiss_missed_steps" for that form of `dismiss`.
+    """What a run would accept now.
 
+    `actions` are the names of events, such as "resume", and "dismiss_missed_steps" for that form of `dismiss`.
     `warning` says why going on needs `force`, if it does.
     """
 

@@ -118,6 +118,7 @@ class Deployment:
 
     @property
     def now(self) -> datetime:
+        """The time on the stack's clock, in UTC."""
         return datetime.fromtimestamp(time.time(), UTC)
 
     def cold_start(self) -> None:
@@ -243,9 +244,11 @@ class Deployment:
             self._account.client("sesv2").create_email_identity(EmailIdentity=identity)
 
     def set_stripe_key(self, connection: str, key: str) -> None:
+        """Changes the API key in a Stripe connection's secret."""
         self._set_secret(self._setting(self._app.stripe[connection].secret_id, f"{STACK_NAME}-{connection}"), key)
 
     def set_http_secret(self, connection: str, secret: str) -> None:
+        """Changes the secret of an `Http` connection."""
         declared = self._app.http[connection].secret_id or ""
         self._set_secret(self._setting(declared, f"{STACK_NAME}-http-{connection}"), secret)
 

@@ -31,11 +31,12 @@ class Driver(Tables):
 
     @property
     def calls(self) -> list[Call]:
-        """The function's calls to AWS and Stripe so far. Clear the list to count from here."""
+        """The function's calls to AWS and through `ctx.sdk` so far. Clear the list to count from here."""
         return self._wire.calls
 
     @property
     def faults(self) -> Faults:
+        """Arms faults, as in `stack.faults.lose_answer(operation="SendEmail")`."""
         return self._wire.faults
 
     @cached_property
@@ -50,6 +51,7 @@ class Driver(Tables):
 
     @property
     def notices(self) -> list[AcceptedEmail]:
+        """The emails that were sent to the owner."""
         return list(self._mailbox.notices)
 
     @property
@@ -68,7 +70,7 @@ class Driver(Tables):
 
     @property
     def deliver_twice(self) -> bool:
-        """Set it to have every later nudge delivered twice."""
+        """Set it to have every later message of the turn queue delivered twice."""
         return self._queue.deliver_twice
 
     @deliver_twice.setter
@@ -87,6 +89,7 @@ class Driver(Tables):
 
     @property
     def dead_letters(self) -> list[Message]:
+        """The messages that the turn queue has given up on."""
         return list(self._queue.dead_letters)
 
     def invoke(self, event: Any, *, client_context: object = None) -> Any:
@@ -102,24 +105,31 @@ class Driver(Tables):
         return self._act("fire", job, {"scheduled_time": scheduled_time, **fields})
 
     def run_now(self, job: str, **fields: Any) -> Any:
+        """Sends the `run_now` event, with `fields` added to it."""
         return self._act("run_now", job, fields)
 
     def try_job(self, job: str, **fields: Any) -> Any:
+        """Sends the `try` event, with `fields` added to it."""
         return self._act("try", job, fields)
 
     def pause(self, job: str, **fields: Any) -> Any:
+        """Sends the `pause` event, with `fields` added to it."""
         return self._act("pause", job, fields)
 
     def resume(self, job: str, **fields: Any) -> Any:
+        """Sends the `resume` event, with `fields` added to it."""
         return self._act("resume", job, fields)
 
     def cancel(self, job: str, **fields: Any) -> Any:
+        """Sends the `cancel` event, with `fields` added to it."""
         return self._act("cancel", job, fields)
 
     def status(self, job: str, **fields: Any) -> Any:
+        """Sends the `status` event, with `fields` added to it."""
         return self._act("status", job, fields)
 
     def retry_failed(self, job: str, **fields: Any) -> Any:
+        """Sends the `retry_failed` event, with `fields` added to it."""
         return self._act("retry_failed", job, fields)
 
     def settle_effect(self, job: str, **fields: Any) -> Any:
@@ -127,6 +137,7 @@ class Driver(Tables):
         return self._act("settle", job, fields)
 
     def sweep(self) -> Any:
+        """Sends the `sweep` event, as the stack does each minute."""
         return self.invoke({"action": "sweep"})
 
     def deliver_ses_event(self, email: AcceptedEmail, kind: str = "Send", **details: Any) -> Any:
@@ -167,17 +178,24 @@ class Driver(Tables):
         return True
 
     def advance(self, by: float | timedelta) -> None:
-        """Move the clock forward, by seconds or a timedelta."""
+        """Moves the clock forward, by seconds or a timedelta. It fires no schedule, so it can stand for an outage."""
         self._clock.advance(by.total_seconds() if isinstance(by, timedelta) else by)
 
     def settle(self, *, limit: int = 2_000) -> None:
-        """Take turns and sweep until every run is at rest, moving the clock to whatever is due next."""
+        """Takes turns and sweeps, moving the clock, until every run has ended, stopped or been paused.
+
+        It fires no schedule, and has nothing to do with the `settle` event, which `settle_effect` sends.
+        """
         self._settle(limit)
 
     def run_until(self, time: datetime | str | timedelta, *, limit: int = 2_000) -> None:
-        """Move the clock to `time`, firing each schedule that is on as it falls due, and working the runs meanwhile.
+        """Moves the clock to `time`, fires each schedule that is on as it falls due, and works the runs meanwhile.
 
-        A timedelta counts from now. `limit` is the most steps between two firings.
+        `time` is a datetime with a zone, its ISO text, or a timedelta from now. `limit` is the most turns and sweeps
+        between two scheduled times. A run that waits for a later time is left unfinished.
+
+        Declared schedules are read from the code, so a test need not wait for `eachturn sync`. To turn one on, give the
+        stack `parameters={"Stage": "production"}`, or call `stack.client.schedules.resume(job)`.
         """
         until = datetime.fromisoformat(time) if isinstance(time, str) else time
         until = self.now + until if isinstance(until, timedelta) else until

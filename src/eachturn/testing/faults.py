@@ -36,6 +36,7 @@ class Call:
 
     @property
     def table(self) -> str | None:
+        """The first of `tables`, or None."""
         return self.tables[0] if self.tables else None
 
 
@@ -137,6 +138,10 @@ class Faults:
     `service`, `operation`, `table` and `where` (a predicate on the `Call`) narrow the match. The fault strikes `times`
     matching calls in a row: once by default, and for ever with `None`. A fault that has struck nothing when the stack
     closes is reported in an `UnstruckFaultWarning`, unless it is `optional`.
+
+    A call to a database has `service="postgres"`, and `table` matches every call to that table's database. Where
+    several declared tables share one DynamoDB table, `table` matches a call that holds that table's `fixed` values. A
+    call that holds none of theirs, such as a read by primary key, counts for all of them.
     """
 
     def __init__(self) -> None:
@@ -188,6 +193,7 @@ class Faults:
         return self._arm(Armed(Kind.RUN_AFTER, nth, callback=callback, **match))
 
     def clear(self) -> None:
+        """Disarms every fault."""
         self._armed.clear()
 
     def _arm(self, fault: Armed) -> Fault:

@@ -32,10 +32,12 @@ class HttpCall:
 
     @property
     def json(self) -> Any:
+        """The body, parsed as JSON."""
         return as_record(json.loads(self.body))
 
     @property
     def form(self) -> dict[str, str]:
+        """The body, parsed as a form."""
         return dict(parse_qsl(self.body.decode(), keep_blank_values=True))
 
 

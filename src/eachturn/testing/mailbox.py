@@ -38,7 +38,7 @@ class AcceptedAttachment(Attachment):
 
 @dataclass(frozen=True)
 class AcceptedEmail:
-    """Addresses are as SES was given them, display names included."""
+    """An email that SES accepted. Addresses are as SES was given them, display names included."""
 
     to: list[str]
     cc: list[str]

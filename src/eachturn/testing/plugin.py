@@ -17,7 +17,10 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.fixture
 def stack(request: pytest.FixtureRequest) -> Iterator[testing.Stack]:
-    """A fresh eachturn stack from the nearest template.yaml above the test. `@pytest.mark.stack(...)` gives options."""
+    """A fresh `Stack`, from the nearest template.yaml above the test. It needs `eachturn[testing]`, and no conftest.
+
+    `@pytest.mark.stack(template=, parameters=, env=, now=)` gives options, for a test, a class or a module.
+    """
     options: dict[str, Any] = {}
     for marker in reversed(list(request.node.iter_markers("stack"))):
         options |= dict(zip(["template"], marker.args, strict=bool(marker.args))) | dict(marker.kwargs)

@@ -92,10 +92,30 @@ def _describe(outputs: Mapping[str, str], request: Any) -> AWSResponse:
 
 
 class Stack(Driver):
-    """The template's stack on moto, in this process, on a clock that ticks and can be moved. A context manager.
+    """Runs a template's stack in this process: the real Lambda entry point, on moto and a Stripe server on loopback.
 
-    An invocation answers with a `Record`, or with `None` if it was killed. Nothing happens between a test's calls:
-    nudges wait for `take_turn` or `settle`, and the sweep for `sweep` or `settle`.
+    It is a context manager, and one can be open in a process at a time. Nothing happens between a test's calls: the
+    queue waits for `take_turn` or `settle`, and the sweep for `sweep` or `settle`. A method that sends an event returns
+    its answer as a `Record`, or `None` if the function was killed.
+
+    - The template must keep eachturn's logical ids. Its DynamoDB tables, queues, buckets, schedules and SES
+      configuration sets are made, and the function's `CodeUri` is importable while the stack is open.
+    - The template is evaluated as a deploy to us-east-1 would evaluate it. What a deploy would refuse raises a
+      `ValueError`, as does any macro but `Fn::ForEach` and an `AWS::Include` of a local file. A parameter that breaks
+      its constraints gives a warning.
+    - A parameter or an `Env` with no value, an `Fn::ImportValue` and a nested stack's outputs get made-up values.
+      `{{resolve:...}}` and parameters from SSM are left as written, so give them in `parameters` or `env`. `None` in
+      `env` unsets a variable.
+    - The app's senders are verified, and each connection's secret holds a fake.
+    - Each of the app's databases is a new, empty one, never the one that the app names. It is on a throwaway server,
+      started from the `pg_ctl` on PATH or in /usr/lib/postgresql. To use another server, set EACHTURN_TEST_POSTGRES_URL
+      to a superuser's URL.
+    - The clock starts at `now`, by default 2027-01-04 09:00 UTC, and ticks. A database's own clock does not move with
+      it.
+
+    It does not enforce IAM, its indexes never lag, and it tests no database's login, TLS or grants. A kill is an
+    exception that cuts off the function's calls, so your modules' globals outlive it and `finally` blocks run. Calls
+    through a client of the job's own are really made, unless they go to AWS, and so is the function of an `sdk.once`.
     """
 
     def __enter__(self) -> Self:
@@ -105,11 +125,16 @@ class Stack(Driver):
 
     @cached_property
     def client(self) -> StackClient:
-        """An `eachturn.Client` for this stack. `stack.client("sqs")` is a boto3 client, whose calls meet no faults."""
+        """An `eachturn.Client` for this stack. `stack.client("sqs")` is a boto3 client, whose calls meet no faults.
+
+        While the stack is open, any `Client` that your app makes reaches it too, whatever stack, region or profile it
+        names. `wait` moves the clock and takes the run's turns. `watch` only moves the clock, so give it a `timeout`.
+        """
         return StackClient(self._account.client)
 
     @property
     def http(self) -> HttpServices:
+        """The services that the job calls over HTTP: script their answers, and read their calls."""
         return self._wire.http
 
     def crash(self, *, after_emails: int | None = None, at_row: object = None) -> Fault:
@@ -138,14 +163,31 @@ class Stack(Driver):
         compare_pages: bool = True,
         **fields: Any,
     ) -> None:
-        """Run the job once for each of its effects, killed there, and fail if any run ends unlike a clean one.
+        """Runs the job once for each write, payment or message that it makes, killed there, and lets it recover.
 
-        Every run starts from the stack as it is now, and it is left so. For what the job keeps elsewhere, `observe`
-        returns it after each run and `reset` then puts it back. `fields` join the event, as `data=` does.
+        It fails if any run ends unlike a clean one, or if the job does nothing or does not finish. Two or three rows
+        are enough, since the time grows with the square of the number of acts. `fields` join the event, as in
+        `data={"year": 2027}`. Every run starts from the stack as it is now, with your faults set aside, and the stack
+        is left that way.
 
-        With `compare_pages`, it also fails if a run on pages of one row ends unlike a run on one page.
-        A row's function that is not deterministic gives a `NotDeterministicWarning` or, with `deterministic`, fails.
-        A call outside `ctx.sdk` gives an `OwnConnectionWarning` or, with `sdk_only`, fails.
+        It compares the rows of every table, emails, Stripe objects, other calls, S3 objects, SQS and EventBridge
+        messages, and the run's status, failed rows, counts and result. Materialized views are left out. For what the
+        job keeps elsewhere, `observe` returns it after each run, and `reset` puts it back. Kills fall only on calls to
+        AWS or through `ctx.sdk`. These differences are allowed:
+
+        - A field that differs between two clean runs, such as a generated id or a time, need only be present.
+        - An email may be in doubt. The check settles it, so that the rest of its row is still compared.
+        - If a kill leaves a transaction in doubt or fails a row with `ROW_DIVERGED`, that run is checked only for
+          repeats.
+
+        A row that asks for something else when it runs again gives a `NotDeterministicWarning` or, with
+        `deterministic`, fails the test. A Stripe call whose parameters vary always fails it. A call outside `ctx.sdk`
+        gives an `OwnConnectionWarning` or, with `sdk_only`, fails the test.
+
+        With `compare_pages`, it also runs the job on one page and on pages of one row, without lanes, and fails if the
+        two differ. That finds a variable that the rows fill and later code reads, which in production holds only the
+        last page's rows. It takes two rows to show, and does not find a module's globals. Turn it off for a job that
+        means to act in each turn.
         """
         __tracebackhide__ = True
         check = CrashCheck(self, job, fields, reset, observe)

@@ -77,6 +77,8 @@ _MISMATCH = "This idempotency key was first used with other parameters."
 
 @dataclass
 class StripeCall:
+    """One request that the Stripe server got. `key` is its idempotency key."""
+
     method: str
     path: str
     params: dict[str, Any]
@@ -96,7 +98,20 @@ class _Kept:
 
 
 class StripeServer:
-    """Serves at `url` inside a `with` block. Any key that begins `sk_` or `rk_` is good until `revoked` is set."""
+    """A Stripe server on loopback, which is `stack.stripe`. On its own, it serves at `url` inside a `with` block.
+
+    It makes, changes, lists, retrieves and deletes objects of any kind, in v1 and v2, and takes file uploads. It checks
+    few parameters, and connected accounts share its objects. Any API key that begins with `sk_` or `rk_` is good until
+    `revoked` is set.
+
+    - A PaymentIntent succeeds, unless its payment method is `pm_card_chargeDeclined`. See also `strict`.
+    - A v1 POST under a used idempotency key gets the first answer for 24 hours, an error too, unless that request was
+      malformed or got a 401 or 429. Other parameters get a 400. Each connected account has its own keys.
+    - A v2 POST or DELETE under a used idempotency key gets a success again for 30 days, and a failed request runs
+      again. Other parameters get a 409.
+    - A repeated v1 DELETE answers `resource_missing`.
+    - A refund is refused past the amount of a payment that the server holds.
+    """
 
     def __init__(self, port: int = 0) -> None:
         self.calls: list[StripeCall] = []
@@ -126,6 +141,7 @@ class StripeServer:
 
     @property
     def url(self) -> str:
+        """The address at which it serves."""
         return f"http://127.0.0.1:{self._port}"
 
     @property
@@ -141,7 +157,14 @@ class StripeServer:
 
     @property
     def strict(self) -> bool:
-        """Set it to have a PaymentIntent confirmed only with what Stripe needs, and not always succeed at once."""
+        """Set it to have PaymentIntents treated as Stripe would treat them.
+
+        - It answers 400 to one with no `payment_method`, one with a saved method but not its `customer`, and one with
+          neither `off_session` nor `return_url`, unless redirects are ruled out.
+        - `pm_usBankAccount_processing` leaves it `processing`.
+        - `pm_card_authenticationRequired` leaves it `requires_action` or, with `off_session`, gets a 402.
+        - A method from `add("payment_methods", id="pm_1", outcome="requires_action")` leaves it with that status.
+        """
         return self._objects.strict
 
     @strict.setter
@@ -163,6 +186,7 @@ class StripeServer:
             return self._objects.add(resource, fields)
 
     def objects(self, resource: str) -> list[Record]:
+        """The objects that it holds of one kind, as in `objects("invoices")`."""
         with self._lock:
             return list(self._objects.by_resource.get(resource, {}).values())
 

@@ -175,7 +175,10 @@ class Tables(Deployment):
         return found[-1]
 
     def log(self) -> list[Record]:
-        """Every item in LogTable, but for what only `find` reads: references, and attempts that were replaced."""
+        """Every item in LogTable, except those that only `find` reads: references, and attempts that were replaced.
+
+        After a kill, it has the last entries only once the run has been taken over, as by `settle()`.
+        """
         return [item for item in self._scan("LogTable") if not item.pk.startswith(("find#", "attempt#"))]
 
     def _declared(self, table: str) -> Table:

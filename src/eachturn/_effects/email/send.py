@@ -54,7 +54,7 @@ def contact_list_of(email: Email) -> ContactList | None:
 
 @dataclass(frozen=True)
 class SentEmail:
-    """`duplicate` means that SES accepted this email earlier, and nothing was sent now."""
+    """What `send_email` returns. `duplicate` means that SES accepted this email earlier, and nothing was sent now."""
 
     message_id: str | None
     duplicate: bool
