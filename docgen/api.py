@@ -25,8 +25,9 @@ _REACHED = {
         "client.schedules": "eachturn._client.schedules:Schedules",
     },
 }
-_DECLARING = ("App", "Cron", "Email", "Env", "Every", "Bucket", "Http", "Limits", "Postgres", "Stripe", "Table", "job")
-_DECLARING += ("Webhooks", "FailureReport", "HookPlace")
+_DECLARATIONS = {"App", "Bucket", "Cron", "Email", "Env", "Every", "Http", "Limits", "Postgres", "Stripe", "Table"}
+_DECLARATIONS |= {"Webhooks"}
+_BUILT_BY_USERS = _DECLARATIONS | {"Add", "Attachment", "User"}
 _MODULES = ("eachturn.enumerators", "eachturn.testing", "eachturn.console")
 # eachturn makes these and hands them over, so their constructors are not public.
 _HANDED_OVER = {"Context", "Job", "Sdk", "Schedules", "LoopResult", "IterableJob", "Batch", "SentEmail", "PreviousRun"}
@@ -65,7 +66,7 @@ def _section_of(name: str) -> str:
     value = getattr(eachturn, name)
     if inspect.isclass(value) and issubclass(value, BaseException):
         return "Errors and signals"
-    if name in _DECLARING:
+    if name in _DECLARATIONS | {"job", "FailureReport", "HookPlace"}:
         return "Declaring an app"
     in_a_job = ("Add", "Attachment", "Batch", "IterableJob", "LoopResult", "Row", "SentEmail")
     return "Inside a job" if name in in_a_job or name.isupper() else "What the client returns"
@@ -75,9 +76,10 @@ def _entries(module: str, name: str, shown: str) -> Iterator[Entry]:
     definition = source.find(module, name)
     value = getattr(import_module(module), name)
     if definition.is_assignment:
-        is_number = isinstance(value, int)
-        doc = f"{value:,} seconds. See [limits](limits.md)." if is_number and definition.doc else definition.doc
-        yield Entry(shown, 3, "", doc)
+        if isinstance(value, int):
+            yield Entry(shown, 3, f"{name} = {value}", f"{source.limit(definition)[1]} The value is in seconds.")
+        else:
+            yield Entry(shown, 3, "", definition.doc)
     elif isinstance(definition.node, ast.ClassDef):
         yield from _class(value, definition, shown)
     else:
@@ -97,8 +99,13 @@ def _class(kind: type, definition: source.Definition, shown: str) -> Iterator[En
         code = f"class {shown}({base.__name__})\n{code}".strip()
     elif shown != kind.__name__ and kind.__name__ in eachturn.__all__:
         code = f"{shown}: eachturn.{kind.__name__}"
-    fields = tuple(_field(member) for member in public.values() if member.is_assignment)
-    yield Entry(shown, 3, code, definition.doc, fields)
+    fields = [member for member in public.values() if member.is_assignment]
+    if kind.__name__ in _BUILT_BY_USERS:
+        code, fields = _constructor(kind, members), [field for field in fields if field.doc]
+    # Only a constant's value is shown: an error's `code`, or a name in capitals.
+    constants = {name for name in vars(kind) if name.isupper() or (is_error and name == "code")}
+    listed = tuple(_field(field, with_value=field.name in constants) for field in fields)
+    yield Entry(shown, 3, code, definition.doc, listed)
     for name, member in public.items():
         if {"property", "cached_property"} & set(member.decorators):
             yield Entry(f"{shown}.{name}", 4, f"{name}: {ast.unparse(member.node.returns)}", member.doc)
@@ -106,18 +113,18 @@ def _class(kind: type, definition: source.Definition, shown: str) -> Iterator[En
             yield Entry(f"{shown}.{name}", 4, member.signature(name), member.doc)
 
 
-def _field(field: source.Definition) -> str:
-    node = field.node
-    text = field.name + (f": {ast.unparse(node.annotation)}" if isinstance(node, ast.AnnAssign) else "")
-    # What `__init__` assigns is its own business. Only a class's default is shown.
-    if node.value and not field.lines[node.lineno - 1].lstrip().startswith("self."):
-        text += f" = {_default(node.value)}"
+def _constructor(kind: type, fields: dict[str, source.Definition]) -> str:
+    """The signature that `dataclass` has made from the class's fields."""
+    parts = []
+    for name, parameter in inspect.signature(kind).parameters.items():
+        if parameter.kind is parameter.KEYWORD_ONLY and "*" not in parts:
+            parts.append("*")
+        field = fields[name]
+        parts.append(field.parameter(name, field.node.annotation, field.node.value))
+    return source.call(kind.__name__, parts)
+
+
+def _field(field: source.Definition, *, with_value: bool) -> str:
+    annotation = getattr(field.node, "annotation", None)
+    text = field.parameter(field.name, annotation, field.node.value if with_value else None)
     return f"- `{text}`" + (f": {field.doc}" if field.doc else "")
-
-
-def _default(value: ast.expr) -> str:
-    """The default as written, or the one inside a call of `field`."""
-    if isinstance(value, ast.Call) and ast.unparse(value.func).endswith("field"):
-        given = {one.arg: ast.unparse(one.value) for one in value.keywords}
-        return given.get("default") or (f"{given['default_factory']}()" if "default_factory" in given else "...")
-    return ast.unparse(value)

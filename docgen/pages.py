@@ -4,7 +4,7 @@ import inspect
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from datetime import timedelta
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,6 @@ from eachturn import events
 from eachturn._model.run import Run
 from eachturn.cli import Exit
 from eachturn.cli.commands import app
-from eachturn.errors import counted
 from eachturn.settings import Settings
 
 _PACKAGE = Path(eachturn.__file__).parent
@@ -122,7 +121,7 @@ def codes_in(text: str) -> list[tuple[str, str]]:
 def _limits() -> Iterator[str]:
     yield "# Limits and settings"
     yield "These are eachturn's own limits. For those that you set on a job, see [`Limits`](api.md#limits)."
-    stated = stated_limits()
+    stated = _stated_limits()
     if unknown := stated.keys() - set(_TOPICS):
         raise ValueError(f"A limit's comment starts with {min(unknown)!r}. Start it with one of {', '.join(_TOPICS)}.")
     for topic in _TOPICS:
@@ -138,27 +137,19 @@ def _limits() -> Iterator[str]:
     yield source.module_doc("eachturn.settings")
 
 
-def stated_limits() -> dict[str, list[str]]:
-    """The sentences by topic. Each is a comment above a constant: `#: Topic: A sentence with {count} or {period}.`"""
+def _stated_limits() -> dict[str, list[str]]:
+    """The sentence of each constant that has one, by topic."""
     found = defaultdict(list)
     # The limits that several modules share come first.
     for path in sorted(_PACKAGE.rglob("*.py"), key=lambda path: (path.name != "limits.py", path.parts)):
         if "\n#: " not in path.read_text("utf-8"):
             continue
         module = ".".join(path.relative_to(_PACKAGE.parent).with_suffix("").parts)
-        for name, definition in source.definitions(module).items():
-            if comment := definition.comment("#:"):
-                topic, _, sentence = comment.partition(": ")
-                value = getattr(import_module(module), name)
-                figure = {"period": _period(value)} if "{period}" in sentence else {"count": f"{value:,}"}
-                found[topic].append(sentence.format(**figure))
+        for definition in source.definitions(module).values():
+            if definition.comment("#:"):
+                topic, sentence = source.limit(definition)
+                found[topic].append(sentence)
     return found
-
-
-def _period(value: float | timedelta) -> str:
-    seconds = value.total_seconds() if isinstance(value, timedelta) else value
-    units = {"day": 86_400, "hour": 3_600, "minute": 60, "second": 1}
-    return next(counted(int(seconds // size), unit) for unit, size in units.items() if seconds % size == 0)
 
 
 def _table(heads: list[str], rows: Iterable[list[str]]) -> str:
@@ -174,5 +165,6 @@ def anchor(heading: str) -> str:
 PAGES = {"api.md": _api, "commands.md": _commands, "events.md": _events, "codes.md": _codes, "limits.md": _limits}
 
 
+@cache
 def pages() -> dict[str, str]:
     return {name: "\n\n".join(filter(None, [_NOTICE, *parts()])) + "\n" for name, parts in PAGES.items()}

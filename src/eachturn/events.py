@@ -107,6 +107,7 @@ class RunNow(RunStart, frozen=True, kw_only=True, tag="run_now"):
 
     #: With false, the run is only queued.
     wait: bool = True
+    #: The time that the run is for, with its zone. By default, when it starts.
     window_start: _Moment | None = None
     #: Text of up to 200 characters, such as an order's id. One run is started, however often it is given.
     key: _Text | None = None
@@ -126,6 +127,7 @@ class Try(RunStart, frozen=True, kw_only=True, tag="try"):
     strict: bool = False
     #: How many rows each loop takes. By default, its first page.
     limit: Annotated[int, msgspec.Meta(ge=1, le=MAX_PAGE_SIZE)] | None = None
+    #: The time that the run is for, with its zone. By default, when it starts.
     window_start: _Moment | None = None
     rows: _Some = []
 
@@ -137,6 +139,7 @@ class StartPlan(RunStart, frozen=True, kw_only=True, tag="plan"):
     `cancel` as `run`.
     """
 
+    #: The time that the run is for, with its zone. By default, when it starts.
     window_start: _Moment | None = None
     rows: _Some = []
     by: _Text | None = None

@@ -1,11 +1,11 @@
 """The generated reference leaves nothing out. `make lint` checks that its pages are up to date."""
 
 import re
-import subprocess
-import sys
 from collections import Counter
 
+import pytest
 from docgen import api, pages, source
+from docgen.__main__ import write
 
 from eachturn import events
 from eachturn.cli import Exit
@@ -51,17 +51,16 @@ def test_a_run_has_each_attribute_that_the_page_lists(stack):
 
 
 def test_the_check_names_a_page_that_is_out_of_date_and_the_generator_mends_it(tmp_path):
-    def docgen(*options):
-        command = [sys.executable, "-m", "docgen", "--folder", tmp_path, *options]
-        return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-
     fresh = pages.pages()
     for name, text in (fresh | {"limits.md": "# Limits\n"}).items():
         (tmp_path / name).write_text(text)
 
-    checked = docgen("--check")
-    assert (checked.returncode, checked.stderr) == (1, "Out of date: limits.md. Run: make docs\n")
-    assert (docgen().returncode, (tmp_path / "limits.md").read_text()) == (0, fresh["limits.md"])
+    with pytest.raises(SystemExit, match=r"^Out of date: limits\.md\. Run: make docs$"):
+        write(tmp_path, only_check=True)
+    write(tmp_path, only_check=False)
+
+    assert (tmp_path / "limits.md").read_text() == fresh["limits.md"]
+    write(tmp_path, only_check=True)
 
 
 def test_every_public_name_has_a_docstring():

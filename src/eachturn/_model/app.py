@@ -15,6 +15,7 @@ from eachturn._model.declared_limits import Limits, check_limits
 from eachturn._model.limits import DAY, KEEP_DAYS, MIN_KEEP_RUNS_DAYS
 from eachturn.errors import SetupError
 
+# A row of a table: its values by column name.
 Row = dict[str, Any]
 T = TypeVar("T")
 

@@ -81,11 +81,11 @@ MAX_RECIPIENTS = 50
 #: Email: An email may take {count} bytes (25 MB) before encoding. SES takes 40 MB after it.
 MAX_EMAIL_BYTES = 25 * 2**20
 
-#: The journal: It keeps {count} bytes of a row and its reads. Past that it keeps digests, and a replay reads again.
+#: The journal: The journal keeps {count} bytes of a row and its reads, and digests past that.
 JOURNAL_ROW_BYTES = 100_000
-#: The journal: It keeps {count} bytes of a batch and its reads.
+#: The journal: The journal keeps {count} bytes of a batch and its reads.
 JOURNAL_BATCH_BYTES = 5_000_000
-#: The journal: It keeps {count} bytes of what the handler reads outside its loops.
+#: The journal: The journal keeps {count} bytes of what the handler reads outside its loops.
 JOURNAL_HANDLER_BYTES = 10_000_000
 #: Runs: A run stops when it has left {count} rows in succession unfinished.
 MAX_UNFINISHED = 5
