@@ -23,7 +23,7 @@ PARAMETERS = {
 LAMBDA_BYTES = 250 * 2**20
 ONLY_IN_EXTRAS = (
     *("eachturn/cli", "eachturn/console", "eachturn/testing", "eachturn/_dev"),
-    *("typer", "rich", "yaml", "moto", "pytest", "jinja2", "starlette", "uvicorn"),
+    *("typer", "rich", "yaml", "moto", "pytest", "starlette", "uvicorn", "sqlalchemy", "psycopg"),
 )
 
 
@@ -61,11 +61,12 @@ def _start(aws: ministack.Ministack, scratch: Path, origin: Callable[[Path], str
 
 def _build(project: Project) -> None:
     project.build()
-    project.import_from_bundle("eachturn.handler", "shop.jobs.welcome", "stripe")
+    # The starter has email templates, so it needs Jinja2 and Babel. It has no database.
+    project.import_from_bundle("eachturn.handler", "shop.jobs.welcome", "stripe", "jinja2", "babel")
     size = sum(path.stat().st_size for path in project.bundle.rglob("*") if path.is_file())
     expect("Extras in the bundle", [name for name in ONLY_IN_EXTRAS if (project.bundle / name).exists()], [])
     expect("The bundle is under half of Lambda's limit", size < LAMBDA_BYTES / 2, True)
-    say(f"the bundle is {size / 2**20:.0f} MB, holds no extras and imports on its own")
+    say(f"the bundle is {size / 2**20:.0f} MB, holds no unused extras and imports on its own")
 
 
 def _find_bytecode(aws: ministack.Ministack) -> None:
