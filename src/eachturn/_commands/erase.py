@@ -208,7 +208,9 @@ class _Eraser:
         if lead not in self._followed:
             self._followed[lead] = True
             is_gone = self._erase_under(lead)
-            self._followed[lead] = is_gone and (isinstance(lead, str) or self._erase_results_of(lead))
+            if is_gone and isinstance(lead, LedTo):
+                is_gone = self._erase_results_of(lead) and self._erase_values_of(lead)
+            self._followed[lead] = is_gone
         return self._followed[lead]
 
     def _erase_entry(self, reference: Reference, lead: LedTo | str | None) -> bool | None:
