@@ -353,6 +353,13 @@ def test_a_file_is_written_once_and_whole(stack, dues, fault):
     assert sum(call.operation == "PutObject" for call in stack.calls) == 1 + (fault == "kill_before")
 
 
+def test_the_key_of_a_file_never_changes(stack, dues, monkeypatch):
+    monkeypatch.setattr("uuid6.uuid7", lambda: "00000000-0000-7000-8000-000000000001")
+    dues.after = write_file
+    stack.run_to_end("dues")
+    assert [one.key[:16] for one in stack.log() if one.get("kind") == "file"] == ["ff994a562c47531e"]
+
+
 def test_a_refused_file_fails_the_turn_and_is_written_later(stack, dues):
     dues.after = write_file
     stack.faults.refuse("AccessDenied", status=403, operation="PutObject")

@@ -532,3 +532,43 @@ def test_a_result_that_was_erased_is_not_taken_for_a_write_to_make(stack):
     stack.invoke({"action": "forget", "term": "1"})
     assert stack.run_to_end("bill").failures[0].code == "RESULT_FORGOTTEN"
     assert posted(stack) == [1]
+
+
+def markers(stack):
+    return stack.sql("main", "SELECT key, result, row_hash FROM eachturn_markers ORDER BY key")
+
+
+def test_the_keys_of_its_markers_never_change(stack, monkeypatch):
+    monkeypatch.setattr("uuid6.uuid7", lambda: "00000000-0000-7000-8000-000000000001")
+
+    def bill(sdk, row):
+        sdk.write_sql("main", post)
+        sdk.write_sql("main", post)
+        sdk.write_sql("main", POST, {"id": 1})
+        sdk.write_sql("main", post, name="ledger")
+        sdk.write_sql("main", post, name="ledger", key="2027-01")
+
+    define_billing(stack, bill, limit=1)
+    assert stack.run_to_end("bill").status == "completed"
+    assert [marker["key"][:16] for marker in markers(stack)] == [
+        "0be0fec30d3c4aba",
+        "17ae519504221151",
+        "a67126b2db705a9f",
+        "ba08e8248376a71f",
+        "eba0b23075658182",
+    ]
+
+
+def test_the_markers_that_outlive_their_run_never_change(stack):
+    def bill(sdk, row):
+        sdk.with_idempotency("bill:1", lambda: sdk.update("customers", 1, {"status": "paid"}))
+        sdk.write_sql("main", lambda session: {"entry": 7}, key="2027-01")
+
+    define_billing(stack, bill, limit=1)
+    assert stack.run_to_end("bill").status == "completed"
+    stored = markers(stack)
+    assert [(marker["key"], marker["row_hash"][:16]) for marker in stored] == [
+        ("03d33d5a12c932c140ad843fe964fecac5e6a30ec32ef32d2bc9a0f11dce799b.0", "524b17213048ae0e"),
+        ("ba9c48aff06d66cb428b442aa4bd261bcacef02a00ba7d1e85438b8825e52473", "524b17213048ae0e"),
+    ]
+    assert [marker["result"] for marker in stored if "." not in marker["key"]] == ['{"entry":7}']

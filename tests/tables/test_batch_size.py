@@ -1,6 +1,7 @@
 """`batch_size=`: one call for many items, and each item done or failed by itself."""
 
 import threading
+from itertools import count
 from types import SimpleNamespace
 
 import pytest
@@ -485,3 +486,33 @@ def test_each_done_item_has_one_collected_value(stack, push):
     retry(stack, changed="same")
     assert sorted("".join(stack.client.results("push")).split()[1:]) == [f'"{uid}"' for uid in "ABCDEF"]
     assert posted(stack) == ["abc", "def", "b"]
+
+
+@on_dynamodb
+def test_the_ids_of_batches_and_the_keys_of_their_calls_never_change(stack, push, monkeypatch):
+    numbers = count(1)
+    monkeypatch.setattr("uuid6.uuid7", lambda: f"00000000-0000-7000-8000-{next(numbers):012}")
+    push.deploy(listed(stack))
+    push.bad = "b"
+    stack.run_to_end("push")
+    push.bad = ""
+    retry(stack)
+    calls = sorted((one for one in stack.log() if one.get("kind") == "http"), key=lambda one: one.at)
+    assert [(one.row, one.key[:16]) for one in calls] == [
+        ("batch-867d8666dc9423940411", "5944a3a5ea781d12"),
+        ("batch-dc620632170168a1ad1b", "52e0844c3daf1c00"),
+        ("batch-df1b603a2a6c59091887", "1e418cb70717eddd"),
+        ("batch-f3bdbd18f922c3486767", "820b74cfe6a7062d"),
+    ]
+
+
+@on_dynamodb
+def test_the_guard_of_a_batch_never_changes(stack, push, monkeypatch):
+    monkeypatch.setattr("uuid6.uuid7", lambda: "00000000-0000-7000-8000-000000000001")
+    push.broken = "a"
+    stack.run_to_end("push")
+    (guard,) = (one for one in stack.log() if one.get("kind") == "unfinished")
+    assert (guard.key[:16], [mark[:16] for mark in guard.item_marks]) == (
+        "21e490c8bc22fdb5",
+        ["8f70cb82ef35731a", "aa96d538a11f8fcd", "2d732d8905331c22"],
+    )
