@@ -230,6 +230,7 @@ class Schedules:
         """
         raced = self._scheduler.exceptions.ConflictException, self._scheduler.exceptions.ResourceNotFoundException
         for tries in count(1):
+            # The schedule is written back whole, since UpdateSchedule resets each field that it is not given.
             old = self._read(schedule_id)
             new = change(old)
             if new == old:

@@ -84,6 +84,8 @@ Resources:
       DestinationConfig:
         OnFailure: {Destination: !GetAtt DeadLetterQueue.Arn}
 
+  # The triggers are plain resources, since `sam build` refuses an include among a function's properties. They have the
+  # logical ids that SAM gives a function's Events, so that a stack which declared them there keeps its triggers.
   JobsFunctionNudges:
     Type: AWS::Lambda::EventSourceMapping
     Properties:

@@ -1,4 +1,11 @@
-"""History, claim, call, settle: the one way in which any effect is made."""
+"""The one way in which any effect is made: ask the history, store a claim, call, and record the outcome.
+
+A *claim* is the record of an effect that is stored before its call. If only this row can have used the effect's key,
+the journal's commit is the whole claim. Any other claim is also put in the log, in one transaction with its commit:
+one with a `key=` or in a block, a Stripe POST, an act outside the loops, and an act of a row that can come twice, as in
+a retry or under a `key=` of `each_in`. A Stripe POST is among them because Stripe's SDK gives each an Idempotency-Key,
+and nothing public tells that from one that the job chose.
+"""
 
 from __future__ import annotations
 
@@ -84,7 +91,10 @@ def _empty_success(effect: Effect, act: Act) -> Entry:
 
 
 def _sets_guard(scope: RowScope, act: Act) -> bool:
-    """A key or a block says which call it is in any run, and so needs no guard."""
+    """A key or a block says which call it is in any run, and so needs no guard.
+
+    A guard would also keep a later run from continuing an open block.
+    """
     return act.guarded and scope.step is not None and not (act.keyed or scope.block)
 
 

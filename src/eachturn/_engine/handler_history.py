@@ -135,7 +135,10 @@ class HandlerHistory(History):
         return self.route.steps[-1:] == (step,) and not self.route.is_retry and bool(self._unmet)
 
     def reach_step(self, name: str) -> bool:
-        """Closes the stretches before a step. Returns whether that added anything, which must then be stored."""
+        """Closes the stretches before a step. Returns whether that added anything, which must then be stored.
+
+        It is stored before the step begins, or a later turn would find no answer for an act that had been made.
+        """
         route = self.route
         if route.is_for_some_rows and self._unanswered:
             raise self._needs_the_call(self._unanswered)

@@ -1,4 +1,11 @@
-"""A turn's journal: the rows in flight, the handler's history, and the progress since the last checkpoint."""
+"""A turn's journal: the rows in flight, the handler's history, and the progress since the last checkpoint.
+
+The journal and the checkpoint each say how many rows the run had finished. The journal is believed unless it is behind.
+If it is behind, only those of its rows count that the checkpoint names as in flight (`in_hand`).
+
+A turn reads the journal only if the run's `journal` field says so. A turn that ends with no row in flight and no
+history of the handler clears that field, so rows that never act cost no call.
+"""
 
 from __future__ import annotations
 
@@ -154,7 +161,10 @@ class TurnJournal:
         return found.generation if found else 0
 
     def note_write(self, table: str, new_entry: Callable[..., Entry]) -> None:
-        """Stores, before a write, that the handler's earlier reads of that table are no longer live."""
+        """Stores, before a write, that the handler's earlier reads of that table are no longer live.
+
+        A later turn, or another lane, would otherwise take the run's own work for a changed setting.
+        """
         with self.lock:
             if self.is_stored and (number := self.handler.write_to_note(table)):
                 entry = new_entry(WRITTEN, self._written_key(table), state=State.SENT, generation=number)

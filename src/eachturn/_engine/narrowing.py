@@ -1,4 +1,7 @@
-"""Narrowing a loop to some of its rows: in a retry to those that failed, and otherwise to those that a run names."""
+"""Narrowing a loop to some of its rows: in a retry to those that failed, and otherwise to those that a run names.
+
+A retry lists again the failed rows that it leaves out, so that one run holds all the rows that are still failed.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""Log entries, references and deletions, which follow the journal's commits in batches, off the rows' path."""
+"""Log entries, references and deletions, which follow the journal's commits in batches, off the rows' path.
+
+An entry reaches the log within about a second, and a checkpoint waits for all of them. A success reaches the journal
+with the next commit. If none comes within 50 ms, or its key is shared, its batch is sent then, so that a kill leaves
+little in doubt. In a test that timer runs before the next call or wait, which keeps the calls in a fixed order.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,14 @@
-"""One writer for all of a turn's threads. What they ask for at the same time goes into one numbered commit."""
+"""One writer for all of a turn's threads. What they ask for at the same time goes into one numbered commit.
+
+A commit is one conditional put of the next number, and a thread waits for one before each act. The first commit after a
+checkpoint is *whole*: it holds all that is still needed, so the next checkpoint can pass the older commits, which are
+then deleted. What does not fit in one item is stored first, in parts.
+
+After a kill, the next turn, the sweep or a cancel takes the journal over. It reads the commits, puts an empty commit
+called a *fence* at the next number, and checks its lease again. A turn that was only frozen then finds its number
+taken, and can claim nothing more. The entries and guards that the old turn owed are stored before the run's status
+changes.
+"""
 
 from __future__ import annotations
 

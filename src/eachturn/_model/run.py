@@ -174,6 +174,7 @@ class Collected(msgspec.Struct, frozen=True):
 class Step(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     name: str
     finished: bool
+    # Counts are stored as totals and never added, since a write that botocore sends again would count twice.
     done: int
     failed: int
     pages: int

@@ -111,7 +111,10 @@ Outcome = Returned | More | Split | Held | Failed | AtLimit | Planning | Unappro
 
 
 def ready(run: Run, status: Status, now: datetime, wait: float = 0) -> Run:
-    """Schedules the run's next turn for `wait` seconds from now. Raising `seq` invalidates every earlier nudge."""
+    """Schedules the run's next turn for `wait` seconds from now.
+
+    Raising `seq` invalidates every earlier nudge, so repeated nudges cannot multiply under a backlog.
+    """
     due_at = now + timedelta(seconds=round(wait, 3))
     # The sweep normally allows a nudge time to arrive before it sends another. SQS cannot delay a message for longer
     # than LONGEST_NUDGE, so after a longer wait there is no nudge to allow for, and the sweep sends one at once.
@@ -150,6 +153,7 @@ def at_rest(run: Run, status: Status, now: datetime) -> Run:
         due_at=run.due_at if paused and run.status is Status.QUEUED else None,
         ended_at=None if paused else now,
         paused_at=now if paused else None,
+        # Set as the run ends, or a crash would lose its followers, its backfill's next run and its event.
         announce_at=now + LOOK_AGAIN if run.announces and run.lane is None and not paused else None,
     )
     is_notified = status.value in run.policy.notify and run.lane is None

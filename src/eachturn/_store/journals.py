@@ -1,4 +1,8 @@
-"""Runs' journals in the log table: their numbered commits, and the parts that hold what does not fit in one."""
+"""Runs' journals in the log table: their numbered commits, and the parts that hold what does not fit in one.
+
+A commit is overwritten only to erase failed rows and collected values from the journal of a run at rest: by `forget`,
+by `dismiss`, and at the end of a retry.
+"""
 
 from __future__ import annotations
 
@@ -166,7 +170,10 @@ class JournalStore:
         return [put, *map(self.part_removal, (*failed.parts, *values.parts, *page.parts))]
 
     def waste(self, run: Run, expires: int) -> list[Put]:
-        """Describes the deletion of the commits and parts that the run's checkpoint has passed."""
+        """Describes the deletion of the commits and parts that the run's checkpoint has passed.
+
+        A fence is kept until the run expires. Otherwise a frozen turn could take its number, and claim a call.
+        """
         commits = run.commits
         numbers = (number for number in range(commits.oldest, commits.base) if number not in commits.fences)
         return [*(self.removal(run, number, expires) for number in numbers), *map(self.part_removal, commits.parts)]

@@ -143,7 +143,8 @@ class LogStore:
     def guard_puts(self, guard: Entry, now: datetime) -> list[Put]:
         """Describes the writes of a guard, and of the note by which a turn finds it before the index lists it.
 
-        A guard that has been lifted or released stays so, unless the row has claimed another call since.
+        A guard that has been lifted or released stays so, unless the row has claimed another call since. A takeover
+        must not undo a release, and a retry's new call must have a guard.
         """
         model = self._entries
         is_due = model.pk.does_not_exist() | model.equals("state", State.SENDING) | (Path("at") < iso(guard.at))
@@ -266,6 +267,7 @@ class LogStore:
 class ReferenceStore:
     """References lead `find` and `forget` from a term to the entries and failures about it.
 
+    They are items and not an index, since an entry has several terms and CloudFormation adds one index in a deploy.
     Every term here is given as its `term_digest`.
     """
 

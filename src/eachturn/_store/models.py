@@ -1,4 +1,8 @@
-"""The PynamoDB models of eachturn's two tables: every kind of stored item, with its keys and indexes."""
+"""The PynamoDB models of eachturn's two tables: every kind of stored item, with its keys and indexes.
+
+PynamoDB only describes the items and their conditions, and eachturn's one client makes the calls. Each model would
+otherwise make a session of its own at every cold start.
+"""
 
 from __future__ import annotations
 

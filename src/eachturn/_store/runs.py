@@ -1,5 +1,8 @@
 """The runs table. Every write is conditional on the run's version.
 
+Each write also carries a new `write_id`. When an answer is lost, botocore sends the write again and its condition
+fails, so the id is what shows that it was stored.
+
 A job's plans have a partition of their own, so that no query of its runs can take one for a run.
 """
 
@@ -69,6 +72,7 @@ class RunStore:
         """Returns whether this write was stored, and the run as it is stored now."""
         model = self._model
         now = self._now()
+        # The timeline is written here, from the record before and after, so that no transition can forget it.
         stamped = replace(transitions.noted(seen, run, now), version=run.version + 1, write_id=new_id(), updated_at=now)
         item = stamped.attributes() | _index_keys(stamped)
         if run.is_plan:

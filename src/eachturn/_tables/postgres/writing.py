@@ -149,7 +149,10 @@ def _from_result(result: str | None) -> tuple[Entry | None, list[Correction]]:
 
 
 def _announce(scope: RowScope, mark: Entry) -> bool:
-    """Has the log say in which database a block is about to commit. Returns False if it has committed already."""
+    """Has the log say in which database a block is about to commit. Returns False if it has committed already.
+
+    After a kill, a later run would otherwise not know where to look for the marker, and would run the block again.
+    """
     log, seen = scope.runtime.stores.log, None
     opened = replace(mark, state=State.OPEN, answer=None, counts={}, row=None, names_row=False, token=new_id())
     put = log.put_if_unchanged(opened, None)
