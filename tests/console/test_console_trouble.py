@@ -97,7 +97,7 @@ def test_a_paused_schedule_says_since_when_and_what_it_has_missed(gym, stack, co
 
     now = stack.client.schedules.get("renew")
     assert (paused.missed, now.missed, (stack.now - now.paused_since).days) == (0, 3, 3)
-    assert "3 firings missed" in console.get("/").text
+    assert "3 runs missed" in console.get("/").text
     assert "3 of 3 scheduled runs never ran" in console.get(console.get("/jobs/renew").link("Backfill")).text
 
 

@@ -131,9 +131,9 @@ class ScheduleReport:
 
 
 def missed_in_words(schedule: ScheduleReport) -> str:
-    """What a paused schedule has missed, as in "3 firings missed"."""
+    """What a paused schedule has missed, as in "3 runs missed"."""
     more = " or more" if schedule.missed == MOST_MISSED else ""
-    return f"{schedule.missed or 'no'}{more} firing{'' if schedule.missed == 1 else 's'} missed"
+    return f"{schedule.missed or 'no'}{more} run{'' if schedule.missed == 1 else 's'} missed"
 
 
 def is_called(schedule: ScheduleReport, name: str) -> bool:

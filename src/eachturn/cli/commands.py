@@ -51,7 +51,7 @@ def _moment(given: str | None) -> datetime | None:
 Job = Annotated[str, Argument(metavar="JOB", help="The job's name.")]
 AnyJob = Annotated[str | None, Argument(metavar="JOB", help="By default, every job.")]
 Key = Annotated[
-    str | None, Argument(metavar="RUN", help="A run's key or uid. By default, the one under way, or the newest.")
+    str | None, Argument(metavar="RUN", help="A run id, or its uid. By default, the one under way, or the newest.")
 ]
 Name = Annotated[Path, Argument(metavar="NAME", help="The app's folder. It names the package and stack.")]
 Template = Annotated[Path, Option("--template", "-t", metavar="FILE", help="The SAM template.")]
@@ -81,12 +81,12 @@ Unsettled = Annotated[bool, Option("--unsettled", help="Only those whose fate is
 Every = Annotated[bool, Option("--all", help="All of them, and not only 100.")]
 Force = Annotated[bool, Option("--force", help="Even after a cancel, or a newer run that may have had the same rows.")]
 Early = Annotated[bool, Option("--force", help="Even now, for a --window-start that is in the future.")]
-FarBack = Annotated[bool, Option("--force", help="Even the firings from before the job's first run.")]
+FarBack = Annotated[bool, Option("--force", help="Even the times from before the job's first run.")]
 Resend = Annotated[bool, Option("--resend-in-doubt", help="Repeat emails and calls in doubt. They may arrive twice.")]
 Skip = Annotated[bool, Option("--skip-row", help="List the row that the run is stuck on as failed, and go on.")]
 Row = Annotated[str | None, Option(metavar="UID", help="The row that the call was made for.")]
 Entry = Annotated[
-    str | None, Option("--key", metavar="KEY", help="The start of the call's key, as show --json lists it.")
+    str | None, Option("--key", metavar="KEY", help="The call, by the start of its `key` in show --json.")
 ]
 Happened = Annotated[bool | None, Option("--happened/--did-not-happen", help="What you found out.")]
 Release = Annotated[bool, Option("--release", help="Let later runs repeat an unfinished row's calls, a charge too.")]
@@ -105,7 +105,7 @@ Params = Annotated[
     list[str] | None, Option("--param", metavar="NAME=VALUE", help="A parameter. After JOB, --help lists them.")
 ]
 Whose = Annotated[str | None, Option("--org", metavar="ID", help="Only this organisation's.")]
-Once = Annotated[str | None, Option("--key", metavar="TEXT", help="Start one run, however often this key is given.")]
+Once = Annotated[str | None, Option("--key", metavar="TEXT", help="Start one run, however often this text is given.")]
 At = Annotated[
     str | None, Option(metavar="TIME", callback=_moment, help="Start later, such as at 2026-12-25T09:00:00Z.")
 ]
@@ -121,9 +121,9 @@ Until = Annotated[str | None, Option("--to", metavar="DATE", help="The last day,
 Times = Annotated[str | None, Option("--cron", metavar="CRON", help="These times, in place of the job's schedule.")]
 Zone = Annotated[str | None, Option("--tz", metavar="ZONE", help="The zone of --cron. By default, UTC.")]
 Yes = Annotated[bool, Option("--yes", "-y", help="Do not ask.")]
-OnlyList = Annotated[bool, Option("--dry-run", help="Only list the firings.")]
-Abandon = Annotated[bool, Option("--cancel", help="Drop the firings not yet begun. With --force, stop its run too.")]
-Again = Annotated[bool, Option("--again", help="Also run the firings that were cancelled part-way, from the start.")]
+OnlyList = Annotated[bool, Option("--dry-run", help="Only list the scheduled times.")]
+Abandon = Annotated[bool, Option("--cancel", help="Drop the runs not yet begun. With --force, the current one too.")]
+Again = Annotated[bool, Option("--again", help="Also start again the runs that were cancelled part-way.")]
 Term = Annotated[str, Argument(metavar="WHO", help="An address, a row's uid, or an id from Stripe or SES.")]
 OfJob = Annotated[str | None, Option("--job", metavar="JOB", help="Only in this job.")]
 AlsoOld = Annotated[
@@ -487,7 +487,7 @@ def backfill(
     again: Again = False,
     cancel: Abandon = False,
 ) -> None:
-    """Run a schedule's missed firings in order. Without --from, show how far that is.
+    """Start the runs that a schedule missed, in order. Without --from, show how far that is.
 
     It lists the times that the schedule would have had, each with its run if it has one, and asks whether to run the
     missing ones. The stack then runs them with the schedule's parameters, so the command need not stay open, and is
