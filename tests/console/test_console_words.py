@@ -104,6 +104,7 @@ def test_no_page_of_a_troubled_app_speaks_as_the_command_line_does(stack, gym, c
     everything = " ".join(page.text for page in pages.values())
     troubles = ["The run was cut off", "insufficient funds", "Needs approval", "The ledger is closed.", REVERSING]
     assert [one for one in troubles if one not in everything] == []
+    assert "1 row failed, since Stripe did not say whether a call went through" in pages["/"].text
     assert "For a developer The ledger is closed. Open it, and send retry_failed." in everything
 
 

@@ -35,6 +35,12 @@ _MISSED_LISTED = 3
 _UNSETTLED_COUNTED = 10
 # For how many of a job's runs the failed rows are read from the log, when their own records do not give the causes.
 _RUNS_READ_FOR_CAUSES = 3
+_FAILED_BECAUSE = {
+    "EFFECT_IN_DOUBT": "a call may or may not have been made",
+    "EMAIL_IN_DOUBT": "an email may or may not have been sent",
+    "STRIPE_IN_DOUBT": "Stripe did not say whether a call went through",
+    "ROW_UNFINISHED": "an earlier run's charge or call needs checking",
+}
 
 
 class _Cause(NamedTuple):
@@ -47,6 +53,8 @@ class _Cause(NamedTuple):
         if self.decline_code or self.code == "card_declined":
             reason = f": {self.decline_code.replace('_', ' ')}" if self.decline_code else ""
             return f"{counted(rows, 'card')} declined{reason}"
+        if self.code in _FAILED_BECAUSE:
+            return f"{counted(rows, 'row')} failed, since {_FAILED_BECAUSE[self.code]}"
         return f"{counted(rows, 'row')} failed{f' with {self.code}' if self.code else ''}"
 
 
