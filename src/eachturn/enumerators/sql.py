@@ -14,7 +14,6 @@ from operator import index
 from typing import Any, NamedTuple, Protocol
 from uuid import UUID
 
-from eachturn._engine.scope import entered
 from eachturn._model.limits import MAX_PAGE_SIZE
 from eachturn._model.sources import ID, gauge_of, report_named_items, report_order
 from eachturn._tables.sql.text import bare, check_query
@@ -84,6 +83,9 @@ def sql_rows(
     columns = _key_columns(key)
     # A URL, a DSN or a file's name is no database's name, and may hold a password that an error must not quote.
     if isinstance(connection, str) and not re.search(r"[:/=.]", connection):
+        # Imported here, since the engine brings botocore and the other sources need neither.
+        from eachturn._engine.scope import entered
+
         with entered() as scope:
             with scope.shielded():
                 from eachturn._tables.sql.reading import DatabaseQuery
