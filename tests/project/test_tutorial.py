@@ -11,6 +11,7 @@ import pytest
 
 from adopting import eachturn, edit
 from dev_command import running
+from examples import example
 from local_shop import until
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -75,8 +76,11 @@ def test_the_tutorial_ends_with_a_tested_job_on_the_readers_own_table(tmp_path, 
     paths = re.findall(r"`(src/shop/emails/\S+)`:", (DOCS / "tutorial.md").read_text())
     for path, (_, text) in zip(paths, templates, strict=True):
         Path(path).write_text(text)
+    assert job[1].endswith(example("docs/tutorial.md", "src/shop/jobs/ask_for_review.py"))
     assert "How was order 1?" in follow([job, *blocks("tutorial.md", 5, 6)], monkeypatch)
-    assert "5 passed" in follow(blocks("tutorial.md", 6, 8), monkeypatch)
+    test, *commands = blocks("tutorial.md", 6, 8)
+    assert test[1].endswith(example("docs/tutorial.md", "tests/test_ask_for_review.py"))
+    assert "5 passed" in follow([test, *commands], monkeypatch)
     assert "cron(30 10 ? * MON-FRI *) in Europe/London" in eachturn("check").stdout
 
 

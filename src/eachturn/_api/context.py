@@ -60,9 +60,9 @@ class PreviousRun:
 
 @dataclass(frozen=True)
 class LeadingRun:
-    """The firing that a job follows. `done`, `failed` and `counts` cover its retries too.
+    """The run whose end started this one. `done`, `failed` and `counts` cover its retries too.
 
-    `run` and `result` are those of its last run, so after a retry `result` may cover only the retried rows.
+    If it was retried, `run` and `result` are those of its last retry, so `result` may cover only the retried rows.
     """
 
     job: str
@@ -84,7 +84,7 @@ def prepared(turn: Turn, loop: Loop) -> Loop:
 
 
 class Job:
-    """`ctx.job`: the present run, and its loops."""
+    """The present run, and its loops."""
 
     def __init__(self, turn: Turn, start: Start) -> None:
         self._turn, self._start = turn, start

@@ -579,7 +579,7 @@ class Client:
         It answers one pause: the one that the `Report` shows, or `pause`, which is that report's `approval.pause`. If
         the run has moved on since, it is refused, so it is safe to repeat.
 
-        `limits` are new totals for this firing alone. At a limit they must leave room for the next act. They lower
+        `limits` are new totals for this run alone. At a limit they must leave room for the next act. They lower
         nothing. `by` and `why` go in the run's history. `by` is not verified: it is whatever the caller says.
         """
         check_limits(limits)

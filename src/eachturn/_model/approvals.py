@@ -18,10 +18,10 @@ _SOURCES = {"growth": ", set by its usual size", "plan": ", set by the approved 
 
 @dataclass(frozen=True, kw_only=True)
 class ApprovalRequest:
-    """Why a run waits for `approve` or `reject`. `pause` names this one pause, and both must be given it.
+    """Why a run waits for `approve` or `reject`. `pause` names this one pause, and either answer must be given it.
 
-    `reason` is "limit", "canary", "mail" (bounces or complaints), "plan", or "change" (the code changed or the
-    approval expired after the firing had begun). `text` says it in a support desk's words.
+    `reason` is "limit", "canary", "mail" (bounces or complaints), "plan", or "change" (the code changed or the approval
+    expired after the run had begun). `text` says it in words for support staff.
     """
 
     pause: str

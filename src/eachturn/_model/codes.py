@@ -12,8 +12,10 @@ JOB_ERROR: The job raised an `EachturnError` of its own, with no code.
 JOB_ITEM_TIMEOUT: The row took longer than `row_timeout`.
 JOB_ITEM_KEY: The `key=` of `each_in` gave `None`, a value that cannot be stored, or the same value as for another item
     in this turn. At least the last 10,000 are remembered.
-ROW_DIVERGED: The row ran again and did something other than the first time, so eachturn cannot tell which acts are
-    already made. The message says what differs, and [the rules](rules.md) list the cases.
+ROW_DIVERGED: The row ran again, and eachturn cannot tell which of its acts are already made: an act has changed, an
+    update may build on its own first value, a replay ended before an act that it had made, or a read that was too large
+    to keep has changed. It also means that a row which had acted has left its filter or its source. The message says
+    which, and [the rules](rules.md) say why.
 ROW_UNFINISHED: An earlier run made a call for this row, or may have, and did not finish the row.
 ROW_SKIPPED: The run was stuck on this row, and was resumed with `skip_row`.
 ROW_OVER_LIMIT: The row's next call would have passed `money_per_row`, and was not made.
@@ -68,7 +70,7 @@ JOB_TRY_REPEATED: A live try was the [repeat of a slow one](events.md#repeated-e
 JOB_NOT_DRY: A dry try refused a call that the job made by itself, outside `ctx.sdk`.
 VALUES_MISSING: Some rows were done without `collect=True`, or their values have expired, 97 days after the run began.
 FILE_NOT_WRITTEN: S3 refused the file of `write_results`, or the file is past a [limit](limits.md#files).
-FILE_INVALID: A file that the job reads is malformed, or has a record that is too long.
+FILE_INVALID: A file cannot be read as rows, could be read in more than one way, or has a record that is too long.
 FILE_CHANGED: A file changed while the run was reading it.
 FILE_UNREADABLE: A file is missing, or may not be read.
 TABLE_UNAVAILABLE: One of your DynamoDB tables is missing, denies access or does not answer.
@@ -140,9 +142,9 @@ JOB_APPROVAL_DUE: A run waits for approval, and a quarter of `approve_within` is
 JOB_STUCK: The run has not been able to move for 2 hours. It goes on when it can.
 JOB_LATE: The run did not end within the job's `expect_within`.
 JOB_LEFT_WAITING: The run has been paused or held for 36 hours.
-JOB_ALL_FAILED: Every row of a step failed.
-JOB_EMPTY: The run found no rows.
-JOB_FOLLOWERS_WAIT: Jobs that follow this one have not started, because its run has open failures or missed steps.
+JOB_ALL_FAILED: Every row of a step failed. It is sent if the job's `notify` has "all_failed", as it does by default.
+JOB_EMPTY: The run found no rows. It is sent if the job's `notify` has "empty".
+JOB_FOLLOWERS_WAIT: Jobs that follow this one will start only once its failed rows have been retried or dismissed.
 JOB_RETRY_DIFFERS: In a retry, an act outside the loops would have differed from the first run's, and was not made.
 JOB_STEPS_MISSED: A step has missed rows, such as those that a retry finished in an earlier step.
 JOB_LEASE_LOST: A turn outlived its lease, and its progress is ignored. This is seen only in the logs.

@@ -20,28 +20,31 @@ _MOST = 10**18
 class Limits:
     """The most that a job may do. Each limit is checked before the act, and the run pauses rather than pass it.
 
+    A run is counted together with its lanes and its retries.
+
     - `rows` counts the rows that each step begins, failed ones too. A retry of a failed row does not count again.
     - `emails` counts recipients.
     - `money` gives an amount for each currency, in its smallest unit: `{"usd": 500_00}`. A currency that it does not
-      name has a limit of 0. A call in doubt counts, a refused one does not, and one that was made before counts once.
-      It is what the job asks to move, refunds too: an intent or an invoice still counts if a later call is declined.
+      name has a limit of 0. It counts what the job asks to move, refunds too, so an intent or an invoice still counts
+      if a later call is declined. A call in doubt counts, a refused one does not, and one that was made before counts
+      once.
     - `money_per_row` has the same form. A row that would pass it fails before the call, and the run goes on. It does
       not apply to calls outside the loops.
-    - `growth=3` allows three times the usual rows, emails and money: the median of the job's last 7 finished firings
-      for the same organisation. It always allows 100 rows, 100 emails and 100,000 of a currency's smallest unit, and
-      does not apply until one firing has finished.
-    - `bounces` and `complaints` pause a run before its next email once SES has reported that share of the firing's
-      recipients. They are on by default, at 0.04 (4% hard bounces) and 0.0008 (0.08% complaints), just below the rates
-      at which SES reviews an account. They wait for 500 recipients, and for 20 bounces or 5 complaints. An approval
-      that states no rate allows twice the one that was reached.
-    - `per` says what `rows`, `emails` and `money` cover. By default that is a "firing": a run with its lanes and
-      retries. With "day" or "month" it is all the job's runs and live tries, for every organisation, in a calendar
-      day or month in UTC, counted from when that limit was deployed.
+    - `growth=3` allows three times the usual rows, emails and money. The usual figure is the median of the job's last 7
+      finished runs for the same organisation. It always allows 100 rows, 100 emails and 100,000 of a currency's
+      smallest unit, and does not apply until one run has finished.
+    - `bounces` and `complaints` pause a run before its next email once SES has reported that share of its recipients.
+      They are on by default, at 0.04 (4% hard bounces) and 0.0008 (0.08% complaints), just below the rates at which SES
+      reviews an account. They apply only from 500 recipients, and from 20 bounces or 5 complaints. An approval that
+      states no rate allows twice the one that was reached.
+    - `per` says what `rows`, `emails` and `money` cover. The default, "firing", is one run with its lanes and retries.
+      With "day" or "month" it is all the job's runs and live tries, for every organisation, in a calendar day or month
+      in UTC, counted from when that limit was deployed.
 
     A job's limits take the place of the App's, field by field. "unlimited" lifts a field, or one currency.
 
-    A deploy's limits apply to a run from its next turn, and count what the firing has used so far. A paused run stays
-    paused until it is approved. A resume lifts nothing, and is taken only after a deploy or in a new day or month.
+    A deploy's limits apply to a run from its next turn, and count what it has used so far. A paused run stays paused
+    until it is approved. A resume lifts no limit, so it is accepted only after a deploy or in a new day or month.
     """
 
     rows: int | Unlimited | None = None

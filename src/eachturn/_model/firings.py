@@ -125,7 +125,7 @@ class ScheduleReport:
     params: Any
     # None while it is paused, if it never fires again, or if its times cannot be worked out.
     next_at: datetime | None
-    # While it is paused: when it was last changed, and how often it would have fired since, up to `MOST_MISSED`.
+    # While it is paused: when it was last changed, and how often it would have fired since, up to 100.
     paused_since: datetime | None = None
     missed: int = 0
 

@@ -19,7 +19,7 @@ class PlanReport:
     """What a run would do, as far as its plan has got. `plan` is the plan's key, and `status` is as a run's.
 
     - `summary` says it in a sentence. `is_clear` is true if the plan has finished and passes no limit.
-    - `totals` are the rows, emails and money. `usual` is the median of the job's recent firings and `last` the latest
+    - `totals` are the rows, emails and money. `usual` is the median of the job's recent runs and `last` the latest
       of them, or None if it has had none.
     - `limits_passed` has a sentence for each limit that the run would reach.
     - `largest` has up to 5 rows for each currency, `failures` the first 100 of the `failed` rows, and `emails` the

@@ -112,7 +112,7 @@ _PARTICULAR = re.compile(r"""(?<=\s)'[^']*'|(?<=\s)"[^"]*"|(?<!\S)\S*[\d@]\S*"""
 
 
 class Failure(msgspec.Struct, frozen=True, omit_defaults=True):
-    """A row that failed. `uid` is its key as text, and `key` the whole key.
+    """A row that failed. `uid` is its primary key as text, and `key` is the whole primary key.
 
     `decline_code` is Stripe's reason for declining a card, such as "insufficient_funds".
     """

@@ -301,7 +301,7 @@ class Report:
     lanes: tuple[Report, ...] = field(default=(), compare=False)
     firing: dict[str, Any] | None = field(default=None, compare=False)
     firing_usage: Usage | None = field(default=None, compare=False)
-    # The key of the firing's last retry, if it has any.
+    # The id of the run's last retry, if it has any.
     latest_retry: str | None = field(default=None, compare=False)
     stall: Stall | None = field(default=None, compare=False)
     # The run in the form that events answer with, and that `--json` prints.
@@ -445,7 +445,7 @@ class Overview:
 
 @dataclass(frozen=True, kw_only=True)
 class FiringReport:
-    """A time at which the schedule fires, in its zone, and the run that it had before this request."""
+    """One scheduled time of a backfill, in the schedule's zone, and the run that it had before this request."""
 
     time: datetime
     params: Any

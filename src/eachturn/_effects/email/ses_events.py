@@ -27,6 +27,8 @@ _LOOKED_THROUGH = 100
 # An entry is stored within seconds or, after a kill, by the sweep. These waits come to more than two hours.
 _MOST_WAITS = 12
 _RECEIPT_KEPT = 2 * DAY
+#: Email: An email keeps the {count} most serious of SES's reports on it, such as bounces.
+_MOST_REPORTS = 2 * MAX_RECIPIENTS
 
 # The reader opted out through this email, or had done so before and SES dropped it. Neither is a bounce.
 UNSUBSCRIBED, DROPPED = "unsubscribed", "dropped as unsubscribed"
@@ -106,7 +108,7 @@ def _note_in_entry(runtime: Runtime, found: Entry | None, report: SesReport) -> 
             message_id=None if found.forgotten else found.message_id or message_id,
             late=found.late or doubted,
             note=min(filter(None, (found.note, note)), key=_severity, default=None),
-            reports=tuple(sorted({*found.reports, *reports}, key=_severity)[: 2 * MAX_RECIPIENTS]),
+            reports=tuple(sorted({*found.reports, *reports}, key=_severity)[:_MOST_REPORTS]),
             error=None,
         )
         if proven == found:
