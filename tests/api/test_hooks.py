@@ -1,10 +1,8 @@
 """The App's hooks for failures and spans, and the manual's recipes on the real libraries."""
 
 import json
-import re
 import traceback
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 import pytest
 import sentry_sdk
@@ -14,10 +12,8 @@ from sentry_sdk.transport import Transport
 
 from eachturn import App, Hold, SetupError
 from eachturn.enumerators import sequence
+from examples import example
 
-SENTRY, OPENTELEMETRY = re.findall(
-    r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/hooks.md").read_text(), re.S
-)
 HOOKS = ("on_row_failed", "on_turn_failed", "around_row", "around_turn")
 # Put together here, since Sentry sends the lines of source around each frame.
 PEOPLE = [name + "@example.com" for name in ("ana", "bo", "cy")]
@@ -107,7 +103,7 @@ def test_the_recipe_for_sentry(stack):
         def capture_envelope(self, envelope):
             events.extend(filter(None, [envelope.get_event()]))
 
-    exec(SENTRY, recipe)
+    exec(example("docs/guides/deploying.md", "with_sentry.py"), recipe)
     deploy(stack, recipe["app"])
     # The default integrations would patch the standard library for every later test.
     sentry_sdk.init(transport=InMemory(), default_integrations=False)
@@ -127,7 +123,7 @@ def test_the_recipe_for_sentry(stack):
 @pytest.mark.parametrize("concurrency", [1, 3])
 def test_the_recipe_for_opentelemetry(stack, concurrency):
     exporter, recipe = InMemorySpanExporter(), {}
-    exec(OPENTELEMETRY, recipe)
+    exec(example("docs/guides/deploying.md", "with_traces.py"), recipe)
     recipe["provider"].add_span_processor(BatchSpanProcessor(exporter, schedule_delay_millis=600_000))
     deploy(stack, recipe["app"], concurrency=concurrency)
 

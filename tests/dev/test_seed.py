@@ -7,6 +7,7 @@ import pytest
 
 from adopting import edit
 from eachturn.errors import SetupError
+from examples import blocks
 from local_shop import opened, write
 
 pytestmark = pytest.mark.usefixtures("shop")
@@ -132,10 +133,16 @@ def test_loading_the_seed_again_replaces_the_rows_unless_it_is_bad():
         assert customers(local) == ROWS
 
 
+def test_the_testing_guides_seed_loads():
+    write("seed.yaml", blocks("docs/guides/testing.md", "yaml")[0])
+    with opened() as local:
+        local.stack.settle()
+        assert local.stack.recipients == ["ana@example.com"]
+
+
 def test_the_manuals_seed_loads():
     name_a_table_made_elsewhere()
-    manual = (Path(__file__).parents[2] / "docs/dev.md").read_text()
-    write("seed.yaml", manual.partition("```yaml\n")[2].partition("```")[0])
+    write("seed.yaml", blocks("docs/reference/test-stack.md", "yaml")[0])
     with opened() as local:
         local.stack.settle()
         assert [row.total for row in local.stack.rows("orders")] == [Decimal("19.90")]

@@ -9,7 +9,7 @@ from invoicing import fill
 
 @pytest.mark.parametrize("where", ["row", "outside"])
 def test_a_start_inside_with_idempotency(stack, where):
-    """jobs.md: "Inside with_idempotency, no later run starts it again either"."""
+    """Inside with_idempotency, no later run starts it again either."""
 
     @stack.define
     def child(data, ctx):

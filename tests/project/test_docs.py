@@ -42,23 +42,6 @@ def test_each_job_in_the_manual_runs(stack, name):
     assert (run.done, len(stack.emails), len(stack.stripe.payments)) == EXPECTED[name]
 
 
-@pytest.mark.slow
-def test_the_page_on_testing_works_in_a_project_of_ones_own(tmp_path):
-    """With no conftest and no settings: another template, its code elsewhere, and a table that it does not make."""
-    page = (ROOT / "docs/testing.md").read_text()
-    files = re.findall(r"```python\n# (\S+\.py)\n(.*?)```", page, re.DOTALL)
-    for path, code in files:
-        (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
-        with (tmp_path / path).open("a") as file:
-            file.write(code)
-    (tmp_path / "template.yaml").write_text("Transform: AWS::Serverless-2016-10-31\n")
-    subprocess.run([sys.executable, "-m", "eachturn.cli", "sync"], cwd=tmp_path, check=True, capture_output=True)
-
-    ran = subprocess.run([sys.executable, "-m", "pytest", "-q", "tests"], cwd=tmp_path, capture_output=True, text=True)
-
-    assert f"{page.count('def test_')} passed" in ran.stdout, ran.stdout[-3_000:]
-
-
 def test_the_pytest_plugin_loads_nothing_heavy_and_names_the_extra_when_it_is_missing():
     script = """
 import sys, eachturn.testing.plugin

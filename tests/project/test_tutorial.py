@@ -1,4 +1,4 @@
-"""Follows the tutorial, and the page on existing stacks, as a reader would, up to the deploy."""
+"""Follows the tutorial, and the guide to deploying, as a reader would, up to the deploy."""
 
 import os
 import re
@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+import examples
 from adopting import eachturn, edit
 from dev_command import running
 from examples import example
@@ -89,5 +90,6 @@ def test_eachturn_joins_an_existing_template_and_its_table(tmp_path, monkeypatch
     monkeypatch.chdir(tmp_path)
     existing = f"Transform: AWS::Serverless-2016-10-31\nResources:\n{USERS_TABLE}"
     Path("template.yaml").write_text(existing)
-    assert "2 passed" in follow(blocks("existing-stack.md", 1, "What"), monkeypatch)
+    assert "2 passed" in follow(blocks("guides/deploying.md", 1, "Check the"), monkeypatch)
     assert len(Path("template.yaml").read_text().splitlines()) < 60
+    assert "2 passed" in follow([("sh", examples.blocks("docs/guides/deploying.md", "sh")[0])], monkeypatch)

@@ -202,6 +202,7 @@ class FailureReport:
     """Why a row or a turn failed.
 
     `error` has the type's name and the stack of what was `raised`, but no message or variable, which can quote a row.
+    Its message is the `code`. A hook's context manager is exited with the same kind of copy.
     """
 
     place: HookPlace
@@ -219,7 +220,17 @@ class App:
 
     `limits` is the default for every job. A job's own take its place, field by field.
 
-    The four hooks are for error reporting and tracing. An error in one is logged, and changes nothing in the run.
+    The four hooks are for [error reporting and tracing](../guides/deploying.md#report-errors-to-sentry).
+
+    - `on_row_failed` gets a `FailureReport` when a row has failed. After a crash it may be called again for that row.
+    - `on_turn_failed` gets one when a turn has failed or stopped its run, and that is stored. A hold is no failure.
+    - `around_row` gets a `HookPlace`, and returns a context manager. That is entered around each call of a row's
+      function, on the row's thread.
+    - `around_turn` does the same around each turn and its other hooks. Flush there, since Lambda may freeze afterwards.
+
+    A hook cannot change a run. What it raises is logged as `hook.failed`, and its context manager cannot swallow an
+    error. Its time counts towards the turn's and nothing interrupts it, so give its calls time-outs. A try calls no
+    hooks, and a turn that is killed reports nothing to them.
     """
 
     tables: Mapping[str, Table] = field(default_factory=dict)

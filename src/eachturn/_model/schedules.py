@@ -52,10 +52,25 @@ class _Schedule:
 
 @dataclass(frozen=True)
 class Cron(_Schedule):
-    """Fires at the times of a cron expression, on the clock of the zone `tz`.
+    """A schedule that starts a run at the times of a cron expression, on the clock of the IANA zone `tz`.
 
-    Five fields are read as Unix reads them, and six as AWS does. `params` are the values that each run gets.
-    A schedule is off unless `enabled` is True, or lists the value of the stack's Stage parameter.
+    `params` are each run's parameters, as a mapping or an instance of the job's class. The schedule is off unless
+    `enabled` is True, or lists the value of the stack's Stage parameter. `name` tells a job's schedules apart, and may
+    have letters, digits, `-` and `_`.
+
+    Five fields are the minute, hour, day of the month, month and weekday, as in Unix: both 0 and 7 are Sunday.
+
+    - `"*/15 9-17 * * MON-FRI"` is each quarter of an hour from 09:00 to 17:45 on weekdays.
+    - As the day, `L` is the month's last, `LW` its last weekday, and `15W` the weekday nearest the 15th.
+    - As the weekday, `MON#1` is the month's first Monday, and `FRIL` its last Friday.
+    - `"@hourly"`, `"@daily"`, `"@weekly"`, `"@monthly"` and `"@yearly"` are the start of each.
+    - Six fields are AWS's own form, which ends in the year and counts Sunday as 1: `"0 9 ? * 2 2027"` is Mondays.
+
+    It raises `SetupError` for what EventBridge Scheduler cannot do, such as both a day and a weekday, a field for
+    seconds, or a step that is longer than its field.
+
+    A time that the clocks jump over starts no run that day, and `eachturn check` names the next such day. A time that
+    they repeat starts one run.
     """
 
     expression: str
@@ -74,10 +89,14 @@ class Cron(_Schedule):
 
 @dataclass(frozen=True, kw_only=True)
 class Every(_Schedule):
-    """Fires at a fixed interval. `params`, `enabled` and `name` are as for `Cron`.
+    """A schedule that starts a run at a fixed interval, which is the sum of its units.
 
-    An interval that divides an hour, or a day into whole hours, counts from midnight UTC. Any other counts from
-    the moment when the schedule is turned on, and fires then.
+    `params`, `enabled` and `name` are as for `Cron`. Minutes that divide an hour, and hours that divide a day, count
+    from midnight UTC.
+
+    Any other interval, such as 90 minutes or 14 days, starts a run at once when a deploy turns it on or changes it, and
+    counts from then. It has no fixed times to backfill, so use `Cron` where the time matters. Only a start date could
+    fix its times, and a template cannot hold one, because Scheduler refuses a date that has passed.
     """
 
     minutes: int = 0

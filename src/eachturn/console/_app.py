@@ -83,8 +83,13 @@ def create_app(
 ) -> Starlette:
     """The console of the client's stack, as an ASGI app.
 
-    `authorize` is given each request, and may be async. It returns a `User`, None to refuse, or a response such as a
-    redirect to your sign-in. `org` holds everyone to one organisation. `hosts` are the names that it is reached by.
+    `authorize` is given each request, except those for the style sheet, script and icon, and may be async. It returns
+    a `User`, None to refuse, or a response such as a redirect to your sign-in.
+
+    `hosts` are the names that the console is reached by, by default only loopback's. Any other `Host` is refused. `org`
+    holds everyone to one organisation. `name` is what the pages call the stack, by default the client's name for it.
+
+    Schedules and backfills belong to no run's timeline, so who changed one is logged at INFO, under `eachturn.console`.
     """
     return build_app(client, authorize, org=org, hosts=hosts, name=name)
 

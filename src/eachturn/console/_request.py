@@ -28,7 +28,15 @@ _NOT_DONE = "!"
 
 @dataclass(frozen=True)
 class User:
-    """A signed-in user. `name` goes into runs' histories. With `org`, they reach only that organisation."""
+    """A signed-in user. `name` goes into the timeline of each run that they change.
+
+    With `read_only` they can change nothing. Nor can they preview a job, since that runs its code. They still see
+    customers' addresses, subjects and amounts.
+
+    With `org` they reach only that organisation's runs, schedules and customers, and every start is for it. They see
+    each job's name and description, but not what a run for all organisations did to their customers. A job that reads
+    anything but a table with an `org_column` must narrow it by `ctx.job.org`, or they preview and run everyone's rows.
+    """
 
     name: str
     read_only: bool = False
