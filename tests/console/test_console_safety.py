@@ -176,6 +176,16 @@ def test_a_reader_can_open_only_the_pages_that_show_and_is_offered_no_change(sta
     assert [href for href in links if reader.get(href).status != 200] == []
 
 
+def test_a_reader_can_download_what_a_run_has_collected(stack, open_console):
+    @stack.define
+    def add_up(data, ctx):
+        ctx.job.each("orders", None, lambda order: {"cents": 5}, collect=True)
+
+    stack.fill("orders", fill.orders(1))
+    results = open_console(User("cy", read_only=True)).get(f"{path_of(stack.run_to_end('add_up'))}/results")
+    assert (results.status, results.response.text.split()[-1]) == (200, '"5"')
+
+
 @pytest.mark.parametrize("held", [{"org": "org-2"}, {"user": User("bo", org="org-2")}], ids=["app", "user"])
 def test_no_route_shows_or_changes_another_organisations_runs(stack, open_console, doubt, held):
     stack.client.schedules.put("bill_orders", Cron("7 7 * * *"), org="org-1")
