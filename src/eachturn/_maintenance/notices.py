@@ -148,7 +148,7 @@ def send_missed_firings(runtime: Runtime, job: str, missed: list[MissedFiring]) 
     paragraphs = [
         f"FIRING_MISSED: In the stack {runtime.settings.stack}, {len(missed):,} of the schedules of {job} should have "
         "fired, and no run was started. `eachturn doctor` looks for the cause. Each command runs what was missed.",
-        *(_as_command(runtime, backfill_advice(job, one)) for one in missed[:MAX_NAMED]),
+        *(_as_command(runtime, backfill_advice(runtime, job, one)) for one in missed[:MAX_NAMED]),
         "You will not be told of these schedules again until they have fired.",
     ]
     return bool(_tell_owner(runtime, job, "missed", paragraphs)[0])

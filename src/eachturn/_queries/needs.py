@@ -175,7 +175,7 @@ def _of_missed(runtime: Runtime, job: str, org: str | None, told: MissedFirings)
     missed = [one for one in reversed(told.firings) if org in (None, one.org)]
     for firing in missed[:_MISSED_LISTED]:
         if still_missed(runtime, job, firing):
-            yield _need("MISSED", backfill_advice(job, firing))
+            yield _need("MISSED", backfill_advice(runtime, job, firing))
 
 
 def _of_unsettled(runtime: Runtime, job: str, org: str | None, runs: list[Run]) -> Iterable[Need]:

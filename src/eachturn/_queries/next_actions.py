@@ -465,7 +465,11 @@ def _go_on(runtime: Runtime, run: Run, said: str, action: str, *, warning: str |
     return Advice(warning, action, run.job, run.run, force=True, warning=warning, lead_in=" If you are sure:")
 
 
-def backfill_advice(job: str, firing: MissedFiring) -> Advice:
+def backfill_advice(runtime: Runtime, job: str, firing: MissedFiring) -> Advice:
+    """Advises a backfill, with `force` if the missed time is before the job's first run, since it then needs that."""
     whose = {"org": firing.org} if firing.org else {}
     said = f"The scheduled run for {when(firing.time)}{f' of {firing.org}' if firing.org else ''} never started."
-    return Advice(said, "backfill", job, fields={"from": iso(firing.time)} | whose)
+    first = runtime.stores.runs.earliest(job)
+    if force := first is None or firing.time < first.window_start:
+        said += " The job has no earlier run, so make sure that no other system has done that work."
+    return Advice(said, "backfill", job, force=force, fields={"from": iso(firing.time)} | whose)

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from datetime import date, datetime
 from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple, cast, get_args
 
 from starlette.exceptions import HTTPException
@@ -77,7 +78,8 @@ def _need_link(visit: Visit, job: str, need: Need) -> tuple[str, str]:
     if need.code == "UNSETTLED":
         return "Check", visit.url("/unsettled", job=job)
     if need.code == "MISSED" and visit.may_change:
-        options = dict(zip(need.command[2::2], need.command[3::2], strict=True))
+        # Each word of the command leads to the next, so an option leads to its value.
+        options = dict(pairwise(need.command))
         return "Backfill", visit.url(f"{job_path(job)}/backfill", start=options["--from"], org=options.get("--org"))
     if need.run is None:
         return "See the job", visit.url(job_path(job))
