@@ -3,6 +3,7 @@
 import random
 import re
 from contextlib import suppress
+from functools import partial
 
 import pytest
 
@@ -79,6 +80,28 @@ def test_a_payment_with_no_email_is_found_by_the_tables_column_and_by_the_stripe
         assert client.find(term).warnings == ()
     assert cli("find", "cus_ana").stdout.count("Charged 49.00 USD") == 2
     assert "It cannot see: anything older" in cli("find", "cus_ana").stdout
+
+
+def test_a_batchs_payment_for_one_member_is_not_listed_as_anothers(gym, stack, client):
+    gym.join("ana", "bo", "cy")
+
+    def charge(ctx, batch):
+        for member in batch:
+            if member["uid"] == "cy":
+                batch.fail(member, "No locker.")
+            else:
+                pay(ctx, customer=member["customer"])
+
+    stack.define(
+        lambda data, ctx: ctx.job.each("members", None, partial(charge, ctx), name="all", batch_size=3), name="lockers"
+    )
+    stack.run_to_end("lockers")
+
+    found = client.find("cy@example.com")
+    assert ([one.kind for one in found.found], found.totals) == (["failure"], ())
+    assert "Payments that lockers made for a batch of rows are left out" in found.warnings[0]
+    assert any("in batches" in one for one in client.find("bo@example.com").cannot_see)
+    assert totals(client, "cus_bo") == ["Charged 49.00 USD"]
 
 
 def test_a_payment_is_found_by_its_receipt_email_and_an_item_by_its_named_field(gym, stack, client):

@@ -28,6 +28,8 @@ _CANNOT_SEE = (
     "what happened in Stripe without a job, such as a renewal, a refund by hand, or the end of a pending payment",
     "changes to the app's own tables",
     "rows that never gave this address or id to SES or Stripe, unless their table names its column for Find",
+    "payments made by a job that takes its rows in batches, unless you search for the Stripe customer",
+    "such a job's other calls, unless you search for the row's key",
     "older payments, made before eachturn recorded their Stripe customer: search for their row or their id",
 )
 _FIGURES = {
@@ -66,6 +68,11 @@ def find(runtime: Runtime, *, term: str, job: str | None, org: str | None, limit
     warnings = list(_warnings(search, shown))
     if any(entry and len(entry.items) > 1 for _, entry in found[:limit]):
         warnings.append("Some of this was done for a whole batch of rows at once, so it concerns other people too.")
+    if reader.jobs_left_out:
+        warnings.append(
+            f"Payments that {_some(reader.jobs_left_out)} made for a batch of rows are left out. To see whether one "
+            "was theirs, search for their Stripe customer."
+        )
     warnings += ["The totals cover only what is listed, and there is more."] if is_cut and totals else []
     unseen = ("what a run for all organisations did",) if org else ()
     return Findings(
@@ -77,6 +84,8 @@ class _StoryReader:
     def __init__(self, runtime: Runtime, search: Search, limit: int) -> None:
         self._runtime, self._search, self._limit = runtime, search, limit
         self._seen: set[tuple[object, ...]] = set()
+        # The jobs whose payments for a batch were left out, since they may be for another of its rows.
+        self.jobs_left_out: set[str] = set()
         self._retries = cache(runtime.stores.runs.starting_with)
 
     def under(self, leads: Sequence[LedTo | str | None]) -> list[_Found]:
@@ -97,7 +106,12 @@ class _StoryReader:
                 yield from map(_Found, self._failures(reference, lead, newer))
             elif reference.kind != MARK and (entry := self._search.entry(reference, lead)):
                 run = reference.run and reference.run.partition("#lane-")[0]
-                yield _Found(finding_of(self._runtime, entry, run), entry)
+                finding = finding_of(self._runtime, entry, run)
+                # A batch's first call lists all its rows. Being one of them does not make that call's customer theirs.
+                if finding.customer and len(entry.items) > 1 and isinstance(lead, LedTo) and lead.uid != entry.row:
+                    self.jobs_left_out.add(entry.job)
+                else:
+                    yield _Found(finding, entry)
 
     def _failures(
         self, reference: Reference, lead: LedTo | str | None, newer: dict[tuple[object, ...], Finding]
