@@ -1,4 +1,4 @@
-"""Five days of the sample app: good nights, declined cards, a doubt, a stopped run and a plan to approve."""
+"""Five days of the sample app: good nights, declined cards, a doubt, a stopped run, a plan to approve and receipts."""
 
 from datetime import timedelta
 from itertools import islice
@@ -30,13 +30,18 @@ def live_through(stack, *, until):
     stack.client.start("import_prices", {"key": "2027/01.csv"}, by="demo")
     stack.fill("subscriptions", _readdressed(fill.subscriptions(12), "email"))
     stack.client.start("suspend_subscriptions", by="demo")
+    # The receipts go last, so that the inbox opens on one.
+    paid = iter(_readdressed(fill.paid_invoices(8), "billing_email"))
+    stack.run_until(until - timedelta(minutes=1))
+    stack.fill("invoices", islice(paid, 2))
+    stack.client.start("send_receipts", by="demo")
     stack.run_until(until)
 
     for job in RESTING:
         stack.client.schedules.resume(job)
     stack.fill("orders", orders)
     stack.fill("invoices", invoices)
-    stack.fill("invoices", _readdressed(fill.paid_invoices(6), "billing_email"))
+    stack.fill("invoices", paid)
     stack.fill("payments", fill.payments(2))
 
 

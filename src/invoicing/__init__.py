@@ -3,7 +3,7 @@
 from eachturn import App, Email, Env, Http, Stripe, Table, Webhooks
 
 
-def _table(variable: str, kind: str, *indexes: str) -> Table:
+def _table(variable: str, kind: str, *indexes: str, find_by: tuple[str, ...] = ()) -> Table:
     # Every row has the same `kind`, so by-created holds the whole table in creation order.
     return Table(
         Env(variable),
@@ -11,18 +11,19 @@ def _table(variable: str, kind: str, *indexes: str) -> Table:
         indexes=[*indexes, "by-created"],
         fixed={"kind": kind},
         org_column="org_uid",
+        find_by=find_by,
     )
 
 
 app = App(
     tables={
-        "invoices": _table("INVOICES_TABLE", "invoice", "by-status"),
-        "vendors": _table("VENDORS_TABLE", "vendor"),
+        "invoices": _table("INVOICES_TABLE", "invoice", "by-status", find_by=("invoice_number", "billing_email")),
+        "vendors": _table("VENDORS_TABLE", "vendor", find_by=("email",)),
         "payments": _table("PAYMENTS_TABLE", "payment", "by-vendor", "by-status"),
-        "orders": _table("ORDERS_TABLE", "order", "by-status"),
+        "orders": _table("ORDERS_TABLE", "order", "by-status", find_by=("stripe_customer",)),
         "charges": _table("CHARGES_TABLE", "charge"),
         "products": _table("PRODUCTS_TABLE", "product", "by-sku"),
-        "subscriptions": _table("SUBSCRIPTIONS_TABLE", "subscription", "by-status"),
+        "subscriptions": _table("SUBSCRIPTIONS_TABLE", "subscription", "by-status", find_by=("email",)),
     },
     email={"billing": Email(sender=Env("BILLING_SENDER"))},
     stripe={"payments": Stripe(secret_id=Env("STRIPE_SECRET_ID"))},
