@@ -46,10 +46,12 @@ def test_what_needs_a_person_is_gathered_from_every_page_of_jobs(stack, page, in
     for n in range(16):
         stack.define(lambda data, ctx: None, name=f"a{n:02}")
         stack.run_now(f"a{n:02}")
+    # The first page of jobs has the need that matters least.
+    stack.pause("a00")
     scenes.payment_in_doubt(stack)
     page.goto("/")
     expect(page.locator("#needs")).to_contain_text("Every job was checked")
-    expect(page.locator("#needs li")).to_contain_text(["1 call is in doubt", "1 row failed"])
+    expect(page.locator("#needs li")).to_contain_text(["needs checking", "1 row failed", "paused"])
     expect(page.locator("#job-bill_orders")).to_have_count(0)
     inspect("many-jobs")
     page.get_by_role("link", name="Needs checking").click()

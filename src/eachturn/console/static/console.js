@@ -9,6 +9,8 @@ const PATIENCE = 20_000;
 const QUIET_BETWEEN_ANNOUNCEMENTS = 10_000;
 
 let inUtc = localStorage.getItem("eachturn-utc") === "yes";
+// The items that later pages of jobs add to this page's ranked list.
+let later = [];
 let updatedAt = new Date();
 let announcedAt = -Infinity;
 let announced = statesShown();
@@ -127,6 +129,7 @@ async function keepLive() {
     let said = "";
     try {
       const page = await fetchPage(main.querySelector("[data-pinned]")?.dataset.pinned ?? location.href);
+      page.querySelectorAll("[data-ranked]").forEach(mergeLater);
       update(main, page.querySelector("main"));
       const [banner, freshBanner] = [document, page].map((one) => one.getElementById("banner"));
       if (banner && freshBanner) update(banner, freshBanner);
@@ -142,20 +145,34 @@ async function keepLive() {
   }
 }
 
+// Puts the later pages' items into a ranked list, in place of those from the last look, and sorts it worst first.
+function mergeLater(list) {
+  const items = [...list.querySelectorAll(":scope > :not([data-later])"), ...later.map((one) => one.cloneNode(true))];
+  list.replaceChildren(...items.sort((one, other) => one.dataset.rank - other.dataset.rank));
+  return list;
+}
+
 // A page covers only so many jobs. This adds what the later pages list, and looks again each minute.
 async function keepGathering() {
   for (let rest; (rest = document.getElementById("rest")); await pause(60)) {
     const gathered = Object.assign(document.createElement("div"), { id: "rest" });
     const line = Object.assign(document.createElement("p"), { className: "rest" });
     const first = rest.dataset.rest;
+    const ranked = [];
     try {
       for (let link = first; link; ) {
         const page = await fetchPage(link);
         gathered.append(...page.querySelectorAll("[data-part]"));
+        ranked.push(...page.querySelectorAll("[data-ranked] > *"));
         link = page.querySelector("a[rel=next]")?.getAttribute("href");
       }
-      const isClear = !gathered.hasChildNodes() && !document.querySelector("main [data-part]:not(#rest *)");
-      line.textContent = `${isClear ? "Nothing. " : ""}Every job was checked at ${timeOfDay(new Date())}.`;
+      for (const item of ranked) item.dataset.later = "";
+      later = ranked;
+      for (const list of main.querySelectorAll("[data-ranked]")) update(list, mergeLater(list.cloneNode(true)));
+      const count = main.querySelectorAll("[data-ranked] > *").length;
+      const isClear = !count && !gathered.hasChildNodes() && !main.querySelector("[data-part]:not(#rest *)");
+      const total = count ? `${count.toLocaleString("en")} ${count === 1 ? "item" : "items"}. ` : "";
+      line.textContent = `${isClear ? "Nothing. " : total}Every job was checked at ${timeOfDay(new Date())}.`;
     } catch (error) {
       line.textContent = `Not every job could be looked at. ${error.message}`;
     }
