@@ -202,6 +202,8 @@ class Dismiss(RunChange, frozen=True, kw_only=True, tag="dismiss"):
     state: _Text | None = None
     #: Close no rows, but accept that steps have missed some.
     missed_steps: bool = False
+    #: Close no rows, but give up the run's notices that could not be sent to the owner.
+    notices: bool = False
 
 
 class Pause(RunChange, frozen=True, kw_only=True, tag="pause"):

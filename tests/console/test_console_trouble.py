@@ -148,3 +148,21 @@ def test_a_firing_that_was_cancelled_part_way_is_offered_again(club, stack, cons
 
     assert club.mailed == ["ana"] * 4 + ["bo"] * 3
     assert stack.client.get("dues", cut).status == "cancelled"
+
+
+def test_a_notice_that_was_not_sent_is_listed_until_it_is_dismissed(stack, console):
+    stack.define(job(notify=["completed"])(lambda data, ctx: None), name="audit")
+    stack.faults.refuse("MessageRejected", message="Address is not verified.", operation="SendEmail", times=None)
+    untold = stack.run_to_end("audit")
+    stack.faults.clear()
+    for _ in range(20):
+        stack.run_to_end("audit")
+    [need] = stack.client.overview("audit").jobs[0].needs
+    assert (need.code, need.run) == ("NOT_TOLD", untold.run)
+
+    question = console.get(console.get("/").link("Dismiss"))
+    assert "will never be sent" in question.text
+    assert "Stopped trying to tell the owner" in console.send(question.form()).text
+    stack.advance(timedelta(hours=1))
+    stack.sweep()
+    assert (stack.client.overview("audit").jobs[0].needs, len(stack.notices)) == ((), 20)

@@ -663,6 +663,7 @@ class Client:
         codes: Sequence[str] | None = None,
         causes: Sequence[str] | None = None,
         missed_steps: bool = False,
+        notices: bool = False,
         state: str | None = None,
         by: str | None = None,
         why: str | None = None,
@@ -670,9 +671,10 @@ class Client:
         """Closes the failed rows, or some as for `retry_failed`, so that they no longer ask for attention.
 
         With `missed_steps` it closes no rows. It accepts that steps have missed rows, after a retry or at a `limit`,
-        so that the jobs that follow this one can start.
+        so that the jobs that follow this one can start. With `notices` it closes none either, and gives up the run's
+        notices that could not be sent to the owner.
         """
-        fields = {**_chosen(rows, codes, causes), "missed_steps": missed_steps or None}
+        fields = {**_chosen(rows, codes, causes), "missed_steps": missed_steps or None, "notices": notices or None}
         return _answered(self._send("dismiss", job, run, org, state=state, by=by, why=why, **fields))
 
     def settle(

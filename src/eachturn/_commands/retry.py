@@ -59,6 +59,10 @@ def dismiss(runtime: Runtime, event: events.Dismiss) -> dict[str, Any]:
     An unfinished row keeps its guard: only `settle` releases that.
     """
     only = _selection(event)
+    if event.notices:
+        if only or event.missed_steps:
+            raise BadEvent("The dismiss event has `notices` together with rows or missed steps. Send one at a time.")
+        return _dismiss_notices(runtime, event).attributes() | {"rows": 0}
     if event.missed_steps:
         if only:
             raise BadEvent("The dismiss event has `missed_steps` together with a choice of rows. Send one at a time.")
@@ -84,6 +88,24 @@ def dismiss(runtime: Runtime, event: events.Dismiss) -> dict[str, Any]:
         lambda stored: with_happening(stored, what, now, event="dismissed", rows=chosen, by=event.by, note=event.why),
     )
     return (noted or counted).attributes() | {"rows": chosen}
+
+
+def _dismiss_notices(runtime: Runtime, event: events.Dismiss) -> Run:
+    """Gives up the notices that could not be sent to the owner, which the sweep would otherwise keep trying."""
+    found = find(runtime, event.job, event.run, "dismiss", lambda run: bool(run.notice_error), org=event.org)
+    if not found.notice_error:
+        raise refusal_for(found, "WRONG_STATUS", "has no notice that failed.", "To dismiss rows, leave out `notices`.")
+    now = runtime.now()
+
+    def give_up(stored: Run) -> Run:
+        if not stored.notice_error:
+            return stored
+        noted = with_happening(
+            stored, "dismissed its unsent notices", now, event="dismissed_notices", by=event.by, note=event.why
+        )
+        return replace(noted, notices=(), notice_error=None)
+
+    return runtime.stores.runs.change(found, give_up) or found
 
 
 def _dismiss_missed_steps(runtime: Runtime, event: events.Dismiss) -> Run:

@@ -194,7 +194,8 @@ class HistoryEntry:
 
     `note` is an error's message, or the reason that `by` gave. `what` is for people. Programs go by `event`, which is a
     status, or one of started, retry_started, first_turn, deployed, turn_failed, asked_to_pause, asked_to_cancel,
-    resumed, approved, rejected, dismissed, dismissed_missed_steps, settled_as_made, settled_as_not_made and released.
+    resumed, approved, rejected, dismissed, dismissed_missed_steps, dismissed_notices,
+    settled_as_made, settled_as_not_made and released.
     """
 
     at: datetime

@@ -47,7 +47,8 @@ _CHANGED = ("ROW_DIVERGED", "STRIPE_MISMATCH")
 class AllowedActions:
     """What a run would accept now.
 
-    `actions` are the names of events, such as "resume", and "dismiss_missed_steps" for that form of `dismiss`.
+    `actions` are the names of events, such as "resume", with "dismiss_missed_steps" and "dismiss_notices" for
+    those forms of `dismiss`.
     `warning` says why going on needs `force`, if it does.
     """
 
@@ -121,6 +122,8 @@ def allowed_actions(runtime: Runtime, run: Run) -> AllowedActions:
         actions |= {"retry_failed", "dismiss"}
     if run.status in FINISHED and run.open_missed_steps and not _later_retry(run, retries):
         actions.add("dismiss_missed_steps")
+    if run.notice_error:
+        actions.add("dismiss_notices")
     is_resumable = not (_why_no_resume(runtime, run, retries) or _cannot_go_on(run) or _needs_approval(runtime, run))
     if run.awaits_approval:
         actions |= {"approve", "reject"}
@@ -357,7 +360,7 @@ def _for_failed_rows(runtime: Runtime, run: Run) -> list[Advice]:
     changed = next((failure for failure in run.failures if failure.code in _CHANGED), None)
     answers = _how_to_answer_a_change(replace(retry, fields={"row": [changed.uid]}), changed.uid) if changed else []
     # Dismissing gets no command, so that a script which follows the advice never dismisses a row that can be fixed.
-    return [retry, *answers, Advice("Rows that nobody will mend can be closed with dismiss.")]
+    return [retry, *answers, Advice("Rows that nobody will mend can be dismissed.")]
 
 
 def _how_to_answer_a_change(go_on: Advice, who: str) -> list[Advice]:

@@ -98,6 +98,7 @@ Changed = Annotated[
     ),
 ]
 MissedSteps = Annotated[bool, Option("--missed-steps", help="Close no rows. Go on although steps have missed some.")]
+Notices = Annotated[bool, Option("--notices", help="Close no rows. Give up the notices that did not reach the owner.")]
 Id = Annotated[str | None, Option("--id", metavar="ID", help="Stripe's id of what the call made. It is checked.")]
 By = Annotated[str | None, Option(metavar="NAME", help="Who says so. By default, your user name.")]
 Why = Annotated[str | None, Option(metavar="TEXT", help="How you know.")]
@@ -437,7 +438,7 @@ def retry_failed(changed: Changed = None, dry: Dry = False) -> None:
 
 
 @_on_a_stack("run_actions.dismiss", _a_run, _some_failures, _signed)
-def dismiss(missed_steps: MissedSteps = False, yes: Yes = False) -> None:
+def dismiss(missed_steps: MissedSteps = False, notices: Notices = False, yes: Yes = False) -> None:
     """Close failed rows that nobody will mend."""
 
 

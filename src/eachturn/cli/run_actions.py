@@ -76,7 +76,10 @@ def _risks(options: dict[str, Any]) -> str:
     return _FORCED * bool(options["force"]) + _AS_NEW * bool(options["changed"] == "new")
 
 
-def dismiss(deployed: Deployed, job: str, *, missed_steps: bool, yes: bool, **options: Any) -> Exit:
+def dismiss(deployed: Deployed, job: str, *, missed_steps: bool, notices: bool, yes: bool, **options: Any) -> Exit:
+    if notices:
+        announce(f"The notices about this run of {job} that did not reach the owner will never be sent.", yes=yes)
+        return change(deployed, "dismiss", job, notices=True, missed_steps=missed_steps, **options)
     if not missed_steps:
         _dismiss_rows(deployed, job, yes=yes, **options)
         return Exit.OK

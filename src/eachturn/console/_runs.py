@@ -28,6 +28,7 @@ _STALE = dict.fromkeys(("RUN_CHANGED", "WRONG_STATUS", "ALREADY_RETRIED", "NEEDS
 _DID = {event: event for event in ("paused", "resumed", "cancelled", "approved", "rejected")} | {
     "dismissed": "dismissed failed rows of",
     "dismissed_missed_steps": "gone on without the missed rows of",
+    "dismissed_notices": "stopped trying to tell the owner of",
 }
 _NOW = {"partial": "has ended with failed rows", "completed": "has completed", "queued": "is under way"}
 
@@ -102,6 +103,8 @@ def retry(visit: Visit, job: str, run: str) -> Response:
 
 
 def dismiss(visit: Visit, job: str, run: str) -> Response:
+    if "notices" in visit.given:
+        return _dismiss_notices(visit, job, run)
     if "missed_steps" not in visit.given:
         return _confirm_or_act(visit, "dismiss", job, run, **_chosen(visit))
     report, allowed = _require_allowed(visit, "dismiss_missed_steps", job, run)
@@ -109,6 +112,14 @@ def dismiss(visit: Visit, job: str, run: str) -> Response:
         return visit.render("missed_steps.html", run=report, allowed=allowed, followers=followers(visit, job))
     visit.client.dismiss(report, org=visit.org, missed_steps=True, by=visit.by, why=visit.why)
     return visit.redirect(run_path(job, report.run), notice="The missed rows no longer hold anything up.")
+
+
+def _dismiss_notices(visit: Visit, job: str, run: str) -> Response:
+    report, allowed = _require_allowed(visit, "dismiss_notices", job, run)
+    if visit.is_asking:
+        return visit.render("untold.html", run=report, allowed=allowed)
+    visit.client.dismiss(report, org=visit.org, notices=True, by=visit.by, why=visit.why)
+    return visit.redirect(run_path(job, report.run), notice="Those messages to the owner will not be sent.")
 
 
 def preview_retry(visit: Visit, job: str, run: str) -> Response:
