@@ -7,39 +7,15 @@ from collections import Counter
 from functools import cache
 from pathlib import Path
 
-import pytest
+from docgen.pages import PAGES as GENERATED
 from docgen.pages import anchor
 
-from invoicing import fill
+from examples import blocks, examples, name_of
 
 ROOT = Path(__file__).parents[2]
 FOLDERS = ("benchmarks", "demo", "docs", "proofs", "src")
 TEXT_SUFFIXES = {".py", ".html", ".yaml", ".toml", ".tmpl", ".txt"}
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-JOBS = {
-    name: code
-    for page in PAGES
-    for name, code in re.findall(r"```python\n# src/invoicing/jobs/(\w+)\.py\n(.*?)```", page.read_text(), re.DOTALL)
-}
-# What each job does to three invoices, vendors and orders: rows done, emails, payments.
-EXPECTED = {
-    "remind": (3, 3, 0),
-}
-
-
-@pytest.mark.parametrize("name", EXPECTED)
-def test_each_job_in_the_manual_runs(stack, name):
-    stack.fill("invoices", [invoice | {"due_date": "2027-01-03"} for invoice in fill.invoices(3)])
-    stack.fill("payments", fill.payments(6))
-    stack.fill("orders", fill.orders(3))
-    module = {}
-    exec(JOBS[name], module)
-    stack.define(list(module.values())[-1], name=name)
-
-    run = stack.run_to_end(name)
-
-    assert (run.status, run.warnings) == ("completed", [])
-    assert (run.done, len(stack.emails), len(stack.stripe.payments)) == EXPECTED[name]
 
 
 def test_the_pytest_plugin_loads_nothing_heavy_and_names_the_extra_when_it_is_missing():
@@ -97,3 +73,52 @@ def resolves(link, page):
     path, _, fragment = link.partition("#")
     target = (page.parent / path).resolve() if path else page
     return target.exists() and (not fragment or fragment in anchors(target))
+
+
+def test_every_python_example_is_run_by_a_test():
+    run = examples_that_tests_run()
+    written = [page.relative_to(ROOT).as_posix() for page in PAGES if not is_generated(page)]
+    tested = [code for page in written for name, code in examples(page).items() if {(page, name), (page, None)} & run]
+    programs = [*(ROOT / "src/invoicing").rglob("*.py"), *(ROOT / "src/eachturn/cli/starter").rglob("*.py.txt")]
+    tested += [path.read_text() for path in (*programs, *(ROOT / "tests").rglob("*.py"))]
+
+    def is_run(page, block):
+        if name := name_of(block):
+            if {(page, name), (page, None)} & run:
+                return True
+            block = block.partition("\n")[2]
+        return any(is_fragment(block, code) for code in tested)
+
+    found = [(page, block) for page in written for block in blocks(page, "python")]
+    assert len(found) > 10
+    unrun = [f"{page}: {block.splitlines()[0]}" for page, block in found if not is_run(page, block)]
+    assert unrun == [], "See tests/helpers/examples.py."
+
+
+def is_generated(page):
+    return page.parent == ROOT / "docs/reference" and page.name in GENERATED
+
+
+def examples_that_tests_run():
+    """The page and the name in each call of the helper. The name is None where a test takes all of the page's."""
+    texts = [path.read_text() for path in (ROOT / "tests").rglob("*.py")]
+    one = re.compile(r'\b(?:run_)?example\(\s*"([^"]+)",\s*"([^"]+)"')
+    whole = re.compile(r'\bwrite_examples\(\s*"([^"]+)"')
+    return {pair for text in texts for pair in (*one.findall(text), *((page, None) for page in whole.findall(text)))}
+
+
+def is_fragment(block, code):
+    """Whether each line of the block stands in the code, in the same order, at any indentation."""
+    wanted = [line.strip() for line in block.splitlines() if line.strip()]
+    if wanted[0] not in code:
+        return False
+    remaining = map(str.strip, code.splitlines())
+    return all(line in remaining for line in wanted)
+
+
+def test_the_manual_keeps_to_its_word_budgets():
+    words = {page.relative_to(ROOT).as_posix(): len(page.read_text().split()) for page in PAGES}
+    outside_the_reference = {page: count for page, count in words.items() if not page.startswith("docs/reference/")}
+
+    assert words["docs/tutorial.md"] + words["docs/concepts.md"] <= 3_500
+    assert sum(outside_the_reference.values()) <= 18_000, outside_the_reference
