@@ -101,6 +101,16 @@ def test_a_paused_schedule_says_since_when_and_what_it_has_missed(gym, stack, co
     assert "3 of 3 scheduled runs never ran" in console.get(console.get("/jobs/renew").link("Backfill")).text
 
 
+def test_a_missed_first_run_leads_to_its_backfill(gym, stack, console):
+    stack.sweep()
+    stack.advance(timedelta(hours=22))
+    stack.sweep()
+
+    (need,) = stack.client.overview("renew").jobs[0].needs
+    assert ("--force" in need.command, "no other system has done that work" in need.text) == (True, True)
+    assert "1 of 1 scheduled run" in console.get(console.get("/").link("Backfill")).text
+
+
 @pytest.fixture
 def backfilling(club, stack):
     """A backfill of three days, whose second run has done one row of two. Returns the first day."""
