@@ -1,6 +1,8 @@
 """`@job(approval=True)`: a run plans first and waits, and nothing gets round that."""
 
+import importlib
 import itertools
+import signal
 from dataclasses import dataclass, field
 from datetime import date, timedelta
 
@@ -65,6 +67,39 @@ def test_a_run_plans_waits_and_does_nothing_until_it_is_approved(stack, club, wa
     run = settled(stack)
     assert (run.status, len(club.mailed), run.limits) == ("completed", 4, ("5 rows", "5 emails", "39.60 USD"))
     assert "turn failed" not in [one.what for one in stack.client.explain(run).history]
+
+
+@pytest.mark.parametrize("cause", ["killed", "cut off"])
+def test_a_turn_that_ends_before_the_check_does_not_spare_the_run_its_plan(stack, club, monkeypatch, cause):
+    club.join("ana", "bo")
+    club.define(declare=job(approval=True))
+    stack.client.start("dues")
+    (nudge,) = stack.queued
+
+    def is_claim(call):
+        return call.operation in ("PutItem", "UpdateItem") and "running" in str(call.params)
+
+    if cause == "killed":
+        fault = stack.faults.kill_after(where=is_claim)
+    else:
+        # A batch's second message gets what is left of the invocation. Here that runs out while the job is imported.
+        def run_out():
+            stack.advance(HOUR)
+            monkeypatch.setattr(importlib, "import_module", ring_the_alarm)
+
+        def ring_the_alarm(name, package=None, import_module=importlib.import_module):
+            if name.endswith(".jobs.dues"):
+                monkeypatch.setattr(importlib, "import_module", import_module)
+                signal.raise_signal(signal.SIGALRM)
+            return import_module(name, package)
+
+        fault = stack.faults.run_after(run_out, where=is_claim)
+        stale = nudge.body.replace("dues", "gone")
+        stack.invoke({"Records": [{"messageId": str(n), "body": one} for n, one in enumerate((stale, nudge.body))]})
+    run = settled(stack)
+    assert (len(fault.hits), run.approval.reason) == (1, "plan")
+    stack.client.approve(run)
+    assert settled(stack).limits == ("3 rows", "3 emails", "19.80 USD")
 
 
 def test_a_run_that_outgrows_its_plan_pauses_at_the_margin(stack, club, waiting):

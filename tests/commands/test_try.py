@@ -54,7 +54,13 @@ def test_a_dry_try_of_a_sample_job_changes_nothing_and_shows_what_a_live_one_doe
     assert everything(stack) == before
     assert dry.writes or dry.http_calls
 
-    assert stack.try_job(job, data=data, live=True).status == "completed"
+    if job == "suspend_subscriptions":
+        # It requires approval, and so cannot be tried live.
+        stack.client.approve(stack.client.get(job, stack.run_to_end(job, data=data).run))
+        stack.settle()
+        assert stack.status(job).status == "completed"
+    else:
+        assert stack.try_job(job, data=data, live=True).status == "completed"
     changed = {table for table in app.tables if stack.rows(table) != before[0][table]}
     assert {write.table for write in dry.writes} == changed
     assert [email.subject for email in dry.emails] == [email.subject for email in stack.emails]

@@ -256,7 +256,7 @@ def _require_approval(turn: Turn) -> None:
 
 
 def run_handler(turn: Turn, executor: Executor) -> Outcome:
-    outcome, token = None, EXECUTOR.set(executor)
+    outcome, has_called, token = None, False, EXECUTOR.set(executor)
     try:
         with turn.running_job_code():
             turn.control.raise_if_ended()
@@ -274,6 +274,7 @@ def run_handler(turn: Turn, executor: Executor) -> Outcome:
         # Entered again, so that the alarm is set by the handler's own limits.
         with turn.running_job_code():
             turn.control.raise_if_ended()
+            has_called = True
             outcome = _call(turn, spec)
     finally:
         EXECUTOR.reset(token)
@@ -296,7 +297,8 @@ def run_handler(turn: Turn, executor: Executor) -> Outcome:
     for doubt in (scope.doubts or {}).values():
         turn.scope.warn(f"Outside any row: {doubt}")
     turn.progress.doubts += bool(scope.doubts or history.failure or turn.scope.left_something_open)
-    return outcome or _outcome(turn, signal)
+    outcome = outcome or _outcome(turn, signal)
+    return replace(outcome, has_called=has_called) if isinstance(outcome, More) else outcome
 
 
 def _outcome(turn: Turn, error: BaseException) -> Outcome:

@@ -64,6 +64,8 @@ class More(Struct, frozen=True):
     position: str | None = None
     # For a retry, which goes straight to its next position: the count of `next` calls that its run had made there.
     nexts: int | None = None
+    # False if the turn was cut off before it called the handler. It is then not counted, and the run has not begun.
+    has_called: bool = True
 
 
 class Split(Struct, frozen=True):
@@ -259,6 +261,8 @@ def _after(run: Run, outcome: Outcome, now: datetime) -> Run:
     match outcome:
         case Returned(result):
             return at_rest(replace(good, result=result), Status.PARTIAL if run.failed else Status.COMPLETED, now)
+        case More(has_called=False):
+            return ready(replace(good, turns=run.turns), Status.QUEUED, now, outcome.delay)
         case More(delay, position, nexts):
             if position is not None:
                 failed_here = next((step for step in run.steps if step.failed and step.nexts == run.nexts), None)
