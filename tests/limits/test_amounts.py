@@ -37,6 +37,7 @@ def held(stack):
         tiered=add("prices", billing_scheme="tiered", unit_amount=None, **USD).id,
         invoice=add("invoices", status="open", total=900, amount_due=900, amount_remaining=800, **USD).id,
         draft=add("invoices", total=60, amount_due=60, amount_remaining=60, **USD).id,
+        advancing=add("invoices", auto_advance=True, total=0, amount_due=0, amount_remaining=0, **USD).id,
         intent=add("payment_intents", amount=700, currency="jpy").id,
         charge=add("charges", amount=400, **USD).id,
         transfer=add("transfers", amount=300, amount_reversed=100, **USD).id,
@@ -159,6 +160,10 @@ UNKNOWN = [
     ("v1/subscriptions/{subscription}", {"items": [{"price": "{price}"}]}),
     ("v1/subscriptions", ANA | {"items": [{"price": "{price}"}], "automatic_tax": {"enabled": True}}),
     ("v1/invoiceitems", ANA | {"pricing": {"price": "{tiered}"}}),
+    ("v1/invoices", ANA | {"auto_advance": True, "automatic_tax": {"enabled": True}}),
+    ("v1/invoices/{advancing}", {"default_tax_rates": ["txr_1"]}),
+    ("v1/invoices/{advancing}/add_lines", {"lines": [{"amount": 5, "tax_rates": ["txr_1"]}]}),
+    ("v1/invoiceitems", ANA | USD | {"invoice": "{advancing}", "amount": 5, "tax_rates": ["txr_1"]}),
     ("v1/a_new_way_to_pay", {"amount": 5} | USD),
 ]
 

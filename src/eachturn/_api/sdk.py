@@ -361,7 +361,8 @@ class Sdk:
         One row counts the same money once, as when it adds items and then pays their invoice. Two rows or steps each
         count it. An amount that the write does not state is read from Stripe just before it, so under a money limit a
         restricted key must be allowed that read. For one that cannot be known, see `moving`. Tax that Stripe adds to an
-        invoice counts only if the job itself finalizes, sends or pays it.
+        invoice counts when the job itself finalizes, sends or pays it. On an `auto_advance` invoice, a write that asks
+        for tax has an unknown amount.
         """
         with entered(self._turn) as scope:
             with scope.shielded():

@@ -224,6 +224,10 @@ class _Write:
         return _money(dry_answers.item_amount(fields, price), currency)
 
     def invoice_item(self) -> Usage:
+        if self.has(_ITEM_TAXED):
+            invoice = _id(self.read(self.path).get("invoice")) if self.uid else self.params.get("invoice")
+            if invoice:
+                self.unknown_if_collecting(f"/v1/invoices/{invoice}")
         if self.uid:
             return self.line(self.params, partial(self.read, self.path)) if self.has(_PRICED) else Usage()
         owner = "invoice" if self.has("invoice") else "customer"
@@ -231,6 +235,8 @@ class _Write:
 
     def invoice_lines(self) -> Usage:
         """A line that is changed counts in full, since its old amount may have been counted by no run."""
+        if self.has(_ITEM_TAXED):
+            self.unknown_if_collecting(self.path)
         lines = members(self.params, "lines") or [self.params]
         priced = (one for one in lines if any(re.match(_PRICED, name) for name in one))
         return total(self.line(one, partial(self.read, self.path)) for one in priced)
@@ -239,11 +245,14 @@ class _Write:
         """A draft moves nothing, unless Stripe is to collect it with no further call."""
         if not self.has(_COLLECTS_ITSELF):
             return Usage()
-        self.unknown_with("subscription|from_invoice|shipping_cost")
-        if not dry_answers.takes_pending(self.params):
-            return Usage()
-        self.unknown_with(_TAXED)
-        return self.pending_items()
+        self.unknown_with(f"{_TAXED}|subscription|from_invoice|shipping_cost")
+        return self.pending_items() if dry_answers.takes_pending(self.params) else Usage()
+
+    def unknown_if_collecting(self, invoice_path: str) -> None:
+        """For a write that adds tax to an invoice. If Stripe collects that itself, no later write counts the tax."""
+        found = self.read(invoice_path)
+        if any(found.get(name) not in (None, False, "", "false") for name in _COLLECTS_ITSELF.split("|")):
+            raise _Unknown("Stripe works out its tax, and collects the invoice with no further call")
 
     def pending_items(self) -> Usage:
         customer = self.params["customer"]
@@ -260,6 +269,8 @@ class _Write:
 
     def invoice_update(self) -> Usage:
         if not self.has(_COLLECTS_ITSELF):
+            if self.has(_TAXED) and "auto_advance" not in self.params:
+                self.unknown_if_collecting(self.path)
             return Usage()
         self.unknown_with(f"{_TAXED}|shipping_cost")
         return self.invoice()
@@ -298,6 +309,7 @@ _COLLECTED_LATER = re.compile(r"/v1/(payment_intents|charges|invoice|subscriptio
 _PRICED = "amount|price|price_data|pricing|quantity|quantity_decimal|unit_amount|unit_amount_decimal"
 _COLLECTS_ITSELF = "auto_advance|automatically_finalizes_at"
 _TAXED = r"automatic_tax\[enabled\]|default_tax_rates"
+_ITEM_TAXED = r"(lines\[\d+\]\[)?tax_(rates|amounts)\]?"
 _REBILLS = (
     "items|add_invoice_items|billing_cycle_anchor|billing_schedules|cancel_at|plan|price|price_data|quantity|"
     "trial_end|trial_from_plan|invoice_now|prorate"
