@@ -1,6 +1,6 @@
 """Writes each file that data/format_1/journal lacks, and never replaces one. Only release 0.2.0 may write them.
 
-Copy this file and helpers/journaled.py into a checkout of da513c5, and run `pytest tests/store/record_journal.py`.
+Copy this file and helpers/journaled*.py into a checkout of da513c5, and run `pytest tests/store/record_journal.py`.
 """
 
 import base64
@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 import journaled
+import journaled_batches
 
 FOLDER = Path(__file__).parents[1] / "data/format_1/journal"
 DAYS = [f"2027-01-0{day}T02:00:00Z" for day in (1, 2, 3)]
@@ -95,7 +96,23 @@ def waiting(stack):
     assert [run.status for run in stack.runs()] == ["running", "waiting", "waiting"]
 
 
+def killed_in_a_batch(stack):
+    """One batch has finished, and the second has taken its first member out of the filter."""
+    stack.define(journaled_batches.in_batches)
+    stack.fill("people", map(journaled.person, journaled_batches.PEOPLE))
+
+    def kill_at_the_third():
+        if len(stack.emails) == 3:
+            journaled.interruptions.clear()
+            stack.kill()
+
+    journaled.interruptions.update({f"{uid} update": kill_at_the_third for uid in journaled_batches.PEOPLE})
+    stack.fire("in_batches")
+    assert len(stack.emails) == 3
+
+
 SCENES = {
+    "in_batches": killed_in_a_batch,
     **{f"after_{act}": killed_after(f"bo {act}") for act in ("read", *journaled.ROW_ACTS, "add", "update")},
     "charge_claimed": killed_in_call("before", service="stripe"),
     "charge_unanswered": killed_in_call("after", service="stripe"),

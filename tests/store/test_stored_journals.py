@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 import journaled
+import journaled_batches
 from journaled import LETTERS, OUTSIDE_ACTS, PEOPLE, ROW_ACTS
 
 FOLDER = Path(__file__).parents[1] / "data/format_1/journal"
@@ -139,6 +140,19 @@ def test_a_killed_run_makes_each_act_once_and_counts_each_row_once(stack, name):
     old.carry_on()
     old.assert_finished()
     assert [(run.done, run.counts) for run in old.runs] == [(3, {"served": 3})]
+
+
+@pytest.mark.parametrize("is_killed_again", [False, True])
+def test_a_run_killed_in_a_batch_keeps_its_members_and_repeats_nothing(stack, is_killed_again):
+    old, people = Upgraded(stack, "in_batches"), journaled_batches.PEOPLE
+    stack.define(journaled_batches.in_batches)
+    kill = is_killed_again and stack.faults.kill_after(operation="TransactWriteItems", table="people")
+    old.carry_on()
+    assert not kill or kill.hits
+    assert [(run.status, run.done) for run in old.runs] == [("completed", 3)]
+    texts = ["ana+bo sms", "cy+di sms", "ed sms"]
+    assert old.made == Counter([*texts, *(f"{uid} receipt" for uid in people)])
+    assert [(row.status, row.fees) for row in old.people.values()] == [("served", 1)] * len(people)
 
 
 @pytest.mark.parametrize("name", ["after_charge", "long_history", "second_page", "hook_then_item"])

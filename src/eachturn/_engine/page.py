@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Generator
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from eachturn._engine import recovery
 from eachturn._engine.counting import RowCounter
+from eachturn._engine.history import for_replay
 from eachturn._engine.limiter import ONE_ROW
 from eachturn._engine.loop import Loop
 from eachturn._engine.meter import ROW_RATE
@@ -19,8 +20,11 @@ from eachturn._engine.recovery import Resumed
 from eachturn._engine.row_notes import BatchMembers
 from eachturn._engine.scope import RowScope, StepScope
 from eachturn._engine.sources import BadItem, Entry, Items, LeftFailed, circling
+from eachturn._engine.tape import load
 from eachturn._engine.turn import Turn
-from eachturn._model.encoding.codec import mark_of
+from eachturn._model.batches import is_batches_cursor
+from eachturn._model.encoding.codec import from_json, mark_of
+from eachturn._model.journal import Start
 from eachturn._model.limits import STATE_FLUSH_INTERVAL
 from eachturn._model.run import JournalState, PassedOver, Trigger
 from eachturn.errors import EachturnError
@@ -146,10 +150,31 @@ class PageInFlight:
         return value
 
     def _source(self) -> Generator[Entry, None, None]:
-        with closing(self._loop.source.entries(self._step.cursor)) as entries:
+        old = self._unrecorded_batch()
+        with closing(self._loop.source.entries(old.cursor if old else self._step.cursor)) as entries:
             if self.turn.journal.unfinished:
-                yield from recovery.with_unfinished(self.turn, self._place.rows, entries, self._loop.revive)
+                unfinished = recovery.with_unfinished(self.turn, self._place.rows, entries, self._loop.revive)
+                if old:
+                    yield *next(unfinished)[:2], old.cursor
+                yield from unfinished
             yield from entries
+
+    def _unrecorded_batch(self) -> Start | None:
+        """Returns the batch that release 0.2.0 left in flight on one thread, if it can be replayed.
+
+        Its members were not recorded, so the source would put those that are left in a new batch. On one thread it
+        is the next after the cursor, so the source can go on from its end instead.
+        """
+        unfinished, loop = self.turn.journal.unfinished, self._loop
+        is_next = loop.options.concurrency == 1 and len(unfinished) == 1 and self._items is loop.source
+        if not (self.turn.run.converted and is_next) or self._members.read(unfinished).by_key:
+            return None
+        start, events = load(self.turn.runtime, *unfinished.values())
+        if start and for_replay(events) and is_batches_cursor(from_json(start.cursor or None)):
+            with suppress(ValueError):
+                loop.revive(start.value or "")
+                return start
+        return None
 
     def _scope(self, key: str, value: Any, cursor: str, now: float) -> RowScope:
         scope = RowScope(self.turn.scope, self.turn.control, now, self._place, key, cursor, value)

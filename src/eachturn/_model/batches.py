@@ -16,6 +16,10 @@ def member_mark(within: tuple[Any, ...], identity: Any) -> str:
     return digest(to_json([*within, identity], sort_keys=True))[:16]
 
 
+def is_batches_cursor(cursor: Any) -> bool:
+    return isinstance(cursor, dict) and cursor.keys() == {"$id", "after"}
+
+
 class Members(Struct, frozen=True):
     """The stored record of one batch. `name` is its cursor's "$id" and `end` its last item's cursor, both as JSON.
 
