@@ -392,6 +392,40 @@ def test_find_leads_from_an_item_to_its_batchs_call_and_forget_erases_it(stack, 
 
 
 @on_dynamodb
+def test_find_has_every_member_though_only_some_references_were_stored_before_a_kill(stack, push):
+    items = [f"item-{number:02}" for number in range(91)]
+
+    def act(ctx, batch):
+        ctx.sdk.http("sms").post("/send", json=batch[0])
+        if len(batch) == 1 and not killed:
+            killed.append(True)
+            stack.faults.clear()
+            stack.kill()
+
+    push.act, killed = act, []
+    push.deploy(lambda cursor: sequence(items, key=str, cursor=cursor), batch_size=30)
+    refused = stack.faults.refuse("ValidationException", nth=2, times=None, operation="BatchWriteItem")
+    stack.run_to_end("push")
+    assert (bool(refused.hits), killed, posted(stack)) == (True, [True], items[::30])
+    assert [len(stack.client.find(items[number]).found) for number in (0, 29, 59, 89)] == [1] * 4
+
+
+@on_dynamodb
+@pytest.mark.parametrize("trouble", ["unprocessed", "throttled"])
+def test_a_large_batch_is_read_again_in_several_calls_and_none_is_lost(stack, push, trouble):
+    stack.fill("invoices", [invoice(f"z{number:03}") for number in range(95)])
+    push.before = lambda ctx, batch: stack.fill("invoices", [invoice("z094", status="paid")])
+    push.deploy(batch_size=200)
+    reads = {"operation": "BatchGetItem", "table": "invoices"}
+    if trouble == "unprocessed":
+        fault = stack.faults.leave_unprocessed(2, **reads)
+    else:
+        fault = stack.faults.refuse("ThrottlingException", times=30, **reads)
+    run = stack.run_to_end("push")
+    assert (run.done, len(posted(stack)), "z094" in posted(stack)[0], bool(fault.hits)) == (101, 1, False, True)
+
+
+@on_dynamodb
 def test_a_try_and_a_plan_count_items_and_make_nothing(stack, push):
     push.after = mark_sent
     answer = stack.try_job("push", limit=4)

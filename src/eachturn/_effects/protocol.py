@@ -202,6 +202,8 @@ class Executor:
                     claim = _claim(effect, spend, fresh, look_first=look_first, is_new=is_new, is_repeat=bool(tries))
                 entry, look_first = replace(entry, key=claim.key), True
                 if claim.claim == fresh.claim:
+                    if scope.batch:
+                        scope.turn.journal.outbox.send_during_call()
                     verdict = effect.call(claim)
                     runtime.observer.call_answered(verdict.entry)
                     tries[verdict.unanswered] += 1

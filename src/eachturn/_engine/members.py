@@ -91,6 +91,8 @@ class BatchInFlight:
 
     def __init__(self, members: Iterable[Member], table: str | None) -> None:
         self.members, self.table = list(members), table
+        # Each member's uid, once one has been asked for.
+        self.uids: list[str] = []
         # The members that the function was given in this call, in order.
         self.given: list[int] = []
         # What the function has failed, and which of those before it came to any call.

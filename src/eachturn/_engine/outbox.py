@@ -8,7 +8,7 @@ little in doubt. In a test that timer runs before the next call or wait, which k
 from __future__ import annotations
 
 import threading
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 
@@ -20,6 +20,8 @@ from eachturn._store.runtime import Runtime
 # Seconds for which a batch waits to fill, and for which a success may wait for a commit to take it along.
 _WAIT = 1.0
 _SHORT_WAIT = 0.05
+# Seconds in which a call gets its request out, before the threads that send a backlog compete with it.
+_HEAD_START = 0.005
 _MOST_UNDER_WAY = 8
 # With more items than this waiting, the row that adds one sends a batch itself.
 _MOST_WAITING = 1_000
@@ -36,6 +38,8 @@ class Outbox:
         self._unstored: dict[tuple[str, str], tuple[Logged, int]] = {}
         self._uncommitted: dict[tuple[str, str], Logged] = {}
         self._waiting: deque[tuple[Sequence[Put], Logged | None]] = deque()
+        # For each entry on its way, by its id: how many of the groups that hold it and its references are not stored.
+        self._groups_left: Counter[int] = Counter()
         self._items = self._under_way = 0
         self._timers: set[float] = set()
         # The successes that must not wait for a batch to fill: with True, even if a commit holds them.
@@ -107,14 +111,35 @@ class Outbox:
         self.flush()
 
     def add(self, puts: Sequence[Put], logged: Logged | None = None) -> None:
+        """Queues writes. `logged` is the entry that the journal must carry until all of them are stored."""
+        groups = [(puts[at : at + BATCH_ITEMS], logged) for at in range(0, len(puts) or 1, BATCH_ITEMS)]
         with self._changed:
-            self._waiting.append((puts, logged))
+            self._waiting += groups
             self._items += len(puts)
+            if logged is not None:
+                self._groups_left[id(logged)] += len(groups)
         if self._items > _MOST_WAITING and logged is not None:
-            self._send_batch()
-        elif self._items >= BATCH_ITEMS:
+            self._send_down_to(_MOST_WAITING)
+        elif self._items >= BATCH_ITEMS and len(groups) == 1:
+            # Many groups at once are the references of a loop's batch, which wait for `send_during_call`.
             self._later(0, self._send_full_batches)
         self._later(_WAIT, self._send_all)
+
+    def send_during_call(self) -> None:
+        """Sends a backlog while the row waits for a call's answer, when the processor has nothing else to do."""
+        if self._items >= BATCH_ITEMS:
+            self._later(_HEAD_START, lambda: self._send_down_to(BATCH_ITEMS - 1))
+
+    def _send_down_to(self, items: int) -> None:
+        """Sends several batches at the same time, until no more than this many items are waiting."""
+
+        def send() -> None:
+            while self._items > items and self._send_batch():
+                pass
+
+        for _ in range(min(_MOST_UNDER_WAY - self._under_way, (self._items - items - 1) // BATCH_ITEMS)):
+            self._runtime.call_later(0, lambda: _in_background(send))
+        send()
 
     def _later(self, seconds: float, send: Callable[[], None]) -> None:
         def run() -> None:
@@ -168,19 +193,27 @@ class Outbox:
         else:
             with self._changed:
                 for _, logged in groups:
-                    if logged and self._unstored.get(logged.name, (None,))[0] is logged:
-                        del self._unstored[logged.name]
-                        self._uncommitted.pop(logged.name, None)
+                    if logged:
+                        self._group_stored(logged)
         finally:
             with self._changed:
                 self._under_way -= 1
                 self._changed.notify_all()
         return True
 
+    def _group_stored(self, logged: Logged) -> None:
+        self._groups_left[id(logged)] -= 1
+        if self._groups_left[id(logged)] > 0:
+            return
+        del self._groups_left[id(logged)]
+        if self._unstored.get(logged.name, (None,))[0] is logged:
+            del self._unstored[logged.name]
+            self._uncommitted.pop(logged.name, None)
+
     def flush(self) -> None:
         """Returns once all that is waiting now has been stored. Several batches are sent at the same time."""
         for _ in range(min(_MOST_UNDER_WAY, (self._items - 1) // BATCH_ITEMS)):
-            self._runtime.call_later(0, lambda: _in_background(self._send_batch))
+            self._runtime.call_later(0, lambda: _in_background(self._send_all))
         while True:
             self._send_all()
             with self._changed:

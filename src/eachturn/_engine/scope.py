@@ -287,8 +287,9 @@ class RowScope(TimeLimits, _Holder):
     def member_uids(self, numbers: Iterable[int]) -> tuple[str, ...]:
         assert self.step is not None
         assert self.batch is not None
-        describe, members = self.step.rows.describe, self.batch.members
-        return tuple(cut(describe(members[number].key)[0], MESSAGE_BYTES) for number in numbers)
+        describe, batch = self.step.rows.describe, self.batch
+        batch.uids = batch.uids or [cut(describe(member.key)[0], MESSAGE_BYTES) for member in batch.members]
+        return tuple(batch.uids[number] for number in numbers)
 
     @property
     def has_history(self) -> bool:

@@ -14,19 +14,21 @@ import requests
 from eachturn._model.encoding.codec import jsonable
 from eachturn.errors import InvalidValue
 
+_AS_THEY_ARE = (str, int, float)
+
 
 def as_json(value: Any) -> Any:
     """Converts what requests would refuse, such as a row's decimals and dates, and leaves the rest to it."""
+    if value is None or isinstance(value, _AS_THEY_ARE):
+        return value
     match value:
-        case str() | int() | float() | None:
-            return value
         case Decimal() if not value.is_finite():
             return float(value)
         case Decimal() if value == value.to_integral_value():
             return int(value)
         case Mapping():
             return {
-                name if isinstance(name, str | int | float | None) else str(name): as_json(inner)
+                name if name is None or isinstance(name, _AS_THEY_ARE) else str(name): as_json(inner)
                 for name, inner in value.items()
             }
         case list() | tuple():
@@ -48,9 +50,10 @@ def hashed_form(body: bytes, given_json: Any) -> bytes:
     Fingerprints are stored, so a body that came from `json=` is hashed as `jsonable` writes it, with every decimal as
     a float, whatever is sent.
     """
-    if given_json is not None and body == json.dumps(as_json(given_json)).encode():
-        return json.dumps(jsonable(given_json)).encode()
-    return body
+    if given_json is None:
+        return body
+    hashed = json.dumps(jsonable(given_json)).encode()
+    return hashed if hashed == body or body == json.dumps(as_json(given_json)).encode() else body
 
 
 def with_whole_body(request: requests.PreparedRequest) -> requests.PreparedRequest:

@@ -285,6 +285,8 @@ def jsonable(value: Any, *, exact: bool = False, as_text: list[str] | None = Non
     as a Pydantic model becomes a dict. Without it, both become text. `as_text` collects the names of the types that
     have no plain form, and are shown as text.
     """
+    if type(value) is int or (type(value) is str and value.isascii()):
+        return value
     match value:
         case Mapping():
             return {cut(str(name)): jsonable(inner, exact=exact, as_text=as_text) for name, inner in value.items()}
@@ -314,7 +316,9 @@ def jsonable(value: Any, *, exact: bool = False, as_text: list[str] | None = Non
 
 def digest(*parts: Any) -> str:
     """A SHA-256 of the parts as JSON. Effect keys are made with it, so its output must never change."""
-    return hashlib.sha256(_compact(parts).encode()).hexdigest()
+    # The encoder is several times quicker on a string than on a list.
+    text = f"[{_compact(parts[0])}]" if len(parts) == 1 else _compact(parts)
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 @lru_cache(maxsize=256)
@@ -325,6 +329,8 @@ def mark_of(key: str) -> str:
 
 def cut(text: str, budget: int | None = None) -> str:
     """`text` as valid UTF-8 of at most `budget` bytes."""
+    if type(text) is str and text.isascii() and (budget is None or len(text) <= budget):
+        return text
     data = text[: None if budget is None else budget + 1].encode(errors="backslashreplace")
     if budget is None or len(data) <= budget:
         return data.decode()

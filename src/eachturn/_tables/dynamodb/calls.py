@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from contextvars import ContextVar
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar, copy_context
 from typing import Any
 
 from botocore.exceptions import BotoCoreError, ClientError, ConnectTimeoutError, EndpointConnectionError
@@ -21,6 +24,7 @@ _REFUSED = {
 }
 # DynamoDB gives these the same code as a bad value, though they would fail every row alike.
 _INDEX_UNUSABLE = ("does not have the specified index", "backfilling global secondary index")
+_MOST_AT_ONCE = 10
 
 # Whether a try of the present call may have taken effect without saying so.
 _UNANSWERED: ContextVar[bool] = ContextVar("eachturn_unanswered", default=False)
@@ -55,12 +59,38 @@ def _note_try(exception: Exception | None, response_dict: Any, **_: Any) -> None
 
 
 def call(operation: str, subject: str, request: dict[str, Any]) -> Any:
+    with _client_for(subject) as client:
+        return _send(client, operation, request)
+
+
+def read_at_once(operation: str, subject: str, requests: Sequence[dict[str, Any]]) -> Iterator[Any]:
+    """Makes several reads at the same time, and yields their answers in order."""
+    if len(requests) == 1:
+        yield call(operation, subject, requests[0])
+        return
+    pool = ThreadPoolExecutor(_MOST_AT_ONCE)
+    try:
+        with _client_for(subject) as client:
+            for read in [pool.submit(copy_context().run, _send, client, operation, one) for one in requests]:
+                yield read.result()
+    finally:
+        # A row that is out of time must not wait for the other reads.
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _send(client: Any, operation: str, request: dict[str, Any]) -> Any:
+    return despite_conflicts(lambda: getattr(client, operation)(**request))
+
+
+@contextmanager
+def _client_for(subject: str) -> Iterator[Any]:
+    """Gives the client, and turns the error of a call into the row's or the turn's."""
     scope = current()
     runtime = scope.runtime
     client = runtime.once("watched dynamodb", lambda: _watched(runtime.client("dynamodb")))
     _UNANSWERED.set(False)
     try:
-        return despite_conflicts(lambda: getattr(client, operation)(**request))
+        yield client
     except UnicodeEncodeError as error:
         raise InvalidValue(f"A value for {subject} is not valid Unicode. Clean the text first.") from error
     except (BotoCoreError, ClientError) as error:

@@ -11,7 +11,7 @@ from eachturn._engine.scope import current
 from eachturn._model.app import Row
 from eachturn._model.encoding.codec import Item, from_item, from_wire
 from eachturn._model.sources import Gauge
-from eachturn._tables.dynamodb.calls import call
+from eachturn._tables.dynamodb.calls import call, read_at_once
 from eachturn._tables.dynamodb.expressions import Expression
 from eachturn._tables.dynamodb.query import Query
 from eachturn._tables.filters import matches
@@ -25,21 +25,26 @@ def read_rows(target: Target, keys: Sequence[Item]) -> list[Row | None]:
     """The rows with these keys, in their order."""
 
     def identity(item: Item) -> tuple[Any, ...]:
-        return tuple(from_wire(item[column]) for column in target.keys)
+        return tuple([from_wire(item[column]) for column in target.keys])
 
     found: dict[tuple[Any, ...], Row] = {}
-    unique = list({identity(key): {column: key[column] for column in target.keys} for key in keys}.values())
-    for start in range(0, len(unique), _BATCH_GET):
-        wanted = {target.physical: {"Keys": unique[start : start + _BATCH_GET], "ConsistentRead": True}}
-        for tries in range(_BATCH_GET + 1):
-            answer = call("batch_get_item", target.subject, {"RequestItems": wanted})
-            found |= {identity(item): from_item(item) for item in answer["Responses"].get(target.physical, [])}
-            if not (wanted := answer.get("UnprocessedKeys", {})):
-                break
-            current().wait_until(current().control.clock() + min(1, 0.05 * 2**tries))
-        else:
-            raise current().end_turn(throttled())
-    return [found.get(identity(key)) for key in keys]
+    identities, table = list(map(identity, keys)), target.physical
+    wanted = [
+        {column: key[column] for column in target.keys} for key in dict(zip(identities, keys, strict=True)).values()
+    ]
+    # DynamoDB takes longer over more keys, so many are split into smaller reads, which are made at the same time.
+    size = _BATCH_GET if len(wanted) <= _BATCH_GET else _BATCH_GET // 2
+    for tries in range(_BATCH_GET + 1):
+        parts = (wanted[start : start + size] for start in range(0, len(wanted), size))
+        requests = [{"RequestItems": {table: {"Keys": part, "ConsistentRead": True}}} for part in parts]
+        wanted = []
+        for answer in read_at_once("batch_get_item", target.subject, requests):
+            found |= {identity(item): from_item(item) for item in answer["Responses"].get(table, [])}
+            wanted += answer.get("UnprocessedKeys", {}).get(table, {}).get("Keys", [])
+        if not wanted:
+            return list(map(found.get, identities))
+        current().wait_until(current().control.clock() + min(1, 0.05 * 2**tries))
+    raise current().end_turn(throttled())
 
 
 def newest(plan: Plan) -> Item | None:
