@@ -204,6 +204,15 @@ def test_under_a_limit_a_write_of_unknown_amount_is_made_only_once_the_job_state
     assert (retry.done, money(retry)) == (1, {"usd": 999})
 
 
+@pytest.mark.parametrize("amount", [Decimal("61.00"), 61.0])
+def test_an_amount_that_is_no_integer_is_to_be_rounded_and_not_stated(stack, held, amount):
+    define(stack, lambda sdk: post(sdk, held, "v1/payment_intents", USD | {"amount": amount}), money={"usd": 1_000})
+    (failure,) = stack.run_to_end("bill").failures
+    assert (failure.code, writes(stack)) == ("AMOUNT_UNKNOWN", [])
+    assert "round()" in failure.message
+    assert "moving" not in failure.message
+
+
 @pytest.mark.parametrize("limits", [{"growth": 3}, {"money_per_row": {"usd": 5}}])
 def test_every_limit_on_money_needs_the_amount(stack, held, limits):
     define(stack, lambda sdk: post(sdk, held, *UNKNOWN[0]), **limits)

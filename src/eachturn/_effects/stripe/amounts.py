@@ -35,6 +35,14 @@ from eachturn.errors import EachturnError
 class _Unknown(Exception):
     """The amount cannot be known. The message says why."""
 
+    remedy = 'State the most that it can move: `with ctx.sdk.moving({"usd": 500_00}):`, or `moving({})` for none.'
+
+
+class _NotAnInteger(_Unknown):
+    """The amount is a float or a `Decimal`, such as the sum of a numeric column. Stripe refuses even 100.0."""
+
+    remedy = "Stripe takes an int, in the currency's smallest unit. Convert a float or a Decimal with `round()`."
+
 
 class _NoSuchObject(Exception):
     """The object that the write acts on does not exist, so Stripe will refuse the write."""
@@ -47,14 +55,13 @@ def money_asked(scope: RowScope, request: StripeRequest) -> Usage:
     except _NoSuchObject:
         return Usage()
     except _Unknown as unknown:
-        why = str(unknown)
+        why, remedy = str(unknown), unknown.remedy
     except (LookupError, TypeError, ValueError, ArithmeticError):
-        why = "it has no whole amount and currency"
+        why, remedy = "it has no whole amount and currency", _Unknown.remedy
     if (stated := stated_money()) is not None:
         return stated
     # Without its ids, so that all the rows give one warning.
     call = re.sub(r"/[a-z]+_\w*[A-Z\d]\w*", "/...", str(request))
-    remedy = 'State the most that it can move: `with ctx.sdk.moving({"usd": 500_00}):`, or `moving({})` for none.'
     if scope.turn.state(Limiter).bounds.limits_money:
         said = f"{call} was not made, since the job has a money limit and the amount is unknown: {why}. {remedy}"
         raise scope.history.fail(EachturnError(said, code="AMOUNT_UNKNOWN"))
@@ -106,6 +113,8 @@ def _id(expandable: Any) -> str:
 def _money(amount: Any, currency: Any) -> Usage:
     if not re.fullmatch("[A-Za-z]{3}", currency):
         raise ValueError("not a currency")
+    if "." in str(amount):
+        raise _NotAnInteger("it is written with a decimal point")
     return Usage.of({currency.lower(): abs(int(str(amount)))})
 
 
