@@ -103,7 +103,11 @@ class Job:
 
     @property
     def window_start(self) -> datetime:
-        """When the run was due, in UTC. It is the same in every turn and every retry."""
+        """When the run was due, in UTC. It is the same in every turn and every retry.
+
+        It is in UTC even if the schedule has a `tz`: midnight on 1 March in Paris is 23:00 on 28 February. For the
+        local day or month, first call `.astimezone(ZoneInfo("Europe/Paris"))`.
+        """
         return self._turn.run.window_start
 
     @property
