@@ -171,7 +171,7 @@ def test_a_doubt_comes_first_and_is_sent_again_only_when_asked(stack, cli, walk)
     assert [line.split()[0] for line in listed] == ["in_doubt", "bounced", "sent", "sent"]
     assert [email["row"] for email in cli.json("emails", "walk", "--unsettled")] == ["2"]
     assert [email["row"] for email in cli.json("emails", "walk", "--to", "READER3@")] == ["3"]
-    assert re.search(r"in_doubt +2 +reader2@example.com: News", cli("show", "walk").stdout)
+    assert re.search(r"in_doubt +2 +Email may have been sent +reader2@example.com: News", cli("show", "walk").stdout)
     assert (cli("retry-failed", "walk").exit_code, len(stack.emails)) == (4, 4)
     assert (cli("retry-failed", "walk", "--resend-in-doubt").exit_code, len(stack.emails)) == (0, 5)
 

@@ -43,6 +43,7 @@ def everything(stack):
 def test_a_dry_try_of_a_sample_job_changes_nothing_and_shows_what_a_live_one_does(stack, catalog_url, job):
     for table in app.tables.keys() & vars(fill).keys():
         stack.fill(table, getattr(fill, table)(2))
+    stack.fill("invoices", fill.paid_invoices(2))
     stack.client("s3").put_object(Bucket=os.environ["PRICES_BUCKET"], Key=fill.PRICES_KEY, Body=fill.prices_csv(2))
     event = EVENTS / f"{job}.json"
     data = json.loads(event.read_text()).get("data") if event.exists() else None

@@ -167,8 +167,9 @@ def test_a_swallowed_signal_burns_no_row_and_shuts_the_sdk(stack, signal, status
     assert (stack.run("work").summary, len(stack.rows("vendors"))) == ("3 done, 0 failed", 1)
 
 
-@pytest.mark.parametrize("asked", ["interrupted", "previous"])
-def test_an_unreachable_runs_table_does_not_fail_the_row_that_asked(stack, asked):
+# The look for a pause is only put off, whereas `previous` has no answer without the table.
+@pytest.mark.parametrize(("asked", "status"), [("interrupted", "completed"), ("previous", "retrying")])
+def test_an_unreachable_runs_table_does_not_fail_the_row_that_asked(stack, asked, status):
     @stack.define
     def work(data, ctx):
         def one(n):
@@ -179,7 +180,7 @@ def test_an_unreachable_runs_table_does_not_fail_the_row_that_asked(stack, asked
         ctx.job.each_in(numbers(1), one)
 
     run = stack.fire("work")
-    assert (run.status, run.failed) == ("retrying", 0)
+    assert (run.status, run.failed) == (status, 0)
 
 
 async def coroutine(n):

@@ -55,8 +55,8 @@ def test_only_the_columns_that_a_loop_names_are_asked_for(stack, loop):
     assert "note" not in reads(stack)[-1]["ExpressionAttributeNames"].values()
 
 
-def test_a_page_asks_for_one_row_more_than_it_holds(stack, loop):
-    paging.test_a_warm_turn_asks_for_one_page_in_one_read(stack, loop)
+def test_a_page_asks_for_one_row_more_than_it_holds(stack, loop, kind):
+    paging.test_a_warm_turn_asks_for_one_page_in_one_read(stack, loop, kind)
     assert [read["Limit"] for read in reads(stack)] == [11]
 
 

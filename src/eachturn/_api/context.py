@@ -143,9 +143,7 @@ class Job:
         `Interrupted`.
         """
         turn = self._turn
-        with self._reading_runs():
-            is_halted = turn.checkpoints.is_asked_to_halt()
-        return is_halted or turn.runtime.clock() >= turn.control.last_row_start_at
+        return turn.checkpoints.is_asked_to_halt() or turn.runtime.clock() >= turn.control.last_row_start_at
 
     @cached_property
     def previous(self) -> PreviousRun | None:

@@ -682,7 +682,7 @@ def test_a_lane_killed_as_it_finishes_repeats_and_loses_nothing(stack):
 
         ctx.job.each("orders", {"status": "unbilled"}, row, lanes=2)
 
-    stack.faults.kill_after(where=lambda call: call.uid is None and "journal#" in str(call.params.get("Item")))
+    stack.faults.kill_before(table="RunsTable", where=lambda call: "'completed'" in str(call.params.get("Item")))
     stack.run_to_end("j")
     assert (stack.runs("j")[0].done, len(stack.rows("charges"))) == (4, 4)
 

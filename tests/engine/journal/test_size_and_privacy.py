@@ -89,7 +89,8 @@ def test_large_rows_on_threads_are_written_once_each_and_replayed_whole(stack):
     scans = [PRIVATE + noise(90_000, seed) for seed in range(4)]
     stack.fill("orders", [order | {"scan": scan} for order, scan in zip(stack.rows("orders"), scans, strict=True)])
     assert (night(stack).done, set(seen) == set(scans)) == (4, True)
-    assert sum(len(str(call.params)) for call in stack.calls if call.table == "LogTable") < 9 * 90_000
+    # A scan compresses to 70 KB. How many of them the kill's takeover stores again depends on the threads' timing.
+    assert sum(len(str(call.params)) // 70_000 for call in stack.calls if call.table == "LogTable") in range(4, 12)
     assert PRIVATE not in log_text(stack)
 
 
