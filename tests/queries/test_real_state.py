@@ -72,6 +72,14 @@ def test_counts_do_not_go_back_if_the_journal_is_deleted_while_it_is_read(club, 
     assert stack.status("dues").done == 11
 
 
+def test_a_run_that_ends_while_it_is_read_is_explained_as_ended(club, stack):
+    killed_at_the_fourth(club, stack)
+    stack.faults.run_before(stack.settle, operation="Query", where=lambda call: "commit#" in str(call.params))
+
+    explained = stack.client.explain("dues")
+    assert (explained.report.status, explained.history[-1].event, len(explained.causes)) == ("partial", "partial", 1)
+
+
 def test_a_killed_turn_is_not_under_way_and_is_taken_up_when_it_says(club, stack, cli):
     killed_at_the_fourth(club, stack)
     died_at = stack.now
@@ -94,6 +102,13 @@ def test_a_killed_turn_is_not_under_way_and_is_taken_up_when_it_says(club, stack
     swept = stack.client.get("dues")
     assert (swept.status, swept.done, swept.stall) == ("retrying", 3, None)
     assert abs(swept.due_at - run.stall.goes_on_at) < timedelta(seconds=10)
+
+
+def test_the_rows_that_a_cancel_would_leave_follow_the_journal(club, stack):
+    killed_at_the_fourth(club, stack)
+
+    progress, impact = stack.client.get("dues").progress, stack.client.impact("cancel", "dues")
+    assert (impact.report.done, impact.rows) == (3, progress.total - 3)
 
 
 def test_a_stall_says_that_a_pause_will_be_honoured(club, stack):

@@ -202,6 +202,9 @@ class RunReader:
         return [dataclasses.replace(steps[0], text=f"{said} {steps[0].text}"), *steps[1:]]
 
     def explanation(self, *, other_runs: bool) -> Explanation:
+        # Reading the journal reads the run again. If it has ended meanwhile, its history and advice must say so too.
+        if self.live.status is not self.run.status:
+            return RunReader(self._runtime, self.live).explanation(other_runs=other_runs)
         runtime, run, notable = self._runtime, self.run, self.notable_effects
         guards, earlier = unsettled.of_job(runtime, run.job, run.origin, run.org) if other_runs else ([], [])
         causes = causes_of(runtime, run, self.failure_batches, self.later_retries(most=MOST_ROWS))
@@ -346,10 +349,10 @@ def impact(
     else:
         applies = partial(may_resume, runtime) if action == "resume" else _may_cancel
         reader = RunReader(runtime, find(runtime, job, key, action, applies, org=org))
-        rows, estimated = _rows_left(reader.run)
+        rows, estimated = _rows_left(reader.live)
     doubts = [one for one in reader.notable_effects if one.unsettled and (not only.rows or one.row in only.rows)]
     return Impact(
-        report=report_of(reader.run),
+        report=report_of(reader.live),
         rows=rows,
         estimated=estimated,
         leaves_none=leaves_none,
