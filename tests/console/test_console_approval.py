@@ -60,8 +60,9 @@ def test_rejecting_ends_the_run_and_a_reader_may_not_answer(stack, console, open
     question = console.get(f"{path}/reject")
     assert reader.get(path).link("Approve") is None
     assert reader.post(f"{path}/approve", pause=question.form("reject").fields["pause"]).status == 403
-    console.send(question.form("reject"))
+    assert "It was not approved." in console.send(question.form("reject")).text
     assert status(stack) == "cancelled"
+    assert "Resuming does not approve it." in console.get(f"{path}/resume").text
 
 
 def test_the_signed_in_starter_cannot_be_the_second_person(stack, console, open_console, waiting):

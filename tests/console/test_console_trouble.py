@@ -27,7 +27,7 @@ def test_failed_runs_are_grouped_by_cause_and_kept_until_each_is_mended_or_dismi
 
     assert [(one.text, one.runs) for one in needs(stack)] == [
         ("4 cards declined: insufficient funds, in 2 runs.", (second.run, first.run)),
-        ("1 card declined: generic decline.", (second.run,)),
+        ("1 card declined: the bank gave no reason.", (second.run,)),
     ]
     assert "renew · 4 cards declined: insufficient funds, in 2 runs." in console.get("/").text
 

@@ -30,7 +30,7 @@ from eachturn.errors import FailTurn
 _MOST_LINES = 50
 _HELD_BACK = (
     "Calls made through ctx.sdk were held back, and the job's own were refused unless they only read. "
-    "A try cannot see every call: see 'Try it first' in the docs."
+    "A try cannot see every call: see 'Dry tries' in docs/reference/services.md."
 )
 _REMEDY = "Make the call through sdk.http or sdk.once, or skip it when ctx.job.dry_run is true."
 

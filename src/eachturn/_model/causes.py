@@ -20,3 +20,10 @@ _SENTENCE_END = re.compile(r"(?<=[.?!])\s+(?=[A-Z`])")
 
 def cause_of(message: str, code: str | None = None) -> str:
     return SAID_BY_CODE.get(code or "") or _SENTENCE_END.split(message.strip(), maxsplit=1)[0]
+
+
+def decline_in_words(code: object) -> str:
+    """Stripe's reason for declining a card, such as "insufficient funds"."""
+    if code in (None, "generic_decline", "card_declined"):
+        return "the bank gave no reason"
+    return str(code).replace("_", " ")

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from eachturn._engine.guards import calls_under
 from eachturn._model.approvals import request_of
 from eachturn._model.causes import SAID_BY_CODE
+from eachturn._model.causes import decline_in_words
 from eachturn._model.encoding.codec import when
 from eachturn._model.entries import GUARD, POINTER, Entry, MissedFirings, Rank
 from eachturn._model.run import ACTIVE, FINISHED, Run, Status
@@ -51,7 +52,7 @@ class _Cause(NamedTuple):
 
     def in_words(self, rows: int) -> str:
         if self.decline_code or self.code == "card_declined":
-            reason = f": {self.decline_code.replace('_', ' ')}" if self.decline_code else ""
+            reason = f": {decline_in_words(self.decline_code)}" if self.decline_code else ""
             return f"{counted(rows, 'card')} declined{reason}"
         if self.code in _FAILED_BECAUSE:
             return f"{counted(rows, 'row')} failed, since {_FAILED_BECAUSE[self.code]}"

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from eachturn._effects.email.ses_events import DROPPED, UNSUBSCRIBED
 from eachturn._effects.stripe.writes import answer_of
+from eachturn._model.causes import decline_in_words
 from eachturn._model.entries import RELEASE, Entry
 from eachturn._model.journal import STRIPE
 from eachturn._model.money import amount_of, money_text
@@ -103,7 +104,7 @@ def _stripe(entry: Entry) -> Told:
     money = f" {money_text(*found)}" if (found := amount(entry)) else ""
     if entry.status == 402 and not entry.unsettled:
         error = answer_of(entry).error
-        return Told(f"Declined: {_decline(error.get('decline_code') or error.get('code'))}", "nothing")
+        return Told(f"Declined: {decline_in_words(error.get('decline_code') or error.get('code'))}", "nothing")
     if verb is None:
         change = next((said for pattern, said in _CHANGES.items() if re.fullmatch(pattern, f"{method} {path}")), None)
         if not (change and entry.made):
@@ -130,13 +131,6 @@ def _answered(entry: Entry, verb: _Verb, money: str) -> Told:
     if status in ("failed", "canceled"):
         return Told(f"{payment} did not go through", "nothing")
     return Told(f"{payment} was set up, and not taken", "nothing")
-
-
-def _decline(code: object) -> str:
-    """A decline code in words, such as "insufficient funds"."""
-    if code in (None, "generic_decline", "card_declined"):
-        return "the bank gave no reason"
-    return str(code).replace("_", " ")
 
 
 def confirmed(entry: Entry) -> str | None:

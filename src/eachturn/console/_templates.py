@@ -11,7 +11,7 @@ from urllib.parse import quote
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from eachturn._model import cron
-from eachturn._model.causes import SAID_BY_CODE, cause_of
+from eachturn._model.causes import SAID_BY_CODE, cause_of, decline_in_words
 from eachturn._model.firings import missed_in_words
 from eachturn._model.money import money_text
 from eachturn.console._paging import by_cursor, by_number
@@ -19,6 +19,8 @@ from eachturn.console._prose import prose, time_element
 from eachturn.console._request import Visit
 from eachturn.errors import counted
 
+# The errors with which a run pauses for approval. It keeps that error if it is rejected.
+_APPROVAL_CODES = ("JOB_LIMIT_REACHED", "JOB_CANARY", "JOB_NEEDS_APPROVAL")
 _EMAIL_HEAD = (
     '<!doctype html><meta http-equiv="Content-Security-Policy" '
     "content=\"default-src 'none'; style-src 'unsafe-inline'; img-src data:\">"
@@ -40,10 +42,11 @@ def environment(more: Path | None) -> Environment:
     )
     templates.filters |= {"number": number, "counted": counted, "duration": duration, "pretty": pretty}
     templates.filters |= {"prose": prose, "cause": cause_of, "time": time_element, "money": money_text}
+    templates.filters |= {"decline": decline_in_words}
     templates.globals |= {"by_number": by_number, "by_cursor": by_cursor, "said_by_code": SAID_BY_CODE}
     templates.globals |= {"job_path": job_path, "run_path": run_path, "email_document": email_document}
     templates.globals |= {"now": lambda: datetime.now(UTC), "schedule_in_words": cron.in_words}
-    templates.globals |= {"missed_in_words": missed_in_words}
+    templates.globals |= {"missed_in_words": missed_in_words, "approval_codes": _APPROVAL_CODES}
     return templates
 
 
