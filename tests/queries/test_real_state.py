@@ -6,6 +6,7 @@ from datetime import timedelta
 import pytest
 
 from eachturn import Client
+from eachturn._queries.runs import RunReader
 from gym import DECLINED, NO_FUNDS
 
 NAMES = [f"m{n:02}" for n in range(12)]
@@ -74,9 +75,11 @@ def test_counts_do_not_go_back_if_the_journal_is_deleted_while_it_is_read(club, 
 
 def test_a_run_that_ends_while_it_is_read_is_explained_as_ended(club, stack):
     killed_at_the_fourth(club, stack)
-    stack.faults.run_before(stack.settle, operation="Query", where=lambda call: "commit#" in str(call.params))
+    # Faults do not strike a client's calls, so the run ends between the two halves of `Client.explain`.
+    reader = RunReader.find(stack.client._connection.runtime, "dues", None)
+    stack.settle()
 
-    explained = stack.client.explain("dues")
+    explained = reader.explanation(other_runs=False)
     assert (explained.report.status, explained.history[-1].event, len(explained.causes)) == ("partial", "partial", 1)
 
 

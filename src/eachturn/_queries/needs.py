@@ -12,8 +12,7 @@ from typing import NamedTuple
 
 from eachturn._engine.guards import calls_under
 from eachturn._model.approvals import request_of
-from eachturn._model.causes import SAID_BY_CODE
-from eachturn._model.causes import decline_in_words
+from eachturn._model.causes import SAID_BY_CODE, decline_in_words
 from eachturn._model.encoding.codec import when
 from eachturn._model.entries import GUARD, POINTER, Entry, MissedFirings, Rank
 from eachturn._model.run import ACTIVE, FINISHED, Run, Status
