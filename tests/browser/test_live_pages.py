@@ -47,7 +47,7 @@ def test_what_needs_a_person_is_gathered_from_every_page_of_jobs(stack, page, in
         stack.define(lambda data, ctx: None, name=f"a{n:02}")
         stack.run_now(f"a{n:02}")
     # The first page of jobs has the need that matters least.
-    stack.pause("a00")
+    stack.client.pause(stack.client.start("a00"))
     scenes.payment_in_doubt(stack)
     page.goto("/")
     expect(page.locator("#needs")).to_contain_text("Every job was checked")
