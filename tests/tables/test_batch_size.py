@@ -393,21 +393,21 @@ def test_find_leads_from_an_item_to_its_batchs_call_and_forget_erases_it(stack, 
 
 @on_dynamodb
 def test_find_has_every_member_though_only_some_references_were_stored_before_a_kill(stack, push):
-    items = [f"item-{number:02}" for number in range(91)]
+    """The first batch's entry and 24 references reach the log before the next commit, and the others are refused."""
+    items = [f"item-{number:02}" for number in range(31)]
 
     def act(ctx, batch):
         ctx.sdk.http("sms").post("/send", json=batch[0])
-        if len(batch) == 1 and not killed:
-            killed.append(True)
-            stack.faults.clear()
-            stack.kill()
+        stack.advance(0.1)
 
-    push.act, killed = act, []
+    push.act = act
     push.deploy(lambda cursor: sequence(items, key=str, cursor=cursor), batch_size=30)
-    refused = stack.faults.refuse("ValidationException", nth=2, times=None, operation="BatchWriteItem")
+    kill = stack.faults.kill_after(nth=2, service="http")
+    writes = {"operation": "BatchWriteItem", "where": lambda call: not kill.hits}
+    refused = stack.faults.refuse("ValidationException", nth=2, times=None, **writes)
     stack.run_to_end("push")
-    assert (bool(refused.hits), killed, posted(stack)) == (True, [True], items[::30])
-    assert [len(stack.client.find(items[number]).found) for number in (0, 29, 59, 89)] == [1] * 4
+    assert (bool(refused.hits), bool(kill.hits), posted(stack)) == (True, True, items[::30])
+    assert [item for item in items[20:30] if not stack.client.find(item).found] == []
 
 
 @on_dynamodb
