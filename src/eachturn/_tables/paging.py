@@ -49,8 +49,7 @@ def _unpack(text: str) -> Any:
         return {"B": base64.b64decode(found["B"])} if isinstance(found.get("B"), str) else found
 
     # With a hook, json makes a new decoder for each call. Under `collect=True` this is called for every row.
-    # With a hook, json makes a new decoder for each call.
-    return json.loads(text, object_hook=value if '"B"' in text else None) if '"B"' in text else json.loads(text)
+    return json.loads(text, object_hook=value) if '"B"' in text else json.loads(text)
 
 
 class TableRows:
