@@ -10,6 +10,7 @@ from aws_lambda_powertools import Logger
 from club import Club
 from command_line import CommandLine
 from eachturn.testing.postgres_server import GIVEN_URL, find_pg_ctl
+from grants import not_granted
 from gym import Gym
 from quick_moto import speed_up
 
@@ -63,6 +64,15 @@ def gym(stack):
 def cli(stack):
     with pytest.MonkeyPatch.context() as monkeypatch:
         yield CommandLine(stack, monkeypatch)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """Fails any test in which the function made a call that its role would refuse."""
+    result = yield
+    if stack := item.funcargs.get("stack"):
+        assert not_granted(stack.calls) == [], "Add these to the grants in _deploy/engine.yaml."
+    return result
 
 
 @pytest.hookimpl(wrapper=True)

@@ -125,8 +125,8 @@ def test_runs_and_the_log_outlive_the_stack_and_the_function_can_delete_no_run(r
     table = resources[name]
     assert (table["DeletionPolicy"], table["UpdateReplacePolicy"]) == ("RetainExceptOnCreate", "Retain")
     assert table["Properties"]["PointInTimeRecoverySpecification"]["PointInTimeRecoveryEnabled"] is True
-    own = ("UpdateItem", "DeleteItem", "BatchWriteItem") if name == "LogTable" else ("BatchGetItem",)
-    calls = ("GetItem", "PutItem", "Query", "Scan", *own)
+    own = ("UpdateItem", "DeleteItem", "BatchWriteItem") if name == "LogTable" else ()
+    calls = ("GetItem", "BatchGetItem", "PutItem", "Query", "Scan", *own)
     assert allowed(resources, name) == {f"dynamodb:{call}" for call in calls}
 
 

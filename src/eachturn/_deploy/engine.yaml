@@ -24,7 +24,7 @@ Grants:
       - !Sub ${RunsTable.Arn}/index/by-due
   - Sid: Log
     Effect: Allow
-    Action: [dynamodb:GetItem, dynamodb:PutItem, dynamodb:UpdateItem, dynamodb:DeleteItem, dynamodb:Query, dynamodb:Scan, dynamodb:BatchWriteItem]
+    Action: [dynamodb:GetItem, dynamodb:BatchGetItem, dynamodb:PutItem, dynamodb:UpdateItem, dynamodb:DeleteItem, dynamodb:Query, dynamodb:Scan, dynamodb:BatchWriteItem]
     Resource:
       - !GetAtt LogTable.Arn
       - !Sub ${LogTable.Arn}/index/by-run
