@@ -30,7 +30,7 @@ def test_from_the_overview_to_a_cause_and_its_retry(stack, page, inspect):
     stack.run_until(timedelta(days=3))
     scenes.halfway(stack)
     page.goto("/")
-    expect(page.locator("#needs li")).to_contain_text(["stopped", "3 rows failed with NO_ADDRESS", "1 card declined"])
+    expect(page.locator("#needs li")).to_contain_text(["stopped", "3 rows failed: no address", "1 card declined"])
     expect(page.locator("#needs li")).to_have_count(3)
     inspect("overview")
 

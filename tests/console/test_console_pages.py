@@ -45,7 +45,7 @@ def test_the_overview_begins_with_what_needs_a_person(stack, console):
     run, _ = scenes.failing(stack, BROKEN)
     page = console.get("/")
     assert re.search(
-        r"person failed rows post · 2 rows failed with NO_ADDRESS.* 1 row .* TOO_LARGE.* Jobs 9", page.text
+        r"person failed rows post · 2 rows failed: no address.* 1 row failed: too large.* Jobs 9", page.text
     )
     assert page.link("See the run") == path_of(run)
 

@@ -123,7 +123,11 @@ def test_organisations_schedules_are_counted_and_can_be_paused_by_an_admin(stack
     admin, tenant = open_console(), open_console(User("ana", org="org-1"))
     assert "greet 12 schedules for organisations" in admin.get("/").text
     page = admin.get("/jobs/greet")
-    assert "And 2 more for organisations" in page.text
+    assert "1 to 10 of 12 schedules for organisations" in page.text
+    for last in admin.get(page.link("Next schedules")), admin.get("/jobs/greet", schedules="9"):
+        assert "11 to 12 of 12 schedules for organisations" in last.text
+        listed = [form.fields["org"][0] for form in page.forms + last.forms if "org" in form.fields]
+        assert sorted(listed) == sorted(f"org-{n}" for n in range(12))
     admin.send(form := page.form("/off"))
     assert stack.client.schedules.get("greet", org=form.fields["org"][0]).paused
     assert "for organisations" not in tenant.get("/").text + tenant.get("/jobs/greet").text

@@ -1,11 +1,14 @@
 """Trouble stays in view until it is mended or dismissed, and a backfill can be followed and cancelled."""
 
 from datetime import timedelta
+from functools import partial
 
 import pytest
 from helpers.gym import DECLINED, NO_FUNDS
 
+import scenes
 from eachturn import Cron, job
+from eachturn.console._paging import by_number
 
 
 def needs(stack):
@@ -176,3 +179,41 @@ def test_a_notice_that_was_not_sent_is_listed_until_it_is_dismissed(stack, conso
     stack.advance(timedelta(hours=1))
     stack.sweep()
     assert (stack.client.overview("audit").jobs[0].needs, len(stack.notices)) == ((), 20)
+
+
+def test_a_stopped_run_is_listed_by_its_cause_and_not_its_code(stack, console):
+    scenes.stopped(stack)
+    assert "close_books · A run stopped. The ledger is closed." in console.get("/").text
+
+
+def test_a_retry_for_one_cause_names_it_in_words(gym, stack, console):
+    gym.join("ana", card=NO_FUNDS)
+    gym.join("bo", card=DECLINED)
+    run = gym.run()
+    causes = stack.client.explain("renew", run.run).causes
+    (cause,) = [one.id for one in causes if one.decline_code == "insufficient_funds"]
+    text = console.get(scenes.path_of(stack.client.retry_failed("renew", run.run, causes=[cause]))).text
+    assert "Only for Rows that failed with “Declined: insufficient funds”" in text
+    assert cause not in text
+
+
+def test_a_long_backfill_lists_every_scheduled_run(stack, console):
+    scenes.nightly(stack)
+    start = (stack.now - timedelta(days=125)).date()
+    page = console.get("/jobs/tidy/backfill", start=str(start), end=str(start + timedelta(days=119)), page="2")
+    assert "101 to 120 of 120 scheduled runs" in console.get(page.link("Next scheduled runs")).text
+
+
+def test_find_pages_and_totals_the_whole_story(gym, console, monkeypatch):
+    monkeypatch.setattr("eachturn.console._find.by_number", partial(by_number, size=1))
+    gym.join("ana")
+    gym.run()
+    gym.run()
+    story = gym.stack.client.find("ana")
+    pages = [console.get("/find", q="ana")]
+    while following := pages[-1].link("Next results"):
+        pages.append(console.get(following))
+    assert len(pages) == len(story.found) > 1
+    for number, (page, found) in enumerate(zip(pages, story.found, strict=True), 1):
+        assert f"{number} to {number} of {len(pages)} results" in page.text
+        assert (found.headline in page.text, story.totals[0].text in page.text) == (True, True)

@@ -433,14 +433,19 @@ class Client:
         start: str | None = None,
         limit: int | None = None,
         jobs: Sequence[JobReport] | None = None,
+        skip_schedules: int = 0,
     ) -> Overview:
         """Returns every job, or one, with its schedules, its last run and what needs a person.
 
         `matching` is part of a job's name. With `limit`, pass the answer's `next` as `start` for the following jobs.
-        `jobs` is an earlier answer of `jobs()`, which saves invoking the function.
+        `jobs` is an earlier answer of `jobs()`, which saves invoking the function. With `job` and no `org`, ten of the
+        organisations' own schedules are listed, after the first `skip_schedules`.
         """
         check_names(org=org, **({} if job is None else {"job": job}))
         _check_filter(limit=1 if limit is None else limit)
+        if type(skip_schedules) is not int or skip_schedules < 0:
+            reason = f"skip_schedules is {skip_schedules!r:.80}."
+            raise Refused(reason, "Give a whole number, 0 or more.", code="BAD_EVENT")
         notes, group = [], None
         try:
             jobs = self.jobs() if jobs is None else jobs
@@ -452,7 +457,15 @@ class Client:
             except Refused as error:
                 notes.append(f"Schedules are not listed. {error}")
             found = overview.jobs(
-                self._connection.runtime, jobs or (), group, org, only=job, matching=matching, start=start, limit=limit
+                self._connection.runtime,
+                jobs or (),
+                group,
+                org,
+                only=job,
+                matching=matching,
+                start=start,
+                limit=limit,
+                skip_schedules=skip_schedules,
             )
         return dataclasses.replace(found, notes=(*notes, *found.notes))
 

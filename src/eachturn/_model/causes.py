@@ -22,6 +22,11 @@ def cause_of(message: str, code: str | None = None) -> str:
     return SAID_BY_CODE.get(code or "") or _SENTENCE_END.split(message.strip(), maxsplit=1)[0]
 
 
+def code_in_words(code: str) -> str:
+    """Turns EMAIL_REJECTED into "email rejected". A code in mixed case, such as an exception's name, keeps its case."""
+    return (code.lower() if code.isupper() else code).replace("_", " ")
+
+
 def decline_in_words(code: object) -> str:
     """Stripe's reason for declining a card, such as "insufficient funds"."""
     if code in (None, "generic_decline", "card_declined"):

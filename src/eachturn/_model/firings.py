@@ -98,6 +98,8 @@ Definition = dict[str, Any]
 
 DEFAULT = "default"
 MOST_MISSED = 100
+# How many of organisations' own schedules a job's overview lists at a time.
+ORG_SCHEDULES = 10
 # The name and the Description of a schedule made at run time are stored data: a change would double each schedule.
 RUN_TIME_ID = re.compile(r"rt\.[\w-]+\.(?P<org>[0-9a-f]{24})\.[0-9a-f]{12}")
 RUN_TIME = "Made at run time as "

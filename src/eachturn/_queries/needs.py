@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from eachturn._engine.guards import calls_under
 from eachturn._model.approvals import request_of
-from eachturn._model.causes import SAID_BY_CODE, decline_in_words
+from eachturn._model.causes import cause_of, code_in_words, decline_in_words
 from eachturn._model.encoding.codec import when
 from eachturn._model.entries import GUARD, POINTER, Entry, MissedFirings, Rank
 from eachturn._model.run import ACTIVE, FINISHED, Run, Status
@@ -55,7 +55,7 @@ class _Cause(NamedTuple):
             return f"{counted(rows, 'card')} declined{reason}"
         if self.code in _FAILED_BECAUSE:
             return f"{counted(rows, 'row')} failed, since {_FAILED_BECAUSE[self.code]}"
-        return f"{counted(rows, 'row')} failed{f' with {self.code}' if self.code else ''}"
+        return f"{counted(rows, 'row')} failed{f': {code_in_words(self.code)}' if self.code else ''}"
 
 
 def of_job(
@@ -127,9 +127,7 @@ def _of_runs(runtime: Runtime, runs: list[Run]) -> Iterator[Need]:
 def _what_is_wrong(run: Run, code: str) -> str:
     """Runs with the same sentence are listed together."""
     if code == "STOPPED":
-        if run.error and run.error.code in SAID_BY_CODE:
-            return f"A run stopped. {SAID_BY_CODE[run.error.code]}"
-        return f"A run stopped with {run.error.code if run.error else 'an error'}."
+        return f"A run stopped. {cause_of(run.error.message, run.error.code) if run.error else ''}".strip()
     if request := request_of(run):
         return f"A run waits for approval. {request.text}"
     sentences = {

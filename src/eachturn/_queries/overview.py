@@ -21,7 +21,7 @@ from eachturn._api import loader
 from eachturn._engine.job_errors import explain
 from eachturn._model.encoding.codec import attributes, digest
 from eachturn._model.entries import GUARD, MissedFirings
-from eachturn._model.firings import RUN_TIME_ID, Definition, ScheduleReport, fire_event, schedule_report
+from eachturn._model.firings import ORG_SCHEDULES, RUN_TIME_ID, Definition, ScheduleReport, fire_event, schedule_report
 from eachturn._model.jobs import PROBE
 from eachturn._model.limits import MAX_FOUND, STATE_TTL
 from eachturn._model.params import schema_of
@@ -43,7 +43,6 @@ R = TypeVar("R")
 
 _OF_LAST = ("run", "org", "status", "summary", "done", "failed", "progress", "created_at", "ended_at")
 _RECENT = 20
-_ORG_SCHEDULES = 10
 _SCHEDULES_PAGE = 100
 _THREADS = 8
 _SCAN_SILENT = timedelta(hours=6)
@@ -126,10 +125,12 @@ def jobs(
     matching: str = "",
     start: str | None = None,
     limit: int | None = None,
+    skip_schedules: int = 0,
 ) -> Overview:
     """Every job that is deployed, is scheduled or has run. Only the jobs of the page asked for are read.
 
-    Without `org`, organisations' own schedules are only counted. For the one job named by `only`, some are listed.
+    Without `org`, organisations' own schedules are only counted. For the one job named by `only`, ten are listed,
+    after the first `skip_schedules`.
     """
     by_name = {one.job: one for one in described}
     claims = runtime.stores.locks.claims()
@@ -143,7 +144,7 @@ def jobs(
     names = later[:limit]
     of_orgs = {job: [one for one in ids_of[job] if not (org or is_for(one, None))] for job in names}
     wanted = [one for job in names for one in ids_of[job] if is_for(one, org)]
-    wanted += of_orgs.get(only or "", [])[:_ORG_SCHEDULES]
+    wanted += of_orgs.get(only or "", [])[skip_schedules : skip_schedules + ORG_SCHEDULES]
     scheduled += _read_schedules(runtime, group, [listed[one] for one in wanted])
     watched, missed = _watched(runtime), runtime.stores.log.missed_by_job()
     # A summary covers every organisation, and one job is quicker to read than the summaries are to check.

@@ -11,6 +11,7 @@ from eachturn._model.money import decimals_of
 from eachturn._model.usage import figure_text
 from eachturn.console._jobs import followers
 from eachturn.console._request import Visit
+from eachturn.console._runs import only_for
 from eachturn.console._templates import run_path
 from eachturn.errors import Refused
 
@@ -71,6 +72,7 @@ def _limit_on(figure: str, amount: int) -> Limits:
 def _question(visit: Visit, action: str, run: Report, asked: ApprovalRequest, **errors: str) -> Response:
     return visit.render(
         "approval_question.html",
+        only_for=only_for(visit, run),
         status=400 if errors else 200,
         action=action,
         run=run,

@@ -1,30 +1,33 @@
 """Find and Needs checking: the pages that are about customers, whatever the job."""
 
+from dataclasses import replace
 from typing import Any
 from urllib.parse import urlencode
 
 from starlette.responses import Response
 
 from eachturn import Finding
+from eachturn._model.limits import MAX_FOUND
 from eachturn.console._jobs import JOBS_A_PAGE
-from eachturn.console._paging import by_reading
+from eachturn.console._paging import by_number, by_reading
 from eachturn.console._request import Visit
 from eachturn.console._templates import run_path
 from eachturn.errors import Refused
 
-_FOUND, _MOST_FOUND = 50, 500
 # The Stripe paths that take money from a customer, unlike a refund or a transfer.
 _CHARGES = ("/v1/payment_intents", "/v1/charges", "/v1/invoices", "/v1/subscriptions")
 
 
 def find(visit: Visit) -> Response:
-    typed, limit = visit.query.get("q", ""), _MOST_FOUND if "older" in visit.query else _FOUND
+    typed = visit.query.get("q", "")
     term, findings = "", None
     # A pasted term often has a space at its end, but so may a row's uid.
     for term in dict.fromkeys([typed, typed.strip()] if typed.strip() else []):
-        if (findings := visit.client.find(term, org=visit.org, limit=limit)).found:
+        if (findings := visit.client.find(term, org=visit.org, limit=MAX_FOUND)).found:
             break
-    return visit.render("find.html", term=term, story=findings)
+    # Every page reads the whole story, so that its totals and warnings are the same on each.
+    paged = findings and replace(by_number(visit, findings.found), is_cut=findings.truncated)
+    return visit.render("find.html", term=term, story=findings, paged=paged)
 
 
 def unsettled(visit: Visit) -> Response:

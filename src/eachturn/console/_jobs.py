@@ -12,7 +12,9 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from eachturn import JobReport, Need, Report
+from eachturn._model.firings import ORG_SCHEDULES
 from eachturn._model.views import RunStatus
+from eachturn.console._paging import by_number, page_number
 from eachturn.console._request import Visit
 from eachturn.console._templates import duration, job_path, number, run_path
 from eachturn.errors import NoAnswer, Refused, counted
@@ -91,10 +93,14 @@ def job_page(visit: Visit, job: str) -> Response:
     if status is not None and status not in (statuses := get_args(RunStatus)):
         raise HTTPException(400, f"No run has the status {status!r:.80}. Choose one of: {', '.join(statuses)}.")
     runs, known = visit.client.runs_page(job, org=org, status=cast(RunStatus, status), start=before), catalogue(visit)
-    overview = visit.client.overview(job, org=org, jobs=known.jobs)
+    read = partial(visit.client.overview, job, org=org, jobs=known.jobs)
+    overview = read(skip_schedules=(skipped := ORG_SCHEDULES * (page_number(visit, "schedules") - 1)))
     if not overview.jobs:
         raise HTTPException(404, f"The stack has no job {job!r:.80}. The overview lists those that it has.")
-    schedules = overview.jobs[0].schedules
+    of_orgs = by_number(visit, range(overview.jobs[0].org_schedules), size=ORG_SCHEDULES, field="schedules")
+    # A page past the end shows the last one.
+    if of_orgs.before != skipped:
+        overview = read(skip_schedules=of_orgs.before)
     ended = [run for run in reversed(runs.items) if run.ended_at and run.status != "skipped"]
     charts = [
         _chart("Rows done", "busy", ended, lambda run: run.done, number),
@@ -106,9 +112,9 @@ def job_page(visit: Visit, job: str) -> Response:
         job=job,
         described=next((one for one in known.jobs if one.job == job), None),
         notes=[*filter(None, [known.note]), *(() if visit.org else overview.notes)],
-        schedules=schedules,
+        schedules=overview.jobs[0].schedules,
         backfills=overview.jobs[0].backfills,
-        unlisted=overview.jobs[0].org_schedules - sum(one.org is not None for one in schedules),
+        of_orgs=of_orgs,
         runs=runs.items,
         charts=charts if len(ended) > 1 else [],
         statuses=get_args(RunStatus),

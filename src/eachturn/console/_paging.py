@@ -25,7 +25,7 @@ class Paged(Generic[T]):
     next: str | None
 
 
-def _page_number(visit: Visit, field: str) -> int:
+def page_number(visit: Visit, field: str) -> int:
     return max(_whole_number(visit, field), 1)
 
 
@@ -34,7 +34,7 @@ def by_number(
 ) -> Paged[T]:
     """Pages a list that has been read from its start. With `is_cut`, the reading stopped before its end."""
     last = max(1, ceil(len(found) / size))
-    number = min(_page_number(visit, field), last)
+    number = min(page_number(visit, field), last)
     return Paged(
         shown=found[(number - 1) * size : number * size],
         before=(number - 1) * size,
@@ -48,7 +48,7 @@ def by_number(
 
 def by_reading(visit: Visit, read: Callable[[int], tuple[Sequence[T], bool]]) -> Paged[T]:
     """Pages a list that can only be read from its start. `read(limit)` gives its items, and whether there are more."""
-    limit = needed = PAGE_SIZE * _page_number(visit, "page")
+    limit = needed = PAGE_SIZE * page_number(visit, "page")
     found, is_cut = read(limit)
     # An erased item counts towards the limit and is not given.
     while is_cut and len(found) < needed:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from typing import Any, Literal
@@ -9,6 +10,7 @@ from typing import Any, Literal
 from starlette.responses import Response, StreamingResponse
 
 from eachturn import AllowedActions, Explanation, Finding, Report
+from eachturn._model.causes import cause_of, decline_in_words
 from eachturn._model.exports import BYTE_ORDER_MARK, CONTENT_TYPES, Format
 from eachturn._model.limits import MAX_CHOSEN
 from eachturn.console._jobs import followers
@@ -30,7 +32,23 @@ _DID = {event: event for event in ("paused", "resumed", "cancelled", "approved",
     "dismissed_missed_steps": "gone on without the missed rows of",
     "dismissed_notices": "stopped trying to tell the owner of",
 }
+# `Report.only` names its causes first, and then its codes and rows.
+_CHOSEN_CAUSES = re.compile(r"cause \w+(, cause \w+)*")
 _NOW = {"partial": "has ended with failed rows", "completed": "has completed", "queued": "is under way"}
+
+
+def only_for(visit: Visit, run: Report) -> str | None:
+    """The rows that a run was limited to. A cause's id is replaced by its words, from the run that was retried."""
+    if not (run.only and run.parent and (chosen := _CHOSEN_CAUSES.match(run.only))):
+        return run.only
+    words = {}
+    # The retried run may have been deleted since.
+    with suppress(Refused):
+        for one in visit.client.explain(run.job, run.parent, org=visit.org, other_runs=False).causes:
+            declined = one.decline_code and f"Declined: {decline_in_words(one.decline_code)}"
+            words[one.id] = f"“{declined or cause_of(one.message, one.code)}”"
+    causes = dict.fromkeys(words.get(one, "one chosen cause") for one in re.findall(r"cause (\w+)", chosen[0]))
+    return f"Rows that failed with {' or '.join(causes)}{run.only[chosen.end() :]}"
 
 
 def run_page(visit: Visit, job: str, run: str) -> Response:
@@ -39,6 +57,7 @@ def run_page(visit: Visit, job: str, run: str) -> Response:
         "run.html",
         explained=explained,
         run=explained.report,
+        only_for=only_for(visit, explained.report),
         allowed=visit.client.allowed_actions(explained.report),
         # The quota is the whole account's.
         quota=None if visit.org else explained.ses_quota,
