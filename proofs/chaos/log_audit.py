@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from eachturn._store.log import _partition
+from eachturn._model.entries import term_digest
 from proofs.chaos.evidence import World, uid_of
 from proofs.chaos.ses import NOTES, Accepted
 from proofs.chaos.workload import Item
@@ -56,7 +56,7 @@ class Log:
             if entry["kind"] == "stripe":
                 terms += payments.intersection(entry.get("answer", "").split('"'))
             for term in filter(None, terms):
-                if entry["state"] != "failed" and (_partition(term), entry["key"]) not in self._references:
+                if entry["state"] != "failed" and (f"find#{term_digest(term)}", entry["key"]) not in self._references:
                     yield f"{entry['kind']} of {uid_of(entry)}, under {term}"
 
     def _shows(self, email: Accepted, kind: str) -> bool:

@@ -239,16 +239,17 @@ def test_a_restart_in_mid_run_fails_no_row_and_charges_nobody_meanwhile(shop, bi
 
     shop.define(bill, threads)
     event = shop.add_customers(8)
-    with shop.proxy.striking(3, crash) as struck:
-        try:
+    # The block ends only once the server has stopped, so the start cannot overtake the stop.
+    try:
+        with shop.proxy.striking(3, crash) as struck:
             shop.stack.fire("bill", **event)
             while not struck:
                 assert shop.stack.take_turn()
             charged = len(shop.stack.stripe.payments)
             shop.stack.advance(300)
             assert shop.stack.take_turn()
-        finally:
-            shop.server.start()
+    finally:
+        shop.server.start()
     run = shop.stack.run("bill")
     assert (run.status, run.failed) == ("retrying", 0)
     assert len(shop.stack.stripe.payments) == charged <= 2 + threads

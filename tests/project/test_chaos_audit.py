@@ -10,7 +10,7 @@ from proofs.chaos.log_audit import Log
 from proofs.chaos.ses import Accepted
 from proofs.chaos.workload import OWNER, STALE_TOTAL, Job
 
-from eachturn._store.log import _partition
+from eachturn._model.entries import term_digest
 
 JOB = Job("bill", bills=True, leaves=False, options={}, arrivals={}, credits={})
 WINDOW = "2027-01-04T09:00:00.000Z"
@@ -190,7 +190,7 @@ def broken_in_log(*, references=REFERENCES, **changes):
         for kind, entry in ENTRIES.items()
         if changes.get(kind, {}) is not None
     ]
-    log = Log([*entries, *({"pk": _partition(term), "key": key} for term, key in references)])
+    log = Log([*entries, *({"pk": f"find#{term_digest(term)}", "key": key} for term, key in references)])
     audit = Audit()
     audit.add_log(log, LOGGED_WORLD, [(TAGGED, "Bounce")])
     return {promise: len(cases) for promise, cases in audit.broken.items() if cases}
