@@ -9,7 +9,7 @@ from itertools import chain
 from msgspec.structs import replace
 
 from eachturn import events
-from eachturn._commands.erase_results import StoredResults
+from eachturn._commands.erase_markers import StoredResults
 from eachturn._commands.erase_values import CollectedValues
 from eachturn._commands.leftovers import Leftovers
 from eachturn._commands.retry import recount
