@@ -61,7 +61,7 @@ NAMES = list(dict.fromkeys(name for section, measurements in SECTIONS.items() fo
 
 @dataclass(frozen=True)
 class Size:
-    """How many rounds, and how many rows for each kind of run. A whole run must fit in 12 minutes on two cores."""
+    """How many rounds, and how many rows for each kind of run. A whole run takes about 16 minutes on two cores."""
 
     rounds: int
     # One thread mostly waits for the servers' fixed delays, so its speed hardly varies.
