@@ -1,7 +1,6 @@
 """`sync`, `check` and the test stack, on templates that say more than the starter's does."""
 
 import json
-import sys
 from pathlib import Path
 
 import pytest
@@ -20,14 +19,7 @@ FUNCTION = "    Type: AWS::Serverless::Function\n"
 VPC = "VpcConfig: {SecurityGroupIds: [sg-1], SubnetIds: [subnet-1]}"
 BARE = "Transform: AWS::Serverless-2016-10-31\nResources:\n  CustomersTable: {Type: AWS::Serverless::SimpleTable}\n"
 
-
-@pytest.fixture(autouse=True)
-def _new_app(tmp_path, monkeypatch):
-    eachturn("init", str(tmp_path / "shop"))
-    monkeypatch.chdir(tmp_path / "shop")
-    yield
-    for name in [name for name in sys.modules if name.partition(".")[0] == "shop"]:
-        del sys.modules[name]
+pytestmark = pytest.mark.usefixtures("new_app")
 
 
 def checked(*arguments):

@@ -53,14 +53,7 @@ Resources:
 # The end.
 """
 
-
-@pytest.fixture(autouse=True)
-def _new_app(tmp_path, monkeypatch):
-    eachturn("init", str(tmp_path / "shop"))
-    monkeypatch.chdir(tmp_path / "shop")
-    yield
-    for name in [name for name in sys.modules if name.partition(".")[0] == "shop"]:
-        del sys.modules[name]
+pytestmark = pytest.mark.usefixtures("new_app")
 
 
 def sync():
