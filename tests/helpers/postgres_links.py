@@ -75,7 +75,7 @@ class Proxy:
         self.port = self._listener.getsockname()[1]
         self._lock, self._fault, self._left = threading.Lock(), None, 0
         self._struck, self._errors, self._is_over = [], [], False
-        self._clients = []
+        self._clients, self._holds_later_commits = [], False
 
     def __enter__(self):
         threading.Thread(target=self._accept, daemon=True).start()
@@ -86,14 +86,17 @@ class Proxy:
         self._listener.close()
 
     @contextmanager
-    def striking(self, nth, fault):
-        """Calls `fault` with the `nth` COMMIT from now. Gives a list that then holds that COMMIT."""
+    def striking(self, nth, fault, holds_later_commits=False):
+        """Calls `fault` with the `nth` COMMIT from now. Gives a list that then holds that COMMIT.
+
+        With `holds_later_commits`, no later COMMIT reaches the server until the fault has returned, however slow it is.
+        """
         self._struck, self._errors, self._is_over = [], [], False
-        self._fault, self._left = fault, nth
+        self._fault, self._left, self._holds_later_commits = fault, nth, holds_later_commits
         try:
             yield self._struck
         finally:
-            self._left = 0
+            self._left, self._holds_later_commits = 0, False
             wait_until(lambda: not self._struck or self._is_over, "the fault ended")
         if self._errors:
             raise self._errors[0]
@@ -143,7 +146,10 @@ class Proxy:
             return False
         with self._lock:
             self._left -= 1
-            return self._left == 0
+            left = self._left
+        if left < 0 and self._holds_later_commits:
+            wait_until(lambda: self._is_over, "the fault ended")
+        return left == 0
 
     def _strike(self, commit):
         self._struck.append(commit)

@@ -241,7 +241,7 @@ def test_a_restart_in_mid_run_fails_no_row_and_charges_nobody_meanwhile(shop, bi
     event = shop.add_customers(8)
     # The block ends only once the server has stopped, so the start cannot overtake the stop.
     try:
-        with shop.proxy.striking(3, crash) as struck:
+        with shop.proxy.striking(3, crash, holds_later_commits=True) as struck:
             shop.stack.fire("bill", **event)
             while not struck:
                 assert shop.stack.take_turn()
