@@ -572,3 +572,20 @@ def test_the_markers_that_outlive_their_run_never_change(stack):
         ("ba9c48aff06d66cb428b442aa4bd261bcacef02a00ba7d1e85438b8825e52473", "524b17213048ae0e"),
     ]
     assert [marker["result"] for marker in stored if "." not in marker["key"]] == ['{"entry":7}']
+
+
+@pytest.mark.parametrize("setting", ["search_path = pg_catalog", "ROLE pg_monitor", "TIME ZONE 'Asia/Tokyo'"])
+def test_a_setting_that_a_stored_function_makes_does_not_reach_the_next_statement(stack, setting):
+    stack.create_schema("main", f"CREATE FUNCTION stray() RETURNS int LANGUAGE sql AS $$ SET {setting}; SELECT 1 $$")
+    stack.create_schema("main", "ALTER DEFAULT PRIVILEGES GRANT ALL ON TABLES TO PUBLIC")
+    settings = "SELECT current_user::text, current_setting('search_path') AS path, current_setting('TimeZone') AS zone"
+    seen = []
+
+    def write(sdk):
+        seen.append(sdk.read_sql("main", settings))
+        for call in (sdk.read_sql, sdk.write_sql):
+            call("main", "SELECT stray()")
+            seen.append(sdk.read_sql("main", settings))
+
+    assert attempt(stack, write).error is None
+    assert seen == [seen[0]] * 3

@@ -13,7 +13,8 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from typing import Any, Self
+from functools import cached_property
+from typing import Any, LiteralString, Self
 
 import psycopg
 from psycopg.pq import TransactionStatus
@@ -70,7 +71,18 @@ class PooledConnection(psycopg.Connection[Any]):
     def commit(self) -> None:
         if self.is_lent:
             raise transaction_ended()
-        super().commit()
+        if self.status != TransactionStatus.IDLE:
+            self.execute(self.commit_sql)
+
+    @cached_property
+    def commit_sql(self) -> LiteralString:
+        """COMMIT, and in the same round trip the undoing of any SET that a stored function or a trigger has made.
+
+        A pooler answers under a process id of its own. Its sessions are not reset, since that would also undo the
+        settings that the pooler has made for all its clients. A rollback undoes a SET by itself.
+        """
+        is_direct = self.execute("SELECT pg_backend_pid()").fetchone() == (self.info.backend_pid,)
+        return "COMMIT; RESET SESSION AUTHORIZATION; RESET ROLE; RESET ALL" if is_direct else "COMMIT"
 
     def close(self) -> None:
         super().close()
