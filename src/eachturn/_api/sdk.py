@@ -247,8 +247,7 @@ class Sdk:
         `keep_days` they are made anew. A replay skips a block that has committed, so use its result, and not variables
         that it set.
 
-        Let every block with one key write to the same store: DynamoDB, or one database. Only that store can refuse the
-        second of two runs that are inside the block at the same moment. If they write to different ones, both commit.
+        Blocks with one key may write to different stores. Only one of them commits.
         """
         with entered(self._turn):
             return committing.with_idempotency(key, fn, keep_days)

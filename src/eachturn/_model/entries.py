@@ -134,6 +134,8 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     names_row: bool = False
     # For a mark: when its key is forgotten, if that is before the item expires. The item outlives the block's calls.
     until: int | None = None
+    # For a mark: how often its key has been taken away from a database. `connection` is the one that has it now.
+    binding: int = 0
 
     @property
     def made(self) -> bool:

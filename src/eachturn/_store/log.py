@@ -118,9 +118,15 @@ class LogStore:
         return self.put(mark, free)
 
     def put_unless_committed(self, mark: Entry) -> Put:
-        """Describes a write of a mark that fails if its block has committed, and has not been forgotten since."""
+        """Describes a write of a mark that fails if its block has committed, and has not been forgotten since.
+
+        It also fails if the key is bound to a database, unless the mark is the copy of one that committed there.
+        """
         model = self._entries
-        free = model.pk.does_not_exist() | model.equals("state", State.OPEN)
+        is_open = model.equals("state", State.OPEN)
+        if mark.connection is None:
+            is_open &= Path("connection").does_not_exist()
+        free = model.pk.does_not_exist() | is_open
         # Only a block whose key has been forgotten is opened under a higher generation.
         return self.put(mark, free | ~model.exceeds("generation", mark.generation - 1) if mark.generation else free)
 

@@ -26,10 +26,11 @@ from eachturn._model.journal import WRITE, Act, Result, added_to, created_in, sq
 from eachturn._model.run import PassedOver
 from eachturn._tables import unmarked
 from eachturn._tables.before_images import BeforeImages, corrected
+from eachturn._tables.binding import unbind
 from eachturn._tables.filters import Term, matches
 from eachturn._tables.paging import TableRows, is_own_row, member_at, paged_table
 from eachturn._tables.recorded_reads import note_reads_elsewhere
-from eachturn._tables.target import LOG_STORE
+from eachturn._tables.target import LOG_STORE, store_named
 from eachturn._tables.writes import Committed, Correction, Write, WritingStore, unless_unmet
 from eachturn.errors import (
     ConditionFailed,
@@ -269,7 +270,11 @@ class WriteBatch(Struct):
     ) -> Committed:
         if (executor := EXECUTOR.get()).is_dry:
             return self._list(scope, cast("DryExecutor", executor))
-        return self.store.commit(scope, writes, self.marks, marker=marker, repeated=repeated)
+        while True:
+            committed = self.store.commit(scope, writes, self.marks, marker=marker, repeated=repeated)
+            if committed.is_new or not self.marks or not unbind(scope, self.marks, store_named):
+                return committed
+            scope.check()
 
     def _list(self, scope: RowScope, dry: DryExecutor) -> Committed:
         after: dict[str, Row | None] = {}

@@ -94,8 +94,9 @@ def _opened(scope: RowScope, key: str, hashed: str, seen: Entry | None, keep_day
         scope.history.continue_block(checked_with_log(scope.runtime, parse(seen.answer or "")[1]))
     elif seen and not _has_committed(scope, seen):
         generation += 1
-    database = seen.connection if seen and seen.state is State.OPEN else None
-    mark = scope.new_entry(MARK, hashed, state=State.OPEN, generation=generation, row=None, connection=database)
+    mark = scope.new_entry(MARK, hashed, state=State.OPEN, generation=generation, row=None)
+    if seen and seen.state is State.OPEN:
+        mark = replace(mark, connection=seen.connection, binding=seen.binding)
     return Block(
         key, replace(mark, expires=max(mark.expires, until), until=until if until < mark.expires else None), seen
     )

@@ -189,6 +189,9 @@ class WritingStore(Store, Protocol):
     def committed_mark(self, scope: RowScope, opened: Entry) -> Entry | None:
         """Given a block's open mark from the log, returns the mark that the block has committed here, if it has."""
 
+    def revoke(self, scope: RowScope, opened: Entry) -> bool:
+        """Makes sure that no block commits here under this open mark's binding. Returns False if one already has."""
+
 
 @contextmanager
 def unless_unmet() -> Iterator[None]:

@@ -10,6 +10,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from eachturn._engine.scope import RowScope, current
 from eachturn._model.app import REMOVE, Add, Row
@@ -108,6 +109,10 @@ class DynamoDBWrites(Struct, frozen=True):
         """A mark that commits here replaces the open one in the log."""
         return None
 
+    def revoke(self, scope: RowScope, opened: Entry) -> bool:
+        """There is nothing to do, since a commit here tests the open mark itself."""
+        return True
+
 
 def _holds_empty_set(value: Any) -> bool:
     if isinstance(value, dict | list):
@@ -127,10 +132,10 @@ def _send_one(write: Write, *, repeated: bool) -> None:
 
 
 def _send_together(scope: RowScope, writes: Sequence[Write], marks: Sequence[Entry]) -> bool:
-    """Makes a transaction. Returns False if one of its marks was there already, in which case nothing was written."""
+    """Makes a transaction. Returns False if one of its marks was refused, in which case nothing was written."""
     log, subject = scope.runtime.stores.log, " and ".join(dict.fromkeys(write.target.subject for write in writes))
     actions = [{_transacted(write): requests.request_of(write)} for write in writes]
-    actions += [{"Put": log.put_unless_committed(mark)} for mark in marks]
+    actions += [{"Put": log.put_unless_committed(replace(mark, connection=None))} for mark in marks]
     # botocore would make a new token for each repeat after a conflict, and a try still in progress is one.
     request = {"TransactItems": actions, "ClientRequestToken": new_id()}
     try:
@@ -139,7 +144,8 @@ def _send_together(scope: RowScope, writes: Sequence[Write], marks: Sequence[Ent
     except ConditionUnmet as unmet:
         if unmet.actions[-1] < len(writes):
             raise writes[unmet.actions[0]].unmet() from None
-        return any((found := log.read(MARK, mark.key)) and found.claim == mark.claim for mark in marks)
+        stored = ((log.read(MARK, mark.key), mark.claim) for mark in marks)
+        return any(found and found.state is not State.OPEN and found.claim == claim for found, claim in stored)
     return True
 
 

@@ -4,7 +4,7 @@ One update or delete takes one round trip with its marker, unless the server may
 values are read back, and those that differ are stored with the marker, so that a replay learns them too.
 
 A with_idempotency block commits its mark as a marker. A later run looks for a mark in the log, before it can know where
-the block writes. So the log first gets an open mark that names the database, and a copy of the mark follows the commit.
+the block writes. So the log's open mark is first bound to the database, and a copy of the mark follows the commit.
 """
 
 from __future__ import annotations
@@ -24,8 +24,9 @@ from eachturn._engine.scope import RowScope
 from eachturn._model.app import REMOVE, Add, Row
 from eachturn._model.encoding.codec import attributes
 from eachturn._model.encoding.values import pack, unpack
-from eachturn._model.entries import MARK, Entry, State, log_expiry, new_id
+from eachturn._model.entries import Entry, State, log_expiry, new_id
 from eachturn._model.journal import value_digest
+from eachturn._tables.binding import bind
 from eachturn._tables.filters import matches
 from eachturn._tables.interface import Target
 from eachturn._tables.postgres import new_rows, statements
@@ -85,9 +86,10 @@ class PostgresWrites(Struct, frozen=True):
     def commit(
         self, scope: RowScope, writes: Sequence[Write], marks: Sequence[Entry], *, marker: str | None, repeated: bool
     ) -> Committed:
-        marks = [replace(mark, connection=self.database) for mark in marks]
-        if not all(_announce(scope, mark) for mark in marks):
+        bound = [bind(scope, mark, self.database) for mark in marks]
+        if None in bound:
             return Committed(is_new=False)
+        marks = list(filter(None, bound))
         markers = [Marker(_key_of(mark), mark.expires, _result(mark, [])) for mark in marks]
         # Even a write that no replay will look for needs a marker, since the answer to its COMMIT can be lost.
         markers = markers or [Marker(marker or new_id(), log_expiry(scope.turn.info.expires_at))]
@@ -120,13 +122,17 @@ class PostgresWrites(Struct, frozen=True):
 
     def committed_mark(self, scope: RowScope, opened: Entry) -> Entry | None:
         found = database(scope.runtime, self.database).read_markers([key := _key_of(opened)])
-        if key not in found:
+        if key not in found or _is_revoked(found[key]):
             return None
         mark = _from_result(found[key].result)[0] or replace(opened, state=State.SENT, answer=None, forgotten=True)
         if not scope.turn.info.is_dry:
             log = scope.runtime.stores.log
             log.write([log.put_unless_committed(mark)])
         return mark
+
+    def revoke(self, scope: RowScope, opened: Entry) -> bool:
+        empty = Marker(_key_of(opened), opened.expires)
+        return all(map(_is_revoked, database(scope.runtime, self.database).write([empty], lambda _: None).found))
 
 
 class _Absent(Exception):
@@ -135,7 +141,12 @@ class _Absent(Exception):
 
 def _key_of(mark: Entry) -> str:
     """The key of a block's marker. It is stored data."""
-    return f"{mark.key}.{mark.generation}"
+    return f"{mark.key}.{mark.generation}" + (f".{mark.binding}" if mark.binding else "")
+
+
+def _is_revoked(marker: Marker) -> bool:
+    """Whether a marker only fills the place of a block's. One that a block committed always had a result."""
+    return marker.result is None and not marker.forgotten
 
 
 def _result(mark: Entry | None, corrections: Sequence[Correction]) -> str:
@@ -146,24 +157,6 @@ def _result(mark: Entry | None, corrections: Sequence[Correction]) -> str:
 def _from_result(result: str | None) -> tuple[Entry | None, list[Correction]]:
     mark, corrections = unpack(result) if result else (None, [])
     return mark and msgspec.convert(mark, Entry), [Correction(*one) for one in corrections]
-
-
-def _announce(scope: RowScope, mark: Entry) -> bool:
-    """Has the log say in which database a block is about to commit. Returns False if it has committed already.
-
-    After a kill, a later run would otherwise not know where to look for the marker, and would run the block again.
-    """
-    log, seen = scope.runtime.stores.log, None
-    opened = replace(mark, state=State.OPEN, answer=None, counts={}, row=None, names_row=False, token=new_id())
-    put = log.put_if_unchanged(opened, None)
-    while log.write([put]):
-        seen = log.read(MARK, mark.key)
-        if seen and seen.state is not State.OPEN and seen.generation >= mark.generation:
-            return False
-        # An open mark lists the calls that the block has made, which a later run must still find.
-        calls = seen.answer if seen and seen.state is State.OPEN else None
-        put = log.put_unless_taken_over(replace(opened, answer=calls), seen)
-    return True
 
 
 def _shortcut(writes: Sequence[Write]) -> Shortcut | None:
