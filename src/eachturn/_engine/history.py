@@ -433,9 +433,9 @@ class History:
         self._update(act)
         return act
 
-    def correct(self, changes: tuple[Change, ...]) -> None:
-        """Replaces the last changes of the write under way with what its store says that they were."""
-        act = replace(self.met[-1], changes=self.met[-1].changes[: -len(changes)] + changes)
+    def correct(self, changes: tuple[Change, ...], triggered: tuple[Change, ...]) -> None:
+        """Replaces the last changes of the write under way with what its store says, and adds its triggers' changes."""
+        act = replace(self.met[-1], changes=self.met[-1].changes[: -len(changes)] + changes + self._numbered(triggered))
         self._record(act)
         self._update(act)
 

@@ -110,6 +110,8 @@ class Change(Struct, frozen=True, omit_defaults=True):
     known: tuple[str, ...] | None = ()
     # The `value_digest` of what each written column then held.
     after: dict[str, str] = {}
+    # The write did not name this row. One of its triggers changed it.
+    by_trigger: bool = False
 
 
 class Act(Struct, frozen=True, tag="A", omit_defaults=True):

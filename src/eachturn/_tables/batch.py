@@ -121,6 +121,9 @@ class WriteBatch(Struct):
                 images.wrote(write, self.stored[number] if self.stored else {})
             else:
                 images.drop(write.row)
+        for change in history.met[-1].changes:
+            if change.by_trigger:
+                images.drop(change.row)
         return made
 
     def _act(self, scope: RowScope, images: BeforeImages) -> Act:
@@ -190,7 +193,7 @@ class WriteBatch(Struct):
             if error is history.failure or (scope.halted and not (repeated or self.store.may_have_written())):
                 history.end(Result.NOT_MADE)
             raise
-        _correct(scope, committed.corrections)
+        _correct(scope, committed)
         self.stored = [correction.after for correction in committed.corrections]
         history.end(Result.MADE, outcome=pack(self.stored) if self.stored else None)
         return committed.is_new
@@ -310,10 +313,14 @@ def _as_error(kind: str, message: str, code: str, details: dict[str, str] | None
     return error
 
 
-def _correct(scope: RowScope, corrections: Sequence[Correction]) -> None:
-    if corrections:
-        changes = scope.history.met[-1].changes[-len(corrections) :]
-        scope.history.correct(tuple(map(corrected, changes, corrections)))
+def _correct(scope: RowScope, committed: Committed) -> None:
+    corrections, changes = committed.corrections, scope.history.met[-1].changes
+    # If a trigger's change is last, the history was stored with this commit's corrections just before a break.
+    if corrections and not changes[-1].by_trigger:
+        for change in committed.triggered:
+            scope.turn.journal.note_write(change.table, scope.new_entry)
+        own = tuple(map(corrected, changes[-len(corrections) :], corrections))
+        scope.history.correct(own, tuple(committed.triggered))
 
 
 def _is_made_call(act: Act) -> bool:
@@ -400,7 +407,7 @@ def _remake(scope: RowScope, write: Write, asked: Act, *, is_retry: bool, stored
         history.remake(images.changes([again])[0], asked.detail if act.plain and allowed == changed else act.detail)
         store_history(scope)
         with unless_unmet():
-            _correct(scope, WriteBatch([again])._transmit(scope, [again]).corrections)
+            _correct(scope, WriteBatch([again])._transmit(scope, [again]))
             break
     if history.met[-1].result is Result.REMAKING:
         history.end(Result.DUPLICATE)

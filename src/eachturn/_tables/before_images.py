@@ -14,7 +14,7 @@ from eachturn._model.encoding.values import copied, pack, unpack
 from eachturn._model.journal import UNKNOWN, Change, value_digest
 from eachturn._tables.filters import matches
 from eachturn._tables.paging import paged_table
-from eachturn._tables.writes import Correction, Write
+from eachturn._tables.writes import Correction, RowsSeen, Write
 
 _MAX_ROWS = 1_000
 
@@ -64,7 +64,8 @@ class BeforeImages:
             if table := paged_table(scope):
                 for row in scope.original if scope.batch else [scope.original]:
                     if isinstance(row, dict):
-                        images.saw(table.plan.target.identity(row), row, table.plan.columns)
+                        images.saw(identity := table.plan.target.identity(row), row, table.plan.columns)
+                        scope.state(RowsSeen).add(identity, table.plan.target, row, is_own=True)
         return images
 
     def saw(self, row: str, values: Row | None, columns: frozenset[str] | None = None) -> None:

@@ -18,6 +18,7 @@ from eachturn._model.journal import Act
 from eachturn._tables.before_images import BeforeImages
 from eachturn._tables.interface import Plan, Span, Target
 from eachturn._tables.paging import TableRows
+from eachturn._tables.writes import RowsSeen
 
 
 class SeenOutsideRows(dict[str, frozenset[str] | None]):
@@ -58,6 +59,7 @@ def read(scope: RowScope, target: Target, key: Row, *, live: bool) -> Row | None
     found = history.read("" if live else history.name("read", row), fetch, table=target.physical, live=live)
     if history.recording:
         BeforeImages.of(scope).saw(row, found)
+        scope.state(RowsSeen).add(row, target, key)
     return found
 
 
@@ -105,6 +107,7 @@ def _listed(scope: RowScope, plan: Plan, name: str, batch: int, descending: bool
             after, scope.listed_row = to_item(place) if place else after, target.identity(row)
             given.add(scope.listed_row)
             images.saw(scope.listed_row, row, plan.columns)
+            scope.state(RowsSeen).add(scope.listed_row, target, row)
             yield row
     finally:
         scope.listed_row = ""

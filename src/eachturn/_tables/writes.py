@@ -16,12 +16,16 @@ from eachturn._engine.scope import RowScope
 from eachturn._model.app import REMOVE, Add, Row
 from eachturn._model.encoding.codec import cut, plain
 from eachturn._model.entries import Entry
+from eachturn._model.journal import Change
 from eachturn._tables.filters import Term, matches
 from eachturn._tables.interface import Store, Target
 from eachturn.errors import ConditionFailed, InvalidValue, OutOfReach, SetupError
 
 # Returns what its argument made when the function came to this create before, or else calls it and records that.
 Recall = Callable[[Callable[[], Any]], Any]
+
+#: Tables: A retry does not see what triggers did to its own row, or to the first {count} rows that it read.
+_MOST_WATCHED = 100
 
 
 class Write(Struct, frozen=True, dict=True):
@@ -133,6 +137,23 @@ class Committed(Struct, frozen=True):
     is_new: bool
     # One for each write, or none at all.
     corrections: Sequence[Correction] = ()
+    # What the writes' triggers did to other rows that the function had seen.
+    triggered: Sequence[Change] = ()
+
+
+class RowsSeen:
+    """The rows of a function's loop, and the first that it has read. A write's triggers are watched for on these."""
+
+    def __init__(self) -> None:
+        self._read: dict[str, tuple[Target, Row]] = {}
+        self._own: dict[str, tuple[Target, Row]] = {}
+
+    def add(self, row: str, target: Target, values: Row, *, is_own: bool = False) -> None:
+        if is_own or len(self._read) < _MOST_WATCHED:
+            (self._own if is_own else self._read)[row] = target, {name: values[name] for name in target.keys}
+
+    def rows(self) -> dict[str, tuple[Target, Row]]:
+        return self._read | self._own
 
 
 class WritingStore(Store, Protocol):

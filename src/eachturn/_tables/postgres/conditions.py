@@ -8,7 +8,7 @@ filter for which no SQL would agree with Python is refused.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import timedelta
 from decimal import Decimal
 from functools import partial
@@ -98,6 +98,12 @@ def condition(target: Target, terms: Iterable[Term]) -> Sql:
 
 def has_key(target: Target, key: Row) -> Sql:
     return condition(target, [Term(name, "eq", key[name]) for name in target.keys])
+
+
+def has_any_key(target: Target, keys: Sequence[Row]) -> sa.ColumnElement[bool]:
+    if len(target.keys) > 1:
+        return sa.or_(*(has_key(target, key) for key in keys))
+    return condition(target, [Term(target.keys[0], "in", [key[target.keys[0]] for key in keys])])
 
 
 def _test(column: TypedColumn, op: str, value: Any) -> Sql:

@@ -20,7 +20,7 @@ from eachturn._model.sources import Gauge
 from eachturn._tables.filters import Term, matches
 from eachturn._tables.interface import Span, Target
 from eachturn._tables.postgres.columns import TypedColumn, as_text, parameter
-from eachturn._tables.postgres.conditions import Sql, condition, has_key
+from eachturn._tables.postgres.conditions import Sql, condition, has_any_key
 from eachturn._tables.postgres.indexes import SMALL, Keyset
 from eachturn._tables.postgres.shapes import as_rows, column_of, fetch, shape_of
 
@@ -61,11 +61,7 @@ def read_rows(target: Target, keys: Sequence[Row]) -> list[Row | None]:
     key_of = operator.itemgetter(*target.keys)
     for start in range(0, len(keys), _KEYS_AT_ONCE):
         part = keys[start : start + _KEYS_AT_ONCE]
-        if len(target.keys) == 1:
-            wanted = condition(target, [Term(target.keys[0], "in", list(map(key_of, part)))])
-        else:
-            wanted = sa.or_(*(has_key(target, key) for key in part))
-        query = sa.select(_ALL).select_from(shape_of(target).table).where(wanted)
+        query = sa.select(_ALL).select_from(shape_of(target).table).where(has_any_key(target, part))
         found |= {key_of(row): row for row in as_rows(target, fetch(target, query), whole=True)}
     return [found.get(key_of(key)) for key in keys]
 

@@ -48,7 +48,7 @@ _NOT_TABLES = {"v": "a view", "m": "a materialized view", "f": "a foreign table"
 
 # `types` follows each column's type through its domains and its array, to the type of one value.
 # The row count is the planner's own estimate: the last known rows for each page, times the pages that there are now.
-# In `tgtype`, 19 stands for BEFORE UPDATE, FOR EACH ROW.
+# In `tgtype`, 19 stands for BEFORE UPDATE, FOR EACH ROW, and 2 for BEFORE.
 _CATALOG = sa.text("""
 WITH RECURSIVE types AS (
     SELECT attnum, atttypid AS id, atttypmod AS modifier, false AS is_array, 0 AS depth
@@ -65,6 +65,9 @@ SELECT nspname::text AS schema, relname::text AS name, relkind::text AS kind,
         WHERE part.oid = ANY (c.oid || ARRAY(SELECT relid::oid FROM pg_partition_tree(c.oid)))) AS size,
     EXISTS (SELECT FROM pg_trigger WHERE tgtype & 19 = 19
         AND tgrelid = ANY (c.oid || ARRAY(SELECT relid::oid FROM pg_partition_tree(c.oid)))) AS has_triggers,
+    (SELECT bool_or(tgtype & 2 = 0) FROM pg_trigger WHERE NOT tgisinternal
+        AND tgrelid = ANY (c.oid || ARRAY(SELECT relid::oid FROM pg_partition_tree(c.oid)))) AS has_after_trigger,
+    has_any_column_privilege(c.oid, 'UPDATE') AS may_lock,
     (SELECT json_agg(json_build_object(
             'name', attname, 'type', format_type(atttypid, atttypmod), 'base', typname, 'category', typcategory,
             'modifier', modifier, 'is_array', is_array, 'nullable', NOT attnotnull,
@@ -107,6 +110,11 @@ class ReflectedShape(Shape, frozen=True, dict=True):
     # What can change a column that an update does not set: a trigger, or the column's being GENERATED from others.
     has_triggers: bool
     computed: Sequence[str]
+    # A trigger of any kind can write to other rows, or change a setting of the connection.
+    has_any_trigger: bool
+    has_after_trigger: bool
+    # Whether the role may lock the table's rows.
+    may_lock: bool
 
     @cached_property
     def statements(self) -> dict[Any, Any]:
@@ -232,6 +240,9 @@ def reflect(runtime: Runtime, name: str, table: Table) -> ReflectedShape | None:
         ),
         columns=columns,
         has_triggers=found.has_triggers,
+        has_any_trigger=found.has_after_trigger is not None,
+        has_after_trigger=bool(found.has_after_trigger),
+        may_lock=found.may_lock,
         computed=[column["name"] for column in found.columns if column["is_computed"]],
         server_indexes=[ServerIndex(one["columns"], one["is_ordered"], one["predicate"]) for one in found.indexes],
     )

@@ -1,7 +1,8 @@
 """The half of PostgreSQL's store that writes. Every commit holds a marker, so nothing is inferred from a row.
 
-One update or delete takes one round trip with its marker, unless the server may change what it writes. Then the
-values are read back, and those that differ are stored with the marker, so that a replay learns them too.
+One update or delete takes one round trip with its marker, unless the server may change what it writes or the table
+has triggers. Then the values are read back, and those that differ are stored with the marker, so that a replay learns
+them too.
 
 A with_idempotency block commits its mark as a marker. A later run looks for a mark in the log, before it can know where
 the block writes. So the log's open mark is first bound to the database, and a copy of the mark follows the commit.
@@ -25,13 +26,13 @@ from eachturn._model.app import REMOVE, Add, Row
 from eachturn._model.encoding.codec import attributes
 from eachturn._model.encoding.values import pack, unpack
 from eachturn._model.entries import Entry, State, log_expiry, new_id
-from eachturn._model.journal import value_digest
+from eachturn._model.journal import Change, value_digest
 from eachturn._tables.binding import bind
 from eachturn._tables.filters import matches
 from eachturn._tables.interface import Target
-from eachturn._tables.postgres import new_rows, statements
+from eachturn._tables.postgres import new_rows, statements, triggers
 from eachturn._tables.postgres.shapes import column_of, shape_of
-from eachturn._tables.writes import Committed, Correction, Recall, Write
+from eachturn._tables.writes import Committed, Correction, Recall, RowsSeen, Write
 from eachturn.errors import InvalidValue, SetupError
 
 _NUMBERS = ("integer", "numeric", "float", "real")
@@ -93,17 +94,21 @@ class PostgresWrites(Struct, frozen=True):
         markers = [Marker(_key_of(mark), mark.expires, _result(mark, [])) for mark in marks]
         # Even a write that no replay will look for needs a marker, since the answer to its COMMIT can be lost.
         markers = markers or [Marker(marker or new_id(), log_expiry(scope.turn.info.expires_at))]
+        watch = triggers.Watch(writes, scope.state(RowsSeen))
 
         def make(connection: sa.Connection) -> str | None:
-            corrections = [_make(connection, write) for write in writes]
-            return _result(marks[0] if marks else None, corrections) if any(one.after for one in corrections) else None
+            corrections, triggered = watch.around(connection, lambda: [_make(connection, write) for write in writes])
+            differs = triggered or any(one.after for one in corrections)
+            return _result(marks[0] if marks else None, corrections, triggered) if differs else None
 
         written = database(scope.runtime, self.database).write(markers, make, None if marks else _shortcut(writes))
         for mark in marks if written.made else ():
             scope.turn.journal.writer.write_first(scope.runtime.stores.log.put_unless_committed(mark))
-        first, corrections = _from_result(written.result)
+        first, corrections, triggered = _from_result(written.result)
         is_own = first is None or (first.origin, first.row) == (scope.turn.info.origin, scope.logged_uid)
-        return Committed(written.made, corrections if is_own and len(corrections) == len(writes) else ())
+        if is_own and len(corrections) == len(writes):
+            return Committed(written.made, corrections, triggered)
+        return Committed(written.made)
 
     def has_marker(self, scope: RowScope, marker: str) -> bool:
         def roll_back(connection: sa.Connection) -> None:
@@ -149,19 +154,21 @@ def _is_revoked(marker: Marker) -> bool:
     return marker.result is None and not marker.forgotten
 
 
-def _result(mark: Entry | None, corrections: Sequence[Correction]) -> str:
+def _result(mark: Entry | None, corrections: Sequence[Correction], triggered: Sequence[Change] = ()) -> str:
     """What a marker holds. It is stored data."""
-    return pack([mark and attributes(mark), [[one.before, one.after] for one in corrections]])
+    pairs = [[one.before, one.after] for one in corrections]
+    return pack([mark and attributes(mark), pairs, *msgspec.to_builtins(triggered)])
 
 
-def _from_result(result: str | None) -> tuple[Entry | None, list[Correction]]:
-    mark, corrections = unpack(result) if result else (None, [])
-    return mark and msgspec.convert(mark, Entry), [Correction(*one) for one in corrections]
+def _from_result(result: str | None) -> tuple[Entry | None, list[Correction], list[Change]]:
+    mark, pairs, *triggered = unpack(result) if result else (None, [])
+    corrections = [Correction(*one) for one in pairs]
+    return mark and msgspec.convert(mark, Entry), corrections, msgspec.convert(triggered, list[Change])
 
 
 def _shortcut(writes: Sequence[Write]) -> Shortcut | None:
     write, *others = writes
-    if others or write.action == "create":
+    if others or write.action == "create" or shape_of(write.target).has_any_trigger:
         return None
     is_exact = write.action == "delete" or (write.values and not statements.may_differ(write))
     return Shortcut(*statements.changing(write)) if is_exact else None

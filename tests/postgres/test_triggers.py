@@ -1,0 +1,131 @@
+"""What a write's triggers do to other rows is the row's own doing, and is hidden from its retry as the write is."""
+
+import pytest
+
+from eachturn import App, Postgres, Table
+
+SCHEMA = """
+CREATE TABLE customers (id int PRIMARY KEY, owed int, card text);
+CREATE TABLE invoices (id int PRIMARY KEY, status text DEFAULT 'due', fee int);
+CREATE TABLE payments (id serial PRIMARY KEY, invoice_id int, cents int);
+INSERT INTO customers VALUES (1, 500, 'old');
+INSERT INTO invoices (id) VALUES (1);
+"""
+PAY = "UPDATE customers SET owed = owed - NEW.cents; UPDATE invoices SET status = 'paid' WHERE id = NEW.invoice_id"
+KINDS = {
+    "after": "TRIGGER fired AFTER {}",
+    "before": "TRIGGER fired BEFORE {}",
+    "deferred": "CONSTRAINT TRIGGER fired AFTER {} INITIALLY DEFERRED",
+}
+
+
+@pytest.fixture(autouse=True)
+def shop(stack):
+    tables = {name: Table(name, database="main") for name in ("customers", "invoices", "payments")}
+    stack.deploy_app(App(databases={"main": Postgres(secret_id="main")}, tables=tables))
+    stack.create_schema("main", SCHEMA)
+
+
+def trigger(stack, body, on="INSERT ON payments", kind="after"):
+    function = f"CREATE FUNCTION fired() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN {body}; RETURN NEW; END $$"
+    stack.create_schema("main", f"{function}; CREATE {KINDS[kind].format(on)} FOR EACH ROW EXECUTE FUNCTION fired()")
+
+
+def run(stack, fn, **options):
+    @stack.define
+    def job(data, ctx):
+        ctx.job.each("invoices", {"status": "due"}, lambda invoice: fn(ctx.sdk, invoice), **options)
+
+    return stack.run_to_end("job")
+
+
+def retried(stack, failed):
+    answer = stack.retry_failed("job", run=failed.run)
+    stack.settle()
+    return stack.run("job", answer.run)
+
+
+@pytest.mark.parametrize("batch_size", [None, 5])
+def test_a_row_that_its_own_trigger_takes_out_of_the_filter_still_makes_its_call(stack, batch_size):
+    trigger(stack, PAY)
+    called = []
+
+    def pay(sdk, _):
+        sdk.create("payments", {"invoice_id": 1, "cents": 500})
+        sdk.once("receipt", lambda: called.append(1))
+
+    assert (run(stack, pay, batch_size=batch_size).done, called) == (1, [1])
+
+
+@pytest.mark.parametrize(
+    ("kind", "killed"), [("after", False), ("after", True), ("before", False), ("deferred", False)]
+)
+def test_a_retry_sees_what_was_mended_and_not_what_its_trigger_wrote(stack, kind, killed):
+    trigger(stack, PAY, kind=kind)
+    charged = []
+
+    def pay(sdk, invoice):
+        customer = sdk.read("customers", 1)
+        if customer["owed"]:
+            sdk.create("payments", {"invoice_id": invoice["id"], "cents": customer["owed"]})
+            assert (sdk.read("customers", 1)["owed"], customer["card"]) == (0, "new")
+            sdk.once("charge", lambda: charged.append(customer["owed"]))
+
+    if killed:
+        stack.faults.kill_after(operation="commit")
+    failed = run(stack, pay)
+    stack.sql("main", "UPDATE customers SET card = 'new'")
+    assert (retried(stack, failed).done, charged, len(stack.rows("payments"))) == (1, [500], 1)
+
+
+def test_a_trigger_that_changes_the_written_row_again_is_hidden_and_fires_once(stack):
+    body = "UPDATE invoices SET status = 'closed', fee = coalesce(fee, 0) + 1 WHERE status = 'paid'"
+    trigger(stack, body, on="UPDATE ON invoices")
+    seen = []
+
+    def pay(sdk, invoice):
+        sdk.update("invoices", invoice, {"status": "paid"})
+        seen.append(invoice)
+        assert len(seen) > 1
+
+    assert retried(stack, run(stack, pay)).done == 1
+    assert seen == [{"id": 1, "status": "due", "fee": None}] * 2
+    assert stack.rows("invoices") == [{"id": 1, "status": "closed", "fee": 1}]
+
+
+def test_rows_that_a_trigger_adds_and_deletes_are_hidden(stack):
+    trigger(stack, "DELETE FROM invoices; DELETE FROM customers; INSERT INTO customers (id) VALUES (2)")
+    seen = []
+
+    def pay(sdk, invoice):
+        before = [list(sdk.read_list("customers", {"id": 1})), sdk.read("customers", 2)]
+        sdk.create("payments", {})
+        seen.append(before)
+        assert len(seen) > 1
+
+    assert retried(stack, run(stack, pay)).done == 1
+    assert seen == [[[{"id": 1, "owed": 500, "card": "old"}], None]] * 2
+
+
+def test_a_row_that_someone_else_voids_is_passed_over_although_its_write_had_a_trigger(stack):
+    trigger(stack, "UPDATE invoices SET fee = 1")
+    called = []
+
+    def pay(sdk, _):
+        sdk.create("payments", {})
+        sdk.once("charge", lambda: called.append(1))
+
+    stack.faults.run_before(lambda: stack.sql("main", "UPDATE invoices SET status = 'void'"), operation="write")
+    assert (run(stack, pay).failed, called) == (0, [])
+
+
+def test_a_triggers_setting_does_not_reach_the_next_row(stack):
+    trigger(stack, "SET TIME ZONE 'Asia/Tokyo'", on="UPDATE ON invoices")
+    stack.fill("invoices", [{"id": 2}, {"id": 3}])
+    zones = []
+
+    def note(sdk, invoice):
+        zones.append(sdk.read_sql("main", "SELECT current_setting('TimeZone')"))
+        sdk.update("invoices", invoice, {"fee": 1})
+
+    assert (run(stack, note).done, zones) == (3, [zones[0]] * 3)
