@@ -2,6 +2,7 @@
 
 import sqlite3
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 
@@ -90,6 +91,32 @@ def test_a_connection_that_the_jobs_thread_keeps_is_writable_after_the_try(stack
         assert (stack.try_job("bill").error.code, paid(shop)) == ("JOB_NOT_DRY", 0)
         assert (stack.run_to_end("bill").status, paid(shop)) == ("completed", 1)
         pool.submit(kept[0].close)
+
+
+def test_a_connection_is_writable_after_a_try_that_ends_while_a_thread_changes_its_profile_function(stack, shop):
+    is_changing, is_over = threading.Event(), threading.Event()
+
+    class SlowToGo:
+        def __call__(self, *_):
+            pass
+
+        def __del__(self):
+            is_changing.set()
+            is_over.wait(20)
+
+    def change():
+        sys.setprofile(SlowToGo())
+        sys.setprofile(None)
+
+    @stack.define
+    def bill(data, ctx):
+        threading.Thread(target=change).start()
+        assert is_changing.wait(20)
+
+    answer = stack.try_job("bill")
+    is_over.set()
+    pay(shop, 1)
+    assert (answer.status, paid(shop), sys.getprofile()) == ("completed", 1, None)
 
 
 def test_a_dry_try_may_write_to_a_new_database_in_memory(stack, shop):

@@ -49,12 +49,12 @@ class ReadOnlySql:
                 self._protect_open_connections()
             self._is_on = True
             threading.setprofile(self._profile)
-            sys.setprofile(self._profile)
+            _install(sys.setprofile, self._profile)
             with socket_audit.auditing(self._audit):
                 yield
         finally:
             self._is_on = False
-            sys.setprofile(before if callable(before) else None)
+            _install(sys.setprofile, before if callable(before) else None)
             threading.setprofile(before_in_threads)
             self._restore_sqlite()
             self._restore_postgres()
@@ -75,12 +75,12 @@ class ReadOnlySql:
             self._opening[threading.get_ident()] = arguments[0]
         # Python drops a profile function that raises, as at a row's time limit. Older threads never had it.
         if event != "sys.setprofile" and sys.getprofile() is None:
-            sys.setprofile(self._profile)
+            _install(sys.setprofile, self._profile)
 
     def _profile(self, frame: FrameType, event: str, value: Any) -> None:
         if not self._is_on:
             # This thread has outlived the try, and only it may use the sqlite3 connections that it opened.
-            sys.setprofile(None)
+            _install(sys.setprofile, None)
             self._restore_sqlite()
             return
         if self._opening and (opened := self._opening.pop(threading.get_ident(), None)) is not None:
@@ -144,6 +144,19 @@ class ReadOnlySql:
                     setattr(connection, _flag(connection), False)
 
 
+def _install(setter: Callable[[Any], None], function: object) -> None:
+    """Calls `sys.setprofile` or `sys.settrace`, and again if another thread was in the middle of the same call.
+
+    Python 3.11 refuses the second of two such calls, and a refusal clears the way for the next.
+    """
+    while True:
+        try:
+            return setter(function)
+        except RuntimeError as error:
+            if "is being installed" not in str(error):
+                raise
+
+
 def _report_if_write_was_refused(frame: FrameType) -> None:
     """Reports a write if a read-only error is about to be raised in `frame`, whether or not the job catches it.
 
@@ -152,7 +165,7 @@ def _report_if_write_was_refused(frame: FrameType) -> None:
     tracer, frame_tracer = sys.gettrace(), frame.f_trace
 
     def look(_: FrameType, event: str, raised: Any) -> Any:
-        sys.settrace(tracer)
+        _install(sys.settrace, tracer)
         frame.f_trace = frame_tracer
         if event == "exception" and _is_read_only_error(raised[1]):
             # The watcher has ended the turn. Raising here would also switch off a debugger.
@@ -161,7 +174,7 @@ def _report_if_write_was_refused(frame: FrameType) -> None:
         return frame_tracer
 
     frame.f_trace = look
-    sys.settrace(lambda *_: None)
+    _install(sys.settrace, lambda *_: None)
 
 
 def _is_read_only_error(error: BaseException) -> bool:
