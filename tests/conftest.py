@@ -2,6 +2,7 @@
 
 import gc
 import os
+import time
 from pathlib import Path
 
 import pytest
@@ -48,6 +49,12 @@ def quick_moto():
     with pytest.MonkeyPatch.context() as monkeypatch:
         speed_up(monkeypatch)
         yield
+
+
+@pytest.fixture
+def still_clock(stack):
+    """Stops the stack's clock between its moves, so that a slow machine takes nothing from a time limit."""
+    stack._clock._traveller.move_to(time.time(), tick=False)
 
 
 @pytest.fixture

@@ -17,6 +17,7 @@ def run(club, stack):
     return stack.client.get("dues", club.run().run)
 
 
+@pytest.mark.usefixtures("still_clock")
 def test_a_run_is_watched_until_the_time_is_up(club, stack):
     club.join("ana", "bo")
     club.define(page_size=1)

@@ -1,5 +1,6 @@
 """`plan`: a whole dry run, which no real run ever notices."""
 
+import itertools
 import json
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
@@ -77,7 +78,7 @@ def test_no_run_notices_a_plan(stack, work, client):
 @pytest.mark.parametrize("loop", [{"page_size": 2}, {"concurrency": 3}], ids=["pages", "threads"])
 @pytest.mark.parametrize("at", [1, 4])
 def test_a_killed_plan_counts_each_act_once(stack, work, loop, at):
-    met, times = [], set()
+    met, times, places = [], set(), itertools.count(1)
 
     @stack.define
     def killed(data, ctx):
@@ -85,7 +86,7 @@ def test_a_killed_plan_counts_each_act_once(stack, work, loop, at):
             charge(ctx, int(row["amount"]))
             email(ctx, "desk", key="desk")
             met.append(row)
-            if len(met) == at:
+            if next(places) == at:
                 stack.kill()
 
         charge(ctx, 7)

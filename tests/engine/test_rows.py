@@ -102,6 +102,7 @@ def test_no_error_can_stop_its_own_recording(stack):
 
 
 @pytest.mark.parametrize("swallowed", [(), (BaseException,)])
+@pytest.mark.usefixtures("still_clock")
 def test_a_row_past_its_limit_fails_even_if_it_swallows_the_alarm(stack, swallowed):
     @stack.define
     @job(row_timeout=0.3)
@@ -109,6 +110,7 @@ def test_a_row_past_its_limit_fails_even_if_it_swallows_the_alarm(stack, swallow
         def one(n):
             with contextlib.suppress(*swallowed):
                 if n == 1:
+                    stack.advance(1)
                     time.sleep(20)
 
         ctx.job.each_in(numbers(3), one)

@@ -234,6 +234,7 @@ def test_rows_ahead_are_counted_once_however_often_the_first_is_held(stack):
     assert stack.run_to_end("gappy").summary == "2100 done, 0 failed"
 
 
+@pytest.mark.usefixtures("still_clock")
 def test_one_send_whose_share_is_longer_than_a_turn_is_made(stack):
     @stack.define
     @job(timeout=3, max_turns=5)

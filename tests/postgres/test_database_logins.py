@@ -93,7 +93,6 @@ def deploy(stack, monkeypatch):
             return ctx.sdk.read_sql("main", "SELECT ssl FROM pg_stat_ssl WHERE pid = pg_backend_pid()")[0]["ssl"]
 
         @stack.define
-        @job(row_timeout=1)
         def credit(data, ctx):
             credit_one = "UPDATE accounts SET balance = balance + 1 WHERE id = :id"
             ctx.job.each("accounts", {}, lambda row: ctx.sdk.write_sql("main", credit_one, {"id": row["id"]}))
@@ -310,6 +309,7 @@ def test_a_connection_that_died_silently_between_turns_is_replaced(stack, deploy
     assert (first_turn(stack, "credit").status, balances(server)) == ("completed", [1, 1, 1])
 
 
+@pytest.mark.usefixtures("still_clock")
 def test_a_server_that_stops_answering_in_mid_statement_fails_the_turn_and_no_row(stack, deploy, server, freeze):
     deploy(url=server.shop_url())
 

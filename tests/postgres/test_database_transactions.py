@@ -1,5 +1,6 @@
 """What eachturn does with a database's errors, its time limits and its markers, on a real server."""
 
+import signal
 import threading
 import time
 import traceback
@@ -12,9 +13,12 @@ from sqlalchemy import func, select, text
 
 from eachturn import Add, App, Postgres, Table, job
 from eachturn._databases.markers import markers_ddl
+from postgres_links import wait_until
 
 CREDIT = "UPDATE accounts SET balance = balance + 1 WHERE id = :id"
 SECRET = "ana@private.example"
+# A row that is meant to run out of time first skips this many of its 30 seconds. The other rows keep all of theirs.
+NEARLY_ALL = 29.9
 
 
 @pytest.fixture
@@ -185,20 +189,38 @@ def test_a_deadlock_is_tried_again(stack):
     assert len(tries) > 2
 
 
+@pytest.mark.usefixtures("still_clock")
 def test_conflicts_that_outlast_the_rows_time_fail_that_row(stack):
+    def late_on_the_second(sdk, key):
+        stack.advance(NEARLY_ALL * (key == 2))
+        by_sql(sdk, key)
+
     stack.faults.refuse("40001", operation="commit", where=lambda call: call.uid == "2", times=None)
-    define_loop(stack, by_sql, row_timeout=0.4)
+    define_loop(stack, late_on_the_second)
     run = stack.run_to_end("credit")
     assert ([failure.code for failure in run.failures], balances(stack)) == (["JOB_ITEM_TIMEOUT"], [1, 0, 1])
 
 
 @pytest.mark.parametrize(("write", "threads"), [(by_sql, 1), (by_update, 1), (by_update, 2)])
+@pytest.mark.usefixtures("still_clock")
 def test_a_row_that_runs_out_of_time_in_a_statement_leaves_nothing_running(stack, rival, write, threads):
+    written = threading.Semaphore(0)
+
+    def late_on_the_last(sdk, key):
+        if key == 3:
+            assert all(written.acquire(timeout=20) for _ in range(2))
+            stack.advance(NEARLY_ALL)
+        write(sdk, key)
+        written.release()
+
     rival.execute("SELECT FROM accounts WHERE id = 3 FOR UPDATE")
-    define_loop(stack, write, row_timeout=0.8, concurrency=threads)
+    define_loop(stack, late_on_the_last, concurrency=threads)
     run = stack.run_to_end("credit")
     assert [failure.code for failure in run.failures] == ["JOB_ITEM_TIMEOUT"]
-    assert sessions(stack, "application_name = 'eachturn' AND state <> 'idle'") == []
+    busy = "application_name = 'eachturn' AND state <> 'idle'"
+    # An aborted transaction holds no lock. Its session is listed until the server notices that it was closed.
+    assert sessions(stack, f"{busy} AND state <> 'idle in transaction (aborted)'") == []
+    wait_until(lambda: not sessions(stack, busy), "the aborted session ended")
     rival.rollback()
     assert balances(stack) == [1, 1, 0]
 
@@ -208,19 +230,25 @@ def test_a_row_that_runs_out_of_time_in_a_statement_leaves_nothing_running(stack
     ("migration", "said"),
     [("CREATE INDEX ON accounts (balance)", "table 'accounts'"), ("UPDATE accounts SET parent = 1", "keeps a row")],
 )
+@pytest.mark.usefixtures("still_clock")
 def test_what_a_migration_keeps_locked_fails_the_turn_and_no_row(stack, rival, write, threads, migration, said):
-    charged = []
+    charged, is_migrating = [], True
+    all_have_charged = threading.Barrier(threads, lambda: stack.advance(NEARLY_ALL), timeout=20)
+    stack.sql("main", markers_ddl("public"))
 
     def charge_and_record(sdk, key):
         sdk.once("charge", lambda: charged.append(key))
+        if is_migrating:
+            all_have_charged.wait()
         write(sdk, key)
 
     rival.execute(migration)
-    define_loop(stack, charge_and_record, row_timeout=0.8, concurrency=threads)
+    define_loop(stack, charge_and_record, concurrency=threads)
     run = first_turn(stack)
     assert (run.status, run.failed, len(charged)) == ("retrying", 0, threads)
     assert said in run.error.message
     rival.commit()
+    is_migrating = False
     stack.settle()
     assert (sorted(charged), balances(stack)) == ([1, 2, 3], [1, 1, 1])
 
@@ -229,21 +257,30 @@ def test_a_row_that_runs_out_of_time_between_statements_is_rolled_back(stack):
     def dawdle_on_the_first(sdk, key):
         def write(session):
             session.execute(text(CREDIT), {"id": key})
-            time.sleep(5 * (key == 1))
+            if key == 1:
+                stack.advance(31)
+                signal.raise_signal(signal.SIGALRM)
 
         sdk.write_sql("main", write)
 
-    define_loop(stack, dawdle_on_the_first, row_timeout=0.4)
+    define_loop(stack, dawdle_on_the_first)
     assert (stack.run_to_end("credit").failed, balances(stack)) == (1, [0, 1, 1])
 
 
+@pytest.mark.usefixtures("still_clock")
 def test_a_thread_whose_row_was_given_up_does_not_commit(stack):
-    go_on, ended = threading.Event(), threading.Event()
+    has_stalled, go_on, ended = threading.Event(), threading.Event(), threading.Event()
 
     def stall_on_the_first(sdk, key):
         def write(session):
             session.execute(text(CREDIT), {"id": key})
-            go_on.wait(5 * (key == 1))
+            if key == 1:
+                has_stalled.set()
+                go_on.wait(20)
+            else:
+                # The other two rows run one after the other, and together outlast the first row's time.
+                assert has_stalled.wait(20)
+                stack.advance(20)
 
         try:
             sdk.write_sql("main", write)
@@ -252,11 +289,11 @@ def test_a_thread_whose_row_was_given_up_does_not_commit(stack):
                 ended.set()
 
     @stack.define
-    @job(row_timeout=0.4)
+    @job(row_timeout=30)
     def credit(data, ctx):
         ctx.job.each("accounts", {}, lambda row: stall_on_the_first(ctx.sdk, row["id"]), concurrency=2)
         go_on.set()
-        ended.wait(5)
+        ended.wait(20)
 
     assert (stack.run_to_end("credit").failed, balances(stack)) == (1, [0, 1, 1])
 
@@ -352,6 +389,7 @@ def test_an_update_that_changes_no_row_leaves_no_marker(stack):
     assert stack.sql("main", "SELECT key FROM eachturn_markers") == []
 
 
+@pytest.mark.usefixtures("still_clock")
 def test_a_lost_commit_that_the_rows_time_does_not_resolve_fails_the_turn_and_not_the_row(stack, rival):
     stack.faults.lose_answer(operation="commit")
     stack.faults.run_before(lambda: rival.execute("LOCK eachturn_markers"), 2, operation="write")

@@ -199,6 +199,7 @@ def test_it_is_asked_again_only_while_the_service_knows_the_key(gym, stack, late
     assert (codes(gym.send("retry_failed")), len(stack.http.calls)) == (failed, 3 if failed else 4)
 
 
+@pytest.mark.usefixtures("still_clock")
 def test_the_time_out_stays_under_the_rows(gym):
     with serving(lambda _: time.sleep(5)) as server:
         gym.connect(crm=Http(server.url, timeout=100))

@@ -235,11 +235,16 @@ def test_a_call_outside_the_loops_is_made_once_in_a_run_of_many_turns(gym, stack
     assert (run.status, run.turns > 2, len(vendor.sent)) == ("completed", True, 1)
 
 
-def test_a_call_that_hangs_meets_the_rows_time_limit_and_is_in_doubt(gym):
-    def handle(ctx, member):
-        ctx.sdk.once("sms", lambda: time.sleep(30 if member["uid"] == "ana" else 0))
+@pytest.mark.usefixtures("still_clock")
+def test_a_call_that_hangs_meets_the_rows_time_limit_and_is_in_doubt(gym, stack):
+    def hang():
+        stack.advance(1)
+        time.sleep(30)
 
-    run = gym.each(handle, ["ana", "bo"], declare=job(row_timeout=1.5))
+    def handle(ctx, member):
+        ctx.sdk.once("sms", hang if member["uid"] == "ana" else lambda: None)
+
+    run = gym.each(handle, ["ana", "bo"], declare=job(row_timeout=0.3))
     assert (run.done, codes(run)) == (1, ["EFFECT_IN_DOUBT"])
 
 
