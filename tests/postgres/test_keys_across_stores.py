@@ -62,3 +62,23 @@ def test_a_key_whose_commits_were_refused_can_still_be_committed_anywhere(stack,
     assert [credit(stack, store, calls=True).result for store in (then, *STORES)] == [then] * 4
     assert credited(stack) == ([then] if then else [])
     assert [call.service for call in stack.calls].count("once") == 1
+
+
+def test_a_block_that_loses_its_binding_to_one_that_is_refused_still_commits(stack):
+    stack.faults.run_before(lambda: credit(stack, "other", 10), operation="write")
+    assert [credit(stack, store).result for store in STORES] == ["main"] * 3
+    assert credited(stack) == ["main"]
+
+
+def test_a_block_that_has_made_a_call_does_not_take_its_open_mark_for_its_commit(stack):
+    @stack.define
+    def outer(data, ctx):
+        def block():
+            ctx.sdk.once("charge", lambda: None)
+            ctx.sdk.with_idempotency("credit", lambda: ctx.sdk.update("dynamodb", "1", {"n": Add(1)}))
+
+        ctx.sdk.with_idempotency("outer", block)
+
+    rival = {"operation": "TransactWriteItems", "where": lambda call: "'Update'" in str(call.params)}
+    stack.faults.run_before(lambda: credit(stack, "main"), **rival)
+    assert (stack.try_job("outer", live=True).error.code, credited(stack)) == ("TRANSACTION_INVALID", ["main"])
