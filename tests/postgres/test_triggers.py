@@ -129,3 +129,27 @@ def test_a_triggers_setting_does_not_reach_the_next_row(stack):
         sdk.update("invoices", invoice, {"fee": 1})
 
     assert (run(stack, note).done, zones) == (3, [zones[0]] * 3)
+
+
+@pytest.mark.parametrize("write", ["block", "inner block", "block in a transaction", "update with a new value"])
+def test_a_row_that_is_killed_just_after_its_commit_learns_what_the_trigger_did(stack, write):
+    trigger(stack, "UPDATE invoices SET status = 'paid'", on="UPDATE ON customers")
+    called, amounts = [], iter([1, 2])
+
+    def pay(sdk, _):
+        def update():
+            sdk.update("customers", 1, {"owed": next(amounts)})
+
+        def block():
+            sdk.with_idempotency("pay", update)
+
+        {
+            "block": block,
+            "inner block": lambda: sdk.with_idempotency("outer", block),
+            "block in a transaction": lambda: sdk.with_transaction(block),
+            "update with a new value": update,
+        }[write]()
+        sdk.once("receipt", lambda: called.append(1))
+
+    stack.faults.kill_after(operation="commit")
+    assert (run(stack, pay).done, called) == (1, [1])

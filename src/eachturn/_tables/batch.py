@@ -21,7 +21,7 @@ from eachturn._engine.recovery import require_in_query
 from eachturn._engine.scope import RowScope
 from eachturn._model.app import REMOVE, Add, Row
 from eachturn._model.encoding.values import fingerprint, pack, unpack
-from eachturn._model.entries import Entry, State, new_id
+from eachturn._model.entries import MARK, Entry, State, new_id
 from eachturn._model.journal import WRITE, Act, Result, added_to, created_in, sql_reads, value_digest
 from eachturn._model.run import PassedOver
 from eachturn._tables import unmarked
@@ -175,6 +175,7 @@ class WriteBatch(Struct):
         if repeated and act.plain and act.detail != asked.detail:
             # The update was cut off, and now has other values. The history must hold whichever the row may have.
             if self._was_made(scope, act):
+                _correct(scope, self.store.earlier_commit(scope, act.key))
                 history.end(Result.MADE)
                 _remake(scope, self.writes[0], asked, is_retry=False)
                 return True
@@ -193,6 +194,10 @@ class WriteBatch(Struct):
             if error is history.failure or (scope.halted and not (repeated or self.store.may_have_written())):
                 history.end(Result.NOT_MADE)
             raise
+        if repeated and self.marks and not (committed.is_new or committed.corrections):
+            committed = _earlier_block(scope, act)
+        if len(committed.corrections) != len(self.writes):
+            committed = Committed(committed.is_new)
         _correct(scope, committed)
         self.stored = [correction.after for correction in committed.corrections]
         history.end(Result.MADE, outcome=pack(self.stored) if self.stored else None)
@@ -311,6 +316,20 @@ def _as_error(kind: str, message: str, code: str, details: dict[str, str] | None
     error: EachturnError = getattr(errors, kind)(message, code=code)
     vars(error).update(details or {})
     return error
+
+
+def learn_from_skipped_block(scope: RowScope) -> None:
+    """Records what the database made of a block's writes, if the row was cut off just after their commit."""
+    act = scope.history.met[-1]
+    if act.marks and act.result is None:
+        committed = _earlier_block(scope, act)
+        if len(committed.corrections) == len(act.changes):
+            _correct(scope, committed)
+
+
+def _earlier_block(scope: RowScope, act: Act) -> Committed:
+    mark = scope.runtime.stores.log.read(MARK, act.marks[0])
+    return store_named(mark.connection).earlier_commit(scope, mark) if mark else Committed(is_new=False)
 
 
 def _correct(scope: RowScope, committed: Committed) -> None:

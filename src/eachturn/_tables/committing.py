@@ -21,7 +21,7 @@ from eachturn._model.encoding.sets import with_sorted_sets
 from eachturn._model.encoding.values import copied
 from eachturn._model.entries import MARK, Entry, State
 from eachturn._model.limits import DAY, MARK_RESULT_BYTES
-from eachturn._tables.batch import WriteBatch
+from eachturn._tables.batch import WriteBatch, learn_from_skipped_block
 from eachturn._tables.before_images import BeforeImages
 from eachturn._tables.paging import refuse_reordering
 from eachturn._tables.target import store_named
@@ -149,6 +149,8 @@ def _kept(result: Any) -> str:
 def _skip(scope: RowScope, mark: Entry) -> None:
     """Passes a block whose mark exists. If this row made it, in a call that did not finish, its counts are added."""
     acts = scope.history.skip_block(mark.key)
+    if acts and mark.connection:
+        learn_from_skipped_block(scope)
     if scope.step and mark.guards and (mark.job, mark.row) == (scope.turn.info.job, scope.logged_uid):
         Guard.of(scope).inherited += mark.guards
     for change in (change for act in acts for change in act.changes):

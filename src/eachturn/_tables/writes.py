@@ -204,6 +204,9 @@ class WritingStore(Store, Protocol):
     def has_marker(self, scope: RowScope, marker: str) -> bool:
         """Whether the commit with this marker was made."""
 
+    def earlier_commit(self, scope: RowScope, marker: str | Entry) -> Committed:
+        """What this row's own commit with a marker, or with a block's first mark, left otherwise than it asked."""
+
     def may_have_written(self) -> bool:
         """Whether this thread's last `commit`, which raised, may have taken effect."""
 

@@ -102,6 +102,10 @@ class DynamoDBWrites(Struct, frozen=True):
     def has_marker(self, scope: RowScope, marker: str) -> bool:
         return scope.runtime.stores.log.read(MARK, marker) is not None
 
+    def earlier_commit(self, scope: RowScope, marker: str | Entry) -> Committed:
+        """DynamoDB writes exactly what it is given."""
+        return Committed(is_new=False)
+
     def may_have_written(self) -> bool:
         return may_have_written()
 

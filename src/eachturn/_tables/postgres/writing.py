@@ -104,11 +104,12 @@ class PostgresWrites(Struct, frozen=True):
         written = database(scope.runtime, self.database).write(markers, make, None if marks else _shortcut(writes))
         for mark in marks if written.made else ():
             scope.turn.journal.writer.write_first(scope.runtime.stores.log.put_unless_committed(mark))
-        first, corrections, triggered = _from_result(written.result)
-        is_own = first is None or (first.origin, first.row) == (scope.turn.info.origin, scope.logged_uid)
-        if is_own and len(corrections) == len(writes):
-            return Committed(written.made, corrections, triggered)
-        return Committed(written.made)
+        return _committed(scope, written.result, is_new=written.made)
+
+    def earlier_commit(self, scope: RowScope, marker: str | Entry) -> Committed:
+        key = marker if isinstance(marker, str) else _key_of(marker)
+        found = database(scope.runtime, self.database).read_markers([key]).get(key)
+        return _committed(scope, found.result if found else None, is_new=False)
 
     def has_marker(self, scope: RowScope, marker: str) -> bool:
         def roll_back(connection: sa.Connection) -> None:
@@ -164,6 +165,13 @@ def _from_result(result: str | None) -> tuple[Entry | None, list[Correction], li
     mark, pairs, *triggered = unpack(result) if result else (None, [])
     corrections = [Correction(*one) for one in pairs]
     return mark and msgspec.convert(mark, Entry), corrections, msgspec.convert(triggered, list[Change])
+
+
+def _committed(scope: RowScope, result: str | None, *, is_new: bool) -> Committed:
+    """Reads a marker's result. What another run or row committed under the same key says nothing of these writes."""
+    mark, corrections, triggered = _from_result(result)
+    is_own = mark is None or (mark.origin, mark.row) == (scope.turn.info.origin, scope.logged_uid)
+    return Committed(is_new, corrections, triggered) if is_own else Committed(is_new)
 
 
 def _shortcut(writes: Sequence[Write]) -> Shortcut | None:
