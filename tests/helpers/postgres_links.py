@@ -76,6 +76,8 @@ class Proxy:
         self._lock, self._fault, self._left = threading.Lock(), None, 0
         self._struck, self._errors, self._is_over = [], [], False
         self._clients, self._holds_later_commits = [], False
+        # How often a client has sent again after an answer.
+        self.round_trips, self._answered = 0, set()
 
     def __enter__(self):
         threading.Thread(target=self._accept, daemon=True).start()
@@ -121,6 +123,9 @@ class Proxy:
             try:
                 has_written = False
                 while data := client.recv(65_536):
+                    if client in self._answered:
+                        self._answered.remove(client)
+                        self.round_trips += 1
                     # SQLAlchemy commits too, when it looks up types on its first connection.
                     has_written = has_written or b"eachturn_markers" in data
                     if has_written and self._is_struck(data):
@@ -138,6 +143,7 @@ class Proxy:
                 if taken:
                     taken[0].answered.set()
                 else:
+                    self._answered.add(client)
                     client.sendall(data)
         _cut(client)
 

@@ -212,6 +212,18 @@ def test_a_run_has_no_more_commits_than_are_struck(shop, threads):
         assert not shop.bill_two(2 * commits + 1, lose_the_answer)
 
 
+def test_a_row_of_sql_rows_takes_one_round_trip_to_ask_again_and_three_for_each_write(shop):
+    def round_trips(customers):
+        before = shop.proxy.round_trips
+        assert shop.stack.run_to_end("bill", **shop.add_customers(customers)).done == customers
+        return shop.proxy.round_trips - before
+
+    shop.define(with_sql, threads=1)
+    # The first run also opens the connection.
+    _, one, two = map(round_trips, (1, 1, 2))
+    assert two - one == 1 + 3 * COMMITS[with_sql]
+
+
 def test_a_single_statement_that_arrives_after_its_repeat_has_committed_changes_nothing(shop):
     def delay(commit):
         commit.hang_up()

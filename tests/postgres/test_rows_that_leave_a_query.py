@@ -1,5 +1,8 @@
 """A row of `sql_rows` is asked for again before it acts, and is passed over only if the data has changed."""
 
+from datetime import date
+from decimal import Decimal
+
 import pytest
 from billing import DUE, PAID, Customer, define_billing, deploy
 from sqlalchemy import func, select
@@ -132,3 +135,29 @@ def test_a_member_that_was_voided_is_left_out_of_its_batch(stack):
 
     run = stack.run_to_end("bill")
     assert (pushed, run.done, run.steps[0]["passed_over"]) == ([[1, 3]], 2, {"no_longer_matches": 1})
+
+
+def test_a_row_is_asked_for_again_with_the_querys_own_values(stack):
+    query = (
+        f"{DUE} AND id = ANY(:ids) AND balance BETWEEN :low AND :low + 5 AND id % 1 = 0 AND CAST(:none AS int) IS NULL "
+        "AND :day < CURRENT_DATE AND length(:text) = 3000000 AND '%s $1' <> :text"
+    )
+    # The text is too long for the socket to take at once.
+    params = {"ids": [1, 2, 3], "low": Decimal("9.5"), "none": None, "day": date(2000, 1, 1), "text": "é'%" * 1_000_000}
+    charged = charging(stack, lambda cursor: sql_rows("main", query, params, key="id", cursor=cursor))
+    assert (stack.run_to_end("bill").status, charged) == ("completed", [1, 3])
+
+
+@pytest.mark.parametrize(
+    ("body", "said"),
+    [("DELETE FROM ledger", "tries to write or lock"), ("PERFORM FROM missing", '"missing" does not exist')],
+)
+def test_a_query_that_writes_or_breaks_when_it_is_asked_again_fails_the_turn(stack, body, said):
+    define = "CREATE OR REPLACE FUNCTION ok() RETURNS bool LANGUAGE plpgsql AS 'BEGIN {}; RETURN true; END'".format
+    stack.sql("main", define("NULL"))
+    charged = charging(stack, rows_of(f"{DUE} AND ok()"), change=define(body))
+    stack.fire("bill")
+    stack.drain()
+    run = stack.run("bill")
+    assert (charged, run.failed) == ([1], 0)
+    assert said in run.error.message

@@ -589,3 +589,10 @@ def test_a_setting_that_a_stored_function_makes_does_not_reach_the_next_statemen
 
     assert attempt(stack, write).error is None
     assert seen == [seen[0]] * 3
+
+
+def test_an_error_that_follows_the_commit_in_its_round_trip_does_not_refuse_the_write(stack, monkeypatch):
+    # This stands for a cancel request that arrives just after the COMMIT, which no test can time.
+    monkeypatch.setattr("eachturn._databases.lease.PooledConnection._resets", ("SELECT 1 / 0",))
+    tried = attempt(stack, lambda sdk: sdk.write_sql("main", POST, {"id": 1}))
+    assert (tried.error, tried.result, posted(stack)) == (None, 1, [1])

@@ -7,8 +7,8 @@ miss. If the database cannot be reached to ask, the turn fails, and the row's re
 | call | round trips |
 |---|---|
 | `read(fn, trusted=True)` | one for each statement |
-| `read(fn)`, and `write` | two more, and one for each result that is stored |
-| `write` with a `shortcut` that changes a row | one in all |
+| `read(fn)`, and `write` | two more |
+| `finds_row`, and `write` with a `shortcut` that changes a row | one in all |
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ import psycopg
 from msgspec import Struct
 from psycopg import sql
 from psycopg.pq import TransactionStatus
-from sqlalchemy import Connection, Delete, Insert, Update
+from sqlalchemy import Connection, Delete, Executable, Insert, Update
 from sqlalchemy.exc import PendingRollbackError, StatementError
 
 from eachturn._databases.errors import (
@@ -38,7 +38,8 @@ from eachturn._databases.errors import (
 )
 from eachturn._databases.lease import ANSWER_TIMEOUT, Lease, transaction_ended
 from eachturn._databases.markers import TABLE, Marker, Markers, markers_ddl, row_hash
-from eachturn._databases.pool import Pool
+from eachturn._databases.pipeline import Command, send_together
+from eachturn._databases.pool import SENDER, Pool
 from eachturn._engine.scope import CURRENT, RowScope
 from eachturn._model.app import declared
 from eachturn._model.entries import new_id
@@ -105,12 +106,16 @@ class _Call:
     def seconds_left(self) -> float:
         return max(self.until - time.monotonic(), _LEAST_TIME)
 
+    @property
+    def statement_timeout(self) -> str:
+        return f"SET LOCAL statement_timeout = {(self.seconds_left + _LEAST_TIME) * 1000:.0f}"
+
     def begin(self, mode: str = "") -> sql.SQL:
         """BEGIN, with limits by which the server itself frees the locks of a function that is frozen or killed."""
         busy = self.seconds_left + _LEAST_TIME
         idle = min(busy, self.scope.control.row_timeout + _LEAST_TIME) if self.scope else busy
         return sql.SQL(
-            f"BEGIN {mode}; SET LOCAL statement_timeout = {busy * 1000:.0f}; "
+            f"BEGIN {mode}; {self.statement_timeout}; "
             f"SET LOCAL idle_in_transaction_session_timeout = {idle * 1000:.0f}; "
         )
 
@@ -175,6 +180,24 @@ class Database:
 
         return self._keep_trying(call, "read", attempt)
 
+    def finds_row(self, query: Executable, params: Mapping[str, Any], rewrite: Callable[[str], str] = str) -> bool:
+        """Whether a query gives any row, in a read-only transaction. `rewrite` may change its compiled text."""
+        call = _Call(is_read=True)
+
+        def attempt(lease: Lease) -> bool:
+            found = False
+
+            def send(text: str, values: Mapping[str, Any]) -> None:
+                nonlocal found
+                begin: list[Command] = [("BEGIN READ ONLY", {}), (call.statement_timeout, {})]
+                *_, rows, _ = send_together(lease.driver, [*begin, (rewrite(text), values), ("ROLLBACK", {})])
+                found = rows.ntuples > 0
+
+            lease.connection.execute(query, params, execution_options={SENDER: send})
+            return found
+
+        return self._keep_trying(call, "read", attempt)
+
     def rehearse(self, fn: Callable[[Connection], T]) -> T:
         """Runs `fn` in a transaction that is rolled back, for a dry try."""
         call = _Call()
@@ -215,10 +238,12 @@ class Database:
             lease.driver.needless = savepoint
             returned = call.run(lease, fn)
             results = [markers[0].result if returned is None else returned, *(one.result for one in markers[1:])]
-            for marker, result in zip(markers, results, strict=True):
-                if result is not None:
-                    lease.connection.execute(self.markers.store(marker.key, result=result, **call.owner()))
-            self._commit(call, lease.driver.commit)
+            stores = [
+                self.markers.store(marker.key, result, call.owner())
+                for marker, result in zip(markers, results, strict=True)
+                if result is not None
+            ]
+            self._commit(call, lambda: lease.driver.commit_after(stores))
             return Written(True, results[0])
 
         return self._keep_trying(call, "write", attempt)
@@ -262,7 +287,7 @@ class Database:
             return False
         return True
 
-    def _commit(self, call: _Call, send: Callable[[], None]) -> None:
+    def _commit(self, call: _Call, send: Callable[[], object]) -> None:
         if call.scope:
             # A row that has been given up, or whose turn has lost its lease, must not commit.
             call.scope.check()

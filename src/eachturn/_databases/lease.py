@@ -11,15 +11,16 @@ from __future__ import annotations
 import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from functools import cached_property
-from typing import Any, LiteralString, Self
+from typing import Any, Self
 
 import psycopg
 from psycopg.pq import TransactionStatus
 from sqlalchemy import Connection
 
+from eachturn._databases.pipeline import Command, send_together
 from eachturn._engine.scope import CURRENT
 from eachturn.errors import SetupError
 
@@ -71,18 +72,21 @@ class PooledConnection(psycopg.Connection[Any]):
     def commit(self) -> None:
         if self.is_lent:
             raise transaction_ended()
-        if self.status != TransactionStatus.IDLE:
-            self.execute(self.commit_sql)
+        super().commit()
+
+    def commit_after(self, commands: Sequence[Command]) -> None:
+        """Sends a write's last statements and its COMMIT in one round trip."""
+        send_together(self, [*commands, *((statement, {}) for statement in ("COMMIT", *self._resets))])
 
     @cached_property
-    def commit_sql(self) -> LiteralString:
-        """COMMIT, and in the same round trip the undoing of any SET that a stored function or a trigger has made.
+    def _resets(self) -> tuple[str, ...]:
+        """The statements that follow a COMMIT, to undo any SET that a stored function or a trigger has made.
 
         A pooler answers under a process id of its own. Its sessions are not reset, since that would also undo the
         settings that the pooler has made for all its clients. A rollback undoes a SET by itself.
         """
         is_direct = self.execute("SELECT pg_backend_pid()").fetchone() == (self.info.backend_pid,)
-        return "COMMIT; RESET SESSION AUTHORIZATION; RESET ROLE; RESET ALL" if is_direct else "COMMIT"
+        return ("RESET SESSION AUTHORIZATION", "RESET ROLE", "RESET ALL") if is_direct else ()
 
     def close(self) -> None:
         super().close()
@@ -147,7 +151,8 @@ class Lease:
         with self._lock:
             self._is_over = True
         # A cancel request may arrive late, and would hit the connection's next statement.
-        if (self.is_overdue or self.driver.status != TransactionStatus.IDLE) and not self.connection.closed:
+        is_idle = self.driver.status == TransactionStatus.IDLE and not self.driver.pgconn.pipeline_status
+        if (self.is_overdue or not is_idle) and not self.connection.closed:
             self.connection.invalidate()
 
     def _is_running(self) -> bool:

@@ -31,6 +31,7 @@ from sqlalchemy import (
     select,
 )
 
+from eachturn._databases.pipeline import Command
 from eachturn._model.encoding.codec import digest
 
 TABLE = "eachturn_markers"
@@ -54,6 +55,9 @@ _INSERT = """\
 INSERT INTO {table} AS old (stack, key, claim, expires) VALUES {rows} ON CONFLICT (stack, key) DO UPDATE
 SET claim = excluded.claim, expires = excluded.expires, result = NULL, forgotten = false, job = NULL, org = NULL,
 row_hash = NULL WHERE old.expires <= {now} RETURNING key"""
+_STORE = """\
+UPDATE {table} SET result = %(result)s, job = %(job)s, org = %(org)s, row_hash = %(row_hash)s
+WHERE stack = %(stack)s AND key = %(key)s"""
 _WRITTEN = ("stack", "key", "claim", "expires", "result", "job", "org", "row_hash")
 
 
@@ -96,6 +100,7 @@ class Markers:
             *(Column(name, BigInteger if name == "expires" else Text) for name in _WRITTEN),
             Column("forgotten", Boolean),
         )
+        self._store = _STORE.format(table=sql.Identifier(schema, TABLE).as_string().replace("%", "%%"))
         self.with_marker = lru_cache(maxsize=256)(self._with_marker)
 
     def insert(self, markers: Sequence[Marker], claim: str, now: int) -> sql.Composed:
@@ -114,8 +119,10 @@ class Markers:
         fields = select(c.key, c.expires, c.result, c.forgotten, c.org, c.claim)
         return fields.where(c.stack == self.stack, c.key.in_(keys), c.expires > now)
 
-    def store(self, key: str, **values: Any) -> Executable:
-        return self.table.update().where(self.table.c.stack == self.stack, self.table.c.key == key).values(values)
+    def store(self, key: str, result: str, owner: dict[str, str | None]) -> Command:
+        """Gives a marker its result. The result may hold a row's content, so it is bound, and never part of the SQL."""
+        no_owner = dict.fromkeys(("job", "org", "row_hash"))
+        return self._store, no_owner | owner | {"stack": self.stack, "key": key, "result": result}
 
     def prune(self, now: int, limit: int) -> Executable:
         c, due = self.table.c, self.table.alias("due")

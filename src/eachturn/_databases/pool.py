@@ -32,6 +32,9 @@ _CONNECT_TIMEOUT = 5
 # A URL may replace these.
 _DEFAULTS = {"application_name": "eachturn", "keepalives_idle": 30}
 
+# An execution option: a function that is given the compiled statement and its values, and sends them itself.
+SENDER = "eachturn_sender"
+
 # The lease that SQLAlchemy is finding a connection for.
 _LEASE: ContextVar[Lease] = ContextVar("eachturn_lease")
 
@@ -50,6 +53,7 @@ class Pool:
             hide_parameters=True,
         )
         event.listen(self.engine, "do_connect", self._connect)
+        event.listen(self.engine, "do_execute", _give_to_sender)
 
     @contextmanager
     def lease(self, turn: object, deadline: float) -> Iterator[Lease]:
@@ -94,6 +98,13 @@ class Pool:
             if self._declaration.secret_id is not None:
                 forget_secrets(self._runtime)
             raise
+
+
+def _give_to_sender(cursor: object, statement: str, values: Any, context: Any) -> bool:
+    """Returns whether the statement had a sender, so that SQLAlchemy must not send it."""
+    if send := context.execution_options.get(SENDER):
+        send(statement, values)
+    return send is not None
 
 
 def _open(lease: Lease, login: Login, adapters: Any) -> PooledConnection:

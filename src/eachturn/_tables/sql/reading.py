@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from datetime import datetime
+from functools import cache, partial
 from typing import Any
 
-from sqlalchemy import Connection, SelectBase, TextClause, event, text
+from sqlalchemy import Connection, SelectBase, TextClause, text
 
 from eachturn._engine.planning import note_read
 from eachturn._engine.scope import RowScope, entered
@@ -68,6 +69,8 @@ class DatabaseQuery:
         self._params = statement.params
         self._types = {name: column.type for name, column in self._with.columns.items() if name == column.name}
         self.key = [f'"{column}"' if column in self._types else column for column in key]
+        # Each row is asked for again with the same statement, which is therefore built only once.
+        self._whole = cache(lambda statement: text(statement).columns().add_cte(self._with))
         self.converts_values = bool(self._types)
         scope.turn.source_is_query = True
 
@@ -90,24 +93,11 @@ class DatabaseQuery:
 
     def still_gives(self, statement: str, params: Any, read_at: datetime | None) -> bool:
         """Asks again for a row that was given at `read_at`. Says no only if a change of the data has taken it out."""
-        whole = text(statement).columns().add_cte(self._with)
-
-        def set_clock(_: object, __: object, sql: str, values: Any, *___: object) -> tuple[str, Any]:
-            return at_time(sql, read_at) if read_at else sql, values
-
-        def run(connection: Connection) -> bool:
-            if (found := connection.execute(whole, params).first()) or not read_at:
-                return bool(found)
-            # Time alone may have taken it out, as midnight does with `due = CURRENT_DATE`.
-            event.listen(connection, "before_cursor_execute", set_clock, retval=True)
-            try:
-                return bool(connection.execute(whole, params).first())
-            finally:
-                event.remove(connection, "before_cursor_execute", set_clock)
-
         with entered() as scope:
             if not self._is_unsteady:
-                return self._database.read(run)
+                finds_row = partial(self._database.finds_row, self._whole(statement), params)
+                # Time alone may have taken it out, as midnight does with `due = CURRENT_DATE`.
+                return finds_row() or (read_at is not None and finds_row(partial(at_time, moment=read_at)))
             scope.turn.warn(
                 "The query of sql_rows picks rows by a LIMIT, a window function, chance or a running clock, so a row "
                 "is not asked for again before it acts. If others may change it meanwhile, check it with sdk.read."
