@@ -172,6 +172,18 @@ def test_an_apps_own_client_reaches_the_test_stack_by_name_or_by_resources(stack
     assert "schedule_group" in refusal(Refused, direct.schedules.list).reason
 
 
+def test_a_read_from_another_thread_meets_none_of_the_faults_of_the_turn_under_way(stack):
+    @stack.define
+    def watched(data, ctx):
+        kill = stack.faults.kill_before(optional=True)
+        with ThreadPoolExecutor(1) as pool:
+            seen = pool.submit(stack.client.get, "watched").result()
+        stack.faults.clear()
+        return [seen.status, len(kill.hits)]
+
+    assert stack.run_to_end("watched").result == ["running", 0]
+
+
 def test_the_function_does_not_import_the_client_and_the_client_needs_no_extra():
     script = """
 import sys, eachturn.handler

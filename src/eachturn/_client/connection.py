@@ -96,7 +96,6 @@ _ASKING = Config(
     connect_timeout=5,
     read_timeout=15,
     max_pool_connections=50,
-    user_agent_extra=USER_AGENT,
 )
 # No retries, since a repeat would start a second run. The read timeout is longer than Lambda's longest.
 _INVOKING = _ASKING.merge(
@@ -142,7 +141,7 @@ class Connection:
         with self._making:
             self._session = self._session or self.open_session()
             create = getattr(self._session, "create_client", None) or self._session.client
-            return create(service, config=config)
+            return create(service, config=config.merge(Config(user_agent_extra=USER_AGENT)))
 
     def aws(self, service: str) -> Any:
         return self._once(service, lambda: self.create_client(service, _INVOKING if service == "lambda" else _ASKING))

@@ -127,6 +127,9 @@ class Wire(Transport):
         tables = tuple(dict.fromkeys(name for table, part in table_parts(params) for name in self._names(table, part)))
         call = _call(model.service_name, request.operation.name, params, tables)
         invocation = None if request.agent == OWN_CLIENT else self.invocation
+        if USER_AGENT in request.agent:
+            # A `Client` on another thread, such as the console's, is no part of the turn that is under way.
+            invocation = INVOCATION.get(None)
         if invocation:
             socket_audit.saw(f"{model.service_name} (AWS)")
         return self._cross(
