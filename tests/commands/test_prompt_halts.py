@@ -33,6 +33,7 @@ def assert_resumes_whole(club, stack):
 
 @pytest.mark.parametrize(("halt", "status"), [("pause", "paused"), ("cancel", "cancelled")])
 @pytest.mark.parametrize("options", [{}, {"seconds": 0, "rate": 3}, {"lanes": 2}])
+@pytest.mark.usefixtures("still_clock")
 def test_no_row_starts_more_than_a_second_after_a_halt(club, stack, halt, status, options):
     mailing(club, stack, halt=halt, **options)
 

@@ -176,7 +176,7 @@ def test_a_new_job_and_its_helper_come_with_their_schedule_and_a_deleted_one_tak
         until(lambda: coming() == ["report 07:45"])
         assert [job.job for job in local.stack.client.overview().jobs] == ["report"]
 
-    while_working(steps)
+    while_working(steps, now=SATURDAY)
 
 
 def test_nothing_real_is_reached_through_the_sdk_whatever_the_environment_holds(monkeypatch):

@@ -18,7 +18,9 @@ PATIENCE = 60
 
 
 def write(path, text):
-    Path(path).write_text(dedent(text), encoding="utf-8")
+    """Replaces the file in one step, since the worker may read it at any moment."""
+    Path("draft").write_text(dedent(text), encoding="utf-8")
+    Path("draft").replace(path)
 
 
 def until(look):
