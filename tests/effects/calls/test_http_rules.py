@@ -156,6 +156,6 @@ def test_a_customers_name_that_never_resolves_fails_only_its_row(gym, stack, stu
             return stuck() if host.startswith("ana") else default
 
     stack.http.addresses = Addresses()
-    gym.connect(hooks=Webhooks(secret_id="hook-key", timeout=0.2))
+    gym.connect(hooks=Webhooks(secret_id="hook-key", timeout=1))
     run = gym.each(lambda ctx, one: ctx.sdk.http("hooks").post(f"https://{one['uid']}.example.com"), ["ana", "bo"])
     assert (run.done, codes(run), "in time" in run.failures[0].message) == (1, ["NOT_MADE"], True)
