@@ -83,6 +83,7 @@ def test_a_database_gets_its_secret_its_settings_and_its_drivers_and_nothing_of_
             {"Fn::Sub": ARN % ("secretsmanager", "secret:${ThirdSecret}-??????")},
         ]
     }
+    assert REQUIREMENTS.read_text().count("# What eachturn needs.") == 1
     variables = yaml.safe_load(Path("template.eachturn/environment.yaml").read_text())
     assert (variables["DB_HOST"], variables["EACHTURN_DATABASES"]) == ({"Ref": "DbHost"}, "main,other,third")
     assert f"psycopg[binary]=={version('psycopg')}\nsqlalchemy=={version('sqlalchemy')}\n" in REQUIREMENTS.read_text()

@@ -37,8 +37,9 @@ def update_bundle(code: Path, imported: Imported) -> Iterator[str]:
             _replace_copy(copy)
             yield f"Copied eachturn to {copy}. Commit it with your code."
     if missing := _missing(requirements, needed):
-        with requirements.open("a", encoding="utf-8") as file:
-            file.write("\n" * bool(file.tell()) + pins(missing))
+        with requirements.open("a+b") as file:
+            file.seek(0)
+            file.write(pins(missing, after=file.read().decode(errors="replace")).encode())
         yield f"Added to {requirements}: {', '.join(each.name for each in missing)}."
 
 
@@ -112,9 +113,15 @@ def dependencies(extra: str | None = None) -> list[Requirement]:
     return chosen
 
 
-def pins(needed: Iterable[Requirement]) -> str:
-    """Lines for requirements.txt that pin the installed versions, since the app's tests run on those."""
-    lines = ["# What eachturn needs."]
+def pins(needed: Iterable[Requirement], after: str = "") -> str:
+    """Lines for requirements.txt that pin the installed versions, since the app's tests run on those.
+
+    `after` is the text that they are added to.
+    """
+    heading = "# What eachturn needs."
+    lines = [] if heading in after else [heading]
+    if after and (lines or not after.endswith("\n")):
+        lines.insert(0, "")
     for each in needed:
         extras = f"[{','.join(sorted(each.extras))}]" if each.extras else ""
         lines.append(f"{each.name}{extras}=={version(each.name)}")
