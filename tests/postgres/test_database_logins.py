@@ -246,6 +246,23 @@ def test_a_reader_fails_the_turn_and_no_row_until_the_name_leads_to_a_writer(sta
     assert (stack.status("credit").status, balances(server)) == ("completed", [1, 1, 1])
 
 
+def test_the_settings_of_the_url_and_of_the_role_outlast_a_commit(stack, deploy, server):
+    deploy(url=server.shop_url(options="&options=-c%20TimeZone%3DAsia/Tokyo%20-c%20lock_timeout%3D7s"))
+    server.sql("GRANT pg_monitor TO shop; GRANT ALL ON SCHEMA public TO pg_monitor")
+    server.sql("ALTER ROLE shop SET role = pg_monitor; ALTER ROLE shop SET search_path = public")
+    query = "SELECT current_user::text, ARRAY(SELECT current_setting(unnest(CAST(:names AS text[])))) AS settings"
+
+    @stack.define
+    def settings(data, ctx):
+        ctx.sdk.write_sql("main", "SELECT 1")
+        return ctx.sdk.read_sql("main", query, {"names": ["TimeZone", "lock_timeout", "search_path"]})
+
+    tried = stack.try_job("settings", live=True)
+    server.sql("ALTER ROLE shop RESET role; REVOKE pg_monitor FROM shop")
+    assert tried.error is None
+    assert tried.result == [{"current_user": "pg_monitor", "settings": ["Asia/Tokyo", "7s", "public"]}]
+
+
 def test_too_many_connections_fail_the_turn(stack, deploy, server):
     deploy(url=server.shop_url())
     server.sql("ALTER ROLE shop CONNECTION LIMIT 0")
