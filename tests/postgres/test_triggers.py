@@ -153,3 +153,67 @@ def test_a_row_that_is_killed_just_after_its_commit_learns_what_the_trigger_did(
 
     stack.faults.kill_after(operation="commit")
     assert (run(stack, pay).done, called) == (1, [1])
+
+
+@pytest.mark.parametrize(
+    ("action", "write"),
+    [
+        ("ON DELETE CASCADE", lambda sdk: sdk.delete("customers", 1)),
+        ("ON DELETE SET NULL", lambda sdk: sdk.delete("customers", 1)),
+        ("ON UPDATE CASCADE", lambda sdk: sdk.update("customers", 1, {"card": "new"})),
+    ],
+)
+def test_what_a_foreign_key_cascades_is_hidden_too(stack, action, write):
+    stack.sql("main", "ALTER TABLE customers ADD UNIQUE (card)")
+    stack.sql("main", f"ALTER TABLE invoices ADD card text DEFAULT 'old' REFERENCES customers (card) {action}")
+    seen = []
+
+    def close(sdk, invoice):
+        write(sdk)
+        seen.append(invoice["card"])
+        assert len(seen) > 1
+
+    assert (retried(stack, run(stack, close)).done, seen) == (1, ["old", "old"])
+
+
+def pay_each(sdk, invoices):
+    for invoice in invoices:
+        sdk.create("payments", {"invoice_id": invoice["id"], "cents": 500})
+
+
+def mark_each(sdk, invoices):
+    for invoice in invoices:
+        sdk.update("invoices", invoice, {"status": "paid"})
+
+
+@pytest.mark.parametrize(
+    ("write", "fired"),
+    [
+        (pay_each, {"body": PAY}),
+        (mark_each, {"body": "NEW.fee = 1", "on": "UPDATE ON invoices", "kind": "before"}),
+        (mark_each, {"body": "INSERT INTO payments DEFAULT VALUES", "on": "UPDATE ON invoices"}),
+    ],
+)
+def test_each_write_of_a_large_batch_locks_only_the_member_that_it_names(stack, write, fired):
+    stack.fill("invoices", [{"id": number} for number in range(101, 125)])
+    # A row that this transaction has locked or replaced has its id as `xmax`, or else as `xmin`.
+    locked = "SELECT count(*) FROM invoices WHERE pg_current_xact_id()::xid IN (xmin, xmax)"
+    trigger(stack, **fired | {"body": f"{fired['body']}; ASSERT ({locked}) = 1"})
+    assert run(stack, write, batch_size=25).done == 25
+
+
+@pytest.mark.parametrize("member", ["NEW.invoice_id", "225 - NEW.invoice_id"])
+def test_a_large_batch_is_retried_without_what_its_triggers_wrote_to_any_member(stack, member):
+    stack.sql("main", "DELETE FROM invoices")
+    stack.fill("invoices", [{"id": number, "fee": 0} for number in range(101, 125)])
+    trigger(stack, f"UPDATE invoices SET status = 'paid', fee = fee + 1 WHERE id = {member}")
+    seen = []
+
+    def pay(sdk, invoices):
+        pay_each(sdk, invoices)
+        seen.append(invoices)
+        assert len(seen) > 1
+
+    assert retried(stack, run(stack, pay, batch_size=25)).done == 24
+    assert seen[0] == seen[1]
+    assert ([row["fee"] for row in stack.rows("invoices")], len(stack.rows("payments"))) == ([1] * 24, 24)

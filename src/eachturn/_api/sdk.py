@@ -120,8 +120,8 @@ class Sdk:
 
         On PostgreSQL, `REMOVE` stores NULL, `Add` counts NULL as 0, and `updated_at` changes only if it is given. A dry
         try checks no constraint and runs no trigger. A retry does not see what the triggers of its own write did to the
-        loop's row, or to the first 100 rows that it had read, which that write locks while it commits. It does see a
-        trigger's other changes, such as a row that was added to a list.
+        loop's row, or to the first 100 rows that it had read, which that write may lock as it commits. It does see a
+        trigger's other changes, such as a row that was added to a list. A foreign key's cascade counts as a trigger.
         """
         with entered(self._turn) as scope:
             found = target(table)

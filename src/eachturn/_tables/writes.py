@@ -141,19 +141,30 @@ class Committed(Struct, frozen=True):
     triggered: Sequence[Change] = ()
 
 
+class SeenInTable(Struct, frozen=True):
+    target: Target
+    # Each row's key, by the row's identity.
+    keys: dict[str, Row] = {}
+    # Each row's identity by its key as text, if the key has one column.
+    by_key: dict[str, str] = {}
+
+
 class RowsSeen:
     """The rows of a function's loop, and the first that it has read. A write's triggers are watched for on these."""
 
     def __init__(self) -> None:
-        self._read: dict[str, tuple[Target, Row]] = {}
-        self._own: dict[str, tuple[Target, Row]] = {}
+        self.tables: dict[str, SeenInTable] = {}
+        self._read: set[str] = set()
 
     def add(self, row: str, target: Target, values: Row, *, is_own: bool = False) -> None:
-        if is_own or len(self._read) < _MOST_WATCHED:
-            (self._own if is_own else self._read)[row] = target, {name: values[name] for name in target.keys}
-
-    def rows(self) -> dict[str, tuple[Target, Row]]:
-        return self._read | self._own
+        if not is_own:
+            if len(self._read) == _MOST_WATCHED:
+                return
+            self._read.add(row)
+        table = self.tables.setdefault(target.physical, SeenInTable(target))
+        table.keys[row] = {name: values[name] for name in target.keys}
+        if len(target.keys) == 1:
+            table.by_key[str(values[target.keys[0]])] = row
 
 
 class WritingStore(Store, Protocol):

@@ -49,6 +49,8 @@ _NOT_TABLES = {"v": "a view", "m": "a materialized view", "f": "a foreign table"
 # `types` follows each column's type through its domains and its array, to the type of one value.
 # The row count is the planner's own estimate: the last known rows for each page, times the pages that there are now.
 # In `tgtype`, 19 stands for BEFORE UPDATE, FOR EACH ROW, and 2 for BEFORE.
+# `parts` is the table with its partitions and the tables that inherit from it.
+# `cascades` is each foreign key that refers to one of them. The actions `a` and `r` only refuse, and write nothing.
 _CATALOG = sa.text("""
 WITH RECURSIVE types AS (
     SELECT attnum, atttypid AS id, atttypmod AS modifier, false AS is_array, 0 AS depth
@@ -57,16 +59,24 @@ WITH RECURSIVE types AS (
     SELECT attnum, CASE typtype WHEN 'd' THEN typbasetype ELSE typelem END, greatest(modifier, typtypmod),
         is_array OR typtype <> 'd', depth + 1
     FROM types JOIN pg_type ON oid = id WHERE typtype = 'd' OR typcategory = 'A'
+), parts AS (
+    SELECT to_regclass(:name)::oid AS id UNION SELECT inhrelid FROM pg_inherits JOIN parts ON inhparent = id
+), cascades AS (
+    SELECT confrelid, confkey, confdeltype NOT IN ('a', 'r') AS on_delete, confupdtype NOT IN ('a', 'r') AS on_update
+    FROM pg_constraint JOIN parts ON confrelid = id
 )
 SELECT nspname::text AS schema, relname::text AS name, relkind::text AS kind,
     (SELECT sum(pg_relation_size(part.oid) / current_setting('block_size')::float8
             * CASE WHEN part.relpages > 0 AND part.reltuples > 0 THEN part.reltuples / part.relpages ELSE 50 END)
         FROM pg_class part
         WHERE part.oid = ANY (c.oid || ARRAY(SELECT relid::oid FROM pg_partition_tree(c.oid)))) AS size,
-    EXISTS (SELECT FROM pg_trigger WHERE tgtype & 19 = 19
-        AND tgrelid = ANY (c.oid || ARRAY(SELECT relid::oid FROM pg_partition_tree(c.oid)))) AS has_triggers,
+    EXISTS (SELECT FROM pg_trigger WHERE tgtype & 19 = 19 AND tgrelid IN (TABLE parts)) AS has_triggers,
     (SELECT bool_or(tgtype & 2 = 0) FROM pg_trigger WHERE NOT tgisinternal
-        AND tgrelid = ANY (c.oid || ARRAY(SELECT relid::oid FROM pg_partition_tree(c.oid)))) AS has_after_trigger,
+        AND tgrelid IN (TABLE parts)) AS has_after_trigger,
+    EXISTS (SELECT FROM cascades WHERE on_delete) AS cascades_deletes,
+    ARRAY(SELECT attname::text FROM cascades JOIN pg_attribute ON attrelid = confrelid AND attnum = ANY (confkey)
+        WHERE on_update) AS cascading_columns,
+    ARRAY(TABLE parts) AS ids,
     has_any_column_privilege(c.oid, 'UPDATE') AS may_lock,
     (SELECT json_agg(json_build_object(
             'name', attname, 'type', format_type(atttypid, atttypmod), 'base', typname, 'category', typcategory,
@@ -113,6 +123,11 @@ class ReflectedShape(Shape, frozen=True, dict=True):
     # A trigger of any kind can write to other rows, or change a setting of the connection.
     has_any_trigger: bool
     has_after_trigger: bool
+    # Whether a foreign key's action writes to other rows when a row is deleted, or when one of these columns changes.
+    cascades_deletes: bool
+    cascading_columns: frozenset[str]
+    # The object ids of the table and its partitions.
+    ids: list[int]
     # Whether the role may lock the table's rows.
     may_lock: bool
 
@@ -242,6 +257,9 @@ def reflect(runtime: Runtime, name: str, table: Table) -> ReflectedShape | None:
         has_triggers=found.has_triggers,
         has_any_trigger=found.has_after_trigger is not None,
         has_after_trigger=bool(found.has_after_trigger),
+        cascades_deletes=found.cascades_deletes,
+        cascading_columns=frozenset(found.cascading_columns),
+        ids=found.ids,
         may_lock=found.may_lock,
         computed=[column["name"] for column in found.columns if column["is_computed"]],
         server_indexes=[ServerIndex(one["columns"], one["is_ordered"], one["predicate"]) for one in found.indexes],

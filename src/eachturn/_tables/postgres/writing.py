@@ -1,8 +1,8 @@
 """The half of PostgreSQL's store that writes. Every commit holds a marker, so nothing is inferred from a row.
 
-One update or delete takes one round trip with its marker, unless the server may change what it writes or the table
-has triggers. Then the values are read back, and those that differ are stored with the marker, so that a replay learns
-them too.
+One update or delete takes one round trip with its marker, unless the server may change what it writes or it sets off a
+trigger or a cascade. Then the values are read back, and those that differ are stored with the marker, so that a replay
+learns them too.
 
 A with_idempotency block commits its mark as a marker. A later run looks for a mark in the log, before it can know where
 the block writes. So the log's open mark is first bound to the database, and a copy of the mark follows the commit.
@@ -11,6 +11,7 @@ the block writes. So the log's open mark is first bound to the database, and a c
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from decimal import MAX_PREC, Context, Decimal
 from typing import Any
 
@@ -32,7 +33,7 @@ from eachturn._tables.filters import matches
 from eachturn._tables.interface import Target
 from eachturn._tables.postgres import new_rows, statements, triggers
 from eachturn._tables.postgres.shapes import column_of, shape_of
-from eachturn._tables.writes import Committed, Correction, Recall, RowsSeen, Write
+from eachturn._tables.writes import Committed, Correction, Recall, Write
 from eachturn.errors import InvalidValue, SetupError
 
 _NUMBERS = ("integer", "numeric", "float", "real")
@@ -94,14 +95,18 @@ class PostgresWrites(Struct, frozen=True):
         markers = [Marker(_key_of(mark), mark.expires, _result(mark, [])) for mark in marks]
         # Even a write that no replay will look for needs a marker, since the answer to its COMMIT can be lost.
         markers = markers or [Marker(marker or new_id(), log_expiry(scope.turn.info.expires_at))]
-        watch = triggers.Watch(writes, scope.state(RowsSeen))
 
         def make(connection: sa.Connection) -> str | None:
-            corrections, triggered = watch.around(connection, lambda: [_make(connection, write) for write in writes])
+            corrections, triggered = triggers.watching(
+                scope, connection, writes, lambda: [_make(connection, write) for write in writes]
+            )
             differs = triggered or any(one.after for one in corrections)
             return _result(marks[0] if marks else None, corrections, triggered) if differs else None
 
-        written = database(scope.runtime, self.database).write(markers, make, None if marks else _shortcut(writes))
+        server, written = database(scope.runtime, self.database), None
+        while written is None:
+            with suppress(triggers.MissedChange):
+                written = server.write(markers, make, None if marks else _shortcut(writes))
         for mark in marks if written.made else ():
             scope.turn.journal.writer.write_first(scope.runtime.stores.log.put_unless_committed(mark))
         return _committed(scope, written.result, is_new=written.made)
@@ -176,7 +181,7 @@ def _committed(scope: RowScope, result: str | None, *, is_new: bool) -> Committe
 
 def _shortcut(writes: Sequence[Write]) -> Shortcut | None:
     write, *others = writes
-    if others or write.action == "create" or shape_of(write.target).has_any_trigger:
+    if others or write.action == "create" or triggers.fires_any(write):
         return None
     is_exact = write.action == "delete" or (write.values and not statements.may_differ(write))
     return Shortcut(*statements.changing(write)) if is_exact else None
