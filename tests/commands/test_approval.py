@@ -131,6 +131,37 @@ def test_a_deploy_before_the_approval_plans_again(stack, club, waiting, deploy):
     assert settled(stack).status == "completed"
 
 
+@pytest.mark.parametrize(
+    ("changed", "is_deploy"),
+    [
+        ("invoicing/emails/receipt.txt", True),
+        ("invoicing/prices.json", True),
+        ("invoicing/rules/z.py", True),
+        ("tax_rates-2.0.dist-info/METADATA", True),
+        ("invoicing/__pycache__/rules.pyc", False),
+    ],
+)
+def test_any_file_of_the_app_or_a_librarys_version_shows_a_deploy(stack, monkeypatch, tmp_path, changed, is_deploy):
+    def write(name):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text("1")
+
+    for n in range(300):
+        write(f"invoicing/rules/rule_{n}.py")
+    monkeypatch.setattr("invoicing.__spec__.submodule_search_locations", [str(tmp_path / "invoicing")])
+
+    @stack.define
+    @job(approval=True)
+    def dues(data, ctx):
+        ctx.sdk.send_email("billing", to="ana@example.com", subject="Hello", body="Hello.")
+
+    stack.fire("dues")
+    stack.client.approve(settled(stack))
+    write(changed)
+    stack.cold_start()
+    assert (settled(stack).status, len(stack.emails)) == (("paused", 0) if is_deploy else ("completed", 1))
+
+
 @pytest.mark.parametrize("cause", ["deployed", "expired"])
 def test_a_deploy_or_an_expiry_between_the_approval_and_the_first_turn_plans_again(stack, club, waiting, deploy, cause):
     stack.client.approve(waiting(limits=Limits(emails=2)), limits=Limits(emails=9))

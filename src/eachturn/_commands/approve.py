@@ -11,7 +11,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from eachturn import events
-from eachturn._commands.take_turn import code_version
+from eachturn._commands.code_version import code_version
 from eachturn._maintenance.follow_up import follow_up
 from eachturn._model import transitions
 from eachturn._model.approvals import ApprovalRequest, request_of

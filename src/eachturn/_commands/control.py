@@ -3,7 +3,8 @@
 from contextlib import suppress
 
 from eachturn import events
-from eachturn._commands.take_turn import as_declared, code_version
+from eachturn._commands.code_version import code_version
+from eachturn._commands.take_turn import as_declared
 from eachturn._engine.deadlines import Time
 from eachturn._maintenance.follow_up import follow_up
 from eachturn._model import transitions

@@ -1,18 +1,15 @@
 """A turn from end to end: claim the run, call its handler from the top, release it."""
 
-import hashlib
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
-from importlib.util import find_spec
-from itertools import islice
-from pathlib import Path
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
 from eachturn._api import iterable, loader
 from eachturn._api.context import Context
+from eachturn._commands.code_version import code_version
 from eachturn._effects.email.reputation import HarmfulMail, MailWatch
 from eachturn._effects.email.ses_events import record_report
 from eachturn._effects.protocol import EXECUTOR, Executor
@@ -52,24 +49,6 @@ from eachturn.errors import (
 T = TypeVar("T")
 
 _THROTTLE_WAIT = 1
-# The most files that the code version hashes, to keep the cold start short. The jobs' own files come first.
-_MOST_FILES = 300
-_VERSIONED = ("jobs/*.py", "emails/**/*.txt", "emails/**/*.html", "**/*.py")
-
-
-def code_version(runtime: Runtime) -> str:
-    """EACHTURN_VERSION, or else a digest of the package's source. Lambda's own version is nearly always $LATEST."""
-    return runtime.once("code version", lambda: cut(runtime.settings.version or _digest(runtime.settings.app), 64))
-
-
-def _digest(package: str) -> str:
-    try:
-        folders = [Path(one) for one in getattr(find_spec(package), "submodule_search_locations", None) or ()]
-        files = (file for folder in folders for where in _VERSIONED for file in sorted(folder.glob(where)))
-        return hashlib.sha256(b"\0".join(file.read_bytes() for file in islice(files, _MOST_FILES))).hexdigest()[:8]
-    except Exception:
-        # The turn itself reports a package that cannot be imported.
-        return "unknown"
 
 
 def take_turn(runtime: Runtime, run: Run, seq: int, time: Time) -> Run | None:

@@ -105,8 +105,9 @@ def job(
     owner is reminded when a quarter of that is left, and a run that nobody approves is cancelled. If there is a deploy
     or the approval expires before the run begins, it plans again. A run that has begun pauses for a new approval,
     under the same limits, after a deploy, and before a retry once the approval has expired. A live try is refused.
-    A deploy is known by EACHTURN_VERSION, or else by the app's first 300 Python files and email templates. Set it if
-    the app is larger, or if its dependencies or data files decide what a run does.
+    A deploy is known by EACHTURN_VERSION, or else by every file in the app's package and the versions of the libraries
+    beside it or in a layer. Set it if other code or settings decide what a run does, or to spare each cold start
+    reading a large package.
 
     `approval="second_person"` also refuses an approval whose `by` is missing, or is the `by` that started the run.
     In a console behind your sign-in, `by` is the signed-in user. Anywhere else it is whatever the caller says, so it
