@@ -110,7 +110,9 @@ def test_the_notice_has_the_figures_and_a_command_that_works_whatever_notify_say
     approve = shlex.split(shlex.join(approve).replace("usd=N", "usd=3600"))
     done = cli(*approve)
     assert (done.exit_code, "The new limit: 36.00 USD" in done.stderr) == (0, True)
-    assert "Used: 4 rows, 4 emails, 36.00 USD\nLimits: 36.00 USD" in cli("show", "dues", run.run).stdout
+    shown = cli("show", "dues", run.run).stdout
+    assert "Used: 4 rows, 4 emails, 36.00 USD\nMoney is what the job asked to move." in shown
+    assert "\nLimits: 36.00 USD" in shown
     assert "does not wait for approval" in cli(*approve).stderr
 
 

@@ -42,7 +42,7 @@ def test_a_limit_is_raised_in_ordinary_money_and_only_by_the_form(stack, console
     console.send(form, limit="1,027.50", why="Checked")
     assert status(stack) == "completed"
     page = console.get(path).text
-    assert ("Emails 3 Money 27.00 USD" in page, "Limits 1,027.50 USD" in page) == (True, True)
+    assert ("Emails 3 Money asked for 27.00 USD" in page, "Limits 1,027.50 USD" in page) == (True, True)
     assert "by ana@example.com" in page.partition("Approved, up to 1,027.50 USD")[2]
 
 

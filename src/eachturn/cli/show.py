@@ -187,6 +187,8 @@ def _summary(explained: Explanation) -> Iterator[RenderableType]:
     used = run.firing_usage if run.firing_usage is not None and run.lane is None else run.usage
     if used:
         yield text(f"Used: {used}" + f", with its retries and lanes. This run alone: {run.usage}" * (used != run.usage))
+        if used.money:
+            yield text("Money is what the job asked to move. It can include payments that were then declined.", "dim")
     if run.progressed_at and not run.ended_at:
         yield text(f"Last progress at {in_utc(run.progressed_at)}", "dim")
     if run.limits:
