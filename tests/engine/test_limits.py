@@ -284,6 +284,25 @@ def test_a_days_runs_and_live_tries_share_its_allowance_until_midnight_utc(stack
     assert (work.settled().status, len(stack.emails)) == ("completed", 14)
 
 
+@pytest.mark.parametrize(("hours", "recounted", "in_all"), [(0, 0, 3_000), (24, 2_000, 4_000)])
+def test_an_intent_that_a_retry_confirms_counts_once_in_that_day(stack, work, hours, recounted, in_all):
+    def act(row, ctx):
+        intents = ctx.sdk.stripe("payments").v1.payment_intents
+        intent = intents.create({"amount": 500, "currency": "usd", "capture_method": "manual"})
+        intents.confirm(intent.id, {"payment_method": DECLINED if row["uid"] in declined else "pm_card_visa"})
+        intents.capture(intent.id)
+
+    declined, work.act = work.uids[:4], act
+    work.deploy(money={"usd": 3_000}, money_per_row={"usd": 500}, per="day")
+    assert (work.run().failed, charged(stack)) == (4, 1_000)
+    declined.clear()
+    stack.advance(timedelta(hours=hours, minutes=2))
+    stack.client.retry_failed("work", changed="new")
+    retry = work.settled()
+    assert (retry.status, retry.usage["money"].get("usd", 0)) == ("completed", recounted)
+    assert (work.run().status, charged(stack)) == ("paused", in_all)
+
+
 def test_a_turn_that_runs_past_midnight_spends_the_new_days_allowance(stack, work):
     def act(row, ctx):
         if len(stack.emails) == 1 and stack.now < midnight:

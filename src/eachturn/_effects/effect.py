@@ -74,6 +74,8 @@ class Effect:
     guarded = False
     # The log is known to have nothing under its key.
     is_unlogged = False
+    # The part of `spends` that its row had already counted, in an earlier day or month.
+    recounted = Usage()
 
     def __init__(self, scope: RowScope, label: str, key: object = None) -> None:
         """`label` is for people. `key` is the job's own."""

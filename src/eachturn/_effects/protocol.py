@@ -38,7 +38,7 @@ MAX_UNANSWERED = 3
 _LOOK_AGAIN = 0.25
 _BLOCK_WAIT = 5
 # The fields of an entry from which a job's answer is made.
-_ANSWER = ("status", "answer", "error", "message_id", "run", "counts", "origin", "row", "money")
+_ANSWER = ("status", "answer", "error", "message_id", "run", "counts", "origin", "row", "money", "recounted", "period")
 _MOST_BLOCK_CHARACTERS = 300_000
 
 

@@ -21,6 +21,8 @@ class Spend:
         self._effect, self._scope = effect, effect.scope
         self._limiter = effect.scope.turn.state(Limiter)
         self._usage = effect.spends()
+        # `money_per_row` has already seen the money that is counted again.
+        self._for_row = self._usage - effect.recounted if effect.recounted else self._usage
         # What the present claim adds to the run's total, and what a refusal of its call takes off.
         self.taken = self._refundable = _NOTHING
 
@@ -42,7 +44,7 @@ class Spend:
         if not limiter.take(self._usage):
             return LimitReached(self._usage)
         self.taken = self._refundable = self._usage
-        self._note_in_history(self._usage)
+        self._note_in_history(self._for_row)
         return None
 
     def stop(self, error: BaseException) -> BaseException:
@@ -65,7 +67,7 @@ class Spend:
         """Counts an effect that a dry turn holds back, and returns what it would spend."""
         if error := self._past_row_limit():
             raise self.stop(error)
-        self._note_in_history(self._usage)
+        self._note_in_history(self._for_row)
         writer = self._scope.turn.journal.writer
         with self._scope.turn.journal.lock:
             writer.spent += self._usage
@@ -84,7 +86,7 @@ class Spend:
         history = self._scope.history
         for currency, most in self._row_limits().items():
             others = (act for act in history.acts() if act.may_be_made and act.number != history.met[-1].number)
-            amount = total(Usage(money=act.money) for act in others)[currency] + self._usage[currency]
+            amount = total(Usage(money=act.money) for act in others)[currency] + self._for_row[currency]
             if amount > most:
                 whole, remedy = "row", "Mend the row or raise the limit"
                 if self._scope.batch:

@@ -39,7 +39,8 @@ class Limits:
       states no rate allows twice the one that was reached.
     - `per` says what `rows`, `emails` and `money` cover. The default, "firing", is one run with its lanes and retries.
       With "day" or "month" it is all the job's runs and live tries, for every organisation, in a calendar day or month
-      in UTC, counted from when that limit was deployed.
+      in UTC, counted from when that limit was deployed. An intent or an invoice that a row collects in a later period
+      than it was made counts in both. Each job name has its own allowance, also when two share a handler.
 
     A job's limits take the place of the App's, field by field. "unlimited" lifts a field, or one currency.
 

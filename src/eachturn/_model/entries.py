@@ -111,8 +111,12 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     checks: dict[str, str] = {}
     # The amount and currency that were asked for. A declined or unanswered call has no answer to read them from.
     amount: tuple[int, str] | None = None
-    # What a Stripe write added to its run's money, by currency.
+    # What a Stripe write added to its run's money, by currency: new money, and money that its row had counted in an
+    # earlier day or month.
     money: dict[str, int] = {}
+    recounted: dict[str, int] = {}
+    # The day or month in which they were counted, under `per=`.
+    period: str | None = None
     request: str | None = None
     params: str | None = None
     generation: int = 0

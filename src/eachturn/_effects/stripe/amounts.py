@@ -5,7 +5,8 @@ What Stripe later does by itself, such as a renewal, does not count.
 
 Several writes can concern the same money, as when an intent is created, confirmed and captured. So a row remembers
 what its writes have counted for each object, and a later write counts only the rest. Each write's log entry holds what
-it counted, so a row that runs again remembers the same.
+it counted, so a row that runs again remembers the same. Under `per=`, a write in a later day or month
+counts that money again, since it moves in that period: a retry may confirm an intent whose card was declined yesterday.
 
 Where a write states no amount, its object or price is read first, with or without a limit, so that the totals are
 always complete. That read is not recorded: the job never sees it, and a limit needs the amount as it is now.
@@ -48,10 +49,19 @@ class _NoSuchObject(Exception):
     """The object that the write acts on does not exist, so Stripe will refuse the write."""
 
 
-def money_asked(scope: RowScope, request: StripeRequest) -> Usage:
-    """Returns what the write adds to the run's money. Under a money limit, an unknown amount fails the row."""
+def money_asked(scope: RowScope, request: StripeRequest) -> tuple[Usage, Usage]:
+    """Returns the money that the row has not asked for before, and what it last counted in an earlier day or month.
+
+    Both are added to the run's money. Under a money limit, an unknown amount fails the row.
+    """
+    write = _Write(scope, request)
+    return _new_money(write), write.recounted
+
+
+def _new_money(write: _Write) -> Usage:
+    scope, request = write.scope, write.request
     try:
-        return _Write(scope, request).money()
+        return write.money()
     except _NoSuchObject:
         return Usage()
     except _Unknown as unknown:
@@ -75,6 +85,8 @@ class _Counted:
     def __init__(self) -> None:
         # By an object's id. Invoice items with no invoice yet are under `_pending(customer)`.
         self.by_object: dict[str, Usage] = defaultdict(Usage)
+        # The same, for the writes of the present day or month. Without `per=` that is all of them.
+        self.in_period: dict[str, Usage] = defaultdict(Usage)
         self.log_keys: set[str] = set()
 
 
@@ -90,20 +102,28 @@ def remember(scope: RowScope, request: StripeRequest, entry: Entry) -> None:
     counted.log_keys.add(entry.key)
     made = StripeAnswer(200, entry.answer or "").parsed()
     # A write that another run made under the same key was counted there.
-    money = Usage(money=entry.money) if entry.origin == scope.turn.info.origin else Usage()
+    is_own, limiter = entry.origin == scope.turn.info.origin, scope.turn.state(Limiter)
+    is_in_period = is_own and limiter.period in (None, entry.period)
+    money = Usage(money=entry.money)
+    _add(counted.by_object, request, made, money if is_own else Usage())
+    _add(counted.in_period, request, made, money + Usage(money=entry.recounted) if is_in_period else Usage())
+
+
+def _add(by_object: dict[str, Usage], request: StripeRequest, made: Fields, money: Usage) -> None:
+    path = request.path
     customer = _pending(request.params.get("customer") or _id(made.get("customer")))
     if path.startswith("/v1/invoiceitems"):
         # A credit lowers the invoice, so it cannot stand for any of what is then paid.
         if not str(made.get("amount")).startswith("-"):
-            counted.by_object[_id(made.get("invoice")) or customer] += money
+            by_object[_id(made.get("invoice")) or customer] += money
         return
     if path.startswith("/v1/subscriptions"):
         uid = _id(made.get("latest_invoice"))
     else:
         uid = named[1] if (named := _OBJECT.match(path)) else _id(made.get("id"))
     if path == "/v1/subscriptions" or (path == "/v1/invoices" and dry_answers.takes_pending(request.params)):
-        money += counted.by_object.pop(customer, Usage())
-    counted.by_object[uid] += money
+        money += by_object.pop(customer, Usage())
+    by_object[uid] += money
 
 
 def _id(expandable: Any) -> str:
@@ -118,6 +138,10 @@ def _money(amount: Any, currency: Any) -> Usage:
     return Usage.of({currency.lower(): abs(int(str(amount)))})
 
 
+def _above_zero(usage: Usage) -> Usage:
+    return Usage.of({currency: max(amount, 0) for currency, amount in usage.money.items()})
+
+
 class _Prices(dict[tuple[str, str | None, str], Fields]):
     """The prices that the turn has read. Stripe never changes a price's amount."""
 
@@ -130,6 +154,7 @@ class _Write:
         named = _OBJECT.match(request.path)
         # The object that the write acts on, if it does not create one.
         self.path, self.uid = (named[0], named[1]) if named else ("", "")
+        self.recounted = Usage()
 
     def money(self) -> Usage:
         name = f"{self.request.method} {self.request.path.removeprefix('/v1/').removeprefix('/')}"
@@ -167,8 +192,11 @@ class _Write:
         return any(pattern.fullmatch(name) and value not in ("", "false") for name, value in self.params.items())
 
     def beyond_counted(self, asked: Usage, uid: str = "") -> Usage:
-        rest = asked - self.scope.state(_Counted).by_object[uid or self.uid]
-        return Usage.of({currency: max(amount, 0) for currency, amount in rest.money.items()})
+        """The part of `asked` that the row has never counted. It also sets `recounted`."""
+        counted, uid = self.scope.state(_Counted), uid or self.uid
+        new = _above_zero(asked - counted.by_object[uid])
+        self.recounted = _above_zero(asked - counted.in_period[uid] - new)
+        return new
 
     # The rules.
 

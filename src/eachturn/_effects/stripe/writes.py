@@ -19,6 +19,7 @@ from eachturn._effects.keys import idempotency_key, stripe_key
 from eachturn._effects.protocol import perform
 from eachturn._effects.stripe import amounts, dry_answers
 from eachturn._effects.stripe.answers import NoStripeAnswer, StripeAnswer, StripeRequest, is_mismatch, service_trouble
+from eachturn._engine.limiter import Limiter
 from eachturn._engine.scope import RowScope
 from eachturn._model.encoding.codec import digest
 from eachturn._model.entries import ALIAS, Entry, State, term_digests
@@ -191,15 +192,18 @@ class StripeWrite(Effect):
         self.answer = None
 
     def spends(self) -> Usage:
-        self._spends = amounts.money_asked(self.scope, self.request)
-        return self._spends
+        self._spends, self.recounted = amounts.money_asked(self.scope, self.request)
+        return self._spends + self.recounted
 
     def claimed(self, fresh: Entry) -> Entry:
-        return replace(fresh, money=self._spends.money)
+        period = self.scope.turn.state(Limiter).period
+        return replace(fresh, money=self._spends.money, recounted=self.recounted.money, period=period)
 
     def take_over(self, found: Entry, fresh: Entry) -> Entry | None:
         """A write that is asked again was counted the first time, and may have changed its object's amount since."""
-        return super().take_over(found, replace(fresh, money=found.money))
+        return super().take_over(
+            found, replace(fresh, money=found.money, recounted=found.recounted, period=found.period)
+        )
 
     def generation_after(self, refused: Entry) -> int:
         """Stripe keeps a refusal under its key, but nothing of a request that it did not start on."""
