@@ -65,7 +65,7 @@ def watching(
     seen = [table for _, table in sorted(tables.items()) if table.target.store == writes[0].store]
     if not seen or _returns_all(writes, seen):
         return make(), []
-    watches = [_Watch(scope, connection, writes, table) for table in seen]
+    watches = [_TableWatch(scope, connection, writes, table) for table in seen]
     corrections = make()
     # Deferred triggers would otherwise fire only at the COMMIT.
     connection.exec_driver_sql("SET CONSTRAINTS ALL IMMEDIATE")
@@ -79,7 +79,7 @@ def _returns_all(writes: Sequence[Write], seen: Sequence[SeenInTable]) -> bool:
     return is_alone and not (shape_of(write.target).has_after_trigger or _cascades(write))
 
 
-class _Watch:
+class _TableWatch:
     """The seen rows of one table, as they were before a transaction's writes."""
 
     def __init__(self, scope: RowScope, connection: sa.Connection, writes: Sequence[Write], seen: SeenInTable) -> None:
