@@ -434,6 +434,21 @@ def test_a_shared_allowance_costs_each_later_turn_one_write(stack, work):
     assert (run.status, len(writes)) == ("completed", 6 + 2)
 
 
+def test_a_turn_alone_in_a_ledger_reads_it_once_and_tops_up_its_figures_together(stack, work):
+    work.deploy(rows=14, emails=14, per="day")
+    assert work.run().status == "completed"
+    calls = [call.operation for call in stack.calls if "allowance#" in str(call.params)]
+    # It reserves rows, then emails, then more of both, and closes its share.
+    assert calls == ["GetItem", *["PutItem"] * 4]
+
+
+def test_a_turn_heeds_what_another_run_has_used_since_it_last_wrote_the_ledger(stack, work):
+    work.deploy(emails=10, per="month", overlap="allow")
+    stack.faults.run_before(lambda: stack.fire("work", stack.now - timedelta(hours=1)), nth=1, service="sesv2")
+    work.run()
+    assert (sorted(run.status for run in stack.runs("work")), len(stack.emails)) == (["completed", "paused"], 10)
+
+
 def test_the_share_of_a_run_that_was_cancelled_between_turns_is_not_lost(stack, work):
     work.loop = {"page_size": 2}
     work.deploy(emails=8, per="month")

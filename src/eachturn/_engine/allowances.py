@@ -65,18 +65,29 @@ class SharedAllowance(Allowance):
         self._lanes, self._outside, self._seed = lanes, outside, seed
         self._others = Usage()
         self._is_open = False
+        # The ledger as this turn last wrote it, if no other turn had a share then.
+        self._written: Ledger | None = None
+        # For each figure, the last amount that the share has covered.
+        self._covered: dict[str, int] = {}
 
     def covers(self, wanted: dict[str, int]) -> bool:
         reserved = self._share.reserved
-        return (self._is_open and all(n <= reserved[figure] for figure, n in wanted.items())) or self._reserve(wanted)
+        is_reserved = self._is_open and all(n <= reserved[figure] for figure, n in wanted.items())
+        if not (is_reserved or self._reserve(wanted)):
+            return False
+        self._covered |= wanted
+        return True
 
     def is_held_by_others(self, wanted: dict[str, int]) -> bool:
         return not self._fits(wanted, self.before + self._others)
 
     def _reserve(self, wanted: dict[str, int]) -> bool:
         holder = self._run.run_uid
+        # A refusal may write nothing, and so must rest on a fresh read.
+        if self._written and not self._has_room(self._written, wanted):
+            self._written = None
         while True:
-            seen = self._runtime.stores.log.ledger(self._run.job, self._name)
+            seen = self._last_seen()
             ledger = self._without_own_earlier_share(seen or Ledger(settled=self._seed()))
             if not self._has_room(ledger, wanted):
                 ledger = self._without_ended_shares(ledger)
@@ -87,26 +98,32 @@ class SharedAllowance(Allowance):
                 self._share, self._is_open = share, True
                 return has_room
 
+    def _last_seen(self) -> Ledger | None:
+        """Spares a read after the turn's own write. If another turn has written since, the next write is refused."""
+        written, self._written = self._written, None
+        return written or self._runtime.stores.log.ledger(self._run.job, self._name)
+
     def _has_room(self, ledger: Ledger, wanted: dict[str, int]) -> bool:
         self.before, self._others = self._outside + ledger.settled, ledger.reserved_by_others(self._run.run_uid)
         return not self.is_held_by_others(wanted)
 
     def _grown(self, wanted: dict[str, int]) -> Share:
-        """A turn's first share also has some of each figure that its run has used, which saves a write for each.
+        """Also tops up each other figure that the run has used, which saves a write for each.
 
         A try reserves only what it needs, since all of its share counts as used if it is killed.
         """
         reserved = self._share.reserved.figures
-        expected = {} if self._is_open else dict.fromkeys(self._share.base.figures, 0)
+        expected = dict.fromkeys(self._share.base.figures, 0) | self._covered
         short = {figure: n for figure, n in wanted.items() if n > reserved.get(figure, 0)}
         for figure, n in (expected | short).items():
             if self._run.trigger is Trigger.TRY:
-                reserved[figure] = n
+                enough = n
             elif (most := self.most(figure)) is None:
-                reserved[figure] = _EVERYTHING
+                enough = _EVERYTHING
             else:
                 free = most - self.before[figure] - self._others[figure] - n
-                reserved[figure] = n + max(free, 0) // (_PARTS * self._lanes)
+                enough = n + max(free, 0) // (_PARTS * self._lanes)
+            reserved[figure] = max(enough, reserved.get(figure, 0))
         return replace(self._share, reserved=Usage.of(reserved))
 
     def _without_own_earlier_share(self, ledger: Ledger) -> Ledger:
@@ -134,7 +151,7 @@ class SharedAllowance(Allowance):
         # A turn that reserved nothing may still have to close the share of the turn before it.
         may_be_open = self._is_open or bool(self._share.base)
         while may_be_open:
-            seen = self._runtime.stores.log.ledger(self._run.job, self._name)
+            seen = self._last_seen()
             found = seen.shares.get(holder) if seen else None
             is_own = found is not None and found.seq <= self._share.seq
             may_be_open = bool(seen and is_own and not self._save(seen.closed(holder, usage), seen))
@@ -144,4 +161,7 @@ class SharedAllowance(Allowance):
         # A month's ledger must outlast its month, also when a run that is about to expire writes it.
         expires = max(ledger.expires, log_expiry(self._run.expires_at), self._share.until + 32 * 86_400)
         log = self._runtime.stores.log
-        return log.save_ledger_if_unchanged(self._run.job, self._name, replace(ledger, expires=expires), seen)
+        saved = log.save_ledger_if_unchanged(self._run.job, self._name, replace(ledger, expires=expires), seen)
+        if saved and self._lanes == 1 and list(saved.shares) == [self._run.run_uid]:
+            self._written = saved
+        return saved is not None

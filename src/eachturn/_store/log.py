@@ -231,10 +231,12 @@ class LogStore:
     def ledger(self, job: str, name: str) -> Ledger | None:
         return self._ledgers.find(f"allowance#{job}", name)
 
-    def save_ledger_if_unchanged(self, job: str, name: str, ledger: Ledger, seen: Ledger | None) -> bool:
+    def save_ledger_if_unchanged(self, job: str, name: str, ledger: Ledger, seen: Ledger | None) -> Ledger | None:
+        """Returns the ledger as it was stored, or None if it is no longer `seen`."""
         model, keys = self._ledgers, {"pk": f"allowance#{job}", "sk": name}
         unchanged = model.equals("claim", seen.claim) if seen else model.pk.does_not_exist()
-        return not self.write([model.put(keys | attributes(replace(ledger, claim=new_id())), unchanged)])
+        ledger = replace(ledger, claim=new_id())
+        return None if self.write([model.put(keys | attributes(ledger), unchanged)]) else ledger
 
     def beat(self, beat: Beat) -> None:
         write(self._client, [self._beats.put({"pk": "sweep", "sk": _ONLY} | attributes(beat))])
