@@ -285,3 +285,20 @@ def test_the_command_fails_a_pipeline_whose_plan_passes_a_limit(stack, work, cli
     stack.define(lambda data, ctx: 1 / 0, name="broken")
     done = cli("plan", "broken")
     assert (done.exit_code, "The plan did not finish. ZeroDivisionError" in done.stdout) == (1, True)
+
+
+def test_a_planned_bill_reads_the_log_once_and_does_not_read_its_row_for_the_update(stack, work):
+    def reads():
+        before = len(stack.calls)
+        assert planned("work").totals.rows == 6
+        return sum(call.operation in ("GetItem", "BatchGetItem") for call in stack.calls[before:])
+
+    def bill(row, ctx):
+        charge(ctx, int(row["amount"]))
+        ctx.sdk.update("invoices", row, {"status": "paid"})
+
+    work.act = lambda row, ctx: None
+    idle = reads()
+    work.act = bill
+    # The other read is the one that a run makes too, to see that the row is still in the filter.
+    assert reads() - idle == 2 * 6

@@ -133,6 +133,7 @@ def _plan_turn(turn: Turn) -> Outcome:
     executor = PlanExecutor(planner)
     with executor.watching(turn.control):
         outcome = run_handler(turn, executor)
+    executor.close(turn.scope)
     if isinstance(outcome, Returned) or (isinstance(outcome, More) and outcome.position is not None):
         planner.add(turn.handler_scope.state(HeldBack))
     if isinstance(outcome, More):

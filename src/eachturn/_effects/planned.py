@@ -12,10 +12,10 @@ from eachturn._effects.dry import DryExecutor
 from eachturn._effects.effect import Effect
 from eachturn._effects.protocol import admit
 from eachturn._effects.spending import Spend
-from eachturn._engine.planning import HeldBack, Planner, place_of
-from eachturn._engine.scope import RowScope
+from eachturn._engine.planning import HeldBack, MadeUp, Planner, place_of
+from eachturn._engine.scope import RowScope, TurnScope
 from eachturn._model.encoding.codec import cut
-from eachturn._model.entries import Entry
+from eachturn._model.entries import ALIAS, Entry
 from eachturn._model.journal import Result
 from eachturn._model.limits import MESSAGE_BYTES
 from eachturn._model.tally import SAMPLE_BYTES, SampleEmail
@@ -30,6 +30,15 @@ class PlanExecutor(DryExecutor):
         self._numbers = count(1)
         # For each key that this turn has used, the number of its effect.
         self._used: dict[str, int] = {}
+
+    def close(self, turn: TurnScope) -> None:
+        """Frees what the turn has kept for each row.
+
+        A turn's objects refer to each other, so only a full garbage collection frees them. That is rare, and many ended
+        turns can pile up before one.
+        """
+        for kept in (self.rows, self.entries, self._used, turn.state(MadeUp).objects):
+            kept.clear()
 
     def before_act(self, scope: RowScope) -> None:
         self._planner.note_going_on(scope)
@@ -60,11 +69,18 @@ class PlanExecutor(DryExecutor):
     def make(self, effect: Effect, entry: Entry, *, is_new: bool) -> tuple[Entry, bool]:
         scope, planner, number = effect.scope, self._planner, next(self._numbers)
         # As in a run, a key that only this row can have used is neither looked up nor kept.
-        keys = [] if effect.is_unlogged else [entry.key, *filter(None, [effect.alias(entry)])]
-        if keys and (found := self._logged(effect, entry)):
+        names = [] if effect.is_unlogged else [(entry.kind, entry.key)]
+        if names and (alias := effect.alias(entry)):
+            names.append((ALIAS, alias))
+        keys = [key for _, key in names]
+        # Nearly every key is new. One call shows that, and spares the two reads that each key would need.
+        is_stored = bool(names) and planner.is_any_stored(names)
+        if is_stored and (found := self._logged(effect, entry)):
             scope.history.end(Result.DUPLICATE)
             return found, False
-        is_own = not any(key in self._used or planner.used_earlier(scope, key) is not None for key in keys)
+        is_own = not any(
+            key in self._used or (is_stored and planner.used_earlier(scope, key) is not None) for key in keys
+        )
         if is_own and is_new:
             admit(effect)
         # Of two threads that have come this far with one key, the first takes it.
@@ -89,7 +105,7 @@ class PlanExecutor(DryExecutor):
             held.spent += Spend(effect).in_dry_run()
         except BaseException:
             for key in keys:
-                del self._used[key]
+                self._used.pop(key, None)
             raise
         for key in keys:
             planner.keep_key(scope, key)

@@ -13,6 +13,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from itertools import groupby, islice
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -35,6 +36,13 @@ class HeldBack:
         self.emails: list[SampleEmail] = []
         # The kind of the last call that got a made-up answer, such as "Stripe write".
         self.made_up: str | None = None
+
+
+class MadeUp:
+    """The objects of a service that a dry turn has made up or changed so far, by id."""
+
+    def __init__(self) -> None:
+        self.objects: dict[str, dict[str, Any]] = {}
 
 
 class Planner:
@@ -128,6 +136,10 @@ class Planner:
         if text is None or (text.startswith(self._owner(scope)) and not scope.history.is_replaying):
             return None
         return text[_OWNER_CHARACTERS:]
+
+    def is_any_stored(self, entries: list[tuple[str, str]]) -> bool:
+        """Whether a run has logged, or this plan has noted, any of these entries, each a kind and a key."""
+        return self._turn.runtime.stores.log.has_any(entries, (self._note(key) for _, key in entries))
 
     def _note(self, key: str) -> str:
         return f"{NOTE_PREFIX}:{self._turn.info.run_uid}:{digest(key)}"

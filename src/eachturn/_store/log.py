@@ -82,6 +82,11 @@ class LogStore:
     def read_many(self, kind: str, keys: Iterable[str]) -> Iterator[Entry]:
         return self._entries.find_many([(f"{kind}#{key}", _ONLY) for key in keys])
 
+    def has_any(self, entries: Iterable[tuple[str, str]], parts: Iterable[str]) -> bool:
+        """Whether any of these entries, each a kind and a key, or of these parts is stored. It takes one call."""
+        names = [*(f"{kind}#{key}" for kind, key in entries), *(f"part#{part}" for part in parts)]
+        return any(self._entries.raw_items([(name, _ONLY) for name in names]))
+
     def write(self, puts: Sequence[Put]) -> list[int]:
         return write(self._client, puts)
 

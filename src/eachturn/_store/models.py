@@ -126,12 +126,17 @@ class RecordModel(Model, Generic[R]):
     @classmethod
     def find_many(cls, keys: Sequence[tuple[str, str]]) -> Iterator[R]:
         """The items that have these partition and sort keys, in any order. It reads 100 in a call."""
+        return (cls.from_raw_data(item).record for item in cls.raw_items(keys))
+
+    @classmethod
+    def raw_items(cls, keys: Sequence[tuple[str, str]]) -> Iterator[Item]:
+        """As `find_many`, but it does not decode the items, so they may be of any kind that the table holds."""
         table = cls.Meta.table_name
         for start in range(0, len(keys), _BATCH_READS):
             wanted = [cls._address(*key)["Key"] for key in keys[start : start + _BATCH_READS]]
             request = {table: {"Keys": wanted, "ConsistentRead": True}}
             for answer in _batch_answers(cls.client.batch_get_item, request, "BatchGetItem", "UnprocessedKeys"):
-                yield from (cls.from_raw_data(item).record for item in answer["Responses"].get(table, ()))
+                yield from answer["Responses"].get(table, ())
 
     @classmethod
     def select(

@@ -17,6 +17,7 @@ from eachturn._effects.protocol import EXECUTOR, perform
 from eachturn._effects.transaction import Transaction
 from eachturn._engine.history import Course, named
 from eachturn._engine.members import left_by
+from eachturn._engine.planning import planner_of
 from eachturn._engine.recovery import require_in_query
 from eachturn._engine.scope import RowScope
 from eachturn._model.app import REMOVE, Add, Row
@@ -288,8 +289,10 @@ class WriteBatch(Struct):
         after: dict[str, Row | None] = {}
         corrections, known = [], ChainMap(after, dry.rows)
         for write in self.writes:
+            # A plan has many rows, so it does not read one again that the loop's function has just seen.
+            seen = BeforeImages.of(scope).whole(write.row) if scope.step and planner_of(scope.turn) else None
             # Read past the job's reach, since a key is taken whoever holds it. The job never sees this row.
-            row = known[write.row] if write.row in known else self.store.get(write.target, write.key)
+            row = known[write.row] if write.row in known else seen or self.store.get(write.target, write.key)
             if not write.allowed_on(row):
                 raise write.unmet()
             defaults = {} if row else self.store.defaults(write.target, {**write.key, **write.values})

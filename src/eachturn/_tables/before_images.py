@@ -78,6 +78,11 @@ class BeforeImages:
             values, columns = others | values, None if earlier.columns is None else columns | earlier.columns
         self._images[row] = _Image(copied(values), columns)
 
+    def whole(self, row: str) -> Row | None:
+        """The row as the function has seen it, if it is there and all its columns are known."""
+        image = self._images.get(row, _UNSEEN)
+        return image.values if image.columns is None else None
+
     def drop_all(self) -> None:
         for row in list(self._images):
             self.drop(row)

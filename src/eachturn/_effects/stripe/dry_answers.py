@@ -14,6 +14,7 @@ from typing import Any
 from urllib.parse import quote
 
 from eachturn._effects.stripe.answers import DRY_ID, StripeAnswer, StripeRequest
+from eachturn._engine.planning import MadeUp
 from eachturn._engine.scope import RowScope
 
 Fields = dict[str, Any]
@@ -101,16 +102,9 @@ def move(invoice: Fields, status: str) -> None:
         invoice |= {"amount_paid": invoice["amount_due"], "amount_remaining": 0}
 
 
-class _Made:
-    """The objects that the try has made up or changed so far, by id."""
-
-    def __init__(self) -> None:
-        self.objects: dict[str, Fields] = {}
-
-
 def made_up(scope: RowScope, request: StripeRequest, number: int) -> StripeAnswer:
     """The answer to a write that was held back. `number` goes into the id of the object that it makes up."""
-    objects = scope.turn.state(_Made).objects
+    objects = scope.turn.state(MadeUp).objects
     echoed = {name: value for name, value in request.params.items() if "[" not in name}
     made: Fields = echoed | {"id": f"{DRY_ID}{number}", "dry_run": True}
 
@@ -166,7 +160,7 @@ def _pending_items(scope: RowScope, request: StripeRequest) -> list[Fields]:
 
 def with_made_up_items(scope: RowScope, customer: str, real: list[Fields]) -> list[Fields]:
     """The customer's pending invoice items as they would now be, given those that Stripe has."""
-    objects = scope.turn.state(_Made).objects
+    objects = scope.turn.state(MadeUp).objects
     for item in real:
         objects.setdefault(item["id"], item)
     items = (one for one in list(objects.values()) if one.get("object") == "invoiceitem")
@@ -175,7 +169,7 @@ def with_made_up_items(scope: RowScope, customer: str, real: list[Fields]) -> li
 
 def known(scope: RowScope, path: str) -> Fields | None:
     """The object at this path as the try has made it up or changed it. None if Stripe must be asked."""
-    found = scope.turn.state(_Made).objects.get(path.partition("?")[0].rpartition("/")[2])
+    found = scope.turn.state(MadeUp).objects.get(path.partition("?")[0].rpartition("/")[2])
     if found and found.get("dry_run"):
         return found
     # A made-up customer has no items at Stripe.
@@ -187,7 +181,7 @@ def recalled(scope: RowScope, path: str) -> StripeAnswer | None:
     if DRY_ID not in path:
         return None
     uid = path.rpartition("/")[2]
-    return StripeAnswer(200, json.dumps(scope.turn.state(_Made).objects.get(uid) or {"id": uid, "dry_run": True}))
+    return StripeAnswer(200, json.dumps(scope.turn.state(MadeUp).objects.get(uid) or {"id": uid, "dry_run": True}))
 
 
 def _item(item: Fields, params: dict[str, Any], find: Callable[[str, str], Fields]) -> Fields:
