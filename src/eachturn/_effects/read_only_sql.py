@@ -24,6 +24,9 @@ _SETTING = "default_transaction_read_only"
 _IDLE, _FAILED = 0, 3
 _READ_ONLY_SQLSTATE = "25006"
 _RUNS_A_STATEMENT = frozenset({"execute", "executemany", "executescript", "callproc", "copy_from", "copy_expert"})
+# Most of a plan's function calls are in these packages. Passing over them spares a read of `f_code`, which is slow
+# because it raises an audit event.
+_RUNS_NO_SQL = frozenset({"botocore", "urllib3", "urllib3.util", "email", "http", "urllib", "collections", "logging"})
 
 
 class ReadOnlySql:
@@ -85,7 +88,7 @@ class ReadOnlySql:
             return
         if self._opening and (opened := self._opening.pop(threading.get_ident(), None)) is not None:
             self._protect_sqlite(opened)
-        if event == "return":
+        if event == "return" and frame.f_globals.get("__package__") not in _RUNS_NO_SQL:
             name = frame.f_code.co_name
             if name == "connect" and issubclass(type(value), _postgres_classes()) and value not in self._postgres:
                 self._protect_postgres(value)
