@@ -7,7 +7,7 @@ from eachturn.enumerators import batches, table_rows
 PEOPLE = ("ana", "bo", "cy", "di", "ed")
 
 
-def in_batches(data, ctx):
+def in_batches(data, ctx, concurrency=1):
     def source(cursor):
         return batches(lambda at: table_rows("people", {"status": "new"}, cursor=at), 2, cursor=cursor)
 
@@ -19,4 +19,4 @@ def in_batches(data, ctx):
             ctx.sdk.update("people", person["uid"], {"status": "served", "fees": Add(1)})
             journaled.passed(f"{person['uid']} update")
 
-    ctx.job.each_in(source, serve, name="serve")
+    ctx.job.each_in(source, serve, name="serve", concurrency=concurrency)

@@ -155,6 +155,44 @@ def test_a_run_killed_in_a_batch_keeps_its_members_and_repeats_nothing(stack, is
     assert [(row.status, row.fees) for row in old.people.values()] == [("served", 1)] * len(people)
 
 
+def batches_on_threads(stack):
+    """The batch of cy and di is in flight, and cy has left the filter."""
+    old = Upgraded(stack, "in_batches")
+    stack.define(lambda data, ctx: journaled_batches.in_batches(data, ctx, concurrency=2), name="in_batches")
+    return old
+
+
+BEFORE_ED = ["ana+bo sms", "cy+di sms", "ana receipt", "bo receipt", "cy receipt", "di receipt"]
+
+
+@pytest.mark.parametrize("is_killed_again", [False, True])
+def test_on_threads_such_a_run_goes_on_if_the_source_still_forms_the_batch(stack, is_killed_again):
+    old = batches_on_threads(stack)
+    stack.fill("people", [old.people["cy"] | {"status": "new"}])
+    stack.client("dynamodb").delete_item(TableName=stack.table_name("people"), Key={"uid": {"S": "ed"}})
+    kill = is_killed_again and stack.faults.kill_after(operation="TransactWriteItems", table="people")
+    old.carry_on()
+    assert not kill or kill.hits
+    assert ([(run.status, run.done) for run in old.runs], old.made) == ([("completed", 2)], Counter(BEFORE_ED))
+
+
+@pytest.mark.parametrize("left", ["cy", "di"])
+def test_on_threads_it_finishes_the_batch_and_stops_if_a_member_has_left_the_source(stack, left):
+    old = batches_on_threads(stack)
+    stack.fill("people", [old.people[uid] | {"status": "served" if uid == left else "new"} for uid in ("cy", "di")])
+    for _ in range(2):
+        old.carry_on()
+        (run,) = old.runs
+        assert (run.status, run.error.code, old.made) == ("stopped", "JOB_STEP_CHANGED", Counter(BEFORE_ED))
+        stack.resume("in_batches")
+    old.carry_on()
+    stack.fill("people", [old.people["cy"] | {"status": "served"}])
+    stack.resume("in_batches", changed="new")
+    old.carry_on()
+    assert [(run.status, run.done) for run in old.runs] == [("completed", 3)]
+    assert old.made == Counter([*BEFORE_ED, "ed sms", "ed receipt"])
+
+
 @pytest.mark.parametrize("name", ["after_charge", "long_history", "second_page", "hook_then_item"])
 def test_it_does_so_when_this_release_is_killed_too(stack, name):
     old = Upgraded(stack, name)

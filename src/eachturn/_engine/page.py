@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Generator
-from contextlib import closing, suppress
+from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -11,20 +11,17 @@ from msgspec.structs import replace
 
 from eachturn._engine import recovery
 from eachturn._engine.counting import RowCounter
-from eachturn._engine.history import for_replay
 from eachturn._engine.limiter import ONE_ROW
 from eachturn._engine.loop import Loop
 from eachturn._engine.meter import ROW_RATE
+from eachturn._engine.old_batches import OldBatches
 from eachturn._engine.progress import OpenStep
 from eachturn._engine.recovery import Resumed
 from eachturn._engine.row_notes import BatchMembers
 from eachturn._engine.scope import RowScope, StepScope
 from eachturn._engine.sources import BadItem, Entry, Items, LeftFailed, circling
-from eachturn._engine.tape import load
 from eachturn._engine.turn import Turn
-from eachturn._model.batches import is_batches_cursor
-from eachturn._model.encoding.codec import from_json, mark_of
-from eachturn._model.journal import Start
+from eachturn._model.encoding.codec import mark_of
 from eachturn._model.limits import STATE_FLUSH_INTERVAL
 from eachturn._model.run import JournalState, PassedOver, Trigger
 from eachturn.errors import EachturnError
@@ -46,6 +43,8 @@ class PageInFlight:
         self.names_each_row = turn.run.attempt >= 2 and turn.run.journal is JournalState.KILLED
         self._loop = loop
         self._step = step
+        # False once `_source` has ended before the source itself.
+        self._is_source_whole = True
         rows = loop.rows or loop.source
         self._items = items = rows if isinstance(rows, Items) else None
         self._members = members = BatchMembers(turn.scope, loop.name, step.record.nexts)
@@ -84,7 +83,7 @@ class PageInFlight:
                     handler_scope.raise_shield()
                 control.raise_if_ended()
                 if entry is None:
-                    self.exhausted = True
+                    self.exhausted = self._is_source_whole
                     return
                 key, value, cursor = entry
                 if key is None:
@@ -123,7 +122,8 @@ class PageInFlight:
                     return
                 allowed -= type(value) is not PassedOver
                 batch = self._items and self._items.batch_of(key)
-                if batch and not (batch.known and batch.known.key == key):
+                # A replay comes without a cursor, and its members need not be those that the source now gives.
+                if batch and (batch.known.key != key if batch.known else cursor is not None):
                     self._members.start(key, partial(batch.record, key))
                 if step.stuck_row or self.names_each_row:
                     value = self._unless_skipped(key, value)
@@ -150,31 +150,14 @@ class PageInFlight:
         return value
 
     def _source(self) -> Generator[Entry, None, None]:
-        old = self._unrecorded_batch()
-        with closing(self._loop.source.entries(old.cursor if old else self._step.cursor)) as entries:
-            if self.turn.journal.unfinished:
-                unfinished = recovery.with_unfinished(self.turn, self._place.rows, entries, self._loop.revive)
-                if old:
-                    yield *next(unfinished)[:2], old.cursor
-                yield from unfinished
+        turn, loop, step = self.turn, self._loop, self._step
+        if turn.run.converted and isinstance(loop.source, Items) and (turn.journal.unfinished or step.ahead):
+            self._is_source_whole = yield from OldBatches(turn, loop, step, loop.source, self._members).entries()
+            return
+        with closing(loop.source.entries(step.cursor)) as entries:
+            if turn.journal.unfinished:
+                yield from recovery.with_unfinished(turn, self._place.rows, entries, loop.revive)
             yield from entries
-
-    def _unrecorded_batch(self) -> Start | None:
-        """Returns the batch that release 0.2.0 left in flight on one thread, if it can be replayed.
-
-        Its members were not recorded, so the source would put those that are left in a new batch. On one thread it
-        is the next after the cursor, so the source can go on from its end instead.
-        """
-        unfinished, loop = self.turn.journal.unfinished, self._loop
-        is_next = loop.options.concurrency == 1 and len(unfinished) == 1 and self._items is loop.source
-        if not (self.turn.run.converted and is_next) or self._members.read(unfinished).by_key:
-            return None
-        start, events = load(self.turn.runtime, *unfinished.values())
-        if start and for_replay(events) and is_batches_cursor(from_json(start.cursor or None)):
-            with suppress(ValueError):
-                loop.revive(start.value or "")
-                return start
-        return None
 
     def _scope(self, key: str, value: Any, cursor: str, now: float) -> RowScope:
         scope = RowScope(self.turn.scope, self.turn.control, now, self._place, key, cursor, value)

@@ -95,9 +95,12 @@ class Batching:
     def begin(self) -> bool:
         """Reads the known batches, and returns whether there are any."""
         if not self.gives_batches:
-            self._known = [known for read in self.readers if (known := read()).by_key]
+            self.read_records()
             self.is_combined = self.gives_batches = True
         return bool(self._known)
+
+    def read_records(self) -> None:
+        self._known = [known for read in self.readers if (known := read()).by_key]
 
     def owner(self, mark: str) -> Members | None:
         return next((known.by_member[mark] for known in self._known if mark in known.by_member), None)
