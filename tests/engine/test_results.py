@@ -383,6 +383,21 @@ def test_a_retry_leaves_the_file_and_the_email_and_says_so(stack, club, dues, cl
     assert "bo" in cli("results", "dues", retry.run, "--step", "bill").stdout
 
 
+def test_the_owner_is_told_how_to_get_the_whole_file_while_rows_are_still_failed(stack, club, dues, cli):
+    failing = {"bo", "di"}
+    dues.value = lambda ctx, member: 1 / 0 if member["uid"] in failing else member["uid"]
+    dues.after = send_to_finance
+    stack.run_to_end("dues")
+    failing.remove("bo")
+    # The second retry finishes no row, and finance still lacks bo's.
+    for _ in range(2):
+        retry = club.send("retry_failed")
+        stack.sweep()
+        notice = [one.text for one in stack.notices if "differs after a retry" in one.subject][-1]
+        command = ["results", "dues", retry.run, "--step", "bill"]
+        assert (retry.status, shlex.join(command) in notice, "bo" in cli(*command).stdout) == ("partial", True, True)
+
+
 def test_a_retry_makes_the_file_and_the_email_anew_if_their_keys_hold_the_count(stack, club, dues):
     def after(ctx, result):
         ctx.sdk.write_results("reports", f"{result.done}.csv", result)

@@ -288,18 +288,22 @@ def about_doubts(run: Run, effects: Iterable[Entry]) -> Iterator[Advice]:
 
 def next_steps(runtime: Runtime, run: Run) -> list[Advice]:
     """What to do first, and then any other way to go on. Each command is one that the run would accept now."""
-    job, now = run.job, runtime.now()
+    job = run.job
     if run.lane is not None:
         return [Advice("A lane follows its parent.", "status", job, run.parent)]
     if not run.is_going and (later := _later_retry(run, _retries(runtime, run))):
         said = f"Its failed rows were retried. The last retry is {later.status}: {later.summary}."
         return [Advice(said, "status", job, later.run)]
+    return [*_for_status(runtime, run), *_for_outdated_results(run)]
+
+
+def _for_status(runtime: Runtime, run: Run) -> list[Advice]:
+    job, now = run.job, runtime.now()
     if run.status in FINISHED and run.open_missed_steps:
         has_rows_to_retry = run.dismissed < run.failed and run.expires_at > now
         return [*(_for_failed_rows(runtime, run) if has_rows_to_retry else ()), *_for_missed_steps(runtime, run)]
     if run.differences and run.leaves_firing_whole:
-        by_hand = Advice("The retry left out what would now differ outside the loops. Put that right by hand.")
-        return [by_hand, *_for_outdated_results(run)]
+        return [Advice("The retry left out what would now differ outside the loops. Put that right by hand.")]
     match run.status:
         case Status.SKIPPED:
             return [Advice("See the run that was in its way.", "status", job, run.behind)]
@@ -379,8 +383,11 @@ def _how_to_answer_a_change(go_on: Advice, who: str) -> list[Advice]:
 
 
 def _for_outdated_results(run: Run) -> list[Advice]:
+    """It is given while rows are still failed too, since some may never be mended."""
+    if not (run.differences and run.status in FINISHED):
+        return []
     said = "A file or email that was made from the results lacks the retried rows. Download the whole CSV, and send it."
-    steps = [step.name for step in run.steps if step.collected and step.collected.values]
+    steps = [step.name for step in run.steps if step.collected and step.whole.retried]
     return [Advice(said, "results", run.job, run.run, fields={"step": name}) for name in steps]
 
 
