@@ -162,6 +162,28 @@ def test_any_file_of_the_app_or_a_librarys_version_shows_a_deploy(stack, monkeyp
     assert (settled(stack).status, len(stack.emails)) == (("paused", 0) if is_deploy else ("completed", 1))
 
 
+@pytest.mark.parametrize("approval", [False, True])
+def test_only_a_job_with_approval_reads_all_of_a_large_package(stack, monkeypatch, tmp_path, approval):
+    monkeypatch.setattr("invoicing.__spec__.submodule_search_locations", [str(tmp_path)])
+    stack.define(job(approval=approval, overlap="allow")(lambda data, ctx: None), name="dues")
+    for n in range(300):
+        (tmp_path / f"rule_{n}.py").write_text("1")
+
+    def version_with(model, last_rule):
+        (tmp_path / "model.bin").write_text(model * 200_000)
+        (tmp_path / "z.py").write_text(last_rule)
+        stack.cold_start()
+        stack.advance(60)
+        stack.fire("dues")
+        stack.settle()
+        run = stack.runs("dues")[-1]
+        assert "deployed" not in [one.get("event") for one in run.history]
+        return run.code_version
+
+    versions = {version_with(*files) for files in ("aa", "aa", "ba", "ab")}
+    assert len(versions) == (3 if approval else 1)
+
+
 @pytest.mark.parametrize("cause", ["deployed", "expired"])
 def test_a_deploy_or_an_expiry_between_the_approval_and_the_first_turn_plans_again(stack, club, waiting, deploy, cause):
     stack.client.approve(waiting(limits=Limits(emails=2)), limits=Limits(emails=9))

@@ -30,9 +30,9 @@ _RAISABLE = [one.name for one in fields(Limits) if one.name != "per"]
 
 
 def approve(runtime: Runtime, event: events.Approve) -> Run:
-    stated, version = _stated(event.limits), code_version(runtime)
+    stated = _stated(event.limits)
     found = find(runtime, event.job, event.run, "approve", lambda run: run.awaits_approval, org=event.org)
-    is_outdated = False
+    version, is_outdated = code_version(runtime, found), False
 
     def transition(stored: Run | None) -> Run:
         nonlocal is_outdated

@@ -58,7 +58,7 @@ def resume(runtime: Runtime, time: Time, event: events.Resume) -> Run:
 
 def _is_deployed_since(runtime: Runtime, time: Time, run: Run) -> bool:
     """Whether the job's code or options have changed since the run's last turn, so that its limit may have room."""
-    if run.code_version != code_version(runtime):
+    if run.code_version != code_version(runtime, run):
         return True
     with suppress(BadEvent):
         return as_declared(runtime, run, time).policy != run.policy

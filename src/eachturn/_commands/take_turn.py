@@ -67,7 +67,7 @@ def take_turn(runtime: Runtime, run: Run, seq: int, time: Time) -> Run | None:
     store, lease, now = runtime.stores.runs, new_id(), runtime.now()
     facts = {
         "announces": starts.announces(runtime, run),
-        "code_version": code_version(runtime),
+        "code_version": code_version(runtime, run),
         "request_id": runtime.request_id,
     }
     deadline = datetime.fromtimestamp(min(now.timestamp() + run.policy.timeout, time.until), UTC)
