@@ -5,6 +5,7 @@ import io
 import json
 import random
 import shlex
+from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass
 from datetime import date, timedelta
 from decimal import Decimal
@@ -15,6 +16,7 @@ from typing import NamedTuple
 import pytest
 
 from eachturn import App, Bucket, Client, Email, IterableJob, Limits, Refused, SetupError, Stripe, Table, job
+from eachturn.cli.commands import app
 from eachturn.enumerators import sequence
 from plans import planned
 
@@ -396,6 +398,15 @@ def test_the_owner_is_told_how_to_get_the_whole_file_while_rows_are_still_failed
         notice = [one.text for one in stack.notices if "differs after a retry" in one.subject][-1]
         command = ["results", "dues", retry.run, "--step", "bill"]
         assert (retry.status, shlex.join(command) in notice, "bo" in cli(*command).stdout) == ("partial", True, True)
+
+
+def test_the_commands_csv_is_the_attachments_when_it_is_saved_to_a_file(stack, dues, cli, tmp_path):
+    dues.value, dues.after = lambda ctx, member: {"name": "Zoë"}, send_to_finance
+    stack.run_to_end("dues")
+    with (tmp_path / "dues.csv").open("w") as file, redirect_stdout(file), suppress(SystemExit):
+        app(["results", "dues"])
+    assert (tmp_path / "dues.csv").read_bytes() == stack.emails[0].attachments[0].content
+    assert cli("results", "dues").stdout.startswith('"name"')
 
 
 def test_a_retry_makes_the_file_and_the_email_anew_if_their_keys_hold_the_count(stack, club, dues):

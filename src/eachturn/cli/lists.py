@@ -2,6 +2,8 @@
 
 import io
 import json
+import os
+import stat
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
@@ -13,6 +15,7 @@ from rich.text import Text
 
 from eachturn import FailedRow, Finding, JobOverview
 from eachturn._model.encoding.codec import jsonable
+from eachturn._model.exports import BYTE_ORDER_MARK
 from eachturn._model.views import RunStatus
 from eachturn.cli import Exit, fail
 from eachturn.cli.deployed import Deployed
@@ -94,7 +97,7 @@ def failures(deployed: Deployed, job: str, run: str | None, *, org: str | None, 
     if as_csv and as_json:
         fail("--csv and --json were both given. Choose one.")
     if as_csv:
-        _print_file(deployed.client.failures_csv(job, run, org=org))
+        _print_file(deployed.client.failures_csv(job, run, org=org), is_csv=True)
         return
     failed = deployed.client.failures(job, run, org=org)
     if as_json:
@@ -115,7 +118,7 @@ def _with_fate(row: FailedRow) -> str:
 
 def results(deployed: Deployed, job: str, run: str | None, *, org: str | None, step: str | None, as_json: bool) -> None:
     report = deployed.client.get(job, run, org=org)
-    _print_file(deployed.client.results(report, step=step, format="jsonl" if as_json else "csv"))
+    _print_file(deployed.client.results(report, step=step, format="jsonl" if as_json else "csv"), is_csv=not as_json)
     if (firing := report.firing or {"status": report.status, "summary": report.summary})["status"] != "completed":
         print(
             f"Only done rows have results, and the run is {firing['status']}: {firing['summary']}.",
@@ -123,10 +126,21 @@ def results(deployed: Deployed, job: str, run: str | None, *, org: str | None, s
         )
 
 
-def _print_file(pieces: Iterable[str]) -> None:
+def _print_file(pieces: Iterable[str], *, is_csv: bool) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
+    pieces = iter(pieces)
+    # As in an attachment or a download, the mark keeps Excel from garbling names. A pipe's reader does not expect one.
+    sys.stdout.write(BYTE_ORDER_MARK * (is_csv and _prints_to_new_file()) + next(pieces, ""))
     sys.stdout.writelines(pieces)
+
+
+def _prints_to_new_file() -> bool:
+    try:
+        found = os.fstat(sys.stdout.fileno())
+    except OSError:
+        return False
+    return stat.S_ISREG(found.st_mode) and found.st_size == 0
 
 
 def find(deployed: Deployed, term: str, *, job: str | None, org: str | None, limit: int, as_json: bool) -> Exit:
