@@ -6,47 +6,77 @@ counts the row also holds its value, and a row that is run again has left none.
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterator
+from contextlib import suppress
 
 from msgspec.structs import replace
 
-from eachturn._model.run import Collected, Run
+from eachturn._model.run import Collected, Run, Step
 from eachturn._store import collected
 from eachturn._store.runtime import Runtime
 
-# Past this a checkpoint is saved at once, so that a fast loop's memory stays flat.
-_MOST_UNSAVED_CHARACTERS = 2_000_000
+# With this many full chunks a checkpoint is saved at once, so that a fast loop's memory stays flat.
+_MOST_UNSAVED_CHUNKS = 8
 
 
 class UnsavedValues:
-    """One step's lines since the last checkpoint, in chunks. Only the last chunk can still grow."""
+    """One step's lines since the last checkpoint, in chunks. Only the last chunk can still grow.
 
-    def __init__(self) -> None:
-        self._chunks: list[list[str]] = []
-        self._room = 0
-        self._characters = 0
+    A full chunk is stored in the background, while the loop goes on.
+    """
+
+    def __init__(self, runtime: Runtime, run: Run, step: Step, *, is_stored: bool) -> None:
+        """A try has `is_stored` off."""
+        self._runtime, self._run, self._step, self._is_stored = runtime, run, step.name, is_stored
+        self._before = step.collected or Collected()
+        self._full: list[list[str]] = []
+        self._last: list[str] = []
+        self._room = collected.CHUNK_CHARACTERS
+        self._storing = threading.Lock()
+        # How many of the full chunks are stored.
+        self._stored = 0
         self.count = 0
 
     def __iter__(self) -> Iterator[str]:
-        return (line for chunk in self._chunks for line in chunk)
+        return (line for chunk in (*self._full, self._last) for line in chunk)
 
     def add(self, line: str) -> bool:
         """Returns whether so much is now unsaved that a checkpoint is due."""
-        if self._room <= 0:
-            self._chunks.append([])
-            self._room = collected.CHUNK_CHARACTERS
-        self._chunks[-1].append(line)
+        self._last.append(line)
         self._room -= len(line)
-        self._characters += len(line)
         self.count += 1
-        return self._characters > _MOST_UNSAVED_CHARACTERS
+        if self._room > 0:
+            return False
+        self._close_chunk()
+        if self._is_stored:
+            self._runtime.call_later(0, self._store_if_idle)
+        return len(self._full) >= _MOST_UNSAVED_CHUNKS
 
-    def save(self, runtime: Runtime, run: Run, step: str, before: Collected) -> Collected:
-        """Stores the chunks after those that `before` counts, and returns the new count.
+    def save(self) -> Collected:
+        """Returns once every chunk is stored, with the step's new count.
 
-        If a write fails, all of them stay, and the next call gives each the same number and the same lines.
+        If a write fails, its chunk stays, and the next call gives it the same number and the same lines.
         """
-        self._room = 0
-        for number, lines in enumerate(self._chunks, before.chunks):
-            collected.save(runtime, run, step, number, lines)
-        return replace(before, chunks=before.chunks + len(self._chunks), values=before.values + self.count)
+        if self._last:
+            self._close_chunk()
+        with self._storing:
+            self._store()
+        before = self._before
+        return replace(before, chunks=before.chunks + len(self._full), values=before.values + self.count)
+
+    def _close_chunk(self) -> None:
+        self._full.append(self._last)
+        self._last, self._room = [], collected.CHUNK_CHARACTERS
+
+    def _store(self) -> None:
+        while (at := self._stored) < len(self._full):
+            collected.save(self._runtime, self._run, self._step, self._before.chunks + at, self._full[at])
+            self._stored += 1
+
+    def _store_if_idle(self) -> None:
+        if self._storing.acquire(blocking=False):
+            # A failure is met again, and reported, by `save`.
+            with suppress(BaseException):
+                self._store()
+            self._storing.release()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -104,7 +103,7 @@ class ProgressTracker:
         self.failures = run.failures
         self._all_listed = run.failed == len(run.failures)
         self.unsaved: list[StoredFailure] = []
-        self.unsaved_values: dict[str, UnsavedValues] = defaultdict(UnsavedValues)
+        self.unsaved_values: dict[str, UnsavedValues] = {}
         self.failure_batches = run.failure_batches
         self.doubts = run.doubts
         self.counts_outside_rows = run.counts_outside_rows
@@ -120,7 +119,7 @@ class ProgressTracker:
         if (step := step or self._just_finished) is None:
             return None
         rows, warnings = rows_finished((self.steps | {step.name: step}).values()), tuple(self._scope.warnings)
-        unsaved = self.unsaved_values[step.name].count if step.collected else 0
+        unsaved = values.count if (values := self.unsaved_values.get(step.name)) else 0
         return StoredStep(
             step.name,
             rows,
@@ -326,14 +325,19 @@ class ProgressTracker:
         if line is None:
             return False
         self._scope.journal.add_value(line)
-        return self.unsaved_values[step.record.name].add(line)
+        return (self.unsaved_values.get(step.record.name) or self._begin_values(step.record)).add(line)
+
+    def _begin_values(self, step: Step) -> UnsavedValues:
+        values = UnsavedValues(self._scope.runtime, self._run, step, is_stored=self._scope.journal.is_stored)
+        self.unsaved_values[step.name] = values
+        return values
 
     def save_values(self) -> None:
         """Stores the collected values. Only the checkpoint that follows makes them count."""
         for name, unsaved in list(self.unsaved_values.items()):
             step = self.open if self.open and self.open.record.name == name else None
             record = step.record if step else self.steps[name]
-            saved = unsaved.save(self._scope.runtime, self._run, name, record.collected or Collected())
+            saved = replace(unsaved.save(), rows=(record.collected or Collected()).rows)
             with self._scope.journal.lock:
                 del self.unsaved_values[name]
                 self.steps[name] = record = replace(record, collected=saved)

@@ -69,7 +69,7 @@ def line_of(uid: str | None, value: Any) -> str | None:
             "retry_failed finishes the row, and repeats none of its acts.",
             code="VALUE_NOT_KEPT",
         ) from None
-    return f"{json.dumps(uid)}\t{text}\n"
+    return f"{_encode(uid).decode() if uid and uid.isascii() else json.dumps(uid)}\t{text}\n"
 
 
 def _as_flat_json(value: Any) -> str | None:

@@ -161,6 +161,10 @@ class TableRows:
         return keys
 
     def describe(self, key: str) -> tuple[str, Any]:
+        # Under `collect=True` every row is described, so the commonest key, one column of plain text, is not parsed.
+        parts = key.split('"')
+        if len(parts) == 7 and parts[3] == "S" and "\\" not in key:
+            return parts[5], {parts[1]: parts[5]}
         stored = from_item(_unpack(key))
         whole = {column: stored[column] for column in self.plan.target.keys}
         return "#".join(str(jsonable(v) if isinstance(v, bytes) else v) for v in whole.values()), whole
