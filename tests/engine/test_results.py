@@ -142,8 +142,52 @@ def test_a_cancel_after_a_kill_keeps_the_values_that_only_the_journal_had(stack,
     assert (stack.run("dues").done, sorted(kept())) == (2, club.mailed)
 
 
-def test_a_frozen_turn_cannot_overwrite_or_add_values(stack, dues):
-    numbers = iter(range(100))
+def carried_by_record(stack):
+    return "'body'" in str(stack.client("dynamodb").scan(TableName=stack.table_name("RunsTable"))["Items"])
+
+
+def test_a_turns_last_values_travel_in_its_checkpoint_and_stay_out_of_its_status(stack, dues):
+    stack.fire("dues")
+    assert (len(kept()), carried_by_record(stack), any(map(is_chunk, stack.calls))) == (2, True, False)
+    assert "body" not in str(stack.invoke({"action": "status", "job": "dues"}))
+    stack.settle()
+    assert (sorted(kept()), carried_by_record(stack)) == (NAMES, False)
+
+
+def test_values_too_large_for_a_checkpoint_are_stored_before_it(stack, dues):
+    dues.value = lambda ctx, member: random.Random(member["uid"]).randbytes(20_000).hex()
+    stack.fire("dues")
+    assert (len(kept()), carried_by_record(stack)) == (2, False)
+
+
+@pytest.mark.parametrize("halt", ["pause", "cancel"])
+def test_a_run_at_rest_keeps_no_values_in_its_record(stack, dues, halt):
+    stack.fire("dues")
+    first = kept()
+    getattr(stack, halt)("dues")
+    assert (kept(), carried_by_record(stack)) == (first, False)
+
+
+@pytest.mark.parametrize("then", ["sweep", "forget"])
+def test_values_leave_the_record_of_a_run_whose_cancel_was_cut_short(stack, dues, then):
+    stack.fire("dues")
+    first, second = kept()
+    assert "is queued" in Client("shop").forget(first).kept[0]
+    stack.faults.kill_before(service="dynamodb", where=is_chunk)
+    with suppress(Exception):
+        stack.cancel("dues")
+    assert carried_by_record(stack)
+    if then == "sweep":
+        stack.advance(60)
+        stack.sweep()
+    else:
+        assert [Client("shop").forget(first, dry=dry).values for dry in (True, False)] == [1, 1]
+    assert (kept(), carried_by_record(stack)) == ([first if then == "sweep" else "(forgotten)", second], False)
+
+
+@pytest.mark.parametrize(("page_size", "expected"), [(4, [4, 5, 6, 7]), (2, [0, 1, 2, 3])], ids=["own", "carried"])
+def test_a_frozen_turn_cannot_overwrite_or_add_values(stack, dues, page_size, expected):
+    numbers, dues.options["page_size"] = iter(range(100)), page_size
     dues.value = lambda ctx, member: next(numbers)
 
     def freeze():
@@ -153,7 +197,7 @@ def test_a_frozen_turn_cannot_overwrite_or_add_values(stack, dues):
 
     stack.faults.run_before(freeze, service="dynamodb", where=is_chunk)
     run = stack.run_to_end("dues")
-    assert run.result == kept() == [2, 3, 4, 5]
+    assert run.result == kept() == expected
 
 
 def test_after_retries_the_values_are_the_whole_firings(stack, dues):
@@ -208,6 +252,24 @@ def test_an_iterable_job_collects(stack):
             return sum(self.loop_result.values())
 
     assert (stack.run_to_end("squares").result, kept("squares")) == (14, [1, 4, 9])
+
+
+@pytest.mark.parametrize("fault", ["kill_before", "kill_after", "lose_answer", "refuse"])
+def test_a_break_at_a_chunk_that_is_stored_beside_the_loop_loses_nothing(stack, club, dues, fault):
+    def value(ctx, member):
+        club.mail(ctx, member)
+        return member["uid"].ljust(90_000)
+
+    dues.value, dues.options, dues.after = value, {"collect": True}, lambda ctx, result: None
+    getattr(stack.faults, fault)(*["ValidationException"] * (fault == "refuse"), service="dynamodb", where=is_chunk)
+    stack.run_to_end("dues")
+    assert sorted(map(str.strip, kept())) == NAMES
+
+
+def test_a_try_stores_no_chunk_however_much_it_collects(stack, club, dues):
+    dues.value, dues.options = lambda ctx, member: mailing(club)(ctx, member).ljust(90_000), {"collect": True}
+    dues.after = lambda ctx, result: sum(1 for _ in result.values())
+    assert (stack.invoke({"action": "try", "job": "dues"})["result"], any(map(is_chunk, stack.calls))) == (4, False)
 
 
 def test_large_values_are_saved_in_mid_page_in_chunks_that_fit(stack):

@@ -70,7 +70,9 @@ class _Eraser:
         self._scrubbed: set[tuple[str, str, str | None]] = set()
         self._rows: dict[str, None] = {}
         self._results = StoredResults(runtime, self._keep, self._check_time, dry=dry)
-        self._values = CollectedValues(runtime, self._release_values, self._check_time, dry=dry)
+        self._values = CollectedValues(
+            runtime, self._release_values, self._check_time, lambda: (run for run, _ in search.journals), dry=dry
+        )
 
     def erase(self, job: str | None, org: str | None) -> Erasure:
         more = False

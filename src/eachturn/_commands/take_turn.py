@@ -155,7 +155,7 @@ def _release(turn: Turn, lease: str, outcome: Outcome, time: Time) -> tuple[Outc
         turn.journal.close(superseded=isinstance(turn.control.end_signal, LeaseLost))
         if isinstance(turn.control.end_signal, LeaseLost):
             raise LeaseLost
-        return turn.checkpoints.progress_to_save()
+        return turn.checkpoints.progress_to_save(next_turn_follows=isinstance(outcome, More) and not outcome.delay)
 
     progress = None
     try:

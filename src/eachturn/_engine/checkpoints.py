@@ -84,7 +84,7 @@ class Checkpointer:
         if defaults != self.run.defaults:
             self._store(lambda run: replace(run, defaults=defaults))
 
-    def progress_to_save(self) -> Progress:
+    def progress_to_save(self, *, next_turn_follows: bool = False) -> Progress:
         """Stores outcomes, failed rows and values first, so that a checkpoint never counts a row that the log lacks."""
         progress = self._progress
         self._scope.turn.journal.writer.flush()
@@ -94,7 +94,7 @@ class Checkpointer:
                 self._runtime, self.run, progress.failure_batches, progress.unsaved
             )
         progress.unsaved = []
-        progress.save_values()
+        progress.save_values(may_carry=next_turn_follows and not self.request and not self.run.is_plan)
         if progress.open:
             progress.open.take_reading()
         return replace(progress.snapshot(), memory_used=memory_nearly_full())

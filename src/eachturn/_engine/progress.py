@@ -141,6 +141,9 @@ class ProgressTracker:
     def recover(self) -> None:
         """Takes over the journal, and counts the rows that it shows as finished after the last checkpoint."""
         stored, failed, values = self._scope.journal.take_over(seq=self._run.seq)
+        for one in self.steps.values():
+            if one.collected and one.collected.last_chunk:
+                self._begin_values(one)
         if stored is None or (record := self.steps.get(stored.name)) is None or record.finished:
             return
         step = OpenStep(record, self._scope.runtime.clock)
@@ -332,12 +335,13 @@ class ProgressTracker:
         self.unsaved_values[step.name] = values
         return values
 
-    def save_values(self) -> None:
+    def save_values(self, *, may_carry: bool) -> None:
         """Stores the collected values. Only the checkpoint that follows makes them count."""
         for name, unsaved in list(self.unsaved_values.items()):
             step = self.open if self.open and self.open.record.name == name else None
             record = step.record if step else self.steps[name]
-            saved = replace(unsaved.save(), rows=(record.collected or Collected()).rows)
+            saved = unsaved.save(may_carry=may_carry and step is not None)
+            saved = replace(saved, rows=(record.collected or Collected()).rows)
             with self._scope.journal.lock:
                 del self.unsaved_values[name]
                 self.steps[name] = record = replace(record, collected=saved)

@@ -24,7 +24,7 @@ from eachturn._model.encoding.codec import iso
 from eachturn._model.entries import log_expiry
 from eachturn._model.run import ACTIVE, FINISHED, READY, Error, JournalState, Run, Status, Trigger
 from eachturn._model.starts import deferred, new_run, set_apart
-from eachturn._store import legacy, starts
+from eachturn._store import collected, legacy, starts
 from eachturn._store.aws_errors import AWS_ERRORS, aws_code
 from eachturn._store.overlap import Overlap
 from eachturn._store.runtime import Runtime
@@ -146,6 +146,8 @@ def clean_up_journal(runtime: Runtime, run: Run) -> Run:
         return run
     except JournalDamaged as error:
         run = _mark_damaged(runtime, run, error)
+    if run.carries_values and not run.is_going:
+        run = collected.store_carried(runtime, run)
     journals = runtime.stores.journals
     is_kept = run.journal in (JournalState.OPEN, JournalState.DAMAGED)
     if is_kept and not run.is_going and run.journal_needed_until <= runtime.now():

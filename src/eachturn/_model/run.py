@@ -10,6 +10,7 @@ from enum import StrEnum
 from typing import Any, Literal
 
 import msgspec
+from msgspec.structs import replace
 
 from eachturn._model import measures
 from eachturn._model.declared_limits import Limits
@@ -163,12 +164,22 @@ class StuckRow(msgspec.Struct, frozen=True):
     resumes: int
 
 
+class CarriedChunk(msgspec.Struct, frozen=True):
+    """A step's last chunk of values, which the run's record carries until the log table has it."""
+
+    # The turn that collected it.
+    seq: int
+    body: bytes
+
+
 class Collected(msgspec.Struct, frozen=True):
     """Under `collect=True`: how many done rows were asked for a value, and how many values and chunks are stored."""
 
     rows: int = 0
     values: int = 0
     chunks: int = 0
+    # It is counted in `values` and `chunks`.
+    last_chunk: CarriedChunk | None = None
 
 
 class Step(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -725,11 +736,21 @@ class Run(Progress, frozen=True, kw_only=True):
         return min(self.expires_at, self.checkpoint_at + timedelta(seconds=STATE_TTL))
 
     @property
+    def carries_values(self) -> bool:
+        return any(step.collected and step.collected.last_chunk for step in self.steps)
+
+    def without_values(self) -> Run:
+        steps = (
+            replace(one, collected=one.collected and replace(one.collected, last_chunk=None)) for one in self.steps
+        )
+        return replace(self, steps=tuple(steps))
+
+    @property
     def watch_at(self) -> datetime | None:
         """When the sweep should next look at the run."""
         times = [*(notice.due_at for notice in self.notices), *self.alerts_due.values()]
         times += [at for at in (self.sweep_at, self.review_at, self.announce_at, self.approve_by) if at]
-        if self.commits.has_waste and not self.is_going:
+        if (self.commits.has_waste or self.carries_values) and not self.is_going:
             times.append(self.updated_at)
         if self.journal and not self.is_going:
             times.append(self.updated_at if self.journal is JournalState.KILLED else self.journal_needed_until)
@@ -773,7 +794,7 @@ class Run(Progress, frozen=True, kw_only=True):
         - `created_at`, `updated_at`, `checkpoint_at`, `ended_at`: times in UTC.
         - `due_at`: when the next turn may start, or the present lease ends.
         """
-        stored: dict[str, Any] = attributes(self)
+        stored: dict[str, Any] = attributes(self.without_values() if self.carries_values else self)
         return stored | {
             "summary": self.summary,
             "done": self.done,

@@ -18,7 +18,7 @@ from pynamodb.expressions.condition import Condition
 
 from eachturn._model import transitions
 from eachturn._model.children import lane_prefix
-from eachturn._model.encoding.codec import iso
+from eachturn._model.encoding.codec import attributes, iso
 from eachturn._model.entries import log_expiry, new_id
 from eachturn._model.limits import DAY, RUN_LIFETIME
 from eachturn._model.run import Run, Status
@@ -75,6 +75,9 @@ class RunStore:
         # The timeline is written here, from the record before and after, so that no transition can forget it.
         stamped = replace(transitions.noted(seen, run, now), version=run.version + 1, write_id=new_id(), updated_at=now)
         item = stamped.attributes() | _index_keys(stamped)
+        if stamped.carries_values:
+            # The record as people read it leaves them out.
+            item["steps"] = attributes(stamped.steps)
         if run.is_plan:
             item["job"] += _PLANS
         if expires := self.deletion_time(stamped):
