@@ -16,6 +16,7 @@ from typing import NamedTuple
 import pytest
 
 from eachturn import App, Bucket, Client, Email, IterableJob, Limits, Refused, SetupError, Stripe, Table, job
+from eachturn._model.encoding.secrets import SECRET_FIELDS
 from eachturn.cli.commands import app
 from eachturn.enumerators import sequence
 from plans import planned
@@ -168,14 +169,13 @@ def test_a_run_at_rest_keeps_no_values_in_its_record(stack, dues, halt):
     assert (kept(), carried_by_record(stack)) == (first, False)
 
 
-@pytest.mark.parametrize("then", ["sweep", "forget"])
-def test_values_leave_the_record_of_a_run_whose_cancel_was_cut_short(stack, dues, then):
+@pytest.mark.parametrize(("halt", "then"), [("pause", "sweep"), ("cancel", "sweep"), ("cancel", "forget")])
+def test_values_leave_the_record_of_a_run_whose_halt_was_cut_short(stack, dues, halt, then):
     stack.fire("dues")
     first, second = kept()
     assert "is queued" in Client("shop").forget(first).kept[0]
     stack.faults.kill_before(service="dynamodb", where=is_chunk)
-    with suppress(Exception):
-        stack.cancel("dues")
+    getattr(stack, halt)("dues")
     assert carried_by_record(stack)
     if then == "sweep":
         stack.advance(60)
@@ -337,6 +337,12 @@ def test_a_failed_read_ends_the_turn_even_if_the_job_catches_it(stack, dues):
     dues.after = after
     stack.faults.refuse("ValidationException", operation="Query", where=lambda call: "values#" in str(call.params))
     assert stack.run_to_end("dues").result == 4
+
+
+@pytest.mark.parametrize("field", SECRET_FIELDS)
+def test_no_secret_field_of_a_flat_dict_is_stored(stack, field):
+    collect(stack, [{field.upper(): "hunter2"}])
+    assert "hunter2" not in exported(format="jsonl")
 
 
 def test_secrets_are_not_stored(stack):

@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 def refuse_deferred(returned: T, subject: str) -> T:
     """Raises if a function returned a coroutine or a generator, which has done none of its work yet."""
-    if isinstance(returned, CoroutineType | GeneratorType | AsyncGeneratorType):
+    if isinstance(returned, (CoroutineType, GeneratorType, AsyncGeneratorType)):
         if isinstance(returned, CoroutineType):
             returned.close()
         raise SetupError(

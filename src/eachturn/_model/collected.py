@@ -18,7 +18,7 @@ import msgspec
 from msgspec import Struct
 
 from eachturn._model.encoding.objects import parts_of, public_attributes
-from eachturn._model.encoding.secrets import blanked
+from eachturn._model.encoding.secrets import blanked, may_hold_secret
 from eachturn._model.encoding.values import is_stripe_object, pack, pack_without_secrets, stripe_fields, unpack
 from eachturn.errors import InvalidValue
 
@@ -83,7 +83,7 @@ def _as_flat_json(value: Any) -> str | None:
     except UnicodeError:
         # msgspec leaves other characters unescaped, and some of them would end a line.
         return None
-    return text if blanked(text) == text else None
+    return None if may_hold_secret(text) and blanked(text) != text else text
 
 
 def _packed(value: Any) -> str:

@@ -67,6 +67,12 @@ def _patterns(more: tuple[str, ...]) -> tuple[set[str], re.Pattern[str], list[re
     )
 
 
+def may_hold_secret(text: str) -> bool:
+    """A quick first test: each of `SECRET_FIELDS` ends in one of these words. With False, `blanked` changes nothing."""
+    lower = text.lower()
+    return "token" in lower or "secret" in lower
+
+
 def blanked(text: str, more: Iterable[str] = (), *, is_packed: bool = False) -> str:
     """Returns the text with `BLANK` for the value of each secret field, and every other character as it was.
 
