@@ -550,12 +550,11 @@ def test_forget_erases_the_copy_in_a_cancelled_runs_journal(stack, club):
     assert (erased.values, erased.kept) == (1, ())
 
 
-def test_forget_by_address_says_how_to_reach_the_value_of_an_item_in_a_batch(stack, club, dues):
+def test_forget_by_address_erases_the_value_of_an_item_in_a_batch(stack, club, dues):
     dues.options = {"collect": True, "batch_size": 4}
     dues.value, dues.after = lambda ctx, batch: [mailing(club)(ctx, one) for one in batch], lambda ctx, result: None
     stack.run_to_end("dues")
-    assert "Forget the item by its uid" in str(Client("shop").forget("ana@example.com").kept)
-    Client("shop").forget("ana")
+    assert Client("shop").forget("ana@example.com").kept == ()
     assert sorted(kept()) == ["(forgotten)", "bo", "cy", "di"]
 
 

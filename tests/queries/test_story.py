@@ -99,8 +99,7 @@ def test_a_batchs_payment_for_one_member_is_not_listed_as_anothers(gym, stack, c
 
     found = client.find("cy@example.com")
     assert ([one.kind for one in found.found], found.totals) == (["failure"], ())
-    assert "Payments that lockers made for a batch of rows are left out" in found.warnings[0]
-    assert any("in batches" in one for one in client.find("bo@example.com").cannot_see)
+    assert totals(client, "bo@example.com") == totals(client, "bo") == ["Charged 49.00 USD"]
     assert totals(client, "cus_bo") == ["Charged 49.00 USD"]
 
 

@@ -389,11 +389,12 @@ def test_find_leads_from_an_item_to_its_batchs_call_and_forget_erases_it(stack, 
     assert [one.key for one in stack.client.find("d").found] == [one.key for one in stack.client.find("f").found]
     stack.client.forget("e")
     assert not stack.client.find("e").found
+    assert [(one.kind, one.status) for one in stack.client.find("d").found] == [("http", "sent")]
 
 
 @on_dynamodb
-def test_find_has_every_member_though_only_some_references_were_stored_before_a_kill(stack, push):
-    """The first batch's entry and 24 references reach the log before the next commit, and the others are refused."""
+def test_find_has_every_member_though_no_pack_was_stored_before_a_kill(stack, push):
+    """The first batch's entry reaches the log before the next commit, and the pack of its members does not."""
     items = [f"item-{number:02}" for number in range(31)]
 
     def act(ctx, batch):
@@ -403,10 +404,8 @@ def test_find_has_every_member_though_only_some_references_were_stored_before_a_
     push.act = act
     push.deploy(lambda cursor: sequence(items, key=str, cursor=cursor), batch_size=30)
     kill = stack.faults.kill_after(nth=2, service="http")
-    writes = {"operation": "BatchWriteItem", "where": lambda call: not kill.hits}
-    refused = stack.faults.refuse("ValidationException", nth=2, times=None, **writes)
     stack.run_to_end("push")
-    assert (bool(refused.hits), bool(kill.hits), posted(stack)) == (True, True, items[::30])
+    assert (bool(kill.hits), posted(stack)) == (True, items[::30])
     assert [item for item in items[20:30] if not stack.client.find(item).found] == []
 
 

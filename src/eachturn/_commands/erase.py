@@ -26,7 +26,7 @@ from eachturn._model.exports import FORGOTTEN
 from eachturn._model.journal import Journal, StoredTape
 from eachturn._model.run import ACTIVE, Error, Failure, JournalState, Run, Status
 from eachturn._model.tally import Tally
-from eachturn._queries.search import LedTo, Search, payment_id
+from eachturn._queries.search import LedTo, Search, is_for_whole_batch, payment_id
 from eachturn._queries.unsettled import lifted
 from eachturn._store import failures, legacy, mentions
 from eachturn._store.runtime import Runtime
@@ -69,6 +69,7 @@ class _Eraser:
         self._followed: dict[LedTo | str, bool] = {}
         self._scrubbed: set[tuple[str, str, str | None]] = set()
         self._rows: dict[str, None] = {}
+        self._erased_for_all: set[tuple[object, ...]] = set()
         self._results = StoredResults(runtime, self._keep, self._check_time, dry=dry)
         self._values = CollectedValues(
             runtime, self._release_values, self._check_time, lambda: (run for run, _ in search.journals), dry=dry
@@ -85,6 +86,7 @@ class _Eraser:
             for run in legacy.runs_without_references(self._runtime, job, org) if job else ():
                 self._scrub_listed(run, [self._search.term, *self._rows])
             self._scrub_plans(job, org)
+            self._name_unknown_members()
             if self._search.passed_runs_for_all:
                 self._keep("Runs for all organisations hold more. To erase that, leave the organisation out.")
         except _OutOfTime:
@@ -103,6 +105,15 @@ class _Eraser:
             kept=tuple(self._kept)[:_LISTED],
             more=more,
         )
+
+    def _name_unknown_members(self) -> None:
+        """Says so if the term led to a batch, and to none of its members, under whose uids their values are stored."""
+        for row in self._search.rows:
+            if is_batch_key(row.uid) and row not in self._search.batches:
+                self._keep(
+                    f"Their item in a batch of {row.job} is not known. Forget the item by its uid too. That erases "
+                    "its collected value, and what the batch made for all its items."
+                )
 
     def _erase_values(self, job: str | None, org: str | None) -> None:
         """Erases the values of the row that the term names, and any value that holds the address."""
@@ -217,30 +228,69 @@ class _Eraser:
 
     def _erase_entry(self, reference: Reference, lead: LedTo | str | None) -> bool | None:
         """True if erased and False if kept. None if the entry is not this person's, or was erased before."""
-        search, log = self._search, self._runtime.stores.log
+        search = self._search
         if (entry := search.entry(reference, lead)) is None:
+            return None
+        members = search.members(entry, lead)
+        if entry.forgotten and not members:
             return None
         if not self._may_erase(reference, entry):
             return False
-        row = LedTo.by(reference, entry.row or "")
+        if members:
+            return self._erase_members(reference, entry, members)
+        row = LedTo.by(reference, entry.uid or "")
         is_their_row = search.names_row(entry) or row in self._followed
         is_their_row = is_their_row or (row in search.rows and not self._wrote_to_others(row))
         if is_their_row and row in search.rows and not self._follow(row):
             return False
+        if is_their_row and entry.item and not self._follow(LedTo.by(reference, entry.row or "")):
+            return False
         if (payment := payment_id(entry)) and not self._follow(payment):
             return False
         is_to_them = search.is_to_them(entry) or not entry.recipients
-        self._effects += 1
-        self._rows |= dict.fromkeys([entry.row] if is_their_row and entry.row else [])
+        if is_their_row and is_for_whole_batch(entry):
+            self._count_for_all(reference, entry)
+        else:
+            self._effects += 1
+            self._rows |= dict.fromkeys([entry.uid] if is_their_row and entry.uid else [])
         if reference.run:
-            self._scrub_firing(entry.job, reference.run, entry.row if is_their_row else None)
+            self._scrub_firing(entry.job, reference.run, entry.uid if is_their_row else None)
+        address = None if is_their_row or is_to_them else search.address
+        is_saved = self._rewrite(reference, entry, partial(_without, address=address) if address else _erased)
+        # The batch's other members still need the reference under its key.
+        return None if is_saved and lead == row and is_for_whole_batch(entry) else is_saved
+
+    def _erase_members(self, reference: Reference, entry: Entry, uids: list[str]) -> bool:
+        """Takes these members out of the entry that lists them, and erases what their batch made for all."""
+        search = self._search
+        leads = [*(uid for uid in uids if not search.is_term(uid)), entry.row or ""]
+        if not all(self._follow(LedTo.by(reference, uid)) for uid in leads):
+            return False
+        self._rows |= dict.fromkeys(uids)
+        for uid in uids if reference.run else ():
+            self._scrub_firing(entry.job, reference.run or "", uid)
+        keeps_details = entry.forgotten or search.is_anothers(entry)
+        if not keeps_details:
+            if (payment := payment_id(entry)) and not self._follow(payment):
+                return False
+            self._count_for_all(reference, entry)
+        return self._rewrite(reference, entry, lambda seen: _unlisted(seen if keeps_details else _erased(seen), uids))
+
+    def _count_for_all(self, reference: Reference, entry: Entry) -> None:
+        """Counts an effect of a whole batch once, and says that erasing it takes from the other members' stories."""
+        self._effects += reference.target not in self._erased_for_all
+        self._erased_for_all.add(reference.target)
+        if entry.kind != MARK and len(entry.items) != 1:
+            self._keep(
+                f"A batch of {entry.job} made calls or emails that cannot be told apart by item. Their details are "
+                "erased for all its items. The others keep only the time and outcome of each call."
+            )
+
+    def _rewrite(self, reference: Reference, entry: Entry, change: Callable[[Entry], Entry]) -> bool:
         seen: Entry | None = entry
         while seen and not self._dry:
-            erased = (
-                _erased(seen) if is_their_row or is_to_them or not search.address else _without(seen, search.address)
-            )
-            saved = log.save_if_unchanged(erased, seen)
-            seen = None if saved else search.attempt(reference)
+            saved = self._runtime.stores.log.save_if_unchanged(change(seen), seen)
+            seen = None if saved else self._search.attempt(reference)
             if seen and seen.unsettled and not seen.replaced:
                 return self._keep(f"A call of {entry.job} began just now. Send forget again once its run has ended.")
         return True
@@ -272,17 +322,13 @@ class _Eraser:
         search = self._search
 
         def is_for_another(entry: Entry | None) -> bool:
-            if entry is None or entry.forgotten:
+            if entry is None or entry.forgotten or entry.uid != row.uid:
                 return False
             return not search.is_to_them(entry) if search.address and entry.recipients else search.is_anothers(entry)
 
         if any(is_for_another(search.attempt(one)) for _, one in search.references(row) if one.kind != FAILURE):
             if is_batch_key(row.uid):
-                # A value is stored under its item's uid, so forgetting the batch's key would not reach it.
-                return not self._keep(
-                    f"A batch of {row.job} also wrote to others, so their item in it is not known. Forget the item "
-                    "by its uid too. That erases its collected value, and the details of the whole batch's calls."
-                )
+                return True
             return not self._keep(
                 f"The row {row.uid} of {row.job} also wrote to others. If it is theirs, forget it too."
             )
@@ -428,6 +474,13 @@ def _without(entry: Entry, address: str) -> Entry:
     return replace(entry, recipients=recipients, reports=reports, error=None)
 
 
+def _unlisted(entry: Entry, uids: list[str]) -> Entry:
+    """Removes these members from an entry that lists a batch's."""
+    left = [number for number, uid in enumerate(entry.items) if uid not in uids]
+    terms = tuple(entry.item_terms[number] for number in left) if entry.item_terms else ()
+    return replace(entry, items=tuple(entry.items[number] for number in left), item_terms=terms)
+
+
 def _erased(entry: Entry) -> Entry:
     if entry.kind == MARK:
         # Other rows may share a block whose key and result do not name this one.
@@ -437,8 +490,9 @@ def _erased(entry: Entry) -> Entry:
     return replace(
         entry,
         forgotten=True,
-        row=None,
-        items=(),
+        # A batch's key and its other members' uids name nobody who was forgotten.
+        row=entry.row if is_for_whole_batch(entry) else None,
+        item=None,
         recipients=(FORGOTTEN,) * bool(entry.recipients),
         subject=entry.subject and FORGOTTEN,
         request=entry.request and FORGOTTEN,

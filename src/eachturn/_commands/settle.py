@@ -93,7 +93,7 @@ def _choose(runtime: Runtime, event: events.Settle) -> Entry:
         return [one for one in read if one and one.unsettled]
 
     def fits(entry: Entry) -> bool:
-        return org in (None, entry.org) and row in (None, entry.row, *entry.items)
+        return org in (None, entry.org) and row in (None, entry.row, entry.item, *entry.items)
 
     listed = [] if event.release else [one for origin in origins for one in log.entries(origin, up_to=Rank.UNSETTLED)]
     found = still_open([one for one in listed if fits(one) and has_key(one)])
@@ -141,7 +141,8 @@ def _release(runtime: Runtime, guard: Entry, verdict: Settlement) -> None:
         settled=verdict,
     )
     stores = runtime.stores
-    puts = [stores.log.put(record), *stores.references.puts(record.reference(guard.run), record.terms)]
+    terms = record.terms + record.member_terms
+    puts = [stores.log.put(record), *stores.references.puts(record.reference(guard.run), terms)]
     for first in range(0, len(puts), BATCH_ITEMS):
         stores.log.write_batch(puts[first : first + BATCH_ITEMS])
 

@@ -19,6 +19,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from eachturn._effects.keys import call_token
+from eachturn._engine.attribution import attributed
 from eachturn._engine.scope import RowScope
 from eachturn._model.encoding.codec import cut, key_text
 from eachturn._model.entries import Entry, State
@@ -112,9 +113,7 @@ class Effect:
     def entry(self, key: str) -> Entry:
         """Returns the log entry to claim."""
         kept = {} if self.chosen is None else {"expires": int(self.scope.runtime.clock()) + KEEP_DAYS * DAY}
-        return self.scope.new_entry(
-            self.name, key, row_terms=self.scope.row_terms(self.scope.original), **kept, **self.logged()
-        )
+        return attributed(self.scope, self.scope.new_entry(self.name, key, **kept, **self.logged()))
 
     def logged(self) -> dict[str, Any]:
         """The fields that its log entry has besides those of every entry."""

@@ -127,4 +127,4 @@ def _sample(entry: Entry, shown: dict[str, Any]) -> SampleEmail:
     )
     body, html = (shown[part] and cut(shown[part], SAMPLE_BYTES) for part in ("body", "html"))
     sender, subject = (cut(shown[part], MESSAGE_BYTES) for part in ("sender", "subject"))
-    return SampleEmail(row=entry.row, sender=sender, to=to, cc=cc, bcc=bcc, subject=subject, body=body, html=html)
+    return SampleEmail(row=entry.uid, sender=sender, to=to, cc=cc, bcc=bcc, subject=subject, body=body, html=html)

@@ -60,9 +60,6 @@ def perform(effect: Effect) -> tuple[Entry | None, bool]:
     act = history.met[-1]
     effect.is_unlogged = is_unused and course is Course.NEW and not history.is_asking_again and _comes_once(effect)
     entry = effect.entry(act.key)
-    if scope.batch and effect.is_call and not any(one.is_call and one.may_be_made for one in history.met[:-1]):
-        # `find` gets from each member to the batch's first call, and from that to all that the batch made.
-        entry = replace(entry, items=scope.member_uids(scope.batch.remaining()))
     outcome = _recorded(effect, act, entry) if course is Course.RECORDED else None
     try:
         settled, is_own = outcome or executor.make(effect, entry, is_new=course is Course.NEW)
@@ -202,8 +199,6 @@ class Executor:
                     claim = _claim(effect, spend, fresh, look_first=look_first, is_new=is_new, is_repeat=bool(tries))
                 entry, look_first = replace(entry, key=claim.key), True
                 if claim.claim == fresh.claim:
-                    if scope.batch:
-                        scope.turn.journal.outbox.send_during_call()
                     verdict = effect.call(claim)
                     runtime.observer.call_answered(verdict.entry)
                     tries[verdict.unanswered] += 1

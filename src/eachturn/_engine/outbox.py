@@ -3,6 +3,8 @@
 An entry reaches the log within about a second, and a checkpoint waits for all of them. A success reaches the journal
 with the next commit. If none comes within 50 ms, or its key is shared, its batch is sent then, so that a kill leaves
 little in doubt. In a test that timer runs before the next call or wait, which keeps the calls in a fixed order.
+
+The references of a batch's members wait for the next flush, so that one pack holds those of many batches.
 """
 
 from __future__ import annotations
@@ -20,11 +22,11 @@ from eachturn._store.runtime import Runtime
 # Seconds for which a batch waits to fill, and for which a success may wait for a commit to take it along.
 _WAIT = 1.0
 _SHORT_WAIT = 0.05
-# Seconds in which a call gets its request out, before the threads that send a backlog compete with it.
-_HEAD_START = 0.005
 _MOST_UNDER_WAY = 8
 # With more items than this waiting, the row that adds one sends a batch itself.
 _MOST_WAITING = 1_000
+# With this many members waiting, their pack is sent without a flush.
+_MOST_MEMBERS = 50_000
 
 
 class Outbox:
@@ -37,8 +39,11 @@ class Outbox:
         # What the log lacks, oldest first, each with the number of the commit that first held it.
         self._unstored: dict[tuple[str, str], tuple[Logged, int]] = {}
         self._uncommitted: dict[tuple[str, str], Logged] = {}
-        self._waiting: deque[tuple[Sequence[Put], Logged | None]] = deque()
+        self._waiting: deque[tuple[Sequence[Put], Sequence[Logged]]] = deque()
+        # The entries whose members are to be in the next pack.
+        self._unpacked: list[Logged] = []
         # For each entry on its way, by its id: how many of the groups that hold it and its references are not stored.
+        # A pack that is not yet queued counts as one.
         self._groups_left: Counter[int] = Counter()
         self._items = self._under_way = 0
         self._timers: set[float] = set()
@@ -106,29 +111,38 @@ class Outbox:
 
     def store_now(self, puts: Sequence[Put]) -> None:
         with self._changed:
-            self._waiting += (([put], None) for put in puts)
+            self._waiting += (([put], ()) for put in puts)
             self._items += len(puts)
         self.flush()
 
     def add(self, puts: Sequence[Put], logged: Logged | None = None) -> None:
         """Queues writes. `logged` is the entry that the journal must carry until all of them are stored."""
-        groups = [(puts[at : at + BATCH_ITEMS], logged) for at in range(0, len(puts) or 1, BATCH_ITEMS)]
         with self._changed:
-            self._waiting += groups
-            self._items += len(puts)
-            if logged is not None:
-                self._groups_left[id(logged)] += len(groups)
+            self._queue(puts, [logged] if logged else [])
+            if logged and logged.entry.items:
+                self._unpacked.append(logged)
+                self._groups_left[id(logged)] += 1
+                if sum(len(one.entry.items) for one in self._unpacked) >= _MOST_MEMBERS:
+                    self._queue_pack()
         if self._items > _MOST_WAITING and logged is not None:
             self._send_down_to(_MOST_WAITING)
-        elif self._items >= BATCH_ITEMS and len(groups) == 1:
-            # Many groups at once are the references of a loop's batch, which wait for `send_during_call`.
+        elif self._items >= BATCH_ITEMS:
             self._later(0, self._send_full_batches)
         self._later(_WAIT, self._send_all)
 
-    def send_during_call(self) -> None:
-        """Sends a backlog while the row waits for a call's answer, when the processor has nothing else to do."""
-        if self._items >= BATCH_ITEMS:
-            self._later(_HEAD_START, lambda: self._send_down_to(BATCH_ITEMS - 1))
+    def _queue(self, puts: Sequence[Put], carried: Sequence[Logged]) -> None:
+        groups = [(puts[at : at + BATCH_ITEMS], carried) for at in range(0, len(puts) or 1, BATCH_ITEMS)]
+        self._waiting += groups
+        self._items += len(puts)
+        for logged in carried:
+            self._groups_left[id(logged)] += len(groups)
+
+    def _queue_pack(self) -> None:
+        if packed := self._unpacked:
+            references = [(one.entry.reference(self._run), one.entry.member_terms) for one in packed]
+            self._queue(self._runtime.stores.references.pack_puts(references), packed)
+            self._groups_left.subtract(map(id, packed))
+            self._unpacked = []
 
     def _send_down_to(self, items: int) -> None:
         """Sends several batches at the same time, until no more than this many items are waiting."""
@@ -192,8 +206,8 @@ class Outbox:
             raise
         else:
             with self._changed:
-                for _, logged in groups:
-                    if logged:
+                for _, carried in groups:
+                    for logged in carried:
                         self._group_stored(logged)
         finally:
             with self._changed:
@@ -212,6 +226,8 @@ class Outbox:
 
     def flush(self) -> None:
         """Returns once all that is waiting now has been stored. Several batches are sent at the same time."""
+        with self._changed:
+            self._queue_pack()
         for _ in range(min(_MOST_UNDER_WAY, (self._items - 1) // BATCH_ITEMS)):
             self._runtime.call_later(0, lambda: _in_background(self._send_all))
         while True:
@@ -230,7 +246,7 @@ class Outbox:
         with self._changed:
             self._is_closed = True
             if superseded:
-                self._waiting, self._items = deque(), 0
+                self._waiting, self._unpacked, self._items = deque(), [], 0
         self.flush()
         left = [logged for logged, _ in self._unstored.values()]
         self.store_each(one for one in left if not superseded or one.entry.made or one.entry.unsettled)

@@ -63,8 +63,11 @@ class Planner:
             if isinstance(verdict, Failure) and verdict.code == "ROW_OVER_LIMIT":
                 self.tally = replace(self.tally, over_row_limit=self.tally.over_row_limit + 1)
             if held.spent.money and scope.step:
-                uid = cut(scope.logged_uid or "", MESSAGE_BYTES)
-                rows = [LargeRow(uid, scope.step.name, *money) for money in held.spent.money.items()]
+                members = scope.member_uids(scope.batch.given) if scope.batch else ()
+                uid = cut(members[0] if members else scope.logged_uid or "", MESSAGE_BYTES)
+                rows = [
+                    LargeRow(uid, scope.step.name, *money, len(members) or None) for money in held.spent.money.items()
+                ]
                 self.tally = replace(self.tally, largest=tuple(_largest([*self.tally.largest, *rows])))
         self.add(held)
 

@@ -381,16 +381,20 @@ class RowScope(TimeLimits, _Holder):
 
     def row_terms(self, row: object) -> tuple[str, ...]:
         """The digests of the `find_by` columns of this row, or of one member of this batch."""
+        names = self.find_by()
+        return term_digests(row.get(name) if isinstance(row, Mapping) else getattr(row, name, None) for name in names)
+
+    def find_by(self) -> tuple[str, ...]:
+        """The columns by which `find` leads to this row. Warns if the loop does not read one."""
         if self.step is None:
             return ()
         table = self.table
-        names = (*self.step.find_by, *(table.find_by if table else ()))
         if table and table.columns and (unread := [name for name in table.find_by if name not in table.columns]):
             self.turn.warn(
                 f"Step {self.step.name!r} does not read {', '.join(unread)}, so `find` cannot lead from there to its "
                 "rows. Add the table's find_by columns to the loop's columns=."
             )
-        return term_digests(row.get(name) if isinstance(row, Mapping) else getattr(row, name, None) for name in names)
+        return (*self.step.find_by, *(table.find_by if table else ()))
 
     def leave_to_other_writer(self, reason: PassedOver) -> BaseException:
         """Stops a row that another writer has deleted or taken out of the filter. Returns what to raise."""

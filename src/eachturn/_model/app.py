@@ -65,8 +65,7 @@ class Table:
       another's looks as if it were missing, and a table with no `org_column` is refused. The `key` of `send_email` and
       `with_idempotency` is shared by the whole stack, and one that another organisation has used raises `OutOfReach`.
     - `find_by` names up to 5 columns, such as `["email"]`, by which `find` and `forget` lead to a row's emails, calls
-      and failures. Only a digest of the value is stored, for one more write unit a column with each of those. Under
-      `batch_size=` they lead only to failures.
+      and failures. Only a digest of the value is stored, for one more write unit a column with each of those.
 
     On PostgreSQL, a value in a filter is converted to its column's type, and refused if it has no such form. A date, a
     time or a UUID may be given as text, and a `timestamp` with no time zone is taken to hold UTC. NULL counts as

@@ -80,8 +80,12 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     org: str | None = None
     step: str | None = None
     row: str | None = None
-    # For a batch's first call and its guard: the members' uids. A guard also has what it knows each member by.
+    # For an effect that a batch made for one of its members: that member's uid. `row` is the batch's key.
+    item: str | None = None
+    # For the first effect that a batch made for all its members, and for its guard: their uids. For each of them, the
+    # effect has the `term_digest`s of its `find_by` columns, with spaces between, and the guard what it knows it by.
     items: tuple[str, ...] = ()
+    item_terms: tuple[str, ...] = ()
     item_marks: tuple[str, ...] = ()
     error: str | None = None
     # When this effect was first asked for without an answer coming back.
@@ -174,10 +178,20 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         return Reference(format=FORMAT, run=run, org=self.org, at=self.at, expires=self.expires, **what)
 
     @property
+    def uid(self) -> str | None:
+        """The uid of the row or the member that it was made for, or the key of a batch if it was for all of that."""
+        return self.item or self.row
+
+    @property
     def terms(self) -> list[str]:
-        """The digests of all that `find` knows it by. Each gets a reference."""
-        named = filter(None, (self.row, *self.items, *self.recipients, self.service_id))
+        """The digests of all that `find` knows it by, apart from `member_terms`. Each gets a reference."""
+        named = filter(None, (self.uid, *self.recipients, self.service_id))
         return [*map(term_digest, named), *self.row_terms, *self.own_terms]
+
+    @property
+    def member_terms(self) -> list[str]:
+        """The digests of the uids and `find_by` columns of `items`. Their references are stored in packs."""
+        return [*map(term_digest, self.items), *" ".join(self.item_terms).split()]
 
     @property
     def rank(self) -> Rank:
@@ -299,6 +313,8 @@ class Reference(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     attempt: int = 0
     at: datetime
     expires: int
+    # If the term is in a pack: that pack's name.
+    pack: str | None = None
 
     @property
     def target(self) -> tuple[str | int | None, ...]:
@@ -306,6 +322,14 @@ class Reference(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         if self.kind == FAILURE:
             return self.kind, self.key, self.job, self.run
         return (self.kind, self.key, self.attempt) if self.attempt else (self.kind, self.key)
+
+
+class PackedTerms(msgspec.Struct, frozen=True, kw_only=True):
+    """Those of a pack's terms whose digests begin alike. `_store/references.py` has the form of `terms`."""
+
+    format: int = FORMAT
+    terms: str
+    expires: int
 
 
 class MissedFiring(msgspec.Struct, frozen=True, array_like=True):

@@ -114,7 +114,7 @@ def _summary(plan: Run, tally: Tally) -> str:
     for currency in sorted(totals.money):
         if top := next((one for one in tally.largest if one.currency == currency), None):
             amount = _bare(top.amount, currency) if len(currencies) == 1 else money_text(top.amount, currency)
-            said.append(f"the largest is {amount}, for row {top.row}")
+            said.append(f"the largest is {amount}, for {'row ' * (top.batch_of is None)}{top.label}")
     if plan.failed:
         said.append(f"{counted(plan.failed, 'row')} would fail")
     return "; ".join(said)

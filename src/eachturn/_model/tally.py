@@ -17,12 +17,19 @@ NOTE_PREFIX = "planned"
 
 
 class LargeRow(Struct, frozen=True):
-    """All the money that one row would move in one currency, in the currency's smallest unit."""
+    """All the money that one row or batch would move in one currency, in the currency's smallest unit."""
 
     row: str
     step: str
     currency: str
     amount: int
+    # For a batch: how many members it has. `row` is then its first.
+    batch_of: int | None = None
+
+    @property
+    def label(self) -> str:
+        """The row's uid, or a description of the batch."""
+        return self.row if self.batch_of is None else f"the batch of {self.batch_of:,} that begins with {self.row}"
 
 
 class SampleEmail(Struct, frozen=True, kw_only=True):

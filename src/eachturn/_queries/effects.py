@@ -70,7 +70,7 @@ def one_unsettled(runtime: Runtime, job: str, run: str | None, kind: str, key: s
 
 def finding_of(runtime: Runtime, entry: Entry, run: str | None) -> Finding:
     can_be_settled = entry.unsettled and not entry.replaced and not _may_be_under_way(runtime, entry, run)
-    place: dict[str, Any] = {"job": entry.job, "run": run, "org": entry.org, "step": entry.step, "row": entry.row}
+    place: dict[str, Any] = {"job": entry.job, "run": run, "org": entry.org, "step": entry.step, "row": entry.uid}
     if entry.kind == GUARD:
         made = [one for one in calls_under(runtime.stores.log, entry) if one.kind != GUARD]
         return Finding(

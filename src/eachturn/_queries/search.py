@@ -1,7 +1,8 @@
 """Follows references from a term to all that is stored about one customer. `find` and `forget` both go by it.
 
 A term leads to the attempts and failed rows that name it. Each of those leads on to everything else that its row did,
-and each payment to the later calls about it, such as a refund by another job.
+and each payment to the later calls about it, such as a refund by another job. A member of a batch also leads to
+what that batch made for all its members.
 """
 
 from __future__ import annotations
@@ -9,11 +10,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache, cached_property
-from itertools import chain
+from itertools import chain, zip_longest
 from typing import NamedTuple
 
 from eachturn._effects.email.headers import address
 from eachturn._effects.stripe.writes import is_for_another
+from eachturn._engine.members import is_batch_key
 from eachturn._model.commits import Folded, Logged
 from eachturn._model.entries import Entry, Reference, StoredFailure, term_digest
 from eachturn._model.journal import STRIPE
@@ -59,6 +61,8 @@ class Search:
         # The rows and the payments that are still to be followed.
         self.rows: dict[LedTo, None] = {}
         self.payments: dict[str, None] = {}
+        # The batches that one of those rows was in, each with whether it may have had other members.
+        self.batches: dict[LedTo, bool] = {}
         # The rows that also wrote to, or charged, someone else.
         self.shared_rows: dict[LedTo, None] = {}
         # True if the term led to an entry that no longer names it. 0.2.0 kept only the last attempt under a key.
@@ -88,7 +92,8 @@ class Search:
         return {one.name: (run, one) for run, folded in self.journals for one, _ in folded.logged.values()}
 
     def _carried_under(self, term: str) -> list[Reference]:
-        return [one.entry.reference(run.run) for run, one in self._carried.values() if term in one.entry.terms]
+        carried = ((run, one.entry) for run, one in self._carried.values())
+        return [entry.reference(run.run) for run, entry in carried if term in entry.terms + entry.member_terms]
 
     def references(self, lead: LedTo | str | None, most: int | None = None) -> Iterator[tuple[str, Reference]]:
         """The references of a row, of a payment's id or, with None, of the term. Each comes with its term's digest."""
@@ -115,27 +120,48 @@ class Search:
         return entry
 
     def entry(self, reference: Reference, lead: LedTo | str | None) -> Entry | None:
-        """The attempt, unless it has been given already, or is a row's email or payment for someone else."""
-        if reference.target in self._seen:
+        """The attempt, unless it has been given already, or is a row's email or payment for someone else.
+
+        One that lists a batch's members is given for each lead, since each may name another member.
+        """
+        if reference.target in self._seen or (*reference.target, lead) in self._seen:
             return None
         entry = self.attempt(reference)
         # A payment leads only to the calls that named it.
         if entry and isinstance(lead, str) and term_digest(lead) not in entry.own_terms:
             return None
-        self._seen.add(reference.target)
-        if entry is None or entry.forgotten or self._org not in (None, entry.org):
+        self._seen.add((*reference.target, lead) if entry and entry.items else reference.target)
+        if entry is None or self._org not in (None, entry.org):
+            return None
+        if members := self.members(entry, lead):
+            self.rows |= dict.fromkeys(LedTo.by(reference, uid) for uid in members if not self.is_term(uid))
+            self.batches[LedTo.by(reference, entry.row or "")] = len(entry.items) > 1 or entry.forgotten
+            return entry
+        # What `forget` has left of a call for a whole batch still belongs in the other members' stories.
+        if reference.pack or (entry.forgotten and not (is_for_whole_batch(entry) and isinstance(lead, LedTo))):
             return None
         if self.is_anothers(entry):
             self.shared_rows |= dict.fromkeys([lead] if isinstance(lead, LedTo) else [])
             return None
-        self.found_overwritten |= lead is None and not any(term in self._digests for term in entry.terms)
+        self.found_overwritten |= lead is None and not self.is_named_by(entry)
         # Someone who is only copied in has nothing else to do with the row. Nor has a row that only refunded them.
         is_copy = self.address in [one.lower() for one in entry.recipients[1:]] and not self.is_to_them(entry)
-        if lead is None and entry.row and not self.is_term(entry.row) and (self.names_row(entry) or not is_copy):
-            self.rows[LedTo.by(reference, entry.row)] = None
+        if lead is None and entry.uid and not self.is_term(entry.uid) and (self.names_row(entry) or not is_copy):
+            self.rows[LedTo.by(reference, entry.uid)] = None
+        if entry.item and entry.row and (self.names_row(entry) or LedTo.by(reference, entry.item) in self.rows):
+            self.batches.setdefault(LedTo.by(reference, entry.row), True)
         if payment := payment_id(entry):
             self.payments[payment] = None
         return entry
+
+    def members(self, entry: Entry, lead: LedTo | str | None) -> list[str]:
+        """The uids of those of the entry's `items` that the term, or the row which led to it, names."""
+        led_by = lead.uid if isinstance(lead, LedTo) else None
+        return [
+            uid
+            for uid, terms in zip_longest(entry.items, entry.item_terms, fillvalue="")
+            if uid == led_by or self.is_term(uid) or any(term in terms for term in self._digests)
+        ]
 
     def is_anothers(self, entry: Entry) -> bool:
         """Whether it went to another address, or another Stripe customer, than the one that is looked for."""
@@ -145,12 +171,16 @@ class Search:
             return bool(entry.recipients) and self.address not in [one.lower() for one in entry.recipients]
         return self.term.startswith("cus_") and is_for_another(entry, self.term)
 
+    def is_named_by(self, entry: Entry) -> bool:
+        """Whether the entry itself has the term, and not only one of its `items`."""
+        return any(term in self._digests for term in entry.terms)
+
     def is_to_them(self, entry: Entry) -> bool:
         return [one.lower() for one in entry.recipients[:1]] == [self.address]
 
     def names_row(self, record: Entry | StoredFailure) -> bool:
         """Whether the term is the row's uid, or in one of its `find_by` columns."""
-        uid = record.row if isinstance(record, Entry) else record.failure.uid
+        uid = record.uid if isinstance(record, Entry) else record.failure.uid
         return self.is_term(uid) or any(term in self._digests for term in record.row_terms)
 
     def is_failure_of(self, lead: LedTo | str | None, row: StoredFailure) -> bool:
@@ -161,6 +191,11 @@ class Search:
     def is_term(self, uid: str | None, term: str | None = None) -> bool:
         term = term or self.term
         return uid is not None and (uid.lower() == term.lower() if "@" in term else uid == term)
+
+
+def is_for_whole_batch(entry: Entry) -> bool:
+    """Whether a batch made it, and it is not known to be for only one of the members."""
+    return is_batch_key(entry.uid or "")
 
 
 def payment_id(entry: Entry) -> str | None:

@@ -16,7 +16,7 @@ from eachturn._model.run import FINISHED, Run
 from eachturn._model.views import Finding, Findings, MoneyTotal
 from eachturn._queries import wording
 from eachturn._queries.effects import finding_of
-from eachturn._queries.search import LedTo, Search
+from eachturn._queries.search import LedTo, Search, is_for_whole_batch
 from eachturn._store.runtime import Runtime
 
 # Some references are to other organisations or people. For each result wanted, up to this many are read.
@@ -28,8 +28,7 @@ _CANNOT_SEE = (
     "what happened in Stripe without a job, such as a renewal, a refund by hand, or the end of a pending payment",
     "changes to the app's own tables",
     "rows that never gave this address or id to SES or Stripe, unless their table names its column for Find",
-    "payments made by a job that takes its rows in batches, unless you search for the Stripe customer",
-    "such a job's other calls, unless you search for the row's key",
+    "a batch's payment whose Stripe customer is in none or several of its rows, unless you search for that customer",
     "older payments, made before eachturn recorded their Stripe customer: search for their row or their id",
 )
 _FIGURES = {
@@ -60,13 +59,15 @@ def find(runtime: Runtime, *, term: str, job: str | None, org: str | None, limit
     reader = _StoryReader(runtime, search, limit)
     found = reader.under([None])
     found += reader.under(list(search.rows)[:limit])
+    found += reader.under([one for one in search.batches if one not in search.rows][:limit])
     found += reader.under([one for one in search.payments if one != term][:limit])
     found.sort(key=lambda one: (one.finding.at, one.entry.attempt if one.entry else 0), reverse=True)
-    is_cut = len(found) > limit or max(len(search.rows), len(search.payments)) > limit or search.was_cut_short
+    most_leads = max(len(search.rows), len(search.batches), len(search.payments))
+    is_cut = len(found) > limit or most_leads > limit or search.was_cut_short
     shown = tuple(one.finding for one in found[:limit])
     totals = _totals(found[:limit])
     warnings = list(_warnings(search, shown))
-    if any(entry and len(entry.items) > 1 for _, entry in found[:limit]):
+    if any(entry and is_for_whole_batch(entry) and len(entry.items) != 1 for _, entry in found[:limit]):
         warnings.append("Some of this was done for a whole batch of rows at once, so it concerns other people too.")
     if reader.jobs_left_out:
         warnings.append(
@@ -105,13 +106,22 @@ class _StoryReader:
             if reference.kind == FAILURE:
                 yield from map(_Found, self._failures(reference, lead, newer))
             elif reference.kind != MARK and (entry := self._search.entry(reference, lead)):
-                run = reference.run and reference.run.partition("#lane-")[0]
-                finding = finding_of(self._runtime, entry, run)
-                # A batch's first call lists all its rows. Being one of them does not make that call's customer theirs.
-                if finding.customer and len(entry.items) > 1 and isinstance(lead, LedTo) and lead.uid != entry.row:
-                    self.jobs_left_out.add(entry.job)
-                else:
-                    yield _Found(finding, entry)
+                yield from self._effect(reference, entry, lead)
+
+    def _effect(self, reference: Reference, entry: Entry, lead: LedTo | str | None) -> Iterator[_Found]:
+        search = self._search
+        # Nothing is left to tell of an email or a payment that was erased.
+        if reference.target in self._seen or (entry.forgotten and (entry.recipients or entry.kind == STRIPE)):
+            return
+        finding = finding_of(self._runtime, entry, reference.run and reference.run.partition("#lane-")[0])
+        # Being in a batch does not make the customers of all its payments theirs.
+        is_shared = search.batches.get(LedTo.by(reference, entry.uid or "")) and not isinstance(lead, str)
+        if is_shared and finding.customer and not search.is_named_by(entry):
+            if not search.term.startswith("cus_"):
+                self.jobs_left_out.add(entry.job)
+        elif not search.is_anothers(entry):
+            self._seen.add(reference.target)
+            yield _Found(finding, entry)
 
     def _failures(
         self, reference: Reference, lead: LedTo | str | None, newer: dict[tuple[object, ...], Finding]
@@ -189,7 +199,8 @@ def _warnings(search: Search, found: Sequence[Finding]) -> Iterator[str]:
     """Says so wherever the story may hold another person's emails or payments."""
     customers = {one.customer for one in found if one.customer}
     addresses = {to.lower() for one in found for to in one.details.get("recipients", ())[:1]}
-    rows = {(one.job, one.org, one.row) for one in found if one.row}
+    their_batches = {one.uid for one in search.batches}
+    rows = {(one.job, one.org, one.row) for one in found if one.row and one.row not in their_batches}
     if len(customers) > 1:
         yield f"This may be more than one person. It has {len(customers)} Stripe customers: {_some(customers)}."
     if len(addresses) > 1 and not search.address:

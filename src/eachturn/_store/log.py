@@ -1,4 +1,4 @@
-"""The log table: effects and guards, failed rows, the references to both, and the sweep's own records."""
+"""The log table: effects and guards, failed rows, and the sweep's own records."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from pynamodb.expressions.condition import Condition
 from pynamodb.expressions.operand import Path
 
 from eachturn._model.allowances import Ledger
-from eachturn._model.encoding.codec import attributes, digest, iso
+from eachturn._model.encoding.codec import attributes, iso
 from eachturn._model.entries import (
     ALIAS,
     GUARD,
@@ -28,7 +28,6 @@ from eachturn._model.entries import (
     MissedFirings,
     MissedFiringScan,
     Rank,
-    Reference,
     State,
     new_id,
 )
@@ -45,7 +44,6 @@ from eachturn._store.models import (
     MissedFiringsItem,
     PointerItem,
     Put,
-    ReferenceItem,
     ScanItem,
     TurnCountItem,
     write,
@@ -56,7 +54,6 @@ from eachturn.errors import StoreUnavailable
 # A run's entries are listed under one index partition for each of these, so that no partition is hot.
 _SHARDS = "01234567"
 _ONLY = "-"
-_PAGE = 100
 
 
 class LogStore:
@@ -105,6 +102,9 @@ class LogStore:
         unchanged = model.equals("claim", seen.claim) & model.equals("state", seen.state) & followed
         if entry.reports != seen.reports:
             unchanged &= model.equals("reports", seen.reports) if seen.reports else Path("reports").does_not_exist()
+        if seen.items and entry.claim == seen.claim:
+            # Another `forget` may have taken a member out.
+            unchanged &= model.equals("items", seen.items)
         return self.put(entry, unchanged)
 
     def put_if_held(self, entry: Entry) -> Put:
@@ -275,38 +275,3 @@ class LogStore:
 
     def live_try(self, key: str) -> LiveTry | None:
         return self._tries.find(f"try#{key}", _ONLY)
-
-
-class ReferenceStore:
-    """References lead `find` and `forget` from a term to the entries and failures about it.
-
-    They are items and not an index, since an entry has several terms and CloudFormation adds one index in a deploy.
-    Every term here is given as its `term_digest`.
-    """
-
-    def __init__(self, client: Any, table: str) -> None:
-        self._client = client
-        self._model = ReferenceItem.bound(client, table)
-
-    def puts(self, reference: Reference, terms: Iterable[str]) -> list[Put]:
-        """Describes the writes that store the reference under each term."""
-        if not (partitions := dict.fromkeys(map(_partition, terms))):
-            return []
-        put = self._model.put(attributes(reference) | {"sk": _sort_key(reference)})
-        return [put | {"Item": put["Item"] | {"pk": {"S": partition}}} for partition in partitions]
-
-    def delete(self, reference: Reference, term: str) -> None:
-        write(self._client, [self._model.removal(_partition(term), _sort_key(reference))])
-
-    def under(self, term: str, now: float) -> Iterator[Reference]:
-        """The term's references that have not expired, newest first."""
-        found = self._model.select(_partition(term), consistent_read=True, scan_index_forward=False, page_size=_PAGE)
-        return (reference for reference in (item.record for item in found) if reference.expires > now)
-
-
-def _sort_key(reference: Reference) -> str:
-    return f"{iso(reference.at)}#{digest(*reference.target)[:16]}"
-
-
-def _partition(term: str) -> str:
-    return f"find#{term}"

@@ -33,6 +33,7 @@ from eachturn._model.entries import (
     Lock,
     MissedFirings,
     MissedFiringScan,
+    PackedTerms,
     PendingBackfill,
     Reference,
     StartKey,
@@ -344,6 +345,10 @@ class BeatItem(LogItem[Beat]):
 
 class ReferenceItem(LogItem[Reference]):
     holds = Reference
+
+
+class PackedTermsItem(LogItem[PackedTerms]):
+    holds = PackedTerms
 
 
 class MissedFiringsItem(LogItem[MissedFirings]):

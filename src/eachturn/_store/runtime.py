@@ -25,7 +25,8 @@ from eachturn._model.app import App
 from eachturn._model.entries import Entry
 from eachturn._store.journals import JournalStore
 from eachturn._store.locks import LockStore
-from eachturn._store.log import LogStore, ReferenceStore
+from eachturn._store.log import LogStore
+from eachturn._store.references import ReferenceStore
 from eachturn._store.runs import RunStore
 from eachturn._store.summaries import SummaryStore
 from eachturn.errors import SetupError, remedy_for

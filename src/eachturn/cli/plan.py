@@ -73,7 +73,7 @@ def _parts(deployed: Deployed, report: PlanReport) -> Iterator[RenderableType]:
         yield email_panel({"reply_to": (), "attachments": (), "headers": {}} | attributes(email))
     if report.largest:
         yield heading("Largest rows")
-        yield table(["row", "amount"], ([one.row, money_text(one.amount, one.currency)] for one in report.largest))
+        yield table(["row", "amount"], ([one.label, money_text(one.amount, one.currency)] for one in report.largest))
     if failures := report.failures[:_FAILURES_SHOWN]:
         yield heading("Rows that would fail" + f" (the first {len(failures)})" * (report.failed > len(failures)))
         yield table(["row", "code", "message"], ([one.uid, text(one.code, "red"), one.message] for one in failures))

@@ -124,7 +124,7 @@ def _note_in_entry(runtime: Runtime, found: Entry | None, report: SesReport) -> 
 
 def _run_of(runtime: Runtime, entry: Entry) -> str | None:
     """The key of the run that sent the email. The entry lacks it, so it is read from the reference to the entry."""
-    references = runtime.stores.references.under(term_digest(entry.recipients[0]), runtime.clock())
+    references = runtime.stores.references.under(term_digest(entry.recipients[0]), runtime.clock(), packed=False)
     return next((one.run for one in islice(references, _LOOKED_THROUGH) if one.key == entry.key), None)
 
 

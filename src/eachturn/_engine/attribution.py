@@ -1,0 +1,61 @@
+"""Whom an effect was made for, which is how `find` and `forget` get to it: a row, one member of a batch, or all."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+
+from msgspec.structs import replace
+
+from eachturn._engine.members import BatchInFlight
+from eachturn._engine.scope import RowScope
+from eachturn._model.entries import Entry, term_digest, term_digests
+
+
+class _Attributions:
+    """What is known in one call of a batch's function."""
+
+    def __init__(self) -> None:
+        # For the digest of each text in a member's fields: the places of the members that have it.
+        self.holders: dict[str, set[int]] | None = None
+        # The keys of the effects that list all the members.
+        self.listing: set[str] = set()
+
+
+def attributed(scope: RowScope, entry: Entry) -> Entry:
+    """Returns the entry with the uids and `find_by` columns of those whom it is for."""
+    if (batch := scope.batch) is None:
+        return replace(entry, row_terms=terms) if (terms := scope.row_terms(scope.original)) else entry
+    if (number := _only_member_named(scope, batch, entry)) is not None:
+        return replace(entry, item=scope.member_uids([number])[0], row_terms=scope.row_terms(scope.original[number]))
+    # `find` gets from each member to one such effect, and from that to the batch's others.
+    listing = scope.state(_Attributions).listing
+    if any(act.key in listing and act.may_be_made for act in scope.history.met[:-1]):
+        return entry
+    listing.add(entry.key)
+    numbers = batch.remaining()
+    columns = [" ".join(scope.row_terms(scope.original[n])) for n in numbers] if scope.find_by() else []
+    return replace(entry, items=scope.member_uids(numbers), item_terms=tuple(columns))
+
+
+def _only_member_named(scope: RowScope, batch: BatchInFlight, entry: Entry) -> int | None:
+    """The place of the member that holds the effect's address or Stripe id in a field, if no other member holds one."""
+    if not (named := [*map(term_digest, entry.recipients), *entry.own_terms]):
+        return None
+    known = scope.state(_Attributions)
+    if known.holders is None:
+        known.holders = defaultdict(set)
+        for number in batch.remaining():
+            for term in term_digests(_texts(scope.original[number])):
+                known.holders[term].add(number)
+    numbers = {number for term in named for number in known.holders.get(term, ())}
+    return numbers.pop() if len(numbers) == 1 else None
+
+
+def _texts(item: object) -> Iterable[str]:
+    """The texts among an item's own fields, or the item itself if it is one."""
+    if isinstance(item, Mapping):
+        values: Iterable[object] = item.values()
+    else:
+        values = item if isinstance(item, list | tuple) else [item, *getattr(item, "__dict__", {}).values()]
+    return (value for value in values if isinstance(value, str))
