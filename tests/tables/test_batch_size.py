@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from eachturn import Add, Hold, Limits, job
+from eachturn import Add, App, Hold, Limits, Table, job
 from eachturn.enumerators import batches, sequence, table_rows
 
 OVERDUE = {"status": "overdue"}
@@ -549,3 +549,34 @@ def test_the_guard_of_a_batch_never_changes(stack, push, monkeypatch):
         "21e490c8bc22fdb5",
         ["8f70cb82ef35731a", "aa96d538a11f8fcd", "2d732d8905331c22"],
     )
+
+
+@on_dynamodb
+@pytest.mark.parametrize(
+    ("filters", "descending"), [({}, False), ({"shop": "a"}, False), ({"shop": "a"}, True)], ids=["scan", "up", "down"]
+)
+def test_a_large_batch_is_read_again_as_a_range_which_sees_every_change(stack, filters, descending):
+    stack.deploy_app(App(tables={"lines": Table("lines")}))
+    stack.create_table("lines", {"shop": "S", "n": "N"})
+    stack.fill("lines", [{"shop": "a", "n": 10 * n, "due": True} for n in range(120)])
+    given, sent = [], []
+
+    def send(ctx, batch):
+        if not given:
+            given.extend(row["n"] for row in batch)
+            stack.fill("lines", [{**batch[0], "due": False}, {**batch[50], "due": False}])
+            # New rows push the batch's last members out of the range that is read.
+            stack.fill("lines", [{"shop": "a", "n": 601 + n, "due": False} for n in range(8)])
+            key = {"shop": {"S": "a"}, "n": {"N": str(given[-1])}}
+            stack.client("dynamodb").delete_item(TableName=stack.table_name("lines"), Key=key)
+        ctx.sdk.once("send", lambda: sent.extend(row["n"] for row in batch))
+
+    @stack.define
+    def push(data, ctx):
+        wanted = filters | {"due": True}
+        ctx.job.each("lines", wanted, lambda batch: send(ctx, batch), name="all", batch_size=120, descending=descending)
+
+    run = stack.run_to_end("push")
+    assert (run.status, run.done, sent) == ("completed", 117, given[1:50] + given[51:-1])
+    reads = [call.params["RequestItems"] for call in stack.calls if call.operation == "BatchGetItem"]
+    assert sum(len(read.get(stack.table_name("lines"), {}).get("Keys", ())) for read in reads) < 20

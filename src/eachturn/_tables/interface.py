@@ -176,6 +176,9 @@ class Store(Protocol):
     def get_many(self, target: Target, keys: Sequence[Row]) -> list[Row | None]:
         """Like `get`, for each key in order."""
 
+    def get_paged(self, plan: Plan, places: Sequence[Item], *, descending: bool) -> list[Row | None]:
+        """Like `get_many`, for keys as `to_place` gives them. It is quickest in the order of the plan's pages."""
+
     def plan(self, wanted: Plan, *, named: bool, ordered: bool, split: bool) -> Plan:
         """Completes a plan whose index and pin are chosen. `named` says that the job gave `index=`."""
 

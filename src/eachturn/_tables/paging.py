@@ -48,8 +48,8 @@ def _unpack(text: str) -> Any:
     def value(found: dict[str, Any]) -> dict[str, Any]:
         return {"B": base64.b64decode(found["B"])} if isinstance(found.get("B"), str) else found
 
-    # With a hook, json makes a new decoder for each call. Under `collect=True` this is called for every row.
-    return json.loads(text, object_hook=value) if '"B"' in text else json.loads(text)
+    # This is called for every row of a batch. msgspec is several times quicker, but refuses half a surrogate pair.
+    return json.loads(text, object_hook=value) if '"B"' in text or "\\u" in text else msgspec.json.decode(text)
 
 
 class TableRows:
@@ -112,7 +112,7 @@ class TableRows:
 
     def current(self, keys: Sequence[str]) -> list[Row | None]:
         """Returns these rows as they are now, whole, and None for one that is gone or out of the job's reach."""
-        rows = self._store.get_many(self._target, [self.key_from(key) for key in keys])
+        rows = self._store.get_paged(self.plan, list(map(_unpack, keys)), descending=self._descending)
         return [row if row is not None and matches(self._target.reach, row) else None for row in rows]
 
     def key_from(self, text: str) -> Row:

@@ -63,15 +63,15 @@ def call(operation: str, subject: str, request: dict[str, Any]) -> Any:
         return _send(client, operation, request)
 
 
-def read_at_once(operation: str, subject: str, requests: Sequence[dict[str, Any]]) -> Iterator[Any]:
-    """Makes several reads at the same time, and yields their answers in order."""
-    if len(requests) == 1:
-        yield call(operation, subject, requests[0])
+def read_at_once(subject: str, reads: Sequence[tuple[str, dict[str, Any]]]) -> Iterator[Any]:
+    """Makes several reads, each an operation and its request, at the same time, and yields their answers in order."""
+    if len(reads) == 1:
+        yield call(reads[0][0], subject, reads[0][1])
         return
     pool = ThreadPoolExecutor(_MOST_AT_ONCE)
     try:
         with _client_for(subject) as client:
-            for read in [pool.submit(copy_context().run, _send, client, operation, one) for one in requests]:
+            for read in [pool.submit(copy_context().run, _send, client, *one) for one in reads]:
                 yield read.result()
     finally:
         # A row that is out of time must not wait for the other reads.

@@ -19,16 +19,14 @@ from eachturn._tables.interface import Plan, Span, Target
 
 _BATCH_GET = 100
 _MAX_READ = 100_000
+# A range is read again only if the loop has met at most this many rows for each match.
+_DENSE = 4
 
 
 def read_rows(target: Target, keys: Sequence[Item]) -> list[Row | None]:
     """The rows with these keys, in their order."""
-
-    def identity(item: Item) -> tuple[Any, ...]:
-        return tuple([from_wire(item[column]) for column in target.keys])
-
     found: dict[tuple[Any, ...], Row] = {}
-    identities, table = list(map(identity, keys)), target.physical
+    identities, table = [_identity(target, key) for key in keys], target.physical
     wanted = [
         {column: key[column] for column in target.keys} for key in dict(zip(identities, keys, strict=True)).values()
     ]
@@ -36,15 +34,54 @@ def read_rows(target: Target, keys: Sequence[Item]) -> list[Row | None]:
     size = _BATCH_GET if len(wanted) <= _BATCH_GET else _BATCH_GET // 2
     for tries in range(_BATCH_GET + 1):
         parts = (wanted[start : start + size] for start in range(0, len(wanted), size))
-        requests = [{"RequestItems": {table: {"Keys": part, "ConsistentRead": True}}} for part in parts]
+        reads = [_by_keys(target, part) for part in parts]
         wanted = []
-        for answer in read_at_once("batch_get_item", target.subject, requests):
-            found |= {identity(item): from_item(item) for item in answer["Responses"].get(table, [])}
+        for answer in read_at_once(target.subject, reads):
+            found |= {_identity(target, item): from_item(item) for item in answer["Responses"].get(table, [])}
             wanted += answer.get("UnprocessedKeys", {}).get(table, {}).get("Keys", [])
         if not wanted:
             return list(map(found.get, identities))
         current().wait_until(current().control.clock() + min(1, 0.05 * 2**tries))
     raise current().end_turn(throttled())
+
+
+def read_range(plan: Plan, keys: Sequence[Item], *, descending: bool) -> list[Row | None]:
+    """As `read_rows`, for keys that are probably close together, in the order in which the plan pages them.
+
+    One consistent read from the first key on costs far less than a read of each. A row that it does not bring is still
+    asked for by its key, so the answer is the same wherever the rows are.
+    """
+    target = plan.target
+    if len(keys) <= _BATCH_GET or plan.index.name:
+        return read_rows(target, keys)
+    sizer = _Sizer(plan, len(keys))
+    # DynamoDB refuses to start a query outside its partition.
+    if sizer.ratio > _DENSE or (plan.pin and from_wire(keys[0][plan.pin.column]) != plan.pin.value):
+        return read_rows(target, keys)
+    expression = Expression()
+    request = expression.request(
+        TableName=target.physical,
+        ConsistentRead=True,
+        KeyConditionExpression=expression.all_of(filter(None, [plan.pin])),
+        ExclusiveStartKey=keys[0],
+        Limit=sizer.limit(),
+    )
+    if descending:
+        request["ScanIndexForward"] = False
+    reads = [_by_keys(target, keys[:1]), ("query" if plan.pin else "scan", request)]
+    first, rest = read_at_once(target.subject, reads)
+    items = {_identity(target, item): item for item in (*first["Responses"].get(target.physical, ()), *rest["Items"])}
+    found = [items.get(_identity(target, key)) for key in keys]
+    others = iter(read_rows(target, [key for key, item in zip(keys, found, strict=True) if item is None]))
+    return [next(others) if item is None else from_item(item) for item in found]
+
+
+def _by_keys(target: Target, keys: Sequence[Item]) -> tuple[str, dict[str, Any]]:
+    return "batch_get_item", {"RequestItems": {target.physical: {"Keys": keys, "ConsistentRead": True}}}
+
+
+def _identity(target: Target, item: Item) -> tuple[Any, ...]:
+    return tuple([from_wire(item[column]) for column in target.keys])
 
 
 def newest(plan: Plan) -> Item | None:
@@ -144,10 +181,14 @@ class _Sizer:
         self._batch = batch
         self._read = self._matched = self._fruitless = 0
 
+    @property
+    def ratio(self) -> float:
+        """How many rows are read for each match."""
+        return self._ratios.get(self._name, 1)
+
     def limit(self) -> int:
         wanted = self._batch - self._matched % self._batch
-        ratio = self._ratios.get(self._name, 1)
-        expected = wanted if ratio == 1 else math.ceil(wanted * ratio * 1.2) + 10
+        expected = wanted if self.ratio == 1 else math.ceil(wanted * self.ratio * 1.2) + 10
         return min(max(expected, 4 * self._fruitless), _MAX_READ)
 
     def saw(self, *, read: int = 0, matched: int = 0) -> None:

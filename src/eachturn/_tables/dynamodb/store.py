@@ -72,6 +72,9 @@ class DynamoDB(DynamoDBWrites, frozen=True):
     def get_many(self, target: Target, keys: Sequence[Row]) -> list[Row | None]:
         return reading.read_rows(target, [to_item(key) for key in keys])
 
+    def get_paged(self, plan: Plan, places: Sequence[Item], *, descending: bool) -> list[Row | None]:
+        return reading.read_range(plan, places, descending=descending)
+
     def plan(self, wanted: Plan, *, named: bool, ordered: bool, split: bool) -> Plan:
         check_key_types(wanted)
         remedy = None if wanted.pin else _SCAN_REMEDY

@@ -59,6 +59,9 @@ class PostgresStore(PostgresWrites, frozen=True):
     def get_many(self, target: Target, keys: Sequence[Row]) -> list[Row | None]:
         return pages.read_rows(target, keys)
 
+    def get_paged(self, plan: Plan, places: Sequence[Item], *, descending: bool) -> list[Row | None]:
+        return self.get_many(plan.target, [self.from_place(plan.target, place) for place in places])
+
     def plan(self, wanted: Plan, *, named: bool, ordered: bool, split: bool) -> Plan:
         return keyset(wanted, named=named, ordered=ordered, split=split)
 
