@@ -3,6 +3,7 @@
 from functools import partial
 
 import pytest
+from eachturn.enumerators import sequence
 from helpers.plans import planned
 
 
@@ -116,3 +117,18 @@ def test_a_plan_says_that_its_largest_amount_is_a_batchs(gym, stack):
     define(stack, bill)
     plan = planned("bill")
     assert "the largest is 98.00, for the batch of 2 that begins with " in plan.summary
+
+
+def test_a_batch_of_list_indexes_does_not_lead_to_another_firings_batch(gym, stack):
+    @stack.define
+    def bill(data, ctx):
+        members = [{"uid": name, "email": f"{name}@example.com"} for name in data["names"]]
+        source = partial(sequence, members)
+        ctx.job.each_in(lambda at: source(cursor=at), partial(export, ctx), name="all", batch_size=2, find_by=["email"])
+
+    for names in (["ana", "bo"], ["cy", "di"]):
+        stack.advance(3_600)
+        assert stack.run_to_end("bill", data={"names": names}).done == 2
+    assert kinds(stack.client, "ana@example.com") == ["once", "once"]
+    assert stack.client.forget("ana@example.com").effects == 2
+    assert log_text(stack).count("number of cy") == 2

@@ -300,7 +300,7 @@ class _Eraser:
 
     def _erase_results_of(self, row: LedTo) -> bool:
         """A marker does not say which firing made it, so the results under a number are only named."""
-        if row.firing is None:
+        if not row.uid.isdecimal():
             return self._erase_results(row.uid, row.job, row.org)
         return self._results.name_row(row.uid, row.job, row.org)
 

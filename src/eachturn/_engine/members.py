@@ -11,6 +11,7 @@ A batch has one history, like a row, and each member is counted by itself. A mem
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any, TypeVar
@@ -29,6 +30,7 @@ T = TypeVar("T")
 
 # A row's key is JSON, and so never starts like this.
 _PREFIX = "batch-"
+_BATCH_KEY = re.compile(_PREFIX + "[0-9a-f]{20}")
 
 
 def batch_key(retry: str | None, members: Iterable[Member]) -> str:
@@ -37,7 +39,8 @@ def batch_key(retry: str | None, members: Iterable[Member]) -> str:
 
 
 def is_batch_key(key: str) -> bool:
-    return key.startswith(_PREFIX)
+    """It is given uids too, and a row may well be called "batch-12"."""
+    return _BATCH_KEY.fullmatch(key) is not None
 
 
 def left_by(cause: PassedOver | BaseException, *, is_bound: bool = True) -> Left:

@@ -34,11 +34,13 @@ class LedTo(NamedTuple):
     org: str | None
     uid: str
     # Set if the uid is a number. That may be an index in a list, which means another person in another firing.
+    # So it is set for a batch too, whose key may be made from such numbers.
     firing: str | None
 
     @classmethod
     def by(cls, reference: Reference, uid: str) -> LedTo:
-        return cls(reference.job, reference.org, uid, _firing_of(reference) if uid.isdecimal() else None)
+        firing = _firing_of(reference) if uid.isdecimal() or is_batch_key(uid) else None
+        return cls(reference.job, reference.org, uid, firing)
 
     def has(self, reference: Reference) -> bool:
         return (reference.job, reference.org) == (self.job, self.org) and self.firing in (None, _firing_of(reference))
@@ -98,8 +100,9 @@ class Search:
     def references(self, lead: LedTo | str | None, most: int | None = None) -> Iterator[tuple[str, Reference]]:
         """The references of a row, of a payment's id or, with None, of the term. Each comes with its term's digest."""
         row = lead if isinstance(lead, LedTo) else None
+        may_be_member = lead is None or (row is not None and not is_batch_key(row.uid))
         for term in self._digests if lead is None else [term_digest(lead.uid if isinstance(lead, LedTo) else lead)]:
-            stored = self._runtime.stores.references.under(term, self._runtime.clock())
+            stored = self._runtime.stores.references.under(term, self._runtime.clock(), packed=may_be_member)
             for count, one in enumerate(chain(self._carried_under(term), stored)):
                 if count == most:
                     self.was_cut_short = True

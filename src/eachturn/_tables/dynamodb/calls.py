@@ -71,7 +71,7 @@ def read_at_once(subject: str, reads: Sequence[tuple[str, dict[str, Any]]]) -> I
     pool = ThreadPoolExecutor(_MOST_AT_ONCE)
     try:
         with _client_for(subject) as client:
-            for read in [pool.submit(copy_context().run, _send, client, *one) for one in reads]:
+            for read in [pool.submit(copy_context().run, _send, client, name, one) for name, one in reads]:
                 yield read.result()
     finally:
         # A row that is out of time must not wait for the other reads.
