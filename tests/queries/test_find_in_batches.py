@@ -3,8 +3,9 @@
 from functools import partial
 
 import pytest
-from eachturn.enumerators import sequence
 from helpers.plans import planned
+
+from eachturn.enumerators import sequence
 
 
 def charge(ctx, member):
@@ -132,3 +133,21 @@ def test_a_batch_of_list_indexes_does_not_lead_to_another_firings_batch(gym, sta
     assert kinds(stack.client, "ana@example.com") == ["once", "once"]
     assert stack.client.forget("ana@example.com").effects == 2
     assert log_text(stack).count("number of cy") == 2
+
+
+def test_a_batch_is_short_enough_for_its_members_to_fit_beside_the_largest_answer(gym, stack):
+    members, sizes = [{name: f"{name}{number}" for name in "abcde"} for number in range(1_000)], []
+
+    def source(cursor):
+        return sequence(members, key=lambda member: member["a"].ljust(60, "-"), cursor=cursor)
+
+    @stack.define
+    def bill(data, ctx):
+        def act(batch):
+            sizes.append(len(batch))
+            ctx.sdk.once("export", lambda: "x" * 299_000)
+
+        ctx.job.each_in(source, act, name="all", batch_size=1_000, find_by=list("abcde"))
+
+    assert (stack.run_to_end("bill").done, len(sizes)) == (1_000, 2)
+    assert kinds(stack.client, "e7") == ["once"]

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from eachturn._engine.members import BatchInFlight
 from eachturn._engine.scope import RowScope
-from eachturn._model.entries import Entry, term_digest, term_digests
+from eachturn._model.entries import ITEM_TERM_DIGITS, Entry, term_digest, term_digests
 
 
 class _Attributions:
@@ -34,7 +34,8 @@ def attributed(scope: RowScope, entry: Entry) -> Entry:
         return entry
     listing.add(entry.key)
     numbers = batch.remaining()
-    columns = [" ".join(scope.row_terms(scope.original[n])) for n in numbers] if scope.find_by() else []
+    each = [scope.row_terms(scope.original[number]) for number in numbers] if scope.find_by() else []
+    columns = (" ".join(term[:ITEM_TERM_DIGITS] for term in own) for own in each)
     return replace(entry, items=scope.member_uids(numbers), item_terms=tuple(columns))
 
 

@@ -30,6 +30,7 @@ from eachturn._model.batches import Members
 from eachturn._model.collected import line_of
 from eachturn._model.encoding.codec import mark_of
 from eachturn._model.encoding.values import copied
+from eachturn._model.entries import ITEM_TERM_DIGITS
 from eachturn._model.journal import Member
 from eachturn._model.limits import BATCH_KEYS_BYTES, MAX_PAGE_SIZE
 from eachturn._model.run import PassedOver, Trigger
@@ -179,7 +180,10 @@ class BatchPage(PageInFlight):
         filling.members.append(Member(key, cursor, home[1] if home and home[1] != key else ""))
         filling.values.append(value.value if type(value) is Resumed else value)
         filling.table, filling.cursor = home[0] if home else None, cursor
-        filling.key_bytes += len(key)
+        # One entry of the log must hold each member's uid and `find_by` digests, beside the answer to a call.
+        table = self._place.rows.table_at(home) if home else None
+        columns = len(self._place.find_by) + (len(table.find_by) if table else 0)
+        filling.key_bytes += len(key) + columns * (ITEM_TERM_DIGITS + 1)
         return True
 
     def _is_full(self, filling: _Filling) -> bool:

@@ -43,6 +43,9 @@ FAILURE = "failure"
 # The holder of a lock that no run has taken yet.
 NOBODY = "-"
 
+# How many digits of each digest `item_terms` keeps.
+ITEM_TERM_DIGITS = 16
+
 _NAMED_ADDRESS = re.compile(r".*<([^<>]+@[^<>]+)>")
 
 
@@ -83,7 +86,7 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     # For an effect that a batch made for one of its members: that member's uid. `row` is the batch's key.
     item: str | None = None
     # For the first effect that a batch made for all its members, and for its guard: their uids. For each of them, the
-    # effect has the `term_digest`s of its `find_by` columns, with spaces between, and the guard what it knows it by.
+    # effect has the shortened digests of its `find_by` columns, with spaces between, and the guard what it knows it by.
     items: tuple[str, ...] = ()
     item_terms: tuple[str, ...] = ()
     item_marks: tuple[str, ...] = ()
@@ -190,7 +193,7 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def member_terms(self) -> list[str]:
-        """The digests of the uids and `find_by` columns of `items`. Their references are stored in packs."""
+        """The digests of the uids of `items`, and the shortened ones of their columns. Their references are packed."""
         return [*map(term_digest, self.items), *" ".join(self.item_terms).split()]
 
     @property

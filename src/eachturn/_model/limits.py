@@ -74,7 +74,7 @@ ERROR_BYTES = 1_500
 MESSAGE_BYTES = 400
 #: Runs: The name of a step or a count may take {count} bytes.
 NAME_BYTES = 100
-#: Loops: A batch takes no further item once its items' ids take {count} bytes, since one log entry lists them.
+#: Loops: A batch takes no further item once its ids and `find_by` digests take {count} bytes, as one entry lists them.
 BATCH_KEYS_BYTES = 100_000
 #: Email: An email may have {count} recipients, which is SES's limit.
 MAX_RECIPIENTS = 50

@@ -17,7 +17,7 @@ from eachturn._effects.email.headers import address
 from eachturn._effects.stripe.writes import is_for_another
 from eachturn._engine.members import is_batch_key
 from eachturn._model.commits import Folded, Logged
-from eachturn._model.entries import Entry, Reference, StoredFailure, term_digest
+from eachturn._model.entries import ITEM_TERM_DIGITS, Entry, Reference, StoredFailure, term_digest
 from eachturn._model.journal import STRIPE
 from eachturn._model.run import Run
 from eachturn._model.starts import tag
@@ -95,7 +95,8 @@ class Search:
 
     def _carried_under(self, term: str) -> list[Reference]:
         carried = ((run, one.entry) for run, one in self._carried.values())
-        return [entry.reference(run.run) for run, entry in carried if term in entry.terms + entry.member_terms]
+        forms = {term, term[:ITEM_TERM_DIGITS]}
+        return [one.reference(run.run) for run, one in carried if not forms.isdisjoint(one.terms + one.member_terms)]
 
     def references(self, lead: LedTo | str | None, most: int | None = None) -> Iterator[tuple[str, Reference]]:
         """The references of a row, of a payment's id or, with None, of the term. Each comes with its term's digest."""
@@ -163,7 +164,7 @@ class Search:
         return [
             uid
             for uid, terms in zip_longest(entry.items, entry.item_terms, fillvalue="")
-            if uid == led_by or self.is_term(uid) or any(term in terms for term in self._digests)
+            if uid == led_by or self.is_term(uid) or any(term[:ITEM_TERM_DIGITS] in terms for term in self._digests)
         ]
 
     def is_anothers(self, entry: Entry) -> bool:
