@@ -106,7 +106,18 @@ def test_forget_erases_the_details_of_calls_for_all_and_says_so(gym, stack, term
     assert ("cyd" in log_text(stack), kinds(client, "ana")) == (False, before)
 
 
-def test_the_members_of_many_batches_share_their_references(gym, stack):
+def test_a_batch_whose_first_email_another_batch_had_sent_is_still_found_and_erased(gym, stack):
+    def announce(ctx, batch):
+        ctx.sdk.send_email("desk", to="owner@example.com", subject="The export has begun", body="Hello.", key="begun")
+
+    gym.join("ana", "bob")
+    client = run(gym, announce, export, size=1)
+    assert [kinds(client, uid).count("once") for uid in ("ana", "bob")] == [2, 2]
+    assert sorted(client.forget(uid).effects for uid in ("ana", "bob")) == [2, 3]
+    assert "number of" not in log_text(stack)
+
+
+def test_the_members_of_many_batches_share_their_references(gym, stack, still_clock):
     gym.join(*(f"m{number}" for number in range(300)))
     client = run(gym, export, size=100, page_size=None)
     assert log_text(stack).count("find#") < 275

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from eachturn._engine.members import BatchInFlight
 from eachturn._engine.scope import RowScope
 from eachturn._model.entries import ITEM_TERM_DIGITS, Entry, term_digest, term_digests
+from eachturn._model.journal import Result
 
 
 class _Attributions:
@@ -20,6 +21,8 @@ class _Attributions:
         self.holders: dict[str, set[int]] | None = None
         # The keys of the effects that list all the members.
         self.listing: set[str] = set()
+        # Their `items` and `item_terms`.
+        self.members: tuple[tuple[str, ...], tuple[str, ...]] | None = None
 
 
 def attributed(scope: RowScope, entry: Entry) -> Entry:
@@ -28,15 +31,18 @@ def attributed(scope: RowScope, entry: Entry) -> Entry:
         return replace(entry, row_terms=terms) if (terms := scope.row_terms(scope.original)) else entry
     if (number := _only_member_named(scope, batch, entry)) is not None:
         return replace(entry, item=scope.member_uids([number])[0], row_terms=scope.row_terms(scope.original[number]))
-    # `find` gets from each member to one such effect, and from that to the batch's others.
-    listing = scope.state(_Attributions).listing
-    if any(act.key in listing and act.may_be_made for act in scope.history.met[:-1]):
+    # `find` gets from each member to one such effect, and from that to the batch's others. Only one that this batch
+    # made counts: the entry of a duplicate is another batch's, and lists that batch's members.
+    known = scope.state(_Attributions)
+    if any(act.key in known.listing and act.result is Result.MADE for act in scope.history.met[:-1]):
         return entry
-    listing.add(entry.key)
-    numbers = batch.remaining()
-    each = [scope.row_terms(scope.original[number]) for number in numbers] if scope.find_by() else []
-    columns = (" ".join(term[:ITEM_TERM_DIGITS] for term in own) for own in each)
-    return replace(entry, items=scope.member_uids(numbers), item_terms=tuple(columns))
+    known.listing.add(entry.key)
+    if known.members is None:
+        numbers = batch.remaining()
+        each = [scope.row_terms(scope.original[number]) for number in numbers] if scope.find_by() else []
+        columns = (" ".join(term[:ITEM_TERM_DIGITS] for term in own) for own in each)
+        known.members = scope.member_uids(numbers), tuple(columns)
+    return replace(entry, items=known.members[0], item_terms=known.members[1])
 
 
 def _only_member_named(scope: RowScope, batch: BatchInFlight, entry: Entry) -> int | None:
