@@ -147,7 +147,7 @@ def carried_by_record(stack):
     return "'body'" in str(stack.client("dynamodb").scan(TableName=stack.table_name("RunsTable"))["Items"])
 
 
-def test_a_turns_last_values_travel_in_its_checkpoint_and_stay_out_of_its_status(stack, dues):
+def test_a_turns_last_values_travel_in_its_checkpoint_and_stay_out_of_its_status(stack, dues, still_clock):
     stack.fire("dues")
     assert (len(kept()), carried_by_record(stack), any(map(is_chunk, stack.calls))) == (2, True, False)
     assert "body" not in str(stack.invoke({"action": "status", "job": "dues"}))
@@ -170,7 +170,7 @@ def test_a_run_at_rest_keeps_no_values_in_its_record(stack, dues, halt):
 
 
 @pytest.mark.parametrize(("halt", "then"), [("pause", "sweep"), ("cancel", "sweep"), ("cancel", "forget")])
-def test_values_leave_the_record_of_a_run_whose_halt_was_cut_short(stack, dues, halt, then):
+def test_values_leave_the_record_of_a_run_whose_halt_was_cut_short(stack, dues, still_clock, halt, then):
     stack.fire("dues")
     first, second = kept()
     assert "is queued" in Client("shop").forget(first).kept[0]
@@ -186,7 +186,7 @@ def test_values_leave_the_record_of_a_run_whose_halt_was_cut_short(stack, dues, 
 
 
 @pytest.mark.parametrize(("page_size", "expected"), [(4, [4, 5, 6, 7]), (2, [0, 1, 2, 3])], ids=["own", "carried"])
-def test_a_frozen_turn_cannot_overwrite_or_add_values(stack, dues, page_size, expected):
+def test_a_frozen_turn_cannot_overwrite_or_add_values(stack, dues, still_clock, page_size, expected):
     numbers, dues.options["page_size"] = iter(range(100)), page_size
     dues.value = lambda ctx, member: next(numbers)
 
