@@ -14,7 +14,6 @@ from eachturn._engine.counting import RowCounter
 from eachturn._engine.limiter import ONE_ROW
 from eachturn._engine.loop import Loop
 from eachturn._engine.meter import ROW_RATE
-from eachturn._engine.old_batches import OldBatches
 from eachturn._engine.progress import OpenStep
 from eachturn._engine.recovery import Resumed
 from eachturn._engine.row_notes import BatchMembers
@@ -152,6 +151,8 @@ class PageInFlight:
     def _source(self) -> Generator[Entry, None, None]:
         turn, loop, step = self.turn, self._loop, self._step
         if turn.run.converted and isinstance(loop.source, Items) and (turn.journal.unfinished or step.ahead):
+            from eachturn._engine.old_batches import OldBatches
+
             self._is_source_whole = yield from OldBatches(turn, loop, step, loop.source, self._members).entries()
             return
         with closing(loop.source.entries(step.cursor)) as entries:
