@@ -12,6 +12,7 @@ from playwright.sync_api import expect, sync_playwright
 from eachturn import Client
 from eachturn.console import User, create_app
 from eachturn.console._serving import serving
+from scenes import COMMAND_LINE
 
 WIDE, NARROW = {"width": 1280, "height": 800}, {"width": 375, "height": 740}
 OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
@@ -63,11 +64,15 @@ def page(chromium, server, errors):
 
 @pytest.fixture
 def inspect(page):
-    """Checks the page with axe, narrow and dark and then wide and light, and that it never scrolls sideways."""
+    """Checks the page's words, folded or not, and that it never scrolls sideways.
+
+    Axe checks it too, narrow and dark and then wide and light.
+    """
     axe, folder = Axe(), os.environ.get("SCREENSHOTS")
 
     def inspected(name):
         page.wait_for_load_state()
+        assert [line for line in page.locator("body").text_content().splitlines() if COMMAND_LINE.search(line)] == []
         for size, scheme in [(NARROW, "light"), (NARROW, "dark"), (WIDE, "dark"), (WIDE, "light")]:
             page.set_viewport_size(size)
             page.emulate_media(color_scheme=scheme)

@@ -9,7 +9,7 @@ pytestmark = pytest.mark.browser
 
 
 def test_a_waiting_run_is_told_in_one_zone_and_its_end_is_announced(stack, gym, page, inspect):
-    bugs = ["The ledger is closed. Send retry_failed."]
+    bugs = ["The ledger is closed. Ask Bo to open it. Then send retry_failed."]
 
     @stack.define
     def post(data, ctx):
@@ -20,9 +20,9 @@ def test_a_waiting_run_is_told_in_one_zone_and_its_end_is_announced(stack, gym, 
     stack.take_turn()
     page.goto(path_of(stack.run("post")))
     expect(page.locator("#advice")).to_contain_text("It goes on by itself at")
-    shown = page.locator("body").inner_text()
-    assert "Times are in Asia/Tokyo" in shown
-    assert ("UTC" in page.locator("main").inner_text(), "retry_failed" in shown) == (False, False)
+    assert "Times are in Asia/Tokyo" in page.locator("body").inner_text()
+    assert "UTC" not in page.locator("main").text_content()
+    expect(page.locator("#error .developer p")).to_have_text("The ledger is closed. Ask Bo to open it.")
     inspect("waiting-run")
 
     page.get_by_role("link", name="Resume").focus()

@@ -8,18 +8,15 @@ import scenes
 from eachturn import Limits, job
 from eachturn.errors import StopRun
 from gym import NO_FUNDS
-from scenes import path_of
+from scenes import COMMAND_LINE, path_of
 
-COMMAND_LINE = re.compile(
-    r"`|retry.failed\b(?! row)|skip_row|resend_in_doubt|\blease|lease_|sweep|checkpoint| --\w", re.I
-)
 A_TIME = re.compile(r"\d\d:\d\d(:\d\d)? UTC")
 # A row's key, which would turn the text after it round if it were not isolated.
 REVERSING = "mal\u202eory"
 
 
 class Shown(HTMLParser):
-    """A page's pieces of text, each with the elements around it. What is folded away for a developer is left out."""
+    """A page's pieces of text, each with the elements around it."""
 
     def __init__(self, html):
         super().__init__()
@@ -28,14 +25,13 @@ class Shown(HTMLParser):
 
     def handle_starttag(self, tag, attrs):
         if tag not in ("input", "img", "meta", "link", "br"):
-            self._open.append("developer" if ("class", "developer") in attrs else tag)
+            self._open.append(tag)
 
     def handle_endtag(self, tag):
         self._open.pop()
 
     def handle_data(self, data):
-        if "developer" not in self._open:
-            self.pieces.append((data, set(self._open)))
+        self.pieces.append((data, set(self._open)))
 
 
 def every_page(console, *starts):
@@ -68,7 +64,7 @@ def make_trouble(stack, gym):
 
     @stack.define
     def stops(data, ctx):
-        raise StopRun("The ledger is closed. Open it, and send retry_failed.")
+        raise StopRun("The ledger is closed. Ask Bo to open it. Then send retry_failed.")
 
     @stack.define
     def fails(data, ctx):
@@ -95,6 +91,8 @@ def test_no_page_of_a_troubled_app_speaks_as_the_command_line_does(stack, gym, c
         for text, around in Shown(page.html).pieces:
             if COMMAND_LINE.search(text):
                 faults.add(("the command line's words", text.strip()))
+            if "LEASE_" in text and "details" not in around:
+                faults.add(("a code in the engine's terms that is not folded away", text.strip()))
             if A_TIME.search(text) and "time" not in around:
                 faults.add(("a time that stays in UTC", text.strip()))
             if REVERSING in text and not around & {"bdi", "textarea"}:
@@ -105,7 +103,24 @@ def test_no_page_of_a_troubled_app_speaks_as_the_command_line_does(stack, gym, c
     troubles = ["The run was cut off", "insufficient funds", "Needs approval", "The ledger is closed.", REVERSING]
     assert [one for one in troubles if one not in everything] == []
     assert "1 row failed, since Stripe did not say whether a call went through" in pages["/"].text
-    assert "For a developer The ledger is closed. Open it, and send retry_failed." in everything
+    assert "For a developer The ledger is closed. Ask Bo to open it." in everything
+    assert "For a developer JOB_LEASE_EXPIRED: The turn never reported back" in everything
+
+
+def test_a_fold_keeps_all_of_a_message_but_what_it_says_of_events(stack, console):
+    remedies = {
+        "Its lease on flat 4 has ended. See --help.": "Its lease on flat 4 has ended. See --help.",
+        "Run `eachturn sync`, and deploy.": "Run eachturn sync, and deploy.",
+        "Fix it; then retry_failed finishes it. The last: KeyError.": "The last: KeyError.",
+        "resume can safely ask again, or say what happened with settle.": None,
+        'Send resume with "changed": "new".': None,
+        "Export them with `eachturn results`.": None,
+    }
+    broken = {f"row-{n}": ("BAD", f"It broke. {remedy}") for n, remedy in enumerate(remedies)}
+    run, _ = scenes.failing(stack, broken, rows=20)
+    text = console.get(f"{path_of(run)}/failures").text
+    shown = re.findall(r"BAD It broke\. (?:For a developer It broke\. (.*?) )?scenes\.py", text)
+    assert shown == [kept or "" for kept in remedies.values()]
 
 
 def test_failed_rows_are_paged_with_their_total(stack, console):

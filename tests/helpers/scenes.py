@@ -1,5 +1,6 @@
 """Jobs and runs for the console's tests to look at."""
 
+import re
 from dataclasses import dataclass, field
 from datetime import date
 from typing import Literal
@@ -8,6 +9,10 @@ from urllib.parse import quote
 from eachturn import Cron, EachturnError, FailTurn, job
 from invoicing import fill
 
+# The words that no page may hold, whether in view or folded away.
+COMMAND_LINE = re.compile(
+    r"`|retry.failed\b(?! row)|skip_row|resend_in_doubt|(send|with) settle|\blease|sweep|checkpoint| --\w", re.I
+)
 LETTER = """<body style="margin:0;background:#f4f4f0;font-family:sans-serif">
 <div style="margin:24px;padding:24px;background:#fff"><h1 style="color:rgb(20, 90, 60)">Your statement</h1>
 <p>Invoice {number} for {amount} is still open.</p></div></body>"""

@@ -176,7 +176,7 @@ def _why_waiting(run: Run, now: datetime, lanes: Sequence[Run], holder: Run | No
     if holder and holder.status is Status.PAUSED and now - max(run.created_at, holder.updated_at) >= STUCK_AFTER:
         return f"It has waited for hours behind run {holder.run}, which is paused. Resume or cancel that run."
     if run.awaits_lanes and len(lanes) < run.steps[-1].lanes and now - run.checkpoint_at >= STUCK_AFTER:
-        return "Some of its lanes have not been created after hours. See run.left_to_sweep in the function's logs."
+        return "Some of its lanes have not been created after hours. The function's logs have a warning with the cause."
     return next((f"Lane {lane.lane}: {lane.stuck.message}" for lane in lanes if lane.stuck), None)
 
 

@@ -3,6 +3,8 @@
 Every such message gives its cause in its first sentence, and its remedy after that. Only the remedy may speak of
 events and commands, so the cause can be shown to anyone. A cause that is itself in the engine's terms is said by its
 code instead, which also serves for the errors that earlier releases stored.
+
+The console shows the remedy too, except the sentences that say which event to send. There, buttons send the events.
 """
 
 import re
@@ -15,11 +17,26 @@ SAID_BY_CODE = {
     "JOURNAL_DAMAGED": "Part of this run's record is lost, so its latest emails and charges may not be listed.",
     "LOG_UNAVAILABLE": "The run could not use the tables that record what it does.",
 }
-_SENTENCE_END = re.compile(r"(?<=[.?!])\s+(?=[A-Z`])")
+# A remedy may begin with the name of an event, which has no capital.
+_SENTENCE_END = re.compile(r"(?<=[.?!])(?=\s+(?:[A-Z`]|retry_failed\b|resume\b))")
+# How a message names an event, an event's option, or a command that a page stands in for. No page can mend a
+# deployment, so the commands that do are not among them.
+_NAMES_AN_EVENT = re.compile(
+    r"\b(retry_failed|skip_row|resend_in_doubt)\b"
+    r"|\b([Ss]end|with) settle\b|`status`"
+    r'|"(changed|force|release)": '
+    r"|`eachturn (?!sync|doctor)"
+)
 
 
 def cause_of(message: str, code: str | None = None) -> str:
     return SAID_BY_CODE.get(code or "") or _SENTENCE_END.split(message.strip(), maxsplit=1)[0]
+
+
+def without_events(message: str) -> str:
+    """The message without the sentences of its remedy that name an event, as "Then send retry_failed" does."""
+    cause, *remedy = _SENTENCE_END.split(message.strip())
+    return cause + "".join(sentence for sentence in remedy if not _NAMES_AN_EVENT.search(sentence))
 
 
 def code_in_words(code: str) -> str:

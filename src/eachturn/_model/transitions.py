@@ -393,7 +393,7 @@ def swept(run: Run, now: datetime) -> Run | None:
     records that another is being sent, and allows that one longer to arrive. Any other is looked at again shortly.
     """
     if run.status in ACTIVE and run.status is not Status.RUNNING and run.lapses_at <= now:
-        cause = "is 90 days old" if run.expires_at <= now else "has gone 30 days without a checkpoint"
+        cause = "is 90 days old" if run.expires_at <= now else "has gone 30 days without saving its place"
         return stopped(run, Error("JOB_EXPIRED", f"The run {cause} and cannot go on. Start a new one."), now)
     if run.approve_by and run.approve_by <= now:
         return _unapproved(run, now)
@@ -418,7 +418,7 @@ def _killed(run: Run) -> Error:
     """The error for a turn whose lease expired. eachturn stops before Lambda's timeout, so suspect memory."""
     said = "The turn never reported back: the function timed out, ran out of memory or crashed."
     if run.memory_used:
-        said += f" Memory is the likely cause: it was {run.memory_used}% full at the last checkpoint."
+        said += f" Memory is the likely cause: it was {run.memory_used}% full when the run last saved its place."
     return Error("JOB_LEASE_EXPIRED", f"{said} See its logs, and lower page_size or raise the function's memory.")
 
 

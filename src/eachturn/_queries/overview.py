@@ -271,7 +271,7 @@ def _notes(runtime: Runtime) -> list[str]:
     """Warns if the sweep or the missed-firing scan is not running, since trouble would then go unlisted."""
     now, beat, scan = runtime.now(), last_sweep(runtime), runtime.stores.log.last_scan()
     if beat is None or now - beat > OVERDUE:
-        return ["Runs that crash or never start are going unnoticed. The sweep is not running: run `eachturn doctor`."]
+        return ["Runs that crash or never start are going unnoticed. Run `eachturn doctor` to find out why."]
     if scan is None or now - scan.until > _SCAN_SILENT:
         return ["Missed runs are not looked for. That needs a grant and a variable: run `eachturn sync`, and deploy."]
     return []

@@ -29,7 +29,7 @@ _NO_ANSWERS = {
 
 def problem_page(request: Request, error: Exception) -> Response:
     visit: Visit = request.state.eachturn_visit
-    # An error's own remedy is about events, arguments and commands, so the page folds it away.
+    # An error's own remedy is written for a developer, so the page folds it away.
     title, remedy, theirs = None, None, None
     match error:
         case HTTPException(status_code=404, detail="Not Found"):
@@ -40,12 +40,12 @@ def problem_page(request: Request, error: Exception) -> Response:
             title, remedy = _NO_ANSWERS.get(error.code, (None, None))
             status, reason, theirs = 503, error.reason, None if remedy else error.remedy
         case NotFound():
-            # The remedy lists the stack's jobs, some of which may be other organisations'.
-            status, reason, theirs = 404, error.reason, None if visit.org else error.remedy
+            status, reason = 404, error.reason
         case Refused(code="BAD_PAGE"):
             status, reason, remedy = 400, error.reason, error.remedy
         case Refused():
-            status, reason, theirs = 409, error.reason, error.remedy
+            # A remedy puts an event's fields in backquotes. A page has no such fields to set.
+            status, reason, theirs = 409, error.reason, None if "`" in error.remedy else error.remedy
         case SetupError():
             status, reason = 409, str(error)
         case _:
