@@ -119,7 +119,7 @@ def test_runs_are_paged_and_filtered(stack, console, org):
     assert (len(set(listed(newest))), listed(older), older.link("Next runs")) == (25, [path_of(first)], None)
     assert len(listed(console.get("/jobs/post", status="partial", **whose))) == 2
     assert "No run fits" in console.get("/jobs/post", status="stopped", **whose).text
-    assert "Rows failed at most 3" in newest.text
+    assert "Rows failed highest: 3" in newest.text
 
 
 def test_a_run_shows_its_failures_by_cause_each_with_its_rows_and_place(stack, console):

@@ -132,3 +132,10 @@ def test_organisations_schedules_are_counted_and_can_be_paused_by_an_admin(stack
     assert stack.client.schedules.get("greet", org=form.fields["org"][0]).paused
     assert "for organisations" not in tenant.get("/").text + tenant.get("/jobs/greet").text
     assert tenant.get("/jobs/greet").text.count("Every day") == 1
+
+
+def test_cancelling_a_stopped_run_does_not_promise_to_finish_a_row(stack, console):
+    run, _ = scenes.stopped(stack)
+    question = console.get(f"{path_of(run)}/cancel").text
+    assert "The run ends where it is. Its remaining rows, and any later steps, are left unhandled." in question
+    assert "is finished" not in question

@@ -30,7 +30,7 @@ from eachturn._model.journal import Act, Left, Member, Read, Start
 from eachturn._model.run import Collected, PassedOver, Run, Selection, Step, Trigger
 from eachturn._model.transitions import More
 from eachturn._store import failures, legacy
-from eachturn.errors import JournalDamaged, RowDiverged, StepChanged, StopRun
+from eachturn.errors import JournalDamaged, RowDiverged, StepChanged, StopRun, counted
 
 _READ_TOGETHER = 100
 # Starts a cursor that is a place among the failed rows, where the step's source has cursors of its own.
@@ -132,7 +132,7 @@ def account_for_failed_rows(turn: Turn) -> None:
         if own and own.done and later:
             missed += later
             turn.scope.warn(
-                f"{own.done:,} rows of {step.name!r} are now done, and the retry does not take them through the "
+                f"The retry takes {counted(own.done, 'row')} through {step.name!r}, but not through the "
                 "later steps. If those depend on this one, start a new run."
             )
     progress.note_missed(missed)
