@@ -308,12 +308,15 @@ def test_find_lists_what_was_received_after_any_runs_kills_retries_and_settlemen
         gym.join(name, card=f"pm_{name}")
         bank(f"pm_{name}", "insufficient_funds")
     gym.run()
-    for _ in range(4):
+    faults = []
+    while len(faults) < 4 or not any(one.hits for one in faults):
+        assert len(faults) < 40, "No fault has struck."
         name = chance.choice(names)
         gym.join(name, card=f"pm_{name}", receipts=chance.random() < 0.8)
         bank(f"pm_{name}", chance.choice([None, None, "expired_card"]))
         fault = chance.choice([stack.faults.kill_after, stack.faults.kill_before, stack.faults.lose_answer])
-        fault(service=chance.choice(["stripe", "sesv2"]), times=chance.choice([1, 1, 3]))
+        # Whether the next run makes such a call depends on all that came before, so only some faults strike.
+        faults.append(fault(service=chance.choice(["stripe", "sesv2"]), times=chance.choice([1, 1, 3]), optional=True))
         with suppress(BadEvent):
             retry(stack, resend_in_doubt=chance.random() < 0.5) if chance.random() < 0.7 else gym.run()
         stack.faults.clear()
