@@ -251,6 +251,8 @@ class Settle(RunChange, frozen=True, kw_only=True, tag="settle"):
     row: str | None = None
     key: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{8,64}\Z")] | None = None
     id: Annotated[str, msgspec.Meta(pattern=r"\A[\w-]{1,255}\Z")] | None = None
+    #: The `at` of the attempt that was checked. The event is refused if there has been another since.
+    made_at: _Moment | None = None
 
 
 class Jobs(Action, frozen=True, kw_only=True, tag="jobs"):

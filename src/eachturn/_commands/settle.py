@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from eachturn import events
 from eachturn._effects.registry import kind_of
 from eachturn._engine.guards import calls_under
-from eachturn._model.encoding.codec import attributes, cut
+from eachturn._model.encoding.codec import attributes, cut, iso
 from eachturn._model.entries import GUARD, POINTER, RELEASE, Entry, Rank, State, new_id
 from eachturn._model.limits import DAY, KEEP_DAYS, MESSAGE_BYTES
 from eachturn._model.run import Run, Settlement
@@ -36,6 +36,7 @@ def settle(runtime: Runtime, event: events.Settle) -> dict[str, Any]:
     if any(one.is_going for one in latest or ()) and runtime.now() - entry.at < unsettled.UNDER_WAY:
         raise refusal("UNDER_WAY", "That call is less than five minutes old, and its run is going. Wait, or pause it.")
     calls = calls_under(runtime.stores.log, entry) if entry.kind == GUARD else []
+    _check_attempt(event, entry, calls)
     verdict = Settlement(
         key=entry.key,
         row=entry.row,
@@ -68,6 +69,16 @@ def _check_fields(event: events.Settle) -> None:
         raise BadEvent(
             'The settle event\'s `happened` is missing. Give true or false, or release the row with "release": true.'
         )
+
+
+def _check_attempt(event: events.Settle, entry: Entry, calls: list[Entry]) -> None:
+    """Refuses a word about an earlier attempt, since every attempt at a call has the same key.
+
+    An unfinished row is known by its own time, or by that of the last of its `calls`.
+    """
+    if event.made_at not in (None, entry.at, max((call.at for call in calls), default=None)):
+        reason = f"That has been tried again, or `made_at` is not its time. Its last attempt was at {iso(entry.at)}."
+        raise refusal("TRIED_AGAIN", reason, "Find out what became of that attempt, and give its time.")
 
 
 def _choose(runtime: Runtime, event: events.Settle) -> Entry:

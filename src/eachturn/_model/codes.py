@@ -187,6 +187,7 @@ NOTHING_TO_SETTLE: The job has no such call in doubt or unfinished row.
 AMBIGUOUS: `settle` names no `row` or `key`, or one that fits several calls. `choices` has the `key` of each.
 UNDER_WAY: The call to settle is less than 5 minutes old and its run is going, or its record has just changed.
 CALL_SUCCEEDED: `settle` says that a call did not happen, but the service's success is on record.
+TRIED_AGAIN: The call has been tried again since `made_at`.
 NOT_THAT_CALL: Stripe's `id` is missing, or its object cannot be what the call made.
 
 ## The client and the command line

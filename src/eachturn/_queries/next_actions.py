@@ -106,7 +106,7 @@ class Advice(msgspec.Struct, frozen=True):
             elif value is True:
                 words.append(f"--{name.replace('_', '-')}")
             else:
-                words += [f"--{name}", json.dumps(value) if name == "data" else value]
+                words += [f"--{name.replace('_', '-')}", json.dumps(value) if name == "data" else value]
         return words
 
 
@@ -448,7 +448,7 @@ def _how_to_settle(run: Run, doubts: list[Entry]) -> list[Advice]:
     """The two `settle` commands for the oldest doubt: one for if it was made, and one for if it was not."""
     entry = min(doubts, key=lambda one: one.at)
     kind, more = kind_of(entry), f" It is one of {len(doubts)} in doubt." * (len(doubts) > 1)
-    whose, which = f" for {entry.row}" if entry.row else "", {"key": entry.key[:12]}
+    whose, which = f" for {entry.row}" if entry.row else "", {"key": entry.key[:12], "made_at": iso(entry.at)}
     said = f"Find out whether this {kind.noun}{whose} was made: {kind.describe(entry)}.{more} If it was not:"
     made = which | {"happened": True} | ({"id": "ID"} if kind.settles_by_id else {})
     proof = f", give {kind.service}'s id of it" * kind.settles_by_id

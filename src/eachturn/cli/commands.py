@@ -110,6 +110,9 @@ Once = Annotated[str | None, Option("--key", metavar="TEXT", help="Start one run
 At = Annotated[
     str | None, Option(metavar="TIME", callback=_moment, help="Start later, such as at 2026-12-25T09:00:00Z.")
 ]
+MadeAt = Annotated[
+    str | None, Option(metavar="TIME", callback=_moment, help="The attempt that you checked. A later one is refused.")
+]
 FollowNow = Annotated[
     bool | None, Option("--watch/--no-watch", help="Follow the run to its end. By default, unless --at is given.")
 ]
@@ -454,6 +457,7 @@ def settle(
     happened: Happened = None,
     release: Release = False,
     id: Id = None,
+    made_at: MadeAt = None,
     by: By = None,
     why: Why = None,
 ) -> None:

@@ -14,7 +14,7 @@ from rich.padding import Padding
 from rich.text import Text
 
 from eachturn import FailedRow, Finding, JobOverview
-from eachturn._model.encoding.codec import jsonable
+from eachturn._model.encoding.codec import iso, jsonable
 from eachturn._model.exports import BYTE_ORDER_MARK
 from eachturn._model.views import RunStatus
 from eachturn.cli import Exit, fail
@@ -178,7 +178,7 @@ def _drawn(found: Iterable[Finding], *, with_keys: bool = False) -> Iterator[Ren
         facts = [one.what, *filter(None, [one.error if one.kind != "failure" else None, word, ids])]
         facts += ["It was tried again later."] * one.replaced
         place = f"{one.job} {one.run or '(a live try)'}" + (f", row {one.row}" if one.row else "")
-        place += f", --key {one.key[:12]}" if with_keys and one.key else ""
+        place += f", --key {one.key[:12]} --made-at {iso(one.at)}" if with_keys and one.key else ""
         yield from (Padding(line, (0, 0, 0, 2), expand=False) for line in (*map(text, facts), text(place, "dim")))
 
 

@@ -235,6 +235,23 @@ def test_the_command_settles_an_email_by_the_start_of_its_key(stack, cli):
     assert (retry(stack).done, len(stack.emails)) == (1, 1)
 
 
+def test_a_printed_command_does_not_settle_a_later_attempt(stack, cli):
+    leave_email_in_doubt(stack, happened=False)
+    advised = next(one.command for one in stack.client.explain("bill").next if "--did-not-happen" in one.command)
+    stack.advance(60)
+    stack.faults.lose_answer(operation="SendEmail")
+    stack.retry_failed("bill", resend_in_doubt=True)
+    stack.settle()
+
+    stale = cli(*advised)
+    assert (stale.exit_code != 0, "has been tried again" in " ".join(stale.output.split())) == (True, True)
+    (doubt,) = stack.status("bill").unsettled_emails
+    listed = cli("unsettled").stdout.partition(doubt.key[:12])[2].split()[:2]
+    assert listed[0] == "--made-at"
+    assert cli("settle", "bill", "--key", doubt.key[:12], *listed, "--happened").exit_code == 0
+    assert stack.status("bill").unsettled_emails == []
+
+
 def test_a_mistaken_word_that_no_service_confirmed_is_taken_back_by_the_calls_key(stack):
     texts, fail = [], once(TimeoutError())
     define(stack, lambda order, ctx: [pay(ctx, order), ctx.sdk.once("sms", lambda *_: [fail(), texts.append(1)])])
