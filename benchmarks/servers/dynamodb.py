@@ -200,7 +200,8 @@ class DynamoDB(Service):
         self._charge_read("reads", used, request)
         items = [item for item in read if holds(request, "FilterExpression", item)]
         last = {"LastEvaluatedKey": {name: read[-1][name] for name in columns}} if len(read) < len(found) else {}
-        return {"Items": items, "Count": len(items), "ScannedCount": len(read)} | last
+        listed = {} if request.get("Select") == "COUNT" else {"Items": items}
+        return listed | {"Count": len(items), "ScannedCount": len(read)} | last
 
     def get(self, request):
         item = self._stored(request)[1]

@@ -147,6 +147,6 @@ def test_every_email_of_a_run_is_on_one_of_its_pages(stack, gym, console):
 
     first = console.get(f"{path_of(stack.run_to_end('greet'))}/effects")
     last = console.get(first.link("Next"))
-    assert "1 to 50 of more than 50 emails and calls" in first.text
+    assert "1 to 50 of 52 emails and calls" in first.text
     assert "51 to 52 of 52 emails and calls" in last.text
     assert sorted(map(int, re.findall(r"m(\d+)@example", first.text + last.text))) == list(range(52))

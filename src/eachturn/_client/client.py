@@ -348,7 +348,8 @@ class Client:
         with translated():
             reader = self._find(job, run, org)
             later = reader.later_retries(most=failures.MOST_ROWS)
-            return failures.page(self._connection.runtime, reader.failure_batches, start, cause, later)
+            page = failures.page(self._connection.runtime, reader.failure_batches, start, cause, later)
+            return dataclasses.replace(page, total=failures.total(self._connection.runtime, reader.run, cause))
 
     def effects(
         self,
@@ -701,16 +702,16 @@ class Client:
         row: str | None = None,
         key: str | None = None,
         id: str | None = None,
-        by: str | None = None,
         made_at: datetime | None = None,
+        by: str | None = None,
         why: str | None = None,
     ) -> SettlementReport:
         """Says whether a call happened, or releases an unfinished row. `row` or `key` says which.
 
         A row whose call happened stays protected from later runs. After `release`, they make its calls again.
-        """
 
         Give the `at` of the `Finding` that was checked as `made_at`. It is then refused if that has been tried again.
+        """
         fields = {"happened": happened, "release": release or None, "row": row, "key": key, "id": id}
         answer = self._send("settle", job, run, org, by=by, why=why, **fields, **_as_text(made_at=made_at))
         return msgspec.convert(answer, SettlementReport)

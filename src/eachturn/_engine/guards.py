@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
+from itertools import islice, starmap
 
 from msgspec.structs import replace
 
@@ -14,6 +15,7 @@ from eachturn._model.entries import GUARD, Entry, State
 from eachturn._model.limits import DAY
 from eachturn._store import legacy
 from eachturn._store.log import LogStore
+from eachturn._store.models import BATCH_READS
 from eachturn.errors import RowUnfinished
 
 _UNTIL_SETTLED = 3_650 * DAY
@@ -24,8 +26,19 @@ _WHOLE_STEP = "step"
 
 def calls_under(log: LogStore, guard: Entry) -> list[Entry]:
     """Returns the calls under a guard that took place, or may have. One whose entry has expired counts."""
-    found = [log.read(kind, key) or guard for kind, key in legacy.guarded_calls(guard)]
-    return [entry for entry in found if entry.made or entry.unsettled]
+    return _taking_place(guard, starmap(log.read, legacy.guarded_calls(guard)))
+
+
+def with_calls(log: LogStore, guards: Iterable[Entry]) -> Iterator[tuple[Entry, list[Entry]]]:
+    """Yields each guard with what `calls_under` returns for it. The calls of many guards are read together."""
+    left = iter(guards)
+    while some := list(islice(left, BATCH_READS)):
+        stored = log.read_each(name for guard in some for name in legacy.guarded_calls(guard))
+        yield from ((guard, _taking_place(guard, map(stored.get, legacy.guarded_calls(guard)))) for guard in some)
+
+
+def _taking_place(guard: Entry, calls: Iterable[Entry | None]) -> list[Entry]:
+    return [entry for entry in (call or guard for call in calls) if entry.made or entry.unsettled]
 
 
 def _is_anothers(guard: Entry, scope: RowScope) -> bool:

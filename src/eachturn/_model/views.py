@@ -37,6 +37,8 @@ class Page(Generic[T]):
 
     items: tuple[T, ...]
     next: str | None
+    # How many items the whole list has. None if it is too long to count cheaply.
+    total: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -141,10 +143,13 @@ class MoneyTotal:
 
 @dataclass(frozen=True, kw_only=True)
 class Findings:
-    """A list of emails, calls and failures. `truncated` says that there are more. Only `find` sets the other fields."""
+    """A list of emails, calls and failures. `truncated` says that there are more."""
 
     found: tuple[Finding, ...]
     truncated: bool
+    # For a run's effects: how many there are in all, if they could be counted cheaply.
+    total: int | None = None
+    # Only `find` sets the rest.
     totals: tuple[MoneyTotal, ...] = ()
     # Why these may not all be one person's, or why the totals may be wrong.
     warnings: tuple[str, ...] = ()
@@ -435,12 +440,14 @@ class JobOverview:
 class Overview:
     """The jobs of a stack, or one page of them.
 
-    `notes` say what could not be looked at. `total` counts all jobs, and `next` is the next page's `start`.
+    `notes` say what could not be looked at. `total` counts all jobs, and `matched` those with the name asked for.
+    `next` is the next page's `start`.
     """
 
     jobs: tuple[JobOverview, ...]
     notes: tuple[str, ...]
     total: int
+    matched: int
     next: str | None
 
 

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import datetime
-from itertools import islice
+from functools import cache, partial
+from itertools import chain, islice, starmap
 from typing import Any
 
 from eachturn._effects.keys import idempotency_key
 from eachturn._effects.registry import KINDS, kind_of
 from eachturn._effects.stripe.writes import StripeWrite, answer_of, customer_of
-from eachturn._engine.guards import calls_under
+from eachturn._engine.guards import with_calls
 from eachturn._model.entries import GUARD, RELEASE, Entry, Rank, State
 from eachturn._model.money import money_text
 from eachturn._model.run import Run
 from eachturn._model.views import Finding, Findings
+from eachturn._parallel import in_parallel
 from eachturn._queries import wording
 from eachturn._queries.unsettled import UNDER_WAY
+from eachturn._store.log import SHARDS
 from eachturn._store.runtime import Runtime
 from eachturn.errors import refusal
 
@@ -32,10 +35,9 @@ def of_run(
     runtime: Runtime, run: Run, *, kind: str | None, to: str | None, only_unsettled: bool, limit: int | None
 ) -> Findings:
     """The effects of a run and its retries: the unsettled, then the late or bounced, then the rest."""
-    log = runtime.stores.log
     if limit and not (kind or to or only_unsettled):
         # Each shard is in rank order, so its first few entries include all that the answer can hold.
-        listed: Iterator[Entry] = iter(sorted(log.entries(run.origin, each_shard=limit + 1), key=by_rank))
+        listed: Iterator[Entry] = iter(first_of_each_shard(runtime, run.origin, Rank.SETTLED, limit + 1))
     else:
         listed = _in_rank_order(runtime, run.origin, only_unsettled=only_unsettled)
     wanted = (
@@ -44,8 +46,24 @@ def of_run(
         if kind in (None, entry.kind) and (to is None or any(to.lower() in one.lower() for one in entry.recipients))
     )
     first = sorted(islice(wanted, limit), key=by_rank)
-    found = tuple(finding_of(runtime, entry, run.first_run) for entry in first if not entry.forgotten)
-    return Findings(found=found, truncated=next(wanted, None) is not None)
+    found = findings_of(runtime, [(entry, run.first_run) for entry in first if not entry.forgotten])
+    if next(wanted, None) is None:
+        return Findings(found=found, truncated=False, total=len(found))
+    # A run that is going is read again every few seconds, and its count would be out of date at once.
+    is_counted = not (kind or to or only_unsettled or run.is_going)
+    return Findings(found=found, truncated=True, total=_total(runtime, run.origin, len(found)) if is_counted else None)
+
+
+def first_of_each_shard(runtime: Runtime, origin: str, up_to: Rank, most: int) -> list[Entry]:
+    """Up to `most` effects from each shard of a firing, in rank order."""
+    read = partial(runtime.stores.log.entries, origin, up_to=up_to, each_shard=most)
+    return sorted(chain.from_iterable(in_parallel(lambda shard: list(read(shards=shard)), SHARDS)), key=by_rank)
+
+
+def _total(runtime: Runtime, origin: str, at_least: int) -> int | None:
+    """How many effects a firing has, if one call to each shard can count them. That reaches several thousand."""
+    tallies = in_parallel(partial(runtime.stores.log.count_entries, origin), SHARDS)
+    return max(sum(one.items for one in tallies), at_least) if all(one.is_whole for one in tallies) else None
 
 
 def by_rank(entry: Entry) -> tuple[Rank, datetime]:
@@ -69,10 +87,33 @@ def one_unsettled(runtime: Runtime, job: str, run: str | None, kind: str, key: s
 
 
 def finding_of(runtime: Runtime, entry: Entry, run: str | None) -> Finding:
-    can_be_settled = entry.unsettled and not entry.replaced and not _may_be_under_way(runtime, entry, run)
+    return findings_of(runtime, [(entry, run)])[0]
+
+
+def findings_of(runtime: Runtime, listed: Sequence[tuple[Entry, str | None]]) -> tuple[Finding, ...]:
+    """Each entry comes with the key of its run. What several of them need is read once."""
+    guards = (entry for entry, _ in listed if entry.kind == GUARD)
+    calls = {guard.key: found for guard, found in with_calls(runtime.stores.log, guards)}
+    runs = cache(runtime.stores.runs.starting_with)
+
+    def may_be_under_way(entry: Entry, run: str | None) -> bool:
+        """True for a recent call whose run is still going. `settle` refuses such a call."""
+        if run is None or runtime.now() - entry.at >= UNDER_WAY:
+            return False
+        return any(one.is_going and one.origin == entry.origin for one in runs(entry.job, run))
+
+    def finding(entry: Entry, run: str | None) -> Finding:
+        can_be_settled = entry.unsettled and not entry.replaced and not may_be_under_way(entry, run)
+        return _finding(entry, run, calls.get(entry.key, ()), can_be_settled=can_be_settled)
+
+    return tuple(starmap(finding, listed))
+
+
+def _finding(entry: Entry, run: str | None, calls: Sequence[Entry], *, can_be_settled: bool) -> Finding:
+    """`calls` are those under the entry, if it is a guard."""
     place: dict[str, Any] = {"job": entry.job, "run": run, "org": entry.org, "step": entry.step, "row": entry.uid}
     if entry.kind == GUARD:
-        made = [one for one in calls_under(runtime.stores.log, entry) if one.kind != GUARD]
+        made = [one for one in calls if one.kind != GUARD]
         return Finding(
             at=entry.at,
             **place,
@@ -132,10 +173,3 @@ def _at_service(entry: Entry) -> dict[str, Any]:
         "idempotency_key": idempotency_key(entry.key, entry.generation),
         "settles_by_id": kind.settles_by_id and not str(entry.request).startswith("DELETE"),
     }
-
-
-def _may_be_under_way(runtime: Runtime, entry: Entry, run: str | None) -> bool:
-    """True for a recent call whose run is still going. `settle` refuses such a call."""
-    if run is None or runtime.now() - entry.at >= UNDER_WAY:
-        return False
-    return any(one.is_going and one.origin == entry.origin for one in runtime.stores.runs.starting_with(entry.job, run))

@@ -16,6 +16,7 @@ from eachturn._model import entries, exports
 from eachturn._model.encoding.codec import jsonable
 from eachturn._model.run import FINISHED, Run
 from eachturn._model.views import CauseReport, FailedRow, Page
+from eachturn._parallel import in_parallel
 from eachturn._store import failures
 from eachturn._store.runtime import Runtime
 from eachturn.errors import SetupError, refusal
@@ -82,7 +83,7 @@ def causes_of(runtime: Runtime, run: Run, batches: Sequence[Batch], later: Later
             rows = list(failures.every(runtime, run))
         else:
             chosen = batches[:: max(math.ceil(run.failed / MOST_ROWS), math.ceil(len(batches) / _MOST_BATCHES))]
-            rows = [row for one in chosen for row in failures.batch(runtime, *one)]
+            rows = [row for batch in in_parallel(lambda one: failures.batch(runtime, *one), chosen) for row in batch]
     except SetupError:
         listed = (entries.StoredFailure("", one) for one in run.failures)
         return Causes(_grouped(listed, nothing_later), len(run.failures), has_expired=True)
@@ -110,6 +111,13 @@ def page(
                     return Page(tuple(found), f"{number}.{at}")
                 found.append(failed_row(row, later))
     return Page(tuple(found), None)
+
+
+def total(runtime: Runtime, run: Run, cause: str | None) -> int | None:
+    """How many rows have failed, with this cause if one is given. None if that would take reading too many."""
+    if cause is None:
+        return run.failed
+    return sum(_has_cause(row, cause) for row in failures.every(runtime, run)) if run.failed <= MOST_ROWS else None
 
 
 def as_csv(rows: Iterable[FailedRow]) -> Iterator[str]:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
 
-from eachturn._engine.guards import calls_under
+from eachturn._engine.guards import with_calls
 from eachturn._model.approvals import request_of
 from eachturn._model.causes import cause_of, code_in_words, decline_in_words
 from eachturn._model.encoding.codec import when
@@ -212,6 +212,6 @@ def unsettled_of(
     keys = {entry.key for entry, _ in doubts}
     guards = (one for one in log.open_in_job(job, GUARD) if org in (None, one.org))
     # A row with a call in doubt is listed once, by that call.
-    unfinished = (one for one in guards if (calls := calls_under(log, one)) and keys.isdisjoint(c.key for c in calls))
+    unfinished = (one for one, calls in with_calls(log, guards) if calls and keys.isdisjoint(c.key for c in calls))
     doubts += islice(((guard, str(guard.run)) for guard in unfinished), most)
     return [(entry, key) for entry, key in doubts if entry.origin not in going or now - entry.at > unsettled.UNDER_WAY]

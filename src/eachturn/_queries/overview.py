@@ -7,13 +7,11 @@ one batch the older ones that the index lists.
 import inspect
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from contextvars import copy_context
 from datetime import datetime, timedelta
 from itertools import chain, islice, starmap
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
@@ -29,8 +27,9 @@ from eachturn._model.run import ACTIVE, Run, Status, Trigger
 from eachturn._model.starts import stored_data
 from eachturn._model.summaries import JobSummary
 from eachturn._model.views import BackfillReport, Finding, JobOverview, JobReport, Overview, report_of
+from eachturn._parallel import Readers, in_parallel
 from eachturn._queries import needs
-from eachturn._queries.effects import finding_of
+from eachturn._queries.effects import findings_of
 from eachturn._queries.lookup import runs_of
 from eachturn._queries.next_actions import OVERDUE
 from eachturn._queries.runs import RunReader
@@ -38,13 +37,9 @@ from eachturn._store import starts
 from eachturn._store.runtime import Runtime
 from eachturn.errors import BadEvent, refusal
 
-T = TypeVar("T")
-R = TypeVar("R")
-
 _OF_LAST = ("run", "org", "status", "summary", "done", "failed", "progress", "created_at", "ended_at")
 _RECENT = 20
 _SCHEDULES_PAGE = 100
-_THREADS = 8
 _SCAN_SILENT = timedelta(hours=6)
 
 
@@ -133,24 +128,29 @@ def jobs(
     after the first `skip_schedules`.
     """
     by_name = {one.job: one for one in described}
-    claims = runtime.stores.locks.claims()
+    with Readers() as readers:
+        listing = readers.start(_list_schedules, runtime, group) if group else None
+        notes, watching = readers.start(_notes, runtime), readers.start(_watched, runtime)
+        claims, missed = runtime.stores.locks.claims(), runtime.stores.log.missed_by_job()
+    listed, watched = listing.result() if listing else {}, watching.result()
     known = {*by_name, *claims} - {PROBE}
-    listed = _list_schedules(runtime, group) if group else {}
     ids_of = _by_job(sorted(listed), known)
     # A schedule whose id names no known job has to be read to learn its job.
     scheduled = _read_schedules(runtime, group, [listed[one] for one in ids_of[None] if is_for(one, org)])
     every = sorted({*known, *(one.job for one in scheduled)} - {PROBE})
-    later = [job for job in every if job > (start or "") and only in (None, job) and matching.lower() in job.lower()]
+    matched = [job for job in every if only in (None, job) and matching.lower() in job.lower()]
+    later = [job for job in matched if job > (start or "")]
     names = later[:limit]
     of_orgs = {job: [one for one in ids_of[job] if not (org or is_for(one, None))] for job in names}
     wanted = [one for job in names for one in ids_of[job] if is_for(one, org)]
     wanted += of_orgs.get(only or "", [])[skip_schedules : skip_schedules + ORG_SCHEDULES]
-    scheduled += _read_schedules(runtime, group, [listed[one] for one in wanted])
-    watched, missed = _watched(runtime), runtime.stores.log.missed_by_job()
-    # A summary covers every organisation, and one job is quicker to read than the summaries are to check.
-    idle = _idle(runtime, claims, watched) if org is None and len(names) > 1 else {}
-    last_keys = [(job, key) for job in names if job in idle and (key := idle[job].last)]
-    last_runs = {run.job: run for run in runtime.stores.runs.read_many(last_keys)}
+    with Readers() as readers:
+        reading = readers.start(_read_schedules, runtime, group, [listed[one] for one in wanted])
+        # A summary covers every organisation, and one job is quicker to read than the summaries are to check.
+        idle = _idle(runtime, names, claims, watched) if org is None and len(names) > 1 else {}
+        last_keys = [(job, key) for job in names if job in idle and (key := idle[job].last)]
+        last_runs = {run.job: run for run in runtime.stores.runs.read_many(last_keys)}
+    scheduled += reading.result()
 
     def overview_of(job: str) -> JobOverview:
         declared, runs = by_name.get(job), []
@@ -179,9 +179,10 @@ def jobs(
         )
 
     return Overview(
-        jobs=tuple(_in_parallel(overview_of, names)),
-        notes=tuple(_notes(runtime)),
+        jobs=tuple(in_parallel(overview_of, names)),
+        notes=tuple(notes.result()),
         total=len(every),
+        matched=len(matched),
         next=names[-1] if len(later) > len(names) else None,
     )
 
@@ -245,8 +246,10 @@ def summary_of(runtime: Runtime, job: str, lock_claim: str) -> JobSummary:
     )
 
 
-def _idle(runtime: Runtime, claims: Mapping[str, str], watched: Collection[str]) -> dict[str, JobSummary]:
-    """The summaries of the jobs that were idle, and have not changed since.
+def _idle(
+    runtime: Runtime, jobs: Collection[str], claims: Mapping[str, str], watched: Collection[str]
+) -> dict[str, JobSummary]:
+    """The summaries of at least those of `jobs` that were idle, and have not changed since.
 
     `watched` must be read before this call, so that a run which ends in between is found in one list or the other.
     """
@@ -256,7 +259,7 @@ def _idle(runtime: Runtime, claims: Mapping[str, str], watched: Collection[str])
     changed = {*watched, *runtime.stores.runs.came_to_rest(beat.summarised_until)}
     return {
         job: summary
-        for job, summary in runtime.stores.summaries.by_job().items()
+        for job, summary in runtime.stores.summaries.by_job(jobs).items()
         if summary.is_idle and job not in changed and summary.lock_claim == claims.get(job, "")
         if summary.holds_until is None or runtime.clock() < summary.holds_until
     }
@@ -303,13 +306,13 @@ def every_unsettled(runtime: Runtime, jobs: Sequence[str] | None, org: str | Non
     """The open doubts and unfinished rows of these jobs, or of all, oldest first."""
     if jobs is None:
         claims = runtime.stores.locks.claims()
-        idle = _idle(runtime, claims, _watched(runtime)) if org is None else {}
+        idle = _idle(runtime, claims, claims, _watched(runtime)) if org is None else {}
         jobs = [job for job in claims if job not in idle]
-    lists = _in_parallel(
+    lists = in_parallel(
         lambda job: needs.unsettled_of(runtime, job, org, recent_runs(runtime, job, org), most=limit), jobs
     )
     first = sorted((one for found in lists for one in found), key=lambda one: one[0].at)[:limit]
-    return _in_parallel(lambda one: finding_of(runtime, *one), first)
+    return list(findings_of(runtime, first))
 
 
 def unsettled_answer(runtime: Runtime, *, job: str | None, org: str | None) -> dict[str, Any]:
@@ -346,7 +349,7 @@ def _read_schedules(runtime: Runtime, group: str | None, listed: Sequence[Defini
     if not listed:
         return []
     scheduler = runtime.client("scheduler")
-    copies = runtime.stores.summaries.schedules() if len(listed) > 1 else {}
+    copies = runtime.stores.summaries.schedules({one["Name"] for one in listed}) if len(listed) > 1 else {}
 
     def read(one: Definition) -> ScheduleReport | None:
         with suppress(scheduler.exceptions.ResourceNotFoundException):
@@ -357,12 +360,7 @@ def _read_schedules(runtime: Runtime, group: str | None, listed: Sequence[Defini
             return schedule_report(definition) if fire_event(definition) else None
         return None
 
-    return [report for report in _in_parallel(read, listed) if report]
-
-
-def _in_parallel(read: Callable[[T], R], items: Iterable[T]) -> list[R]:
-    with ThreadPoolExecutor(_THREADS) as pool:
-        return [future.result() for future in [pool.submit(copy_context().run, read, item) for item in items]]
+    return [report for report in in_parallel(read, listed) if report]
 
 
 def recent_runs(runtime: Runtime, job: str, org: str | None) -> list[Run]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime
@@ -35,7 +36,7 @@ from eachturn._model.views import (
     report_of,
 )
 from eachturn._queries import live, unsettled
-from eachturn._queries.effects import by_rank, finding_of
+from eachturn._queries.effects import findings_of, first_of_each_shard
 from eachturn._queries.failures import MOST_ROWS, Batch, LaterRetries, causes_of
 from eachturn._queries.lookup import find, may_resume, runs_of
 from eachturn._queries.next_actions import SETTLING, Advice, about_doubts, next_steps, state_of
@@ -43,6 +44,7 @@ from eachturn._queries.retryable_rows import RetryableRows
 from eachturn._queries.unsettled import LISTED
 from eachturn._store import failures, legacy, starts
 from eachturn._store.aws_errors import AWS_ERRORS, aws_code
+from eachturn._store.log import shard_of
 from eachturn._store.runtime import Runtime
 from eachturn.errors import JournalDamaged
 
@@ -165,8 +167,7 @@ class RunReader:
     @cached_property
     def notable_effects(self) -> list[Entry]:
         """The effects that are unsettled, late or noted. If there are more than `LISTED`, some may be missing."""
-        found = self._runtime.stores.log.entries(self._stored.origin, up_to=Rank.NOTED, each_shard=LISTED + 1)
-        return sorted(found, key=by_rank)
+        return first_of_each_shard(self._runtime, self._stored.origin, Rank.NOTED, LISTED + 1)
 
     def report(self) -> Report:
         firing, report = self._firing(), report_of(self.live)
@@ -208,6 +209,7 @@ class RunReader:
         runtime, run, notable = self._runtime, self.run, self.notable_effects
         guards, earlier = unsettled.of_job(runtime, run.job, run.origin, run.org) if other_runs else ([], [])
         causes = causes_of(runtime, run, self.failure_batches, self.later_retries(most=MOST_ROWS))
+        is_whole = all(count <= LISTED for count in Counter(shard_of(one.key) for one in notable).values())
         notes = list(about_doubts(run, notable))
         if not run.is_going and (guards or earlier or any(entry.unsettled for entry in notable)):
             notes.append(Advice(SETTLING))
@@ -222,11 +224,12 @@ class RunReader:
             ses_quota=_ses_quota(runtime, run),
             problems=tuple(filter(None, [run.stuck.message if run.stuck else None, run.notice_error])),
             effects=Findings(
-                found=tuple(finding_of(runtime, one, run.first_run) for one in notable[:LISTED] if not one.forgotten),
+                found=findings_of(runtime, [(one, run.first_run) for one in notable[:LISTED] if not one.forgotten]),
                 truncated=len(notable) > LISTED,
+                total=sum(not one.forgotten for one in notable) if is_whole else None,
             ),
-            unfinished_payments=tuple(finding_of(runtime, one, one.run) for one in guards),
-            unsettled_in_other_runs=tuple(finding_of(runtime, one, one.run) for one in earlier),
+            unfinished_payments=findings_of(runtime, [(one, one.run) for one in guards]),
+            unsettled_in_other_runs=findings_of(runtime, [(one, one.run) for one in earlier]),
             settlements=tuple(SettlementReport(job=run.job, run=run.run, **asdict(one)) for one in run.settlements),
             next=(
                 *self._next_steps(),
@@ -329,7 +332,12 @@ def page(runtime: Runtime, job: str, org: str | None, status: str | None, before
         is_whole = status is None and its[0].parent is None and not (before or "").startswith(run.first_run)
         return its if is_whole else None
 
-    return Page(tuple(RunReader(runtime, run, whole_firing(run)).report() for run in listed), following)
+    reports = tuple(RunReader(runtime, run, whole_firing(run)).report() for run in listed)
+    if not (before or following):
+        return Page(reports, None, len(reports))
+    # An organisation's list names only first runs, and holds neither their retries nor their statuses.
+    tally = runtime.stores.runs.count(job, status) if org is None else None
+    return Page(reports, following, tally.items if tally and tally.is_whole else None)
 
 
 def impact(

@@ -7,7 +7,7 @@ what that batch made for all its members.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache, cached_property
 from itertools import chain, zip_longest
@@ -74,6 +74,7 @@ class Search:
         self.passed_runs_for_all = False
         self._runtime, self._job, self._org = runtime, job, org
         self._seen: set[tuple[object, ...]] = set()
+        self._read_ahead: dict[tuple[str, str], Entry | None] = {}
         self.run = cache(runtime.stores.runs.read)
 
     @cached_property
@@ -113,10 +114,15 @@ class Search:
                 elif not row and self._org and one.org is None and self._job in (None, one.job):
                     self.passed_runs_for_all = True
 
+    def read_ahead(self, references: Iterable[Reference]) -> None:
+        """Reads these references' entries together, for `attempt` to give. Do not use it before changing them."""
+        names = ((one.kind, one.key) for one in references if one.target not in self._seen)
+        self._read_ahead = self._runtime.stores.log.read_each(names)
+
     def attempt(self, reference: Reference) -> Entry | None:
         """The attempt that a reference leads to: the latest under its key, or the copy of one that was replaced."""
         log, name = self._runtime.stores.log, (reference.kind, reference.key)
-        entry = log.read(*name)
+        entry = self._read_ahead[name] if name in self._read_ahead else log.read(*name)
         if entry is None and (carried := self._carried.get(name)):
             entry = carried[1].entry
         if entry is None or entry.attempt != reference.attempt:

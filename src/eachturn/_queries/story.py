@@ -2,8 +2,6 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextvars import copy_context
 from functools import cache
 from itertools import islice
 from typing import Any, NamedTuple
@@ -14,6 +12,7 @@ from eachturn._model.journal import STRIPE
 from eachturn._model.money import money_text
 from eachturn._model.run import FINISHED, Run
 from eachturn._model.views import Finding, Findings, MoneyTotal
+from eachturn._parallel import Readers, in_parallel
 from eachturn._queries import wording
 from eachturn._queries.effects import finding_of
 from eachturn._queries.search import LedTo, Search, is_for_whole_batch
@@ -21,7 +20,6 @@ from eachturn._store.runtime import Runtime
 
 # Some references are to other organisations or people. For each result wanted, up to this many are read.
 _READ_PAST = 20
-_THREADS = 8
 _NAMED = 5
 _CANNOT_SEE = (
     "anything older than about 97 days",
@@ -88,6 +86,7 @@ class _StoryReader:
         # The jobs whose payments for a batch were left out, since they may be for another of its rows.
         self.jobs_left_out: set[str] = set()
         self._retries = cache(runtime.stores.runs.starting_with)
+        self._failed_rows = cache(self._read_failed_rows)
 
     def under(self, leads: Sequence[LedTo | str | None]) -> list[_Found]:
         """The newest of what each lead has. Their references are read at the same time."""
@@ -95,9 +94,15 @@ class _StoryReader:
         def listed(lead: LedTo | str | None) -> list[Reference]:
             return [one for _, one in self._search.references(lead, _READ_PAST * self._limit)]
 
-        with ThreadPoolExecutor(_THREADS) as pool:
-            reads = [(lead, pool.submit(copy_context().run, listed, lead)) for lead in leads]
-        return [one for lead, read in reads for one in islice(self._found(lead, read.result()), self._limit + 1)]
+        lists, most = in_parallel(listed, leads), self._limit + 1
+        newest = [(lead, one) for lead, its in zip(leads, lists, strict=True) for one in its[:most]]
+        with Readers() as readers:
+            # These only fill the cache. One that fails is made again when its rows are needed.
+            for lead, one in newest:
+                if one.kind == FAILURE:
+                    readers.start(self._failed_rows, one.job, str(one.run), int(one.key), lead)
+            self._search.read_ahead(one for _, one in newest if one.kind not in (FAILURE, MARK))
+        return [one for lead, its in zip(leads, lists, strict=True) for one in islice(self._found(lead, its), most)]
 
     def _found(self, lead: LedTo | str | None, references: list[Reference]) -> Iterator[_Found]:
         # For each row, firing and step, the last failure that was read. References come newest first.
@@ -127,12 +132,7 @@ class _StoryReader:
         self, reference: Reference, lead: LedTo | str | None, newer: dict[tuple[object, ...], Finding]
     ) -> Iterator[Finding]:
         search = self._search
-        run = search.run(reference.job, str(reference.run))
-        # A batch counts only once a checkpoint has counted it.
-        if run is None or int(reference.key) >= run.failure_batches:
-            return
-        batch = self._runtime.stores.log.failures(run.run_uid, int(reference.key))
-        for row in (row for row in (batch.rows if batch else ()) if search.is_failure_of(lead, row)):
+        for run, row, fate in self._failed_rows(reference.job, str(reference.run), int(reference.key), lead):
             failure = row.failure
             if lead is None and not search.is_term(failure.uid):
                 # A column names them. The row's own references have this failure too, in order with its others.
@@ -142,7 +142,7 @@ class _StoryReader:
                 continue
             self._seen.add(name)
             place = run.job, run.origin, failure.step
-            status = "failed again" if place in newer else self._what_became_of(run, row)
+            status = "failed again" if place in newer else fate
             found = Finding(
                 at=row.at or reference.at,
                 job=run.job,
@@ -162,6 +162,18 @@ class _StoryReader:
             if place not in newer or newer[place].at != found.at:
                 yield found
             newer[place] = found
+
+    def _read_failed_rows(
+        self, job: str, key: str, number: int, lead: LedTo | str | None
+    ) -> list[tuple[Run, StoredFailure, str]]:
+        """The lead's rows in one batch of a run's failures, each with the run and what became of it."""
+        run = self._search.run(job, key)
+        # A batch counts only once a checkpoint has counted it.
+        if run is None or number >= run.failure_batches:
+            return []
+        batch = self._runtime.stores.log.failures(run.run_uid, number)
+        rows = (row for row in (batch.rows if batch else ()) if self._search.is_failure_of(lead, row))
+        return [(run, row, self._what_became_of(run, row)) for row in rows]
 
     def _what_became_of(self, run: Run, row: StoredFailure) -> str:
         """The status of a row's newest failure. If a later retry has finished and does not list it, it is mended."""

@@ -5,7 +5,7 @@ from itertools import islice
 
 from msgspec.structs import replace
 
-from eachturn._engine.guards import calls_under
+from eachturn._engine.guards import with_calls
 from eachturn._model.encoding.codec import digest
 from eachturn._model.entries import GUARD, POINTER, Entry, Rank, State, log_expiry, new_id
 from eachturn._model.limits import FORMAT
@@ -30,7 +30,7 @@ def of_job(runtime: Runtime, job: str, origin: str, org: str | None) -> tuple[li
     """
     log = runtime.stores.log
     open_guards = (guard for guard in log.open_in_job(job, GUARD) if not guard.belongs_to_another(org))
-    guards = list(islice((guard for guard in open_guards if calls_under(log, guard)), LISTED + 1))
+    guards = list(islice((guard for guard, calls in with_calls(log, open_guards) if calls), LISTED + 1))
     pointers = (one for one in log.open_in_job(job, POINTER) if one.origin != origin and one.expires > runtime.clock())
     pointers = (one for one in pointers if not one.belongs_to_another(org))
     earlier = [

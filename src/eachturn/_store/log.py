@@ -39,6 +39,7 @@ from eachturn._store.models import (
     ByRun,
     EntryItem,
     FailedRowsItem,
+    ItemCount,
     LedgerItem,
     LiveTryItem,
     MissedFiringsItem,
@@ -52,8 +53,12 @@ from eachturn._store.models import (
 from eachturn.errors import StoreUnavailable
 
 # A run's entries are listed under one index partition for each of these, so that no partition is hot.
-_SHARDS = "01234567"
+SHARDS = "01234567"
 _ONLY = "-"
+
+
+def shard_of(key: str) -> str:
+    return SHARDS[int(key[0], 16) % len(SHARDS)]
 
 
 class LogStore:
@@ -78,6 +83,12 @@ class LogStore:
 
     def read_many(self, kind: str, keys: Iterable[str]) -> Iterator[Entry]:
         return self._entries.find_many([(f"{kind}#{key}", _ONLY) for key in keys])
+
+    def read_each(self, names: Iterable[tuple[str, str]]) -> dict[tuple[str, str], Entry | None]:
+        """What `read` gives for each kind and key. It reads 100 in a call."""
+        wanted: dict[tuple[str, str], Entry | None] = dict.fromkeys(names)
+        found = self._entries.find_many([(f"{kind}#{key}", _ONLY) for kind, key in wanted])
+        return wanted | {(entry.kind, entry.key): entry for entry in found}
 
     def has_any(self, entries: Iterable[tuple[str, str]], parts: Iterable[str]) -> bool:
         """Whether any of these entries, each a kind and a key, or of these parts is stored. It takes one call."""
@@ -187,7 +198,7 @@ class LogStore:
         elif entry.kind in (GUARD, POINTER) and entry.unsettled:
             keys |= {"list_pk": f"{entry.kind}#{entry.job}", "list_sk": f"{entry.run}#{entry.key[:16]}"}
         elif entry.kind not in (GUARD, POINTER, MARK, ALIAS, WRITTEN, RECEIPT, RELEASE, REPORTS):
-            keys["list_pk"] = f"{entry.origin}#{_SHARDS[int(entry.key[0], 16) % len(_SHARDS)]}"
+            keys["list_pk"] = f"{entry.origin}#{shard_of(entry.key)}"
             keys["list_sk"] = f"{entry.rank}#{entry.key[:16]}"
         return self._entries.put(keys | attributes(entry), condition)
 
@@ -196,12 +207,19 @@ class LogStore:
         found = self._entries.select(f"{kind}#{job}", index_name=ByRun.Meta.index_name, scan_index_forward=False)
         return (item.record for item in found)
 
-    def entries(self, origin: str, *, up_to: Rank = Rank.SETTLED, each_shard: int | None = None) -> Iterator[Entry]:
+    def entries(
+        self, origin: str, *, up_to: Rank = Rank.SETTLED, each_shard: int | None = None, shards: str = SHARDS
+    ) -> Iterator[Entry]:
         """The effects of a run, its lanes and its retries. The index can lag a moment behind the table."""
         wanted, index = ByRun.list_sk < f"{up_to}~", ByRun.Meta.index_name
-        for shard in _SHARDS:
+        for shard in shards:
             for found in self._entries.select(f"{origin}#{shard}", wanted, index_name=index, limit=each_shard):
                 yield found.record
+
+    def count_entries(self, origin: str, shard: str) -> ItemCount:
+        """How many of a run's effects one shard lists, without those that `forget` has erased."""
+        is_kept = ~self._entries.equals("forgotten", value=True)
+        return self._entries.count_items(f"{origin}#{shard}", is_kept, index_name=ByRun.Meta.index_name)
 
     def put_failures(self, run_uid: str, number: int, batch: FailedRows, seen: FailedRows | None = None) -> Put:
         """Describes a write of a batch. It fails if a later turn wrote the batch or, given `seen`, if that changed."""

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import islice
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import msgspec
 from botocore.exceptions import BotoCoreError, ClientError
@@ -50,8 +50,15 @@ R = TypeVar("R", bound=msgspec.Struct)
 # One conditional write, as DynamoDB takes it alone or inside a transaction.
 Put = dict[str, Any]
 BATCH_ITEMS = 25
-_BATCH_READS = 100
+BATCH_READS = 100
 _BATCH_TRIES = 8
+
+
+class ItemCount(NamedTuple):
+    """How many items were counted. Unless `is_whole`, there may be more."""
+
+    items: int
+    is_whole: bool
 
 
 @contextmanager
@@ -133,8 +140,8 @@ class RecordModel(Model, Generic[R]):
     def raw_items(cls, keys: Sequence[tuple[str, str]]) -> Iterator[Item]:
         """As `find_many`, but it does not decode the items, so they may be of any kind that the table holds."""
         table = cls.Meta.table_name
-        for start in range(0, len(keys), _BATCH_READS):
-            wanted = [cls._address(*key)["Key"] for key in keys[start : start + _BATCH_READS]]
+        for start in range(0, len(keys), BATCH_READS):
+            wanted = [cls._address(*key)["Key"] for key in keys[start : start + BATCH_READS]]
             request = {table: {"Keys": wanted, "ConsistentRead": True}}
             for answer in _batch_answers(cls.client.batch_get_item, request, "BatchGetItem", "UnprocessedKeys"):
                 yield from answer["Responses"].get(table, ())
@@ -153,14 +160,29 @@ class RecordModel(Model, Generic[R]):
         limit: int | None = None,
     ) -> Iterator[Self]:
         """Queries one partition of the table or of an index, a page at a time. `condition` is on the sort key."""
-        keys = cls._key_names(_INDEXES[index_name].Meta.attributes if index_name else None)
-        wanted = Path([keys[0]]) == {"S": partition}
+        wanted = cls._in_partition(partition, index_name)
         if condition is not None:
             wanted &= condition
         query = _expressions(KeyConditionExpression=wanted, FilterExpression=filter_condition)
         options = {"IndexName": index_name, "ConsistentRead": consistent_read, "Limit": page_size or limit}
         query |= {name: value for name, value in options.items() if value}
         return islice(cls._pages(query | {"ScanIndexForward": scan_index_forward}), limit)
+
+    @classmethod
+    def count_items(cls, partition: str, filter_condition: Condition, *, index_name: str | None = None) -> ItemCount:
+        """Counts a partition's items that pass the filter. It makes one call, in which DynamoDB reads a megabyte."""
+        wanted = cls._in_partition(partition, index_name)
+        query = _expressions(KeyConditionExpression=wanted, FilterExpression=filter_condition)
+        query |= {"IndexName": index_name} if index_name else {}
+        with translating_errors():
+            answer = cls.client.query(TableName=cls.Meta.table_name, Select="COUNT", **query)
+        return ItemCount(answer["Count"], is_whole="LastEvaluatedKey" not in answer)
+
+    @classmethod
+    def _in_partition(cls, partition: str, index_name: str | None) -> Condition:
+        keys = cls._key_names(_INDEXES[index_name].Meta.attributes if index_name else None)
+        condition: Condition = Path([keys[0]]) == {"S": partition}
+        return condition
 
     @classmethod
     def _pages(cls, query: dict[str, Any]) -> Iterator[Self]:

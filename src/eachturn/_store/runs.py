@@ -15,6 +15,7 @@ from typing import Any
 
 from msgspec.structs import replace
 from pynamodb.expressions.condition import Condition
+from pynamodb.expressions.operand import Path
 
 from eachturn._model import transitions
 from eachturn._model.children import lane_prefix
@@ -24,7 +25,7 @@ from eachturn._model.limits import DAY, RUN_LIFETIME
 from eachturn._model.run import Run, Status
 from eachturn._model.starts import PLAN_PREFIX
 from eachturn._model.tally import PLAN_DAYS
-from eachturn._store.models import ByDue, Put, RunItem, between, write
+from eachturn._store.models import ByDue, ItemCount, Put, RunItem, between, write
 
 _PAGE = 20
 _SEARCH = 500
@@ -122,6 +123,12 @@ class RunStore:
                 page_size=_SEARCH,
             )
             yield from (item.record for item in found if item.run not in (run.run, after))
+
+    def count(self, job: str, status: str | None) -> ItemCount:
+        """How many runs the job has, without their lanes: those with this status, or with None all."""
+        model = self._model
+        is_run = Path("lane").does_not_exist() | model.equals("lane", None)
+        return model.count_items(job, is_run & model.equals("status", status) if status else is_run)
 
     def starting_with(self, job: str, prefix: str) -> list[Run]:
         return list(self._query(job, self._model.run.startswith(prefix), forward=True))

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from typing import Any
-from urllib.parse import urlencode
 
 from starlette.responses import Response
 
@@ -16,6 +15,8 @@ from eachturn.errors import Refused
 
 # The Stripe paths that take money from a customer, unlike a refund or a transfer.
 _CHARGES = ("/v1/payment_intents", "/v1/charges", "/v1/invoices", "/v1/subscriptions")
+# Needs checking reads at least this many to give its total. No stored count has it, since each must be checked.
+_COUNTED = 200
 
 
 def find(visit: Visit) -> Response:
@@ -35,6 +36,7 @@ def unsettled(visit: Visit) -> Response:
     later = [name for name in ([job] if job else visit.client.job_names()) if name > after]
 
     def read(limit: int) -> tuple[list[Finding], bool]:
+        limit = max(limit, _COUNTED)
         doubts = visit.client.unsettled(later[:JOBS_A_PAGE], org=visit.org, limit=limit + 1)
         return doubts[:limit], len(doubts) > limit
 
@@ -57,9 +59,9 @@ def settle(visit: Visit, job: str, kind: str, key: str) -> Response:
             raise
         notice = "Nothing was done. That no longer needs checking: someone has answered it, or a retry has finished it."
         return visit.turn_back(run_path(job, run), notice)
+    # This keeps a form with a mistake from being shown again for a later attempt. `settle` makes the final check.
     if not visit.is_asking and visit.form.get("made_at") != doubt.at.isoformat():
-        reason = "Nothing was done. It has been tried again since you were asked. Check this attempt too."
-        return visit.turn_back(visit.path + f"?{urlencode({'run': run})}" * bool(run), reason)
+        return _tried_again(visit, run)
     words = _words_for(doubt)
     answer, made = visit.form.get("happened"), visit.form.get("id", "").strip()
     if not visit.is_asking and answer not in ("yes", "no", "release"):
@@ -75,10 +77,13 @@ def settle(visit: Visit, job: str, kind: str, key: str) -> Response:
                 happened=None if answer == "release" else happened,
                 release=answer == "release",
                 id=(happened and made) or None,
+                made_at=doubt.at,
                 by=visit.by,
                 why=visit.why,
             )
         except Refused as error:
+            if error.code == "TRIED_AGAIN":
+                return _tried_again(visit, run)
             # The id is the only field that reaches the function as it was typed.
             is_about_id = error.code == "NOT_THAT_CALL" or (error.code == "BAD_EVENT" and happened and made)
             errors["id" if is_about_id and doubt.settles_by_id else ""] = error.reason
@@ -87,6 +92,11 @@ def settle(visit: Visit, job: str, kind: str, key: str) -> Response:
             notice = released if said.released else _confirmed(doubt, visit.by, happened=happened)
             return visit.redirect(run_path(job, said.run) if said.run else "/unsettled", notice=notice)
     return visit.render("settle.html", status=422 if errors else 200, doubt=doubt, errors=errors, **words)
+
+
+def _tried_again(visit: Visit, run: str | None) -> Response:
+    reason = "Nothing was done. It has been tried again since you were asked. Check this attempt too."
+    return visit.turn_back(visit.path, reason, run=run)
 
 
 def _words_for(doubt: Finding) -> dict[str, Any]:

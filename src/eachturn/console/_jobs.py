@@ -14,6 +14,7 @@ from starlette.responses import Response
 from eachturn import JobReport, Need, Report
 from eachturn._model.firings import ORG_SCHEDULES
 from eachturn._model.views import RunStatus
+from eachturn._parallel import Readers
 from eachturn.console._paging import by_number, page_number
 from eachturn.console._request import Visit
 from eachturn.console._templates import duration, job_path, number, run_path
@@ -92,9 +93,12 @@ def job_page(visit: Visit, job: str) -> Response:
     status, before, org = visit.query.get("status") or None, visit.query.get("before") or None, visit.chosen_org
     if status is not None and status not in (statuses := get_args(RunStatus)):
         raise HTTPException(400, f"No run has the status {status!r:.80}. Choose one of: {', '.join(statuses)}.")
-    runs, known = visit.client.runs_page(job, org=org, status=cast(RunStatus, status), start=before), catalogue(visit)
-    read = partial(visit.client.overview, job, org=org, jobs=known.jobs)
-    overview = read(skip_schedules=(skipped := ORG_SCHEDULES * (page_number(visit, "schedules") - 1)))
+    with Readers() as readers:
+        list_runs = partial(visit.client.runs_page, job, org=org, status=cast(RunStatus, status), start=before)
+        listing, known = readers.start(list_runs), catalogue(visit)
+        read = partial(visit.client.overview, job, org=org, jobs=known.jobs)
+        overview = read(skip_schedules=(skipped := ORG_SCHEDULES * (page_number(visit, "schedules") - 1)))
+    runs = listing.result()
     if not overview.jobs:
         raise HTTPException(404, f"The stack has no job {job!r:.80}. The overview lists those that it has.")
     of_orgs = by_number(visit, range(overview.jobs[0].org_schedules), size=ORG_SCHEDULES, field="schedules")
@@ -122,6 +126,7 @@ def job_page(visit: Visit, job: str) -> Response:
         org=None if visit.org else org,
         before=before,
         older=runs.next,
+        total=runs.total,
     )
 
 

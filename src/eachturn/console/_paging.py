@@ -1,7 +1,7 @@
 """The part of a list that a page shows, with its total and the links to the other parts. `parts.pager` prints them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import ceil
 from typing import Any, Generic, TypeVar
 
@@ -44,6 +44,11 @@ def by_number(
         previous=_link(visit, {field: number - 1}) if number > 1 else None,
         next=_link(visit, {field: number + 1}) if number < last or is_cut else None,
     )
+
+
+def with_total(paged: Paged[T], total: int | None) -> Paged[T]:
+    """Gives a list that was read only in part its total, if that is known."""
+    return replace(paged, total=total, is_cut=False) if paged.is_cut and total is not None else paged
 
 
 def by_reading(visit: Visit, read: Callable[[int], tuple[Sequence[T], bool]]) -> Paged[T]:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from typing import Any, Literal
 
@@ -13,8 +14,9 @@ from eachturn import AllowedActions, Explanation, Finding, Report
 from eachturn._model.causes import cause_of, decline_in_words
 from eachturn._model.exports import BYTE_ORDER_MARK, CONTENT_TYPES, Format
 from eachturn._model.limits import MAX_CHOSEN
+from eachturn._parallel import Readers
 from eachturn.console._jobs import followers
-from eachturn.console._paging import by_reading
+from eachturn.console._paging import by_reading, with_total
 from eachturn.console._request import Visit
 from eachturn.console._start import previewed
 from eachturn.console._templates import run_path
@@ -94,12 +96,16 @@ def _download(pieces: Iterator[str], name: str, file_format: Format) -> Response
 
 def effects_page(visit: Visit, job: str, run: str) -> Response:
     report = visit.client.get(job, run, org=visit.org)
+    total = None
 
     def read(limit: int) -> tuple[Sequence[Finding], bool]:
+        nonlocal total
         effects = visit.client.effects(report, limit=limit)
+        total = effects.total
         return effects.found, effects.truncated
 
-    return visit.render("effects.html", run=report, paged=by_reading(visit, read))
+    paged = by_reading(visit, read)
+    return visit.render("effects.html", run=report, paged=with_total(paged, total))
 
 
 def pause(visit: Visit, job: str, run: str) -> Response:
@@ -224,7 +230,12 @@ def _chosen(visit: Visit) -> dict[str, Any]:
 
 def _confirmation(visit: Visit, action: Action, run: Report, allowed: AllowedActions, status: int = 200) -> Response:
     only = _chosen(visit)
-    causes = visit.client.explain(run, org=visit.org, other_runs=False).causes if only["causes"] else ()
+    with Readers() as readers:
+        explain = partial(visit.client.explain, run, org=visit.org, other_runs=False)
+        explaining = readers.start(explain) if only["causes"] else None
+        following = None if run.only and not run.parent else readers.start(followers, visit, run.job)
+        impact = visit.client.impact(action, run, **only, estimate=True)
+    causes = explaining.result().causes if explaining else ()
     return visit.render(
         "run_question.html",
         status=status,
@@ -233,6 +244,6 @@ def _confirmation(visit: Visit, action: Action, run: Report, allowed: AllowedAct
         allowed=allowed,
         only=only,
         causes=[one for one in causes if one.id in only["causes"]],
-        impact=visit.client.impact(action, run, **only, estimate=True),
-        followers=[] if run.only and not run.parent else followers(visit, run.job),
+        impact=impact,
+        followers=following.result() if following else [],
     )
