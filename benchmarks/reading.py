@@ -14,17 +14,64 @@ COMMANDS = [
     "find row-0000042",
     "unsettled",
 ]
-PAGES = ["/", "/jobs/job-000", "/jobs/JOB/runs/RUN", "/jobs/JOB/runs/RUN/failures", "/find?q=row-0000042", "/unsettled"]
+# Left out are the pages that wait for the function to run a job's code or to plan a backfill, which the servers do not
+# do, and the questions that need a run or a backfill to be under way.
+PAGES = [
+    "/",
+    "/jobs/job-000",
+    "/jobs/job-000/new?ticket=1",
+    "/jobs/job-000/start?ticket=1",
+    "/jobs/job-000/plan",
+    "/jobs/job-000/schedule/on",
+    "/jobs/daily",
+    "/jobs/daily/plans/PLAN",
+    "/jobs/each_row/runs/RUN",
+    "/jobs/each_row/runs/RUN/failures",
+    "/jobs/each_row/runs/RUN/failures?cause=CAUSE",
+    "/jobs/each_row/runs/RUN/retry",
+    "/jobs/each_row/runs/RUN/retry?cause=CAUSE",
+    "/jobs/each_row/runs/RUN/dismiss",
+    "/jobs/emails/runs/RUN",
+    "/jobs/emails/runs/RUN/effects",
+    "/jobs/capped/runs/RUN",
+    "/jobs/capped/runs/RUN/approve",
+    "/jobs/capped/runs/RUN/reject",
+    "/jobs/capped/runs/RUN/cancel",
+    "/jobs/charges/runs/RUN",
+    "/find?q=row-0000042",
+    "/find?q=row-0000001",
+    "/unsettled",
+    "/unsettled/charges/DOUBT",
+]
+# A file takes as long as it has rows, so these have no target.
+FILES = ["/jobs/each_row/runs/RUN/failures.csv", "/jobs/emails/runs/RUN/results"]
+_UNFINISHED = 60
+# A daily job sends and charges this often before the log lets go of the first time.
+_DAYS = 97
+
+
+def fill(arena, size):
+    """Makes real runs of a few jobs, and copies a small one for the others. Returns the key of a plan."""
+    arena.measure("ours", "fail", size.failing, delayed=False)
+    real = {
+        "small": {"rows": 2, "work": "nothing"},
+        "emails": {"rows": size.emails, "work": "mail", "collect": True},
+        "capped": {"rows": 10, "work": "mail", "limits": {"emails": 5}},
+        "charges": {"rows": 2 * _UNFINISHED, "work": "bill_and_fail"},
+    }
+    for job, options in real.items():
+        arena.run("ours", "start", arena.home(), job=job, **options)
+    plan = arena.run("ours", "repeat", arena.home(), job="daily", times=_DAYS, works=["mail", "bill"])
+    named = [JOB, "daily", *real]
+    jobs = [f"job-{n:03}" for n in range(size.jobs - len(named))]
+    arena.control("dynamodb")("copy", job="small", to=jobs, runs=size.runs // size.jobs)
+    arena.control("aws")("deploy", jobs=[*named, *jobs])
+    arena.run("ours", "keep_sweeping", arena.home(), jobs=size.jobs)
+    return plan
 
 
 def reading(arena, size):
-    """The failures come from a real run. The other runs are copies of a small one."""
-    arena.measure("ours", "fail", size.failing, delayed=False)
-    arena.run("ours", "start", arena.home(), rows=2, work="nothing", job="small")
-    jobs = [f"job-{n:03}" for n in range(size.jobs - 2)]
-    arena.control("dynamodb")("copy", job="small", to=jobs, runs=size.runs // size.jobs)
-    arena.control("aws")("deploy", jobs=[JOB, "small", *jobs])
-    arena.run("ours", "keep_sweeping", arena.home(), jobs=size.jobs)
+    plan = fill(arena, size)
     title, peaks = f"Reading {size.jobs:,} jobs, {size.runs:,} runs and {size.failing:,} failures", []
     for command in COMMANDS:
         found = arena.run("operator", "command", arena.home(), words=command.replace("JOB", JOB).split())
@@ -34,12 +81,13 @@ def reading(arena, size):
         yield Line(title, {"": f"`eachturn {command}`", "calls": found["calls"], "cost": f"{peaks[-1]:.0f} MB"})
     yield Target("the reading commands", "the highest peak of memory, MB", [max(peaks)], high=200)
     times = {}
-    for path, found in arena.run("operator", "pages", arena.home(), paths=PAGES).items():
+    for path, found in arena.run("operator", "pages", arena.home(), paths=PAGES + FILES, plan=plan).items():
         times[path] = [seconds * 1000 for seconds in found["times"]]
+        name = f"the {'file' if path in FILES else 'page'} `{path}`"
         yield Line(
             title,
-            {"": f"the page `{path}`", "calls": f"{found['calls']:.0f}", "cost": f"{figure(median(times[path]))} ms"},
+            {"": name, "calls": f"{found['calls']:.0f}", "cost": f"{figure(median(times[path]))} ms"},
         )
-    slowest = max(times, key=lambda path: median(times[path]))
+    slowest = max(PAGES, key=lambda path: median(times[path]))
     yield Target("the console's pages", f"the slowest, `{slowest}`, in ms", times[slowest], high=300)
     arena.report()

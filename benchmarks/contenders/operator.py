@@ -17,7 +17,19 @@ def calls():
     return sum(sum(Control(service)("report")["requests"].values()) for service in LATENCY)
 
 
-def pages(paths):
+def address(client, path, plan):
+    """Fills in a path's RUN with its job's run, CAUSE with why that failed, and PLAN and DOUBT with their keys."""
+    if "RUN" in path:
+        run = client.get(path.split("/")[2])
+        path = path.replace("RUN", quote(run.run, safe=""))
+        path = path.replace("CAUSE", client.explain(run).causes[0].id) if "CAUSE" in path else path
+    if "DOUBT" in path:
+        (doubt,) = client.unsettled(path.split("/")[2], limit=1)
+        path = path.replace("DOUBT", f"{doubt.kind}/{doubt.key}")
+    return path.replace("PLAN", quote(plan, safe=""))
+
+
+def pages(paths, plan):
     """Each page's calls and times, once a first visit has warmed the process, with the servers' delays on."""
     from starlette.testclient import TestClient
 
@@ -27,14 +39,13 @@ def pages(paths):
     for service, latency in LATENCY.items():
         Control(service)("delay", latency=latency)
     client, found = Client("benchmark"), {}
-    run = quote(client.get("each_row").run, safe="")
     with TestClient(create_app(client, authorize=lambda _: User("benchmark")), base_url="http://localhost") as browser:
         for path in paths:
-            visit = partial(browser.get, path.replace("RUN", run).replace("JOB", "each_row"))
+            visit = partial(browser.get, address(client, path, plan), follow_redirects=False)
             visit().raise_for_status()
             before = calls()
-            times = [timed(lambda visit=visit: visit().raise_for_status())[1]["wall"] for _ in range(_VISITS)]
-            found[path] = {"calls": (calls() - before) / _VISITS, "times": times}
+            costs = [timed(lambda visit=visit: visit().raise_for_status())[1] for _ in range(_VISITS)]
+            found[path] = {"calls": (calls() - before) / _VISITS, "times": [cost["wall"] for cost in costs]}
     return found
 
 

@@ -143,10 +143,24 @@ def plan(rows, **data):
     return {"cpu": cpu, "peak": peak(), "totals": report["totals"]}
 
 
-def start(rows, **data):
+def start(rows, limits=None, **data):
+    if limits:
+        benchmarks.app.app = replace(benchmarks.app.app, limits=Limits(**limits))
     os.environ["ROWS_TABLE"] = rows_table(rows)
     fire(**data)
     list(take_turns())
+
+
+def repeat(job, times, works):
+    """Runs a job over the same two rows again and again, which gives each a long story. Returns a plan of it."""
+    os.environ["ROWS_TABLE"] = rows_table(2)
+    named = {"job": job, "handler": JOB}
+    for work in works * times:
+        invoke({"action": "run_now", "data": {"work": work}} | named)
+        list(take_turns())
+    key = handle({"action": "plan", "data": {"work": works[0]}} | named, LAMBDA)["plan"]
+    list(take_turns())
+    return key
 
 
 def recover(rows, **_):
@@ -172,4 +186,4 @@ def keep_sweeping(jobs):
 
 
 if __name__ == "__main__":
-    main(measure=measure, plan=plan, start=start, recover=recover, keep_sweeping=keep_sweeping)
+    main(measure=measure, plan=plan, start=start, repeat=repeat, recover=recover, keep_sweeping=keep_sweeping)

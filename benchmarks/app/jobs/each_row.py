@@ -46,12 +46,16 @@ def handler(data, ctx):
     def fail(row):
         raise ValueError("This row cannot be handled.")
 
+    def bill_and_fail(row):
+        bill(row)
+        # Only every other row fails, since five unfinished rows in succession stop the run.
+        if int(row["uid"][-1]) % 2:
+            fail(row)
+
     options = dict(data)
     api = options.pop("api", "api")
-    work = {
-        one.__name__: one
-        for one in (mail, mail_ready, mail_rendered, update, mail_and_update, bill, post, push, nothing, wait, fail)
-    }[options.pop("work")]
+    acts = mail, mail_ready, mail_rendered, update, mail_and_update, bill, post, push
+    work = {one.__name__: one for one in (*acts, nothing, wait, fail, bill_and_fail)}[options.pop("work")]
 
     def work_and_report(row):
         work(row)
