@@ -51,13 +51,11 @@ _DAYS = 97
 
 
 def fill(arena, size):
-    """Makes real runs of a few jobs, and copies a small one for the others. Returns the key of a plan."""
+    """Makes real runs of a few jobs, and copies a small one for the others. Returns the jobs, and a plan's key."""
     arena.measure("ours", "fail", size.failing, delayed=False)
     real = {
         "small": {"rows": 2, "work": "nothing"},
         "emails": {"rows": size.emails, "work": "mail", "collect": True},
-        "capped": {"rows": 10, "work": "mail", "limits": {"emails": 5}},
-        "charges": {"rows": 2 * _UNFINISHED, "work": "bill_and_fail"},
     }
     for job, options in real.items():
         arena.run("ours", "start", arena.home(), job=job, **options)
@@ -67,11 +65,18 @@ def fill(arena, size):
     arena.control("dynamodb")("copy", job="small", to=jobs, runs=size.runs // size.jobs)
     arena.control("aws")("deploy", jobs=[*named, *jobs])
     arena.run("ours", "keep_sweeping", arena.home(), jobs=size.jobs)
-    return plan
+    return [*named, *jobs], plan
+
+
+def add_trouble(arena, jobs):
+    """Adds a run that waits for approval, and one with unfinished rows. Only the pages are measured with them."""
+    arena.run("ours", "start", arena.home(), job="capped", rows=10, work="mail", limits={"emails": 5})
+    arena.run("ours", "start", arena.home(), job="charges", rows=2 * _UNFINISHED, work="bill_and_fail")
+    arena.control("aws")("deploy", jobs=[*jobs, "capped", "charges"])
 
 
 def reading(arena, size):
-    plan = fill(arena, size)
+    jobs, plan = fill(arena, size)
     title, peaks = f"Reading {size.jobs:,} jobs, {size.runs:,} runs and {size.failing:,} failures", []
     for command in COMMANDS:
         found = arena.run("operator", "command", arena.home(), words=command.replace("JOB", JOB).split())
@@ -80,6 +85,7 @@ def reading(arena, size):
         peaks.append(found["peak"] / 1e6)
         yield Line(title, {"": f"`eachturn {command}`", "calls": found["calls"], "cost": f"{peaks[-1]:.0f} MB"})
     yield Target("the reading commands", "the highest peak of memory, MB", [max(peaks)], high=200)
+    add_trouble(arena, jobs)
     times = {}
     for path, found in arena.run("operator", "pages", arena.home(), paths=PAGES + FILES, plan=plan).items():
         times[path] = [seconds * 1000 for seconds in found["times"]]

@@ -49,10 +49,10 @@ class Aws(Service):
 
     def empty(self):
         self._jobs = []
+        self._listed = {"State": "ENABLED", "LastModificationDate": int(time.time())}
 
     def control_deploy(self, jobs):
         self._jobs = jobs
-        self._listed = {"State": "ENABLED", "LastModificationDate": int(time.time())}
         return {}
 
     def answer(self, operation, body):
