@@ -40,7 +40,7 @@ def self_contained(svg):
 with Stack(ROOT / "template.yaml", env=QUIET) as opened:
     bad_night(opened)
     deployed = Deployed(opened.client)
-    console = Console(record=True, width=100, file=io.StringIO())
+    console = Console(record=True, width=130, file=io.StringIO())
     draw(console, deployed, opened.client.explain(JOB))
 PICTURE.write_text(self_contained(console.export_svg(title=f"eachturn show {JOB}", unique_id="show")), encoding="utf-8")
 print(f"Wrote {PICTURE.relative_to(ROOT)}.")
