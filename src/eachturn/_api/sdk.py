@@ -209,8 +209,8 @@ class Sdk:
         and each function if a row has several. A dry try rolls it back and lists it. It is refused inside
         `with_transaction` and `with_idempotency`. `unscoped` is as in `read_sql`.
 
-        A setting needs `SET LOCAL`. A plain `SET` is refused, but one inside a stored function or a `DO` block is not
-        seen, and stays on the connection.
+        A setting needs `SET LOCAL`. A plain `SET` is refused. One inside a stored function or a `DO` block is undone
+        after the transaction, except behind a pooler.
         """
         with entered(self._turn) as scope:
             with scope.shielded():
