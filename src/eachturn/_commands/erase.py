@@ -24,7 +24,7 @@ from eachturn._model.encoding.codec import attributes, digest, from_json, to_jso
 from eachturn._model.entries import FAILURE, GUARD, MARK, RELEASE, Entry, Reference, State, StoredFailure
 from eachturn._model.exports import FORGOTTEN
 from eachturn._model.journal import Journal, StoredTape
-from eachturn._model.run import ACTIVE, Error, Failure, JournalState, Run, Status
+from eachturn._model.run import ACTIVE, Error, Failure, JournalState, Run, Status, first_run_key
 from eachturn._model.tally import Tally
 from eachturn._queries.search import LedTo, Search, is_for_whole_batch, payment_id
 from eachturn._queries.unsettled import lifted
@@ -380,7 +380,7 @@ class _Eraser:
 
     def _firing(self, job: str, key: str | None) -> list[Run]:
         """The first run and its retries, without lanes."""
-        first = self._search.run(job, key.partition("#")[0]) if key else None
+        first = self._search.run(job, first_run_key(key)) if key else None
         retries = self._runtime.stores.runs.starting_with(job, retry_prefix(first)) if first and first.failed else []
         return [first, *retries] if first else []
 

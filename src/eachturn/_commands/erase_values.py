@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass, field
 
 from eachturn._model.collected import ERASED, Chunk, uid_in
-from eachturn._model.run import Run
+from eachturn._model.run import Run, first_run_key
 from eachturn._store import collected, mentions
 from eachturn._store.runtime import Runtime
 
@@ -43,7 +43,7 @@ class CollectedValues:
 
         def theirs_in(chunk: Chunk) -> set[int]:
             self.check_time()
-            if org not in (None, chunk.org) or firing not in (None, chunk.run.partition("#")[0]):
+            if org not in (None, chunk.org) or firing not in (None, first_run_key(chunk.run)):
                 return set()
             return {n for n, line in enumerate(chunk.lines) if is_theirs(line)}
 

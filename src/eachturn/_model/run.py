@@ -640,7 +640,7 @@ class Run(Progress, frozen=True, kw_only=True):
     @property
     def first_run(self) -> str:
         """The key of the first run, which its lanes and retries share."""
-        return self.run.partition("#")[0]
+        return first_run_key(self.run)
 
     @property
     def has_begun(self) -> bool:
@@ -810,6 +810,11 @@ class Run(Progress, frozen=True, kw_only=True):
 
 def run_key(window_start: datetime) -> str:
     return iso(window_start)
+
+
+def first_run_key(key: str) -> str:
+    """The key of a firing's first run, from the key of that run or of one of its lanes or retries."""
+    return key.partition("#")[0]
 
 
 def rows_finished(steps: Iterable[Step]) -> int:

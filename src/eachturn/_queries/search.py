@@ -19,7 +19,7 @@ from eachturn._engine.members import is_batch_key
 from eachturn._model.commits import Folded, Logged
 from eachturn._model.entries import ITEM_TERM_DIGITS, Entry, Reference, StoredFailure, term_digest
 from eachturn._model.journal import STRIPE
-from eachturn._model.run import Run
+from eachturn._model.run import Run, first_run_key
 from eachturn._model.starts import tag
 from eachturn._store.runtime import Runtime
 from eachturn.errors import InvalidEmail, SetupError
@@ -47,7 +47,7 @@ class LedTo(NamedTuple):
 
 
 def _firing_of(reference: Reference) -> str:
-    return (reference.run or "").partition("#")[0]
+    return first_run_key(reference.run or "")
 
 
 class Search:

@@ -21,7 +21,7 @@ from msgspec.structs import replace
 
 from eachturn._model import transitions
 from eachturn._model.entries import NOBODY, Lock, new_id
-from eachturn._model.run import ACTIVE, Run, Status, Trigger
+from eachturn._model.run import ACTIVE, Run, Status, Trigger, first_run_key
 from eachturn._store import starts
 from eachturn._store.models import Put
 from eachturn._store.runtime import Runtime
@@ -269,7 +269,7 @@ class Overlap:
         if taken.waiter == run.run:
             taken = replace(taken, waiter=None)
         if run.behind is None and (seen is None or seen.behind or seen.began_at != run.began_at):
-            latest = (*(key for key in taken.latest if key.partition("#")[0] != run.first_run), run.run)[-2:]
+            latest = (*(key for key in taken.latest if first_run_key(key) != run.first_run), run.run)[-2:]
             taken = replace(taken, latest=latest, began_at=self._runtime.now())
         return self._save(run, seen, self._locks.put_if_unchanged(taken, lock), *others)
 
