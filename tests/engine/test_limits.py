@@ -210,6 +210,7 @@ def test_a_currency_that_the_limit_does_not_name_has_no_room(stack, work):
     run = work.run()
     assert (run.status, charged(stack)) == ("paused", 0)
     assert "The next 5.00 EUR would pass the 0.00 EUR" in run.error.message
+    assert "allows for a run and its retries." in run.error.message
     work.deploy(money={"usd": 10_000, "EUR": "unlimited"})
     stack.resume("work")
     assert work.settled().status == "completed"

@@ -150,7 +150,7 @@ def carried_by_record(stack):
 def test_a_turns_last_values_travel_in_its_checkpoint_and_stay_out_of_its_status(stack, dues, still_clock):
     stack.fire("dues")
     assert (len(kept()), carried_by_record(stack), any(map(is_chunk, stack.calls))) == (2, True, False)
-    assert "body" not in str(stack.invoke({"action": "status", "job": "dues"}))
+    assert "body" not in repr(stack.invoke({"action": "status", "job": "dues"}))
     stack.settle()
     assert (sorted(kept()), carried_by_record(stack)) == (NAMES, False)
 

@@ -68,7 +68,7 @@ def test_an_item_that_acted_and_left_its_source_stays_failed(stack, concurrency,
     if kill_at:
         stack.faults.kill_after(kill_at, operation="TransactWriteItems", optional=True)
     status = retry(stack)
-    assert "stay failed" in str(status)
+    assert "stay failed" in repr(status)
     failed = {failure.uid for failure in stack.client.failures("work")}
     # An item that removed itself from the source just before a kill cannot be seen to have finished.
     assert {"3", "5", "7", "11"} <= failed <= ({"1", "3", "5", "7", "9", "11"} if kill_at else {"3", "5", "7", "11"})
@@ -256,7 +256,7 @@ def test_no_item_is_handled_in_two_batches_or_in_none(stack, seed):
         members = given[failure.key]
         assert members & asked
         assert failure.code == "EFFECT_IN_DOUBT" or members & deleted
-    assert "did not record" not in str(stack.status("work"))
+    assert "did not record" not in repr(stack.status("work"))
     assert first - deleted <= handled.keys() | {n for failure in left for n in given[failure.key]}
 
 

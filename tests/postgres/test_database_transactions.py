@@ -121,7 +121,7 @@ def test_a_refused_value_fails_its_row_and_is_quoted_nowhere(stack, reports, cap
     [failure], [report] = run.failures, reports
     assert (failure.code, balances(stack)) == (code, [1, 0, 1])
     assert said in failure.message
-    assert SECRET not in f"{run} {capsys.readouterr()} {traceback.format_exception(report.raised)}"
+    assert SECRET not in f"{run!r} {capsys.readouterr()} {traceback.format_exception(report.raised)}"
     assert report.raised.__context__ is None
 
 

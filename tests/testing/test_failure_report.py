@@ -37,3 +37,16 @@ def test_a_failed_test_shows_each_runs_error_and_failed_rows(tmp_path, capsys):
     assert "division by zero" in section
     assert "is stopped: " in section
     assert "invoyces" in section
+
+
+def test_a_run_prints_as_one_line_and_its_repr_has_every_field(stack):
+    @stack.define
+    def stops(data, ctx):
+        raise ValueError("No such\nledger.")
+
+    run = stack.run_to_end("stops")
+
+    assert str(run).startswith(f"stops {run.run} is stopped: {run.summary}. {run.error.code}: ")
+    assert "No such ledger." in str(run)
+    assert "run_uid" not in str(run)
+    assert (repr(run), str(run.error)) == (repr(dict(run)), str(dict(run.error)))

@@ -149,7 +149,8 @@ class Breach(Ceiling, frozen=True, kw_only=True):
             said = f"The canary of {most} is done, and more rows are waiting."
         else:
             which = {"growth": "that growth allows", "plan": "that the approved plan allows"}.get(self.limit)
-            which = which or f"that Limits({self.limit}=) allows for a {self.per}"
+            period = "a run and its retries" if self.per == "firing" else f"a {self.per}"
+            which = which or f"that Limits({self.limit}=) allows for {period}"
             said = f"The next {figure_text(figure, self.needed[figure])} would pass the {most} {which}."
             if self.limit == "money" and not self.value:
                 said += " A currency that the limit does not name has a limit of 0."

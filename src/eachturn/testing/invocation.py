@@ -160,7 +160,18 @@ def iso(when: float) -> str:
 
 
 class Record(dict[str, Any]):
-    """An answer or a stored item: a dict whose keys are attributes too, at any depth."""
+    """An answer or a stored item: a dict whose keys are attributes too, at any depth.
+
+    A run prints as one line, with its status, counts and error. Its `repr` has every field.
+    """
+
+    def __str__(self) -> str:
+        if not self.keys() >= {"job", "run", "status", "summary"}:
+            return repr(self)
+        line = f"{self.job} {self.run} is {self.status}: {self.summary}"
+        if error := self.get("error"):
+            line += f". {error['code']}: {error['message']}"
+        return " ".join(line.splitlines())
 
     def __getattr__(self, name: str) -> Any:
         if name not in self:

@@ -31,9 +31,7 @@ def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) ->
 
 def _outcomes(stack: testing.Stack) -> Iterator[str]:
     for run in stack.runs()[-_RUNS_SHOWN:]:
-        yield f"{run.job} {run.run} is {run.status}: {run.summary}"
-        if error := run.get("error"):
-            yield f"  {error.code}: {error.message}"
+        yield str(run)
         for failure in run.failures[:_FAILURES_SHOWN]:
             yield f"  row {failure.uid}: {failure.code}: {failure.message}"
 

@@ -195,5 +195,8 @@ def declared_in(app: App, table: str) -> Table:
         return app.tables[table]
     if database in app.databases and name:
         return Table(name, database=database)
-    choices = [*app.tables, *(f"{database}.TABLE" for database in app.databases)]
-    raise LookupError(f"The App has no table {table!r}. Choose from: {', '.join(choices)}.")
+    remedies = [f"Choose from: {', '.join(app.tables)}."] if app.tables else ["Add it to the App's `tables`."]
+    if app.databases:
+        example = f"{next(iter(app.databases))}.{name or table}"
+        remedies.append(f"For any other table in PostgreSQL, put its database's name first, as in {example!r}.")
+    raise LookupError(f"The App has no table {table!r}. {' '.join(remedies)}")
