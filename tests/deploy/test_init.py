@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import tomllib
+from importlib.metadata import Distribution
 from pathlib import Path
 
 import pytest
@@ -32,6 +33,21 @@ def test_a_new_apps_template_is_short_and_needs_no_sync():
     assert len(text.splitlines()) < 60
     assert not re.search('invoic|sample|__app__|"action"', text)
     assert eachturn("sync", "--template", "shop/template.yaml").stdout == "Everything is up to date.\n"
+
+
+def test_an_app_for_postgresql_has_nothing_of_the_dynamodb_sample_and_needs_no_sync():
+    assert "src/shop/jobs/bill.py" in eachturn("init", "shop", "--postgres").stdout
+    own = [text.decode() for path, text in files().items() if "eachturn" not in path.parts]
+    assert not re.search("(?i)welcome|CustomersTable|__app__|__job__", "".join(own))
+    assert eachturn("sync", "--template", "shop/template.yaml").stdout == "Everything is up to date.\n"
+
+
+def test_an_app_for_postgresql_is_refused_without_its_extra(monkeypatch):
+    installed = Distribution.from_name
+    monkeypatch.setattr(Distribution, "from_name", lambda name: installed(name.replace("psycopg", "psycopg-absent")))
+    result = eachturn("init", "shop", "--postgres")
+    assert (result.exit_code, files()) == (2, {})
+    assert "Install eachturn again, as eachturn[cli,postgres]." in result.stderr
 
 
 def test_a_name_becomes_a_package_and_a_stack_and_every_event_is_one_that_the_function_takes():

@@ -247,9 +247,14 @@ def _before_any_command(
 
 
 @app.command()
-def init(name: Name) -> None:
+def init(
+    name: Name,
+    postgres: Annotated[
+        bool, Option("--postgres", help="Start from a job that bills rows of PostgreSQL, and make no DynamoDB sample.")
+    ] = False,
+) -> None:
     """Make a new app, with a job and its test."""
-    _load("project.init")(name)
+    _load("project.init")(name, postgres=postgres)
 
 
 @app.command()

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from datetime import UTC, datetime
 from importlib.machinery import PathFinder
+from importlib.metadata import PackageNotFoundError
 from pathlib import Path
 
 from yaml import YAMLError
@@ -21,7 +22,7 @@ from eachturn._deploy.check import run_checks
 from eachturn._deploy.report import AppReport
 from eachturn._deploy.sync_plan import SyncPlan, import_and_plan, plan_for
 from eachturn._deploy.template import Template
-from eachturn._deploy.template_file import Node, at, dump, long_form, put
+from eachturn._deploy.template_file import Node, at, dump, long_form, put, without_key
 from eachturn._model.jobs import declaration_of
 from eachturn.cli import Exit, fail
 from eachturn.errors import SetupError, inert
@@ -123,13 +124,16 @@ def markers_sql(schema: str, role: str | None) -> None:
         print(markers_grant(schema, role))
 
 
+# A new app is the files in starter/app, and those in the folder of one sample.
 _STARTER = Path(__file__).with_name("starter")
+_JOB_OF_SAMPLE = {"dynamodb": "welcome", "postgres": "bill"}
 
 
-def init(name: Path) -> None:
+def init(name: Path, *, postgres: bool) -> None:
+    sample = "postgres" if postgres else "dynamodb"
     label = name.resolve().name
     package = _package(label, name)
-    files = {name / path: content for path, content in _files(package, label.replace("_", "-")).items()}
+    files = {name / path: content for path, content in _files(sample, package, label.replace("_", "-")).items()}
     folders = {folder for path in files for folder in path.parents}
     try:
         taken = [path for path in [*files, name / "src/eachturn"] if path.exists() or path.is_symlink()]
@@ -141,7 +145,7 @@ def init(name: Path) -> None:
                 file.write(content)
     except OSError as error:
         fail(f"{error.filename} cannot be written: {error.strerror}. Choose a folder that you can write to.")
-    print(f"Made {inert(name)}, with the job src/{package}/jobs/welcome.py. Next, in that folder:\n")
+    print(f"Made {inert(name)}, with the job src/{package}/jobs/{_JOB_OF_SAMPLE[sample]}.py. Next, in that folder:\n")
     print("  eachturn dev\n  eachturn check\n  python -m pytest\n\nIts README.md says how to deploy.")
 
 
@@ -157,23 +161,34 @@ def _package(label: str, folder: Path) -> str:
     return package
 
 
-def _files(package: str, stack: str) -> dict[str, bytes]:
+def _files(sample: str, package: str, stack: str) -> dict[str, bytes]:
     def named(text: str) -> str:
-        return text.replace("__app__", package).replace("__stack__", stack)
+        return text.replace("__app__", package).replace("__stack__", stack).replace("__job__", _JOB_OF_SAMPLE[sample])
 
     texts = {
-        path.relative_to(_STARTER / "app").as_posix().removesuffix(".txt"): path.read_text(encoding="utf-8")
-        for path in (_STARTER / "app").rglob("*.txt")
+        path.relative_to(folder).as_posix().removesuffix(".txt"): path.read_text(encoding="utf-8")
+        for folder in (_STARTER / "app", _STARTER / sample)
+        for path in folder.rglob("*.txt")
     }
-    texts["src/requirements.txt"] = bundle.pins(bundle.dependencies() + bundle.dependencies("templates"))
-    texts |= _generated(texts)
+    needed = bundle.dependencies() + bundle.dependencies("templates")
+    if sample == "postgres":
+        needed += bundle.dependencies("postgres")
+        template = without_key(texts["template.yaml"], ("Resources", "CustomersTable"))
+        texts["template.yaml"] = template.replace("\n\n\n", "\n\n")
+    try:
+        texts["src/requirements.txt"] = bundle.pins(needed)
+    except PackageNotFoundError as error:
+        extra = "postgres" if sample == "postgres" else "templates"
+        fail(f"This app needs {error.name}, so nothing was written. Install eachturn again, as eachturn[cli,{extra}].")
+    texts |= _synced(sample, texts["template.yaml"])
     library = {f"src/eachturn/{path}": content for path, content in bundle.library().items()}
     return {named(path): named(text).encode() for path, text in texts.items()} | library
 
 
-def _generated(texts: dict[str, str]) -> dict[str, str]:
-    """The files that `eachturn sync` would write for the starter, worked out before anything is on disk."""
-    source = _STARTER / "app/src/__app__"
+def _synced(sample: str, template: str) -> dict[str, str]:
+    """The template and its included files as `eachturn sync` would leave them, worked out before any is on disk."""
+    source, job = _STARTER / sample / "src/__app__", _JOB_OF_SAMPLE[sample]
     app = runpy.run_path(str(source / "__init__.py.txt"))["app"]
-    jobs = {"welcome": declaration_of(runpy.run_path(str(source / "jobs/welcome.py.txt"))["handler"])}
-    return plan_for(Path("template.yaml"), texts["template.yaml"], "__app__", app, jobs).texts()
+    jobs = {job: declaration_of(runpy.run_path(str(source / f"jobs/{job}.py.txt"))["handler"])}
+    plan = plan_for(Path("template.yaml"), template, "__app__", app, jobs)
+    return {"template.yaml": plan.text} | plan.texts()
