@@ -22,7 +22,9 @@ def test_a_waiting_run_is_told_in_one_zone_and_its_end_is_announced(stack, gym, 
     expect(page.locator("#advice")).to_contain_text("It goes on by itself at")
     assert "Times are in Asia/Tokyo" in page.locator("body").inner_text()
     assert "UTC" not in page.locator("main").text_content()
-    expect(page.locator("#error .developer p")).to_have_text("The ledger is closed. Ask Bo to open it.")
+    expect(page.locator("#error .developer p")).to_have_text(
+        "The ledger is closed. Ask Bo to open it. Then press Retry."
+    )
     inspect("waiting-run")
 
     page.get_by_role("link", name="Resume").focus()

@@ -5,7 +5,8 @@ from html.parser import HTMLParser
 from urllib.parse import urlsplit
 
 import scenes
-from eachturn import Limits, job
+from eachturn import IterableJob, Limits, job
+from eachturn.enumerators import sequence
 from eachturn.errors import StopRun
 from gym import NO_FUNDS
 from scenes import COMMAND_LINE, path_of
@@ -103,24 +104,66 @@ def test_no_page_of_a_troubled_app_speaks_as_the_command_line_does(stack, gym, c
     troubles = ["The run was cut off", "insufficient funds", "Needs approval", "The ledger is closed.", REVERSING]
     assert [one for one in troubles if one not in everything] == []
     assert "1 row failed, since Stripe did not say whether a call went through" in pages["/"].text
-    assert "For a developer The ledger is closed. Ask Bo to open it." in everything
+    assert "For a developer The ledger is closed. Ask Bo to open it. Then press Retry." in everything
     assert "For a developer JOB_LEASE_EXPIRED: The turn never reported back" in everything
 
 
-def test_a_fold_keeps_all_of_a_message_but_what_it_says_of_events(stack, console):
+def test_a_fold_keeps_the_whole_remedy_and_names_buttons_in_place_of_events(stack, console):
     remedies = {
         "Its lease on flat 4 has ended. See --help.": "Its lease on flat 4 has ended. See --help.",
         "Run `eachturn sync`, and deploy.": "Run eachturn sync, and deploy.",
-        "Fix it; then retry_failed finishes it. The last: KeyError.": "The last: KeyError.",
-        "resume can safely ask again, or say what happened with settle.": None,
-        'Send resume with "changed": "new".': None,
-        "Export them with `eachturn results`.": None,
+        "Fix it; then retry_failed finishes it. Ask Bo.": "Fix it; then Retry finishes it. Ask Bo.",
+        "resume can ask, or say so with settle.": "Resume can ask, or say so under Needs checking.",
+        'Send resume with "changed": "new".': 'Press Resume with "It is a new one".',
+        "Put it back in the filter and send retry_failed.": "Put it back in the filter and press Retry.",
+        "Search for the key k1, and send settle.": "Search for the key k1, and send your answer under Needs checking.",
+        "Run the SQL that `eachturn markers-sql` prints.": "Run the SQL that eachturn markers-sql prints.",
     }
     broken = {f"row-{n}": ("BAD", f"It broke. {remedy}") for n, remedy in enumerate(remedies)}
     run, _ = scenes.failing(stack, broken, rows=20)
     text = console.get(f"{path_of(run)}/failures").text
     shown = re.findall(r"BAD It broke\. (?:For a developer It broke\. (.*?) )?scenes\.py", text)
-    assert shown == [kept or "" for kept in remedies.values()]
+    assert shown == list(remedies.values())
+
+
+def test_a_remedy_that_names_a_choice_has_it_on_the_retry_page(stack, console):
+    names, broken = ["ana", "bo"], {"bo"}
+
+    def greet(name):
+        if name in broken:
+            raise KeyError(name)
+
+    stack.define(lambda data, ctx: ctx.job.each_in(lambda at: sequence(names, cursor=at), greet) and None, name="greet")
+    first = stack.run_to_end("greet")
+    assert "It is the same one" not in console.get(f"{path_of(first)}/retry").text
+    names[1] = "Bo"
+    console.send(console.get(f"{path_of(first)}/retry").form("/retry"))
+    stack.settle()
+    page = console.get(path_of(stack.client.get("greet")))
+    assert 'press Retry with "It is the same one"' in page.text
+    question = console.get(page.link("Retry 1"))
+    assert "It is the same one" in question.text
+    console.send(question.form("/retry"), changed="same")
+    stack.settle()
+    assert stack.client.get("greet").status == "completed"
+
+
+def test_an_iterable_jobs_step_has_a_plain_name_for_people(stack, console):
+    @stack.define
+    class Walk(IterableJob):
+        def build_enumerator(self, *, cursor):
+            return [("ana", 1), "not a pair"]
+
+        def each_iteration(self, item):
+            pass
+
+    run = stack.run_to_end("walk")
+    told = stack.notices[-1].text
+    page = console.get(path_of(run))
+    assert run.steps[0].name == f"it-{run.run_uid}"
+    assert "Step 'items' yielded" in told
+    assert "Failed items" in page.text
+    assert f"it-{run.run_uid}" not in page.text + told
 
 
 def test_failed_rows_are_paged_with_their_total(stack, console):

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from botocore.exceptions import BotoCoreError, ClientError
 from msgspec.structs import replace
 
+from eachturn._model.causes import with_step_labels
 from eachturn._model.encoding.codec import cut
 from eachturn._model.entries import Beat, MissedFiring, new_id
 from eachturn._model.limits import ERROR_BYTES, MESSAGE_BYTES, RUN_LIFETIME
@@ -189,7 +190,7 @@ def _tell_owner(
     runtime: Runtime, about: str, word: str, paragraphs: list[str], *, skip: tuple[str, ...] = ()
 ) -> tuple[tuple[str, ...], list[Exception]]:
     """Sends by email, and to the stack's topic if it has one. Returns the channels that worked, and the errors."""
-    subject, text = f"[{runtime.settings.stack}] {about} {word}", "\n\n".join(paragraphs)
+    subject, text = f"[{runtime.settings.stack}] {about} {word}", with_step_labels("\n\n".join(paragraphs))
     ways = {"email": _email} | ({"topic": _publish} if runtime.settings.notice_topic else {})
     sent_to, errors = skip, list[Exception]()
     for way, send in ways.items():

@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from eachturn._effects.registry import KINDS, kind_of
 from eachturn._model.allowances import period_of
 from eachturn._model.approvals import ApprovalRequest, request_of
+from eachturn._model.causes import offers_changed
 from eachturn._model.children import retry_prefix
 from eachturn._model.declared_limits import EMAILS, ROWS
 from eachturn._model.encoding.codec import digest, from_json, iso, when
@@ -140,6 +141,10 @@ def state_of(run: Run, retries: list[Run]) -> str:
 
 
 def _may_have_met_a_change(run: Run) -> bool:
+    # The codes count too, since a long message is stored without the end of its remedy.
+    messages = [*run.warnings, *(one.message for one in run.failures), run.error.message if run.error else ""]
+    if any(map(offers_changed, messages)):
+        return True
     if run.status is not Status.PARTIAL:
         return run.error is not None and run.error.code in _CHANGED
     # The run's record lists only the first of its failed rows.

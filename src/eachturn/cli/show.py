@@ -12,6 +12,7 @@ from rich.spinner import Spinner
 from rich.text import Text
 
 from eachturn import CauseReport, Explanation, Finding, HistoryEntry, NextStep, ProgressReport, Report
+from eachturn._model.causes import step_label, with_step_labels
 from eachturn.cli import Exit
 from eachturn.cli.deployed import Deployed
 from eachturn.cli.terminal import compact, console, heading, in_utc, print_json, span, state, table, text
@@ -162,7 +163,7 @@ def _one_line(run: Report) -> Text:
     if said := progress_in_words(run.progress):
         parts.append(text(said, "bold"))
     if run.error_code:
-        parts.append(text(f"{run.error_code}: {run.error_message}", "red"))
+        parts.append(text(f"{run.error_code}: {with_step_labels(run.error_message or '')}", "red"))
     return Text("  ").join(parts)
 
 
@@ -172,7 +173,7 @@ def _steps(run: Report) -> RenderableType:
         passed_over = {f"passed over ({reason.replace('_', ' ')})": n for reason, n in step.passed_over.items()}
         counts = ", ".join(f"{name} {n:,}" for name, n in (step.counts | passed_over).items())
         progress = state("finished" if step.finished else "unfinished")
-        rows.append([step.name, progress, step.done, step.failed, step.pages, counts])
+        rows.append([step_label(step.name), progress, step.done, step.failed, step.pages, counts])
         for lane in run.lanes:
             if (part := lane.steps[-1]).name == step.name:
                 error = text(lane.error_code or "", "red")
@@ -194,7 +195,7 @@ def _summary(explained: Explanation) -> Iterator[RenderableType]:
     if run.limits:
         yield text(f"Limits: {'; '.join(run.limits)}", "dim")
     if said := progress_in_words(run.progress):
-        yield text(f"Step {run.steps[-1].name}: {said}")
+        yield text(f"Step {step_label(run.steps[-1].name)}: {said}")
     if quota := explained.ses_quota:
         yield text(quota["text"], "yellow" if quota["lasts"] is False else "")
     if run.only:
@@ -210,7 +211,7 @@ def _summary(explained: Explanation) -> Iterator[RenderableType]:
         if run.status == "running":
             title = "The last turn's error. Another turn has begun since"
         yield heading("Approval" if run.approval or run.error_code == "JOB_PLANNING" else title)
-        yield text(run.error_code, "red") + text(f": {run.error_message}")
+        yield text(run.error_code, "red") + text(f": {with_step_labels(run.error_message or '')}")
         if run.error_at and run.status != "held":
             yield text(f"Raised at {run.error_at}", "dim")
         if explained.rows_in_hand:

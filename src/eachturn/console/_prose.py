@@ -5,6 +5,8 @@ from datetime import UTC, datetime
 
 from markupsafe import Markup, escape
 
+from eachturn._model.causes import with_step_labels
+
 _CODE = re.compile(r"`+([^`]+)`+")
 # The form in which `codec.when` writes a time.
 _TIME = re.compile(r"\b\d{4}-\d\d-\d\d \d\d:\d\d(?::\d\d)? UTC\b")
@@ -12,7 +14,7 @@ _TIME = re.compile(r"\b\d{4}-\d\d-\d\d \d\d:\d\d(?::\d\d)? UTC\b")
 
 def prose(text: str) -> Markup:
     """Escapes a docstring or a message. What it has in backquotes is set as code, and its times in the page's zone."""
-    return Markup(_TIME.sub(_time_in_text, _CODE.sub(r"<code>\1</code>", str(escape(text)))))
+    return Markup(_TIME.sub(_time_in_text, _CODE.sub(r"<code>\1</code>", str(escape(with_step_labels(text))))))
 
 
 def time_element(moment: datetime | str, relative: bool = False) -> Markup:

@@ -11,7 +11,7 @@ from urllib.parse import quote
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from eachturn._model import cron
-from eachturn._model.causes import SAID_BY_CODE, cause_of, decline_in_words, without_events
+from eachturn._model.causes import SAID_BY_CODE, cause_of, decline_in_words, step_label, with_buttons
 from eachturn._model.firings import missed_in_words
 from eachturn._model.money import money_text
 from eachturn.console._paging import by_cursor, by_number
@@ -42,7 +42,7 @@ def environment(more: Path | None) -> Environment:
     )
     templates.filters |= {"number": number, "counted": counted, "duration": duration, "pretty": pretty}
     templates.filters |= {"prose": prose, "cause": cause_of, "time": time_element, "money": money_text}
-    templates.filters |= {"decline": decline_in_words, "without_events": without_events}
+    templates.filters |= {"decline": decline_in_words, "with_buttons": with_buttons, "step_label": step_label}
     templates.globals |= {"by_number": by_number, "by_cursor": by_cursor, "said_by_code": SAID_BY_CODE}
     templates.globals |= {"job_path": job_path, "run_path": run_path, "email_document": email_document}
     templates.globals |= {"now": lambda: datetime.now(UTC), "schedule_in_words": cron.in_words}
