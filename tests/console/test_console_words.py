@@ -117,6 +117,9 @@ def test_a_fold_keeps_the_whole_remedy_and_names_buttons_in_place_of_events(stac
         'Send resume with "changed": "new".': 'Press Resume with "It is a new one".',
         "Put it back in the filter and send retry_failed.": "Put it back in the filter and press Retry.",
         "Search for the key k1, and send settle.": "Search for the key k1, and send your answer under Needs checking.",
+        "Its `status` is NULL.": "Its status is NULL.",
+        "`status` shows whether SES has confirmed it.": "The run's page shows whether SES has confirmed it.",
+        "Look at `status` again.": "Look at the run's page again.",
         "Run the SQL that `eachturn markers-sql` prints.": "Run the SQL that eachturn markers-sql prints.",
     }
     broken = {f"row-{n}": ("BAD", f"It broke. {remedy}") for n, remedy in enumerate(remedies)}

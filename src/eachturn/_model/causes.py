@@ -30,7 +30,9 @@ _BUTTONS = {
     r'"resend_in_doubt"': '"Make the calls in doubt again"',
     r"\b(?<=send )settle\b": "your answer under Needs checking",
     r"\bwith settle\b": "under Needs checking",
-    r"`status`": "The run's page",
+    # Only in the engine's own phrases, since a job's message may name a column `status`.
+    r"`status`(?= shows whether | lists those )": "The run's page",
+    r"(?<=Look at )`status`(?= again)": "the run's page",
 }
 # The name under which an IterableJob's one step is stored: "it-" and the run's id.
 _ITERABLE_STEP = r"it-[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
