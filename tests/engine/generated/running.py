@@ -20,6 +20,7 @@ from eachturn import App, BadEvent, Email, Http, Stripe
 from eachturn.enumerators import sequence, table_rows
 from eachturn.testing import Call, Record, Stack
 from eachturn.testing.crash_safety import _quiet
+from eachturn.testing.invocation import Invocation
 
 from .faults import Fault, Plan
 from .jobs import FLAWS, OUTSIDE, Job, row
@@ -79,6 +80,8 @@ class Operator:
         self._job, self._case, self._items = job, case, module.ITEMS
         self._draw = random.Random(str(case))
         self._thread = threading.local()
+        self._own_invocations: set[Invocation] = set()
+        self._new_invocation, stack._new_invocation = stack._new_invocation, self._noted_invocation
         actions = {"pause": self._pause, "meddle": self._meddle, "report": self._report}
         self.hits: list[list[Call]] = [
             fault.arm(stack, **actions, spared=self._is_acting, busy=self.tables.busy) for fault in case.plan
@@ -211,8 +214,15 @@ class Operator:
             else:
                 self.tables.change(table, uid, {column: value})
 
+    def _noted_invocation(self, *arguments, **options) -> Invocation:
+        invocation = self._new_invocation(*arguments, **options)
+        if getattr(self._thread, "is_acting", False):
+            self._own_invocations.add(invocation)
+        return invocation
+
     def _is_acting(self) -> bool:
-        return getattr(self._thread, "is_acting", False)
+        """Whether the calling invocation is one of its own. That may have several threads, as `status` does."""
+        return self.stack._wire.invocation in self._own_invocations
 
     @contextmanager
     def _acting(self) -> Iterator[None]:
